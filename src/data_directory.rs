@@ -24,14 +24,6 @@ pub fn path() -> Result<PathBuf> {
     Ok(base.join("hindsight"))
 }
 
-/// `$XDG_CACHE_HOME/hindsight`, which may not exist yet.
-pub fn cache() -> Option<PathBuf> {
-    let absolute =
-        |name| Some(PathBuf::from(std::env::var_os(name)?)).filter(|it| it.is_absolute());
-    let base = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?;
-    Some(base.join("hindsight"))
-}
-
 /// Makes a directory and its parents, private to the user.
 pub fn create(directory: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(directory);

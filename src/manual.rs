@@ -27,7 +27,7 @@ XDG_DATA_HOME
 Recordings go to \fIhindsight\fR below it. The default is \fI~/.local/share\fR.
 .TP
 XDG_CACHE_HOME
-Packs are unpacked into \fIhindsight/packs\fR below it. The default is \fI~/.cache\fR.
+Unpacked packs and translated code are kept in \fIhindsight\fR below it. The default is \fI~/.cache\fR.
 .SH SECURITY
 \fBrecord\fR is not a sandbox: the program acts on the real host.
 A recording holds the program's environment and everything that it read, and is made private to the user.

@@ -7,17 +7,13 @@ mod cli {
     mod queries;
     mod record;
     mod replay;
+    mod translations;
 }
 
 use std::fs::File;
 use std::process::{Command, Stdio};
 
-use harness::{Child, Outcome, Program, Recording};
-
-/// For what does not depend on the platform.
-fn platform() -> &'static str {
-    harness::platforms().pop().expect("there is a platform")
-}
+use harness::{Child, Outcome, Program, Recording, platform};
 
 fn exiting_with(code: &str) -> Program {
     harness::guest("cli/ending.c").args(["exit", code])

@@ -68,6 +68,11 @@ fn shared_mappings_see_every_change_to_their_file() {
 }
 
 #[test]
+fn a_file_that_is_mapped_again_shows_its_changes() {
+    guest("files/mapped_again.c").round_trip();
+}
+
+#[test]
 fn a_guest_that_drops_root_loses_it() {
     guest("files/dropped_root.c").round_trip();
 }

@@ -19,18 +19,15 @@ mod gdb {
 use std::fs;
 use std::process::Command;
 
-use harness::{Build, Child, Outcome, Program, Recording, checkout, platforms, run, scratch};
+use harness::{
+    Build, Child, Outcome, Program, Recording, checkout, platform, platforms, run, scratch,
+};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 const END: &str = "hindsight: the recording ends here";
 
 /// gdb's commands, each with the texts that it must show, in order.
 type Script<'a> = &'a [(&'a str, &'a [&'a str])];
-
-/// For what does not depend on the platform.
-fn platform() -> &'static str {
-    platforms().pop().expect("there is a platform")
-}
 
 fn build(source: &str, flags: &[&str]) -> Program {
     Build::new(format!("gdb/{source}")).flags(["-O0"]).flags(flags).finish()

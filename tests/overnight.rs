@@ -12,14 +12,10 @@ mod reports;
 
 use std::path::Path;
 
-use harness::{Outcome, Recording, Replayed, checkout, guest, platforms};
+use harness::{Outcome, Recording, Replayed, checkout, guest, platform, platforms};
 use serde_json::Value;
 
 const SHOP: &str = "overnight/shop.c";
-
-fn platform() -> &'static str {
-    platforms().pop().unwrap()
-}
 
 fn shop(arguments: &str) -> Recording {
     let recording = guest(SHOP).args(arguments.split(' ')).record(platform());

@@ -55,9 +55,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(machine: Recorder, world: Rc<dyn World>) -> Self {
+    pub fn new(mut machine: Recorder, world: Rc<dyn World>) -> Self {
         let mut seed = [0; 8];
         world.fill_random(&mut seed);
+        let host = Rc::clone(&world);
+        machine.before_digests(Box::new(move || host.let_rights_linger(false)));
         Self {
             machine,
             processes: BTreeMap::new(),

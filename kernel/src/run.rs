@@ -7,7 +7,7 @@ use hindsight_vmm::{ExitStatus, Occasion, Pid, Query, RawSyscall, Registers, Sli
 use crate::errno::Errno;
 use crate::error::{RunError, SysError, SysResult};
 use crate::kernel::Kernel;
-use crate::scheduler::{Arrival, Juncture};
+use crate::scheduler::{Arrival, Juncture, LONGEST_TURN};
 use crate::signal::Next;
 use crate::syscall;
 use crate::task::Task;
@@ -37,6 +37,7 @@ impl Kernel {
             if let Some(status) = self.status.filter(|_| self.processes.is_empty()) {
                 return Ok(status);
             }
+            self.world.let_rights_linger(false);
             self.notice_hangups();
             self.follow_job(false)?;
             match self.next_turn() {
@@ -55,11 +56,26 @@ impl Kernel {
     ) -> Result<(), RunError> {
         let is_watched = left >= WATCHED_TURN && self.threads.len() > 1;
         let mut probe = if is_watched { Probe::Due } else { Probe::Over(Arrival::Spent) };
+        let mut unopposed = 0;
         while self.make_ready(tid)? {
             let Some(mut task) = self.task(tid) else { break };
             if std::mem::take(&mut task.thread_mut().scheduling.yielding) {
                 self.enqueue_as(tid, Arrival::Yielded);
                 break;
+            }
+            if task.kernel.scheduler.policy.is_uncontested()
+                && matches!(probe, Probe::Due | Probe::Over(_))
+            {
+                let slice = task.kernel.free_slice();
+                let used = task.run_slice(slice)?.0 + STOP_COST;
+                self.notices.send(notice);
+                // The main loop has things to see to, now and then.
+                unopposed += used;
+                if unopposed >= LONGEST_TURN && self.scheduler.policy.is_uncontested() {
+                    self.enqueue_as(tid, Arrival::Spent);
+                    break;
+                }
+                continue;
             }
             let slice = match probe {
                 Probe::Over(why) if left == 0 => {
@@ -160,6 +176,7 @@ impl Task<'_> {
 
     fn continue_call(&mut self, wake: Wake) -> Result<(), RunError> {
         let Some(then) = self.kernel.unblock(self.tid) else { return Ok(()) };
+        self.world().let_rights_linger(false);
         self.kernel.machine.begin(self.id, Occasion::SyscallEnd)?;
         let result = match then(self, wake) {
             Err(SysError::Block(_)) if wake == Wake::Interrupted => Err(Errno::EINTR.into()),

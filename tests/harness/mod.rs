@@ -21,7 +21,7 @@
 //! ```
 //!
 //! Every child has a session of its own and a deadline. Nothing is written outside temporary
-//! directories. `HINDSIGHT_TEST_PLATFORMS=kvm` narrows the platforms.
+//! directories and cargo's. `HINDSIGHT_TEST_PLATFORMS=kvm` narrows the platforms.
 
 // Each test binary uses its own part of the harness.
 #![allow(dead_code, unused_imports)]
@@ -61,6 +61,7 @@ pub const HINDSIGHT: &str = env!("CARGO_BIN_EXE_hindsight");
 pub fn hindsight() -> Command {
     let mut command = Command::new(HINDSIGHT);
     command.env_remove("HINDSIGHT_PLATFORM");
+    command.env("XDG_CACHE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
     command
 }
 
@@ -72,6 +73,11 @@ pub fn checkout(path: &str) -> PathBuf {
 /// An empty directory that is deleted when dropped.
 pub fn scratch() -> TempDir {
     tempfile::Builder::new().prefix("hindsight-test-").tempdir().expect("a temporary directory")
+}
+
+/// For what does not depend on the platform.
+pub fn platform() -> &'static str {
+    platforms().pop().expect("there is a platform")
 }
 
 /// The names of the platforms to test. Never empty.

@@ -29,7 +29,7 @@ impl Generator {
 
     pub fn sequence(&mut self, pieces: u64, depth: u32) {
         for _ in 0..pieces {
-            match self.below(if depth < DEEPEST { 24 } else { 1 }) {
+            match self.below(if depth < DEEPEST { 28 } else { 1 }) {
                 0..12 => self.any_instruction(),
                 12 | 13 => self.skip(depth),
                 14 | 15 => self.backward_once(depth),
@@ -37,6 +37,8 @@ impl Generator {
                 18 => self.call(depth),
                 19 => self.indirect_jump(),
                 20 => self.call_twins(),
+                24 | 25 => self.epilogue(),
+                26 | 27 => self.tick_past_comparison(),
                 21 => self.flags_and_far_returns(),
                 _ if self.options.mapping != Mapping::ReadOnly && !self.one_in(3) => self.rewrite(),
                 _ if self.one_in(self.options.fault_rarity / 4 + 1) => self.faulting_branch(),
@@ -158,6 +160,39 @@ impl Generator {
         }
         let condition = self.pick(&[0x85, 0x8f]); // jne, jg
         self.branch(&[0x0f, condition], 4, top);
+    }
+
+    /// The end of a function, where the translator may look the return up ahead of time.
+    fn epilogue(&mut self) {
+        self.recover_stack();
+        let end = self.push(0);
+        let (pops, frame) = (self.below(3), i32::try_from(8 * self.below(3)).unwrap());
+        (0..pops).for_each(|_| self.bytes(&[0x6a, 5]));
+        self.emit(Instruction::with2(Code::Sub_rm64_imm8, Register::RSP, frame));
+        self.emit(Instruction::with2(Code::Add_rm64_imm8, Register::RSP, frame));
+        for _ in 0..pops {
+            let register = self.free_register();
+            self.emit(Instruction::with1(Code::Pop_r64, register));
+            if self.one_in(3) {
+                let source = self.target(8);
+                let memory = self.memory(source);
+                let register = self.free_register();
+                self.emit(Instruction::with2(Code::Mov_r64_rm64, register, memory));
+            }
+        }
+        self.bytes(&[0xc3, 0xcc]);
+        self.patch(end, &self.here().to_le_bytes());
+    }
+
+    /// A call whose tick the translator may charge right after the branch before it.
+    fn tick_past_comparison(&mut self) {
+        self.recover_stack();
+        let (twin, left, right) = (self.any_twin(), self.free_register(), self.free_register());
+        self.emit(Instruction::with2(Code::Cmp_rm64_r64, left, right));
+        let condition = u8::try_from(self.below(16)).unwrap();
+        let over = self.open(&[0x70 | condition], 1);
+        self.branch(CALL, 4, twin);
+        self.land(over);
     }
 
     /// A function that lies before or after its call.
@@ -320,7 +355,8 @@ impl Generator {
             0 | 1 => drop(self.indirect(code, target)),
             2 => {
                 self.push(target);
-                self.bytes(&[0xc3]);
+                let ret = self.pick(&[&[0xc3][..], &[0x48, 0x39, 0xd8, 0xc3]]); // or cmp rax, rbx first
+                self.bytes(ret);
             }
             3 => {
                 let (opcode, distance) = (self.pick(&[JMP, CALL]), self.pick(&[-9, 9]) << 20);
@@ -341,7 +377,8 @@ impl Generator {
                     (self.pick(&[0, 4, PAGE + 4, 1 << 63]), self.free_register());
                 self.set(register, twin);
                 self.set(Register::RSP, place.stack_page() + offset);
-                match self.below(4) {
+                match self.below(5) {
+                    4 => self.bytes(&[0x48, 0x83, 0xec, 5, 0xc3]), // sub rsp, 5; ret
                     0 => self.branch(CALL, 4, twin),
                     1 => self.branch(CALL, 4, self.here() + 5),
                     2 => self.emit(Instruction::with1(Code::Call_rm64, register)),

@@ -2,9 +2,10 @@
 //! says so.
 
 use iced_x86::{Encoder, Instruction, Register};
+use serde::{Deserialize, Serialize};
 
 use crate::exit::{Mode, Spilled};
-use crate::layout::{self, Routine, Slot};
+use crate::layout::{self, Routine, Slot, Spot};
 
 /// `jmp rel32`, and the five-byte NOP that stands for it where the target comes next.
 const JMP: u8 = 0xe9;
@@ -20,23 +21,33 @@ fn near(next: u64, target: u64) -> [u8; 4] {
 }
 
 /// A direct branch whose target can be changed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
-    /// The address after the branch.
-    pub end: u64,
+    end: Spot,
     conditional: bool,
 }
 
 impl Link {
+    /// The address after the branch.
+    pub fn end(self) -> u64 {
+        self.end.address()
+    }
+
+    /// Where it starts, if it is a jump that ends at `end`.
+    pub fn jump_ending_at(self, end: u64) -> Option<u64> {
+        (self.end() == end && !self.conditional).then(|| end - 5)
+    }
+
     /// Passes `write` the address and bytes that aim the branch at `target`.
     pub fn aim(self, target: u64, write: impl FnOnce(u64, &[u8])) {
-        let [a, b, c, d] = near(self.end, target);
+        let end = self.end();
+        let [a, b, c, d] = near(end, target);
         if self.conditional {
-            write(self.end - 4, &[a, b, c, d]);
-        } else if target == self.end {
-            write(self.end - 5, &NOP5);
+            write(end - 4, &[a, b, c, d]);
+        } else if target == end {
+            write(end - 5, &NOP5);
         } else {
-            write(self.end - 5, &[JMP, a, b, c, d]);
+            write(end - 5, &[JMP, a, b, c, d]);
         }
     }
 }
@@ -144,16 +155,12 @@ impl Assembler {
         self.bytes(&[0x48, 0x0f, 0xc9, 0x0f, 0xb7, 0xc9]); // bswap rcx; movzx ecx, cx
     }
 
-    /// Puts the table's entry for the guest address in `target` in [`Slot::Target`], by way of `rcx`.
-    /// If that is another address's, it goes to `cold`, which comes back unless the address is not
-    /// canonical.
+    /// Makes sure that the table has the guest address in `target`, by way of `rcx`. If it has another,
+    /// this goes to `cold`, which comes back unless the address is not canonical.
     pub fn look_up(&mut self, target: Register, mode: Mode, cold: &mut Self) {
-        let (high, low) = (u8::from(target.number() > 7), target.number().to_le_bytes()[0] & 7);
-        self.constant(Register::RCX, layout::table(mode) / 8);
-        self.bytes(&[0x66, 0x40 | high << 2, 0x89, 0xc1 | low << 3]); // mov cx, target
-        self.bytes(&[0x48, 0x8b, 0x0c, 0xcd, 0, 0, 0, 0]); // mov rcx, [rcx * 8]
-        self.store(Slot::Target, Register::RCX);
-        self.bytes(&[0x48, 0x8b, 0x49, 0xf8]); // mov rcx, [rcx - 8]
+        let (high, low) = split_number(target);
+        self.index(target, mode);
+        self.load_tag();
         self.bytes(&[0x48 | high << 1, 0x8d, 0x0c, low << 3 | 1]); // lea rcx, [rcx + target]
         self.jump_unless_rcx_is_zero(cold.here());
         cold.relative(&[0x48 | high << 2, 0x89, low << 3 | 5], Slot::Sought.address(), &[]);
@@ -161,8 +168,51 @@ impl Assembler {
         cold.jump(self.here());
     }
 
-    pub fn jump_to_target(&mut self) {
-        self.relative(&[0xff, 0x25], Slot::Target.address(), &[]);
+    /// The same for the address at `rsp + offset`. It changes the flags, once nothing can fault any more.
+    pub fn look_up_on_stack(&mut self, offset: i32, mode: Mode, cold: &mut Self) {
+        const IF_NOT_ZERO: u8 = 5;
+        self.index_on_stack(offset, mode);
+        self.load_tag();
+        self.on_stack(&[0x48, 0x03], Register::RCX, offset); // add
+        self.jump_if(IF_NOT_ZERO, cold.here());
+        cold.on_stack(&[0x48, 0x8b], Register::RCX, offset); // mov
+        cold.store(Slot::Sought, Register::RCX);
+        cold.call_through_rcx(mode.unlisted());
+        cold.jump(self.here());
+    }
+
+    /// Leaves in `rcx` an eighth of the address of the table's slot for `target`.
+    pub fn index(&mut self, target: Register, mode: Mode) {
+        let (high, low) = split_number(target);
+        self.constant(Register::RCX, layout::table(mode) / 8);
+        self.bytes(&[0x66, 0x40 | high << 2, 0x89, 0xc1 | low << 3]); // mov cx, target
+    }
+
+    pub fn index_on_stack(&mut self, offset: i32, mode: Mode) {
+        self.constant(Register::RCX, layout::table(mode) / 8);
+        self.on_stack(&[0x66, 0x8b], Register::RCX, offset); // mov cx
+    }
+
+    fn load_tag(&mut self) {
+        self.bytes(&[0x48, 0x8b, 0x0c, 0xcd]); // mov rcx, [rcx * 8 + ...]
+        self.bytes(&layout::TABLE_LEN.to_le_bytes()[..4]);
+    }
+
+    /// `opcode`, on one of the first eight registers and `[rsp + offset]`.
+    pub fn on_stack(&mut self, opcode: &[u8], register: Register, offset: i32) {
+        let (form, len) = match i8::try_from(offset) {
+            Ok(0) => (0x04, 0),
+            Ok(_) => (0x44, 1),
+            Err(_) => (0x84, 4),
+        };
+        self.bytes(opcode);
+        self.bytes(&[form | low_number(register) << 3, 0x24]);
+        self.bytes(&offset.to_le_bytes()[..len]);
+    }
+
+    /// Follows [`Self::index`].
+    pub fn jump_through_table(&mut self) {
+        self.bytes(&[0xff, 0x24, 0xcd, 0, 0, 0, 0]); // jmp [rcx * 8]
     }
 
     pub fn restore(&mut self, spilled: Spilled) {
@@ -188,13 +238,13 @@ impl Assembler {
 
     pub fn jump(&mut self, target: u64) -> Link {
         self.relative(&[JMP], target, &[]);
-        Link { end: self.here(), conditional: false }
+        Link { end: Spot::at(self.here()), conditional: false }
     }
 
     /// `jcc`, with the condition in the low four bits of `condition`.
     pub fn jump_if(&mut self, condition: u8, target: u64) -> Link {
         self.relative(&[0x0f, 0x80 | condition & 15], target, &[]);
-        Link { end: self.here(), conditional: true }
+        Link { end: Spot::at(self.here()), conditional: true }
     }
 
     /// `jrcxz`, the one conditional branch that reads no flag.
@@ -215,6 +265,11 @@ impl Assembler {
         let distance = i8::try_from(self.code.len() - branch.0).expect("the sequence is short");
         self.code[branch.0 - 1] = distance.cast_unsigned();
     }
+}
+
+/// The bit of a register's number that goes in a REX prefix, and the other three.
+fn split_number(register: Register) -> (u8, u8) {
+    (u8::from(register.number() > 7), register.number().to_le_bytes()[0] & 7)
 }
 
 pub fn low_number(register: Register) -> u8 {

@@ -1,11 +1,12 @@
 //! The two ways out of translated code: a planned exit, and a fault.
 
 use iced_x86::Register;
+use serde::{Deserialize, Serialize};
 
-use crate::layout::{Routine, Slot};
+use crate::layout::{Routine, Slot, Spot};
 
 /// Which translation of the guest's code runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Mode {
     Normal,
     /// Inside an assertion: old bytes are saved before every store, and ticks count against fuel.
@@ -29,14 +30,14 @@ impl Mode {
 }
 
 /// A planned exit. All guest registers are exact, and the instruction at `rip` has not run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
     pub mode: Mode,
     pub rip: u64,
     pub kind: ExitKind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExitKind {
     /// Nothing is wrong: the code is not translated yet, or a step is over.
     Continue,
@@ -53,7 +54,10 @@ pub enum ExitKind {
     /// The instruction is for [`crate::emulate`].
     Emulate,
     /// The branch's target is not canonical.
-    BadTarget,
+    BadTarget {
+        /// The counter was already charged for it.
+        ticked: bool,
+    },
     /// The instruction's accesses cannot be logged in line: save what it may write, then step it.
     Unlogged,
     /// The instruction may touch watched memory.
@@ -64,7 +68,7 @@ pub enum ExitKind {
 }
 
 /// What the body of an assertion asks of the machine. Text is at `rdi`, with its length in `rsi`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hypercall {
     Held,
     False,
@@ -90,7 +94,7 @@ impl From<u32> for Hypercall {
 }
 
 /// On whose behalf translated code was running when it faulted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// The guest's instruction itself.
     Guest,
@@ -98,27 +102,30 @@ pub enum Phase {
     Undo,
     /// Comparing the guest's code with what was translated.
     Check,
+    /// Reading the stack for a later return. The guest may never get there: step it.
+    Ahead,
 }
 
 /// How to get from the registers at a fault to the guest's before the instruction at `rip`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recovery {
     pub mode: Mode,
     pub rip: u64,
     pub phase: Phase,
-    /// The counter was already charged for this instruction.
+    /// The counter was already charged for this instruction, or for a branch after it.
     pub ticked: bool,
     pub(crate) spilled: Spilled,
 }
 
 /// The guest registers whose values are in slots.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Spilled {
     /// That many of `rax`, `rcx` and `rdx`.
     First(u8),
-    Other(Register),
-    /// `rcx`, and perhaps a register that holds the target of a branch.
-    Branch(Option<Register>),
+    Other(#[serde(with = "numbered")] Register),
+    Rcx,
+    /// `rcx`, and a register that holds the target of a branch.
+    Branch(#[serde(with = "numbered")] Register),
 }
 
 impl Spilled {
@@ -135,7 +142,8 @@ impl Spilled {
         let (first, other) = match self {
             Self::First(count) => (0..count.into(), None),
             Self::Other(register) => (0..0, Some((register, Slot::SpilledOther))),
-            Self::Branch(target) => (1..2, target.map(|register| (register, Slot::SpilledRax))),
+            Self::Rcx => (1..2, None),
+            Self::Branch(register) => (1..2, Some((register, Slot::SpilledRax))),
         };
         first.map(move |index: usize| all[index]).chain(other)
     }
@@ -149,9 +157,9 @@ impl Recovery {
 }
 
 /// A [`Recovery`] that holds from `host` up to the next point.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Point {
-    pub host: u64,
+    pub host: Spot,
     pub recovery: Recovery,
     /// The code is a copy, so that guest addresses advance with host addresses.
     pub copied: bool,
@@ -159,7 +167,21 @@ pub(crate) struct Point {
 
 /// Looks `host` up in points sorted by address.
 pub(crate) fn recover(points: &[Point], host: u64) -> Option<Recovery> {
-    let point = points[..points.partition_point(|point| point.host <= host)].last()?;
-    let advance = if point.copied { host - point.host } else { 0 };
+    let point = points[..points.partition_point(|point| point.host.address() <= host)].last()?;
+    let advance = if point.copied { host - point.host.address() } else { 0 };
     Some(Recovery { rip: point.recovery.rip.wrapping_add(advance), ..point.recovery })
+}
+
+/// A register by iced's number for it.
+mod numbered {
+    use iced_x86::Register;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+    pub fn serialize<S: Serializer>(register: &Register, to: S) -> Result<S::Ok, S::Error> {
+        (*register as usize).serialize(to)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Register, D::Error> {
+        Register::try_from(usize::deserialize(from)?).map_err(de::Error::custom)
+    }
 }

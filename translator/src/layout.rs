@@ -3,7 +3,10 @@
 //! Everything lies at the top of the reserved range, so that images loaded just above it are within
 //! reach of a 32-bit displacement from the code cache.
 
+use std::num::NonZero;
 use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
 
 use crate::exit::Mode;
 
@@ -32,7 +35,7 @@ pub fn check_body(number: u16) -> u64 {
 /// The code of the [`Routine`]s.
 pub const RUNTIME: Range<u64> = BASE..BASE + 64 * KIB;
 /// Each space's own, and writable: the [`Slot`]s, the runtime's data, and from 128 KiB on what follows.
-pub const DATA: Range<u64> = BASE + 2 * MIB..BASE + 3 * MIB + 512 * KIB;
+pub const DATA: Range<u64> = BASE + 2 * MIB..BASE + 4 * MIB + 512 * KIB;
 /// A byte for each unit of the cache, which is not zero if the space may run it.
 pub const MEMBERS: u64 = DATA.start + 128 * KIB;
 /// A byte for each value of an address's low 16 bits, and eight that wrap around. It is not zero if
@@ -44,6 +47,21 @@ pub const WIDE_WATCH_MAP: u64 = DATA.start + 320 * KIB;
 pub const UNDO_LOG: Range<u64> = BASE + 5 * MIB - 4 * KIB..BASE + 6 * MIB - 4 * KIB;
 /// Shared by all spaces, executable and not writable: the directory, then all translated code.
 pub const CACHE: Range<u64> = BASE + 6 * MIB..BASE + 200 * MIB;
+
+/// An address of code in [`CACHE`], in half the room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Spot(NonZero<u32>);
+
+impl Spot {
+    pub fn at(address: u64) -> Self {
+        let offset = u32::try_from(address - CACHE.start).ok().and_then(NonZero::new);
+        Self(offset.expect("the cache is small, and starts with no code"))
+    }
+
+    pub fn address(self) -> u64 {
+        CACHE.start + u64::from(self.0.get())
+    }
+}
 
 /// The widest access that is logged or watched in line.
 pub const WIDEST_ACCESS: usize = 64;
@@ -64,17 +82,17 @@ pub const DIRECTORY_MULTIPLIER: u32 = 0x61c8_8647;
 /// entry (4 each), the unit (2) and the mode (1).
 pub const DIRECTORY: Range<u64> = CACHE.start + MIB..CACHE.start + 26 * MIB;
 
-pub(crate) const TABLE_LEN: u64 = 512 * KIB;
+pub const TABLE_LEN: u64 = 512 * KIB;
 pub(crate) const STEP_LEN: u64 = 128 * KIB;
 /// Blocks.
 pub(crate) const HOT: Range<u64> = DIRECTORY.end..DIRECTORY.end + 128 * MIB;
 /// The stubs by which blocks leave the cache.
 pub(crate) const COLD: Range<u64> = HOT.end..CACHE.end;
 
-/// The table, indexed by the low 16 bits of a guest address, through which indirect branches jump.
-/// It points to entries, and the eight bytes before an entry hold its guest address, negated.
+/// The table through which indirect branches jump, with `rcx` spilled. Its index is the low 16 bits of
+/// a guest address. [`TABLE_LEN`] further on are the tags: each slot's guest address, negated.
 pub const fn table(mode: Mode) -> u64 {
-    DATA.start + (1 + mode as u64) * TABLE_LEN
+    DATA.start + (1 + 2 * mode as u64) * TABLE_LEN
 }
 
 /// The place for code that is run once: a block, then its stubs.
@@ -102,9 +120,7 @@ pub enum Slot {
     Site,
     /// The length of the access that [`Routine::Watch`] is asked about.
     WatchedLen,
-    /// Where an indirect branch is about to jump in the cache.
-    Target,
-    /// The guest address that [`Routine::Lookup`] is to find.
+    /// The guest address that [`Routine::Unlisted`] is to find.
     Sought,
     /// Not zero while a body has not touched the vector state or the segment bases.
     Unsaved,
@@ -139,12 +155,9 @@ pub enum Routine {
     Miss,
     /// The same from the body of an assertion.
     BodyMiss,
-    /// Looks for [`Slot::Sought`] in the directory. If it is there, puts its entry in the table and
-    /// goes there, and otherwise leaves the cache.
-    Lookup,
-    BodyLookup,
-    /// The table lacks [`Slot::Sought`]. Makes the lookup [`Slot::Target`] and jumps to `rcx`, or
-    /// five bytes further on if the address is not canonical. `rcx` is spilled.
+    /// The table lacks [`Slot::Sought`]. Gives it its entry from the directory, or else one that leaves
+    /// the cache, and jumps to `rcx`, which is spilled. Jumps five bytes further on if the address is not
+    /// canonical.
     Unlisted,
     BodyUnlisted,
     /// Is given in [`Slot::Exit`] the offset in [`CACHE`] of five bytes of code and the number of an
@@ -152,9 +165,6 @@ pub enum Routine {
     Refill,
     /// Saves what [`Slot::Unsaved`] stands for and jumps to `rcx`, which is spilled.
     SaveVector,
-    /// Not code: the negated addresses 0 and 1, for table slots that must match nothing.
-    NoAddressZero,
-    NoAddressOne,
     /// Jumps to `rcx`, or five bytes further on if the access at `rax` is watched. Both are spilled.
     Watch,
     /// Saves the machine and jumps to `rax`, which is spilled. Five bytes further on is the way

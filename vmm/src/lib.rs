@@ -18,6 +18,7 @@ mod regions;
 mod replay;
 mod space;
 mod timeline;
+mod user_cache;
 mod worker;
 
 pub use assertion::{AssertionCounts, Called, DEFAULT_ASSERTION_LIMIT, Failure, FailureKind};
@@ -40,6 +41,7 @@ pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
 pub use timeline::{
     Blame, Bookmark, Found, Observer, Purpose, Reverse, Timeline, cached_checkpoints,
 };
+pub use user_cache::user_cache;
 pub use worker::Worker;
 
 /// A length or offset as an index. Hindsight builds only for 64-bit hosts.

@@ -3,7 +3,7 @@
 //! A private mapping shows a stored copy of the file. A shared one shows the file itself, so every
 //! other change to that file must be reported here, or replay would not see it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
 use hindsight_vmm::{ObjectId, Recorder, VmmError};
@@ -12,13 +12,15 @@ use crate::error::{SysResult, tolerate};
 use crate::file::{Contents, FileId, FileVersion, OpenFile, sink};
 use crate::kernel::Kernel;
 use crate::task::Task;
-use crate::world::{Answer, Location, Upkeep};
+use crate::world::{Answer, Clock, Location, Upkeep};
 
 /// How many stored copies are remembered for reuse before the unmapped ones are let go.
 const REMEMBERED_COPIES: usize = 256;
 /// A shared file this long is kept while it is unmapped but open, since sharing it again would copy
 /// all of it.
 const WORTH_KEEPING_BYTES: u64 = 16 << 20;
+/// How many shorter ones are kept while nobody has them, as a server maps the same pages again and again.
+const MOST_IDLE: usize = 64;
 
 #[derive(Default)]
 pub struct Objects {
@@ -34,12 +36,18 @@ struct FileObject {
     writer: Option<Rc<OpenFile>>,
     /// The guest's description from which a shared file was last mapped.
     source: Weak<OpenFile>,
+    /// It is shared through a description of our own, and any change to it must change its version.
+    can_idle: bool,
 }
 
 impl FileObject {
     fn new(object: ObjectId, contents: &Contents) -> Self {
         let (version, path) = (contents.version, contents.path.clone());
-        Self { object, version, path, writer: None, source: Weak::new() }
+        Self { object, version, path, writer: None, source: Weak::new(), can_idle: false }
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.version.len >= WORTH_KEEPING_BYTES && self.source.strong_count() != 0
     }
 }
 
@@ -68,6 +76,7 @@ impl Task<'_> {
             self.make_writable(source, version.id)?;
         }
         let file = self.kernel.objects.shared.get_mut(&version.id).expect("it has been shared");
+        file.can_idle &= file.version == version;
         (file.version, file.source) = (version, Rc::downgrade(source));
         let object = file.object;
         // Someone outside may have resized it.
@@ -81,13 +90,15 @@ impl Task<'_> {
         let own = self.reopen(source, source.writable()).unwrap_or_else(|| Rc::clone(source));
         let contents = self.world().shared_contents(own.handle())?;
         let (file, len) = (FileObject::new(ObjectId::default(), &contents), contents.version.len);
+        let is_settled = contents.version.is_settled(self.world().now(Clock::Realtime));
         let object = if !Rc::ptr_eq(&own, source) && self.is_sparse(&own) {
             self.share_sparse(&own, contents)?
         } else {
             self.kernel.machine.share_file(&contents.path, contents.file)?
         };
+        let can_idle = !Rc::ptr_eq(&own, source) && len < WORTH_KEEPING_BYTES && is_settled;
         let writer = source.writable().then_some(own);
-        self.kernel.objects.shared.insert(id, FileObject { object, writer, ..file });
+        self.kernel.objects.shared.insert(id, FileObject { object, writer, can_idle, ..file });
         let tail = self.kernel.read_tail(object, len)?;
         if tail.iter().any(|&byte| byte != 0) {
             self.make_writable(source, id)?;
@@ -143,20 +154,32 @@ impl Kernel {
         Ok(object)
     }
 
-    /// Lets go of shared files that are no longer mapped, and so of their descriptors.
+    /// Lets go of shared files that are no longer mapped, and so of their descriptors, but for a few.
     pub fn release_unmapped_files(&mut self) -> Result<(), VmmError> {
-        if self.objects.shared.is_empty() {
-            return Ok(());
-        }
+        let is_idle = |it: &FileObject| it.can_idle && it.writer.is_none();
+        let has_room = self.objects.shared.values().filter(|it| is_idle(it)).count() <= MOST_IDLE;
+        self.release_files(|it| !(it.is_in_use() || has_room && is_idle(it)))
+    }
+
+    /// A file that loses its name should be gone, and our descriptor would keep it.
+    pub fn release_idle_files(&mut self) -> Result<(), VmmError> {
+        self.release_files(|it| it.can_idle && it.source.strong_count() == 0)
+    }
+
+    fn release_files(&mut self, is_unwanted: impl Fn(&FileObject) -> bool) -> Result<(), VmmError> {
+        let unwanted = self.objects.shared.iter().filter(|(_, it)| is_unwanted(it));
+        let mut unwanted: BTreeMap<_, _> = unwanted.map(|(&id, it)| (it.object, id)).collect();
         let spaces = self.spaces.keys().filter_map(|&space| self.machine.regions(space).ok());
-        let regions = spaces.flat_map(|regions| regions.iter());
-        let mapped: BTreeSet<_> = regions.filter_map(|region| Some(region.object()?.0)).collect();
-        let unwanted: Vec<_> = (self.objects.shared.iter())
-            .filter(|(_, it)| !mapped.contains(&it.object))
-            .filter(|(_, it)| it.version.len < WORTH_KEEPING_BYTES || it.source.strong_count() == 0)
-            .map(|(&id, _)| id)
-            .collect();
-        unwanted.into_iter().try_for_each(|id| self.unshare_if_unmapped(id))
+        let mut regions = spaces.flat_map(|regions| regions.iter());
+        while !unwanted.is_empty()
+            && let Some(region) = regions.next()
+        {
+            if let Some((object, _)) = region.object() {
+                unwanted.remove(&object);
+            }
+        }
+        drop(regions);
+        unwanted.into_values().try_for_each(|id| self.unshare_if_unmapped(id))
     }
 
     /// Makes durable what has been stored through mappings of the object, if it is a file.

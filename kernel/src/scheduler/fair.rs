@@ -48,6 +48,10 @@ impl Policy for Fair {
         Some((tid, Ticks(self.random.u64(1..=grown.min(LONGEST_TURN)))))
     }
 
+    fn is_uncontested(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     fn switches_at(&mut self, juncture: Juncture) -> bool {
         if juncture == Juncture::NewThread
             && let Some(tid) = self.running

@@ -14,15 +14,18 @@ use hindsight_vmm::{Pid, Slice, Ticks};
 
 pub use self::chaos::Chaos;
 use self::fair::Fair;
-use self::policy::LONGEST_TURN;
-pub use self::policy::{Arrival, Juncture, Policy};
+pub use self::policy::{Arrival, Juncture, LONGEST_TURN, Policy};
 use crate::error::RunError;
 use crate::kernel::Kernel;
 use crate::wait::{Continuation, Wait, Wake};
 use crate::world::{Clock, Interest};
 
-/// The most ticks for which the kernel goes without control while a timer or a deadline is due.
+/// The most ticks for which the kernel goes without control while a timer is armed or a deadline near.
 const PUNCTUAL_SLICE: u64 = 1 << 17;
+/// The most when no thread waits for anything: a few hundredths of a second.
+const LONGEST_SLICE: u64 = 1 << 23;
+/// Few programs take longer over a tick.
+const SLOW_TICK_NANOS: u128 = 8;
 /// How often busy threads let the kernel look at the descriptors that others wait for.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -120,11 +123,23 @@ impl Kernel {
 
     /// How far to run a thread that has `left` of its turn.
     pub fn next_slice(&mut self, left: Ticks) -> Slice {
-        let timed = self.timers.any_armed() || !self.scheduler.deadlines.is_empty();
-        let ticks = if timed { left.min(Ticks(PUNCTUAL_SLICE)) } else { left };
-        let contested = timed || self.threads.len() > 1;
+        let contested = self.timers.any_armed() || self.threads.len() > 1;
         let instructions = if contested { self.scheduler.policy.extra_instructions() } else { 0 };
-        Slice { ticks, instructions }
+        Slice { ticks: left.min(self.ticks_until_due()), instructions }
+    }
+
+    /// How far to run a thread for which no other waits. Each slice costs the recorder a wake-up.
+    pub fn free_slice(&mut self) -> Slice {
+        let is_watching = !self.scheduler.watchers.is_empty();
+        let slice = self.next_slice(Ticks(if is_watching { LONGEST_TURN } else { LONGEST_SLICE }));
+        if self.timers.any_armed() { slice } else { Slice { instructions: 0, ..slice } }
+    }
+
+    fn ticks_until_due(&self) -> Ticks {
+        let Scheduler { deadlines, now, .. } = &self.scheduler;
+        let wait = deadlines.first().map_or(Duration::MAX, |first| first.0.saturating_sub(*now));
+        let ticks = u64::try_from(wait.as_nanos() / SLOW_TICK_NANOS).unwrap_or(u64::MAX);
+        Ticks(if self.timers.any_armed() { PUNCTUAL_SLICE } else { ticks.max(PUNCTUAL_SLICE) })
     }
 
     pub fn block(&mut self, tid: Pid, wait: Box<Wait>) {
@@ -183,6 +198,7 @@ impl Kernel {
         }
         self.expire_timers(now);
         if self.world.has_signal() {
+            self.world.let_rights_linger(false);
             self.take_outside_signals();
         }
     }

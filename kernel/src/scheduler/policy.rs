@@ -44,6 +44,10 @@ pub trait Policy {
     fn remove(&mut self, tid: Pid);
     /// Gives up the thread that runs next, with the ticks that its turn lasts.
     fn next(&mut self, now: Duration) -> Option<(Pid, Ticks)>;
+    /// Whether it would change nothing to end the running thread's turn.
+    fn is_uncontested(&self) -> bool {
+        false
+    }
     /// When [`Self::next`] will have a thread, if it is holding some back.
     fn holds_until(&self) -> Option<Duration> {
         None

@@ -122,6 +122,16 @@ pub fn describe_syscall(number: u64) -> Option<SyscallInfo> {
 }
 
 pub fn dispatch(task: &mut Task, call: RawSyscall) -> SysResult {
+    // These come in runs, and do nothing in the recorder's own name.
+    let looks_up_path = matches!(
+        call.number.cast_signed(),
+        libc::SYS_openat
+            | libc::SYS_newfstatat
+            | libc::SYS_statx
+            | libc::SYS_readlink
+            | libc::SYS_access
+    );
+    task.world().let_rights_linger(looks_up_path);
     if let Some(row) = row(call.number) {
         return (row.handler)(task, call.args);
     }

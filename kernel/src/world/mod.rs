@@ -62,6 +62,8 @@ pub trait World: FileSystem + Descriptors + Network {
     /// A `struct sysinfo`.
     fn sysinfo(&self) -> [u8; 112];
     fn inherited(&self) -> &Inherited;
+    /// While this is on, the recorder may keep the rights of the last [`Caller`] between calls.
+    fn let_rights_linger(&self, _on: bool) {}
 
     /// Whether a signal from outside may be waiting. Cheap enough to ask at every stop.
     fn has_signal(&self) -> bool;

@@ -1,6 +1,8 @@
 /* A guest that drops root loses its rights over files and sockets. Without root it has none to lose. */
 #include <grp.h>
+#include <signal.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
 #include "common.h"
 
@@ -26,6 +28,16 @@ int main(void) {
     CHECK_ERRNO(faccessat(AT_FDCWD, "secret", R_OK, AT_EACCESS), EACCES);
     CHECK_OK(seteuid(0));
     CHECK_OK(open("secret", O_RDONLY));
+
+    /* Neither of two processes gets the other's rights, though they only ever look up paths. */
+    int status, child = CHECK_OK(fork());
+    if (child == 0) CHECK_OK(setuid(USER));
+    for (int turn = 0; turn < 2000; turn++) {
+        CHECK_ERRNO(open("closed/absent", O_RDONLY), child == 0 ? EACCES : ENOENT);
+    }
+    if (child == 0) *(volatile int *)0 = 0;
+    CHECK_EQ(waitpid(child, &status, 0), child);
+    CHECK_EQ(WTERMSIG(status), SIGSEGV);
 
     CHECK_OK(setuid(USER));
     CHECK_ERRNO(open("secret", O_RDONLY), EACCES);

@@ -2,9 +2,10 @@
 
 use iced_x86::{Code, Instruction, Mnemonic as M, OpKind, Register};
 
+use super::ahead::Done;
 use super::plain::memory_operand;
 use super::{Builder, Item};
-use crate::assembler::{Assembler, Link, Short, low_number};
+use crate::assembler::{Assembler, Link, Short};
 use crate::classify::Class;
 use crate::exit::{ExitKind, Mode, Phase, Spilled};
 use crate::layout::{Routine, Slot};
@@ -23,28 +24,10 @@ pub(super) fn ticks(item: &Item) -> bool {
     }
 }
 
-/// Whether `test` sets every flag that `dec` changes, and can be run again or later unnoticed.
-pub(super) fn can_fuse(test: &Item, branch: &Item) -> bool {
-    let instruction = &test.instruction;
-    let harmless = match instruction.mnemonic() {
-        M::Cmp | M::Test => !instruction.is_ip_rel_memory_operand(),
-        M::Add | M::Sub | M::And | M::Inc | M::Dec => !uses_memory(instruction),
-        _ => false,
-    };
-    harmless
-        && test.class == Class::Plain
-        && branch.class == Class::Conditional
-        && goes_backward(&branch.instruction)
-}
-
 pub(super) fn switches_stack(items: &[Item]) -> bool {
     let mut since_push_or_pop =
         items.iter().rev().map(|item| &item.instruction).take_while(|i| !i.is_stack_instruction());
     since_push_or_pop.any(|i| i.mnemonic() == M::Mov && i.op0_register() == Register::RSP)
-}
-
-fn uses_memory(instruction: &Instruction) -> bool {
-    instruction.op_kinds().any(|kind| kind == OpKind::Memory)
 }
 
 /// The condition of a `jcc`, as it is encoded.
@@ -53,27 +36,15 @@ fn condition(branch: &Instruction) -> u8 {
 }
 
 impl Builder<'_> {
-    /// The end of most loops. As `test` overwrites the flags, the counter can use them before it.
-    pub(super) fn test_and_loop(&mut self, test: &Item, branch: &Item) {
-        if uses_memory(&test.instruction) {
-            // If it faults, it must do so with the guest's flags.
-            self.plain(test);
-        }
-        let bytes = self.bytes(&test.instruction);
-        self.charge_with_flags(bytes, branch.instruction.ip());
-        self.out.hot.bytes(bytes);
-        self.take(&branch.instruction, |code, to| code.jump_if(condition(&branch.instruction), to));
-        self.go_to(branch.instruction.next_ip());
-    }
-
     /// Says whether the block goes on after the branch.
     pub(super) fn direct(&mut self, item: &Item) -> bool {
         let (branch, rip) = (&item.instruction, item.instruction.ip());
         let retry = self.out.hot.here();
-        let spent = goes_backward(branch).then(|| {
+        let spent = (goes_backward(branch) && self.done == Done::Nothing).then(|| {
             self.out.hot.store(Slot::SpilledRcx, Register::RCX);
             let spent = self.charge();
             self.out.hot.load(Register::RCX, Slot::SpilledRcx);
+            self.done = Done::Charged;
             spent
         });
         match item.class {
@@ -86,7 +57,7 @@ impl Builder<'_> {
             }
             _ => {
                 if item.class == Class::Call && is_canonical(branch.near_branch64()) {
-                    self.mark(rip, Phase::Guest, Spilled::NONE, spent.is_some());
+                    self.mark(rip, Phase::Guest, Spilled::NONE);
                     self.push(branch.next_ip());
                 }
                 self.take(branch, Assembler::jump);
@@ -97,15 +68,23 @@ impl Builder<'_> {
         if falls_through {
             self.go_to(branch.next_ip());
         }
-        self.settle(spent, Spilled::Branch(None), retry, rip);
+        self.settle(spent, Spilled::Rcx, retry, rip);
         false
     }
 
     /// Looks the target up, or leaves the cache with it in `rax` if the code runs once.
     pub(super) fn indirect(&mut self, item: &Item) {
         let (branch, rip, mode) = (&item.instruction, item.instruction.ip(), self.request.mode);
+        if self.done == Done::LookedUp {
+            self.out.hot.index_on_stack(0, mode);
+            self.pop_return_address(branch);
+            return self.out.hot.jump_through_table();
+        }
         let (retry, scratch) = (self.out.hot.here(), self.scratch_for(item));
-        let spilled = Spilled::Branch(scratch);
+        let (spilled, target) = (
+            scratch.map_or(Spilled::Rcx, Spilled::Branch),
+            scratch.unwrap_or(branch.op0_register()),
+        );
         spilled.slots().for_each(|(register, slot)| self.out.hot.store(slot, register));
         scratch.into_iter().for_each(|scratch| self.load_target(item, scratch));
         if self.request.once {
@@ -114,40 +93,40 @@ impl Builder<'_> {
             self.out.hot.keep_top_of_rcx();
             self.out.hot.jump_unless_rcx_is_zero(self.out.cold.here());
         } else {
-            self.out.hot.look_up(
-                scratch.unwrap_or(branch.op0_register()),
-                mode,
-                &mut self.out.cold,
-            );
+            self.out.hot.look_up(target, mode, &mut self.out.cold);
         }
         self.out.cold.restore(spilled);
-        self.stub(rip, ExitKind::BadTarget);
+        let is_charged = self.done == Done::Charged;
+        self.stub(rip, ExitKind::BadTarget { ticked: is_charged });
         let escapes =
             (mode == Mode::Body && item.class != Class::IndirectCall).then(|| self.escapes(item));
-        let charge = self.charge();
+        let charge = (!is_charged).then(|| self.charge());
+        self.done = Done::Charged;
 
         if item.class == Class::IndirectCall {
-            self.mark(rip, Phase::Guest, spilled, true);
+            self.mark(rip, Phase::Guest, spilled);
             self.push(branch.next_ip());
         } else if item.class == Class::Return {
-            let rise = branch.stack_pointer_increment().to_le_bytes();
-            let (form, len) = if rise == [8, 0, 0, 0] { (0x64, 1) } else { (0xa4, 4) };
-            self.out.hot.bytes(&[0x48, 0x8d, form, 0x24]); // lea rsp, [rsp + ...]
-            self.out.hot.bytes(&rise[..len]);
+            self.pop_return_address(branch);
         }
         if self.request.once {
             self.out.hot.jump(mode.miss().address());
         } else {
-            self.out.hot.restore(spilled);
-            self.out.hot.jump_to_target();
+            self.out.hot.index(target, mode);
+            scratch.into_iter().for_each(|scratch| self.out.hot.load(scratch, Slot::SpilledRax));
+            self.out.hot.jump_through_table();
         }
-        self.settle(charge, spilled, retry, rip);
+        charge.into_iter().for_each(|charge| self.settle(charge, spilled, retry, rip));
         if let Some(escapes) = escapes {
             self.out.hot.land(escapes);
             self.out.hot.jump(self.out.cold.here());
             self.out.cold.restore(spilled);
             self.stub(rip, ExitKind::Escape);
         }
+    }
+
+    fn pop_return_address(&mut self, branch: &Instruction) {
+        self.out.hot.on_stack(&[0x48, 0x8d], Register::RSP, branch.stack_pointer_increment()); // lea
     }
 
     /// The register to load the target into, unless it can stay in its own. A spill delays whatever
@@ -179,8 +158,8 @@ impl Builder<'_> {
     fn load_target(&mut self, item: &Item, into: Register) {
         let (branch, rip) = (&item.instruction, item.instruction.ip());
         if item.class == Class::Return {
-            self.mark(rip, Phase::Guest, Spilled::NONE, false);
-            return self.out.hot.bytes(&[0x48, 0x8b, 4 | low_number(into) << 3, 0x24]); // mov into, [rsp]
+            self.mark(rip, Phase::Guest, Spilled::NONE);
+            return self.out.hot.on_stack(&[0x48, 0x8b], into, 0); // mov
         }
         let load = match branch.op0_kind() {
             OpKind::Register => Instruction::with2(Code::Mov_r64_rm64, into, branch.op0_register()),
@@ -215,7 +194,7 @@ impl Builder<'_> {
         if is_canonical(branch.near_branch64()) {
             self.link(branch.near_branch64(), emit);
         } else {
-            let stub = self.stub(branch.ip(), ExitKind::BadTarget);
+            let stub = self.stub(branch.ip(), ExitKind::BadTarget { ticked: false });
             emit(&mut self.out.hot, stub);
         }
     }

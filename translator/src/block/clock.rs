@@ -5,6 +5,7 @@
 //! or from the others. Only the sum means anything. The branch that finds none left does not run.
 
 use super::Builder;
+use super::ahead::Done;
 use crate::assembler::Short;
 use crate::exit::{ExitKind, Mode, Spilled};
 use crate::layout::{CACHE, COUNTERS, Routine, Slot, counter};
@@ -58,13 +59,17 @@ impl Builder<'_> {
         self.stub(rip, ExitKind::TicksSpent);
     }
 
-    /// Charges a tick where the flags are dead. `finish` brings the guest to the branch at `rip`.
-    pub(super) fn charge_with_flags(&mut self, finish: &[u8], rip: u64) {
+    /// Charges a tick where the flags are dead. `finish` brings the guest to `rip`, where it
+    /// leaves the cache if no tick is left.
+    pub(super) fn charge_with_flags(&mut self, finish: &[u8], rip: u64, kind: ExitKind) {
         let (counter, retry, is_empty) =
             (self.next_counter(), self.out.hot.here(), self.out.cold.here());
         self.refill(counter, retry);
+        if self.done == Done::LookedUp {
+            self.out.cold.restore(Spilled::Rcx);
+        }
         self.out.cold.bytes(finish);
-        self.stub(rip, ExitKind::TicksSpent);
+        self.stub(rip, kind);
         self.on_counter([0xff, 0x0d], counter); // dec
         self.out.hot.jump_if(IF_ZERO, is_empty);
     }

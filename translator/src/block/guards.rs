@@ -23,7 +23,7 @@ impl Builder<'_> {
             code.bytes(&[0xe3, 2, 0xeb, 5]); // to the jump that follows if rcx is zero, or else over it
             code.jump(hot);
         }
-        self.mark(start, Phase::Check, Spilled::RAX_RCX, false);
+        self.mark(start, Phase::Check, Spilled::RAX_RCX);
         for (offset, size) in pieces(source.len()) {
             let mut expected = [0; 8];
             expected[..size.into()].copy_from_slice(&source[offset..offset + usize::from(size)]);
@@ -52,7 +52,7 @@ impl Builder<'_> {
     pub(super) fn log_bytes(&mut self, rip: u64, memory: &UsedMemory, mark: u8) {
         self.out.hot.spill_rax_rcx();
         self.out.hot.store(Slot::SpilledRdx, Register::RDX);
-        self.mark(rip, Phase::Undo, Spilled::RAX_RCX_RDX, false);
+        self.mark(rip, Phase::Undo, Spilled::RAX_RCX_RDX);
         self.load_address(memory);
         let code = &mut self.out.hot;
         code.load(Register::RCX, Slot::UndoCursor);
@@ -85,7 +85,7 @@ impl Builder<'_> {
             self.refund(&charge);
             self.out.hot.load(Register::RCX, Slot::SpilledRcx);
             self.out.hot.bytes(&[0xeb, 5]); // over the way out
-            self.settle(charge, Spilled::Branch(None), retry, rip);
+            self.settle(charge, Spilled::Rcx, retry, rip);
         }
         for &number in self.request.checks {
             self.site(

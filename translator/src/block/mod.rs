@@ -4,6 +4,7 @@
 //! The result is code for two areas (the block itself, and the stubs by which it leaves the cache),
 //! the direct branches that the cache must aim, and the points from which a fault is undone.
 
+mod ahead;
 mod branches;
 mod clock;
 mod guards;
@@ -12,12 +13,13 @@ mod probes;
 
 use iced_x86::{ConstantOffsets, DecoderError, Instruction, InstructionInfoFactory};
 
+use self::ahead::Done;
 use crate::assembler::{Assembler, Link};
 use crate::cache::Probe;
 use crate::classify::{Class, classify, decoder, is_integer_only};
 use crate::cpu::VirtualCpu;
 use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
-use crate::layout::{Routine, Slot};
+use crate::layout::{Routine, Slot, Spot};
 use crate::stores::{Stores, stores};
 
 pub const MOST_INSTRUCTIONS: usize = 64;
@@ -52,6 +54,7 @@ pub struct Request<'a> {
 /// One decoded instruction.
 struct Item {
     instruction: Instruction,
+    /// Worked out only for a `rip`-relative operand.
     offsets: ConstantOffsets,
     class: Class,
     /// Worked out only where the translation needs it.
@@ -78,6 +81,8 @@ pub struct Output {
     pub points: Vec<Point>,
     pub links: Vec<(Link, Mode, u64)>,
     pub successors: Vec<Successor>,
+    /// The guest's code has the site of an assertion.
+    pub has_sites: bool,
     /// The one that the last tick was charged to.
     counter: u8,
     info: InstructionInfoFactory,
@@ -93,6 +98,7 @@ impl Output {
             points: Vec::new(),
             links: Vec::new(),
             successors: Vec::new(),
+            has_sites: false,
             counter: 0,
             info: InstructionInfoFactory::new(),
         }
@@ -106,6 +112,7 @@ impl Output {
         self.points.clear();
         self.links.clear();
         self.successors.clear();
+        self.has_sites = false;
     }
 
     /// Writes the end of a stub, and gives its address.
@@ -143,7 +150,8 @@ pub struct Covered {
 
 /// Gives `None` if the bytes do not hold one whole instruction.
 pub fn translate(request: &Request<'_>, out: &mut Output) -> Option<Covered> {
-    let mut builder = Builder { request, out, literal: None, switches_stack: false };
+    let mut builder =
+        Builder { request, out, literal: None, switches_stack: false, done: Done::Nothing };
     let items = builder.decode();
     builder.switches_stack = request.mode == Mode::Body && branches::switches_stack(&items);
     let end = items.last()?.instruction.next_ip();
@@ -185,13 +193,14 @@ struct Builder<'a> {
     literal: Option<(u64, u64)>,
     /// The last change of `rsp` in the block is a move into it, as `longjmp` makes.
     switches_stack: bool,
+    done: Done,
 }
 
 impl<'a> Builder<'a> {
     fn decode(&mut self) -> Vec<Item> {
         let request = self.request;
         let mut decoder = decoder(request.bytes, request.rip);
-        let mut items: Vec<Item> = Vec::new();
+        let mut items: Vec<Item> = Vec::with_capacity(12);
         while items.len() < request.most_instructions.min(MOST_INSTRUCTIONS) {
             if items
                 .last()
@@ -206,6 +215,7 @@ impl<'a> Builder<'a> {
             }
             let class = match classify(&instruction, self.bytes(&instruction), request.cpu) {
                 Class::Site { .. } if request.mode == Mode::Body || !request.assertions => {
+                    self.out.has_sites = true;
                     Class::Nothing
                 }
                 Class::Hypercall(_) if request.mode == Mode::Normal => Class::Nothing,
@@ -218,7 +228,10 @@ impl<'a> Builder<'a> {
                 }
                 _ => Stores::None,
             };
-            let offsets = decoder.get_constant_offsets(&instruction);
+            let offsets = match instruction.is_ip_rel_memory_operand() {
+                true => decoder.get_constant_offsets(&instruction),
+                false => ConstantOffsets::default(),
+            };
             items.push(Item { instruction, offsets, class, stores });
         }
         items
@@ -254,23 +267,17 @@ impl<'a> Builder<'a> {
             if let (true, [first, ..], [.., last]) = (self.request.volatile, run, run) {
                 self.check_source(first.instruction.ip(), last.instruction.next_ip());
             }
-            let (singles, fused) = match run {
-                [rest @ .., test, branch]
-                    if branches::can_fuse(test, branch) && !self.has_checks(test) =>
-                {
-                    (rest, Some((test, branch)))
+            let place = self.place_ahead(run);
+            for (index, item) in run.iter().enumerate() {
+                if !self.probe(item) {
+                    return;
                 }
-                _ => (run, None),
-            };
-            for item in singles {
-                if !self.probe(item) || !self.instruction(item) {
+                if let Some(place) = place.filter(|place| place.index() == index) {
+                    self.work_ahead(run, place);
+                }
+                if !self.instruction(item) {
                     return self.place_literal();
                 }
-            }
-            if let Some((test, branch)) = fused {
-                return if self.probe(test) {
-                    self.test_and_loop(test, branch)
-                };
             }
         }
         if let Some(last) = items.last() {
@@ -341,9 +348,15 @@ impl<'a> Builder<'a> {
     }
 
     /// Says how to undo a fault in the code that follows.
-    fn mark(&mut self, rip: u64, phase: Phase, spilled: Spilled, ticked: bool) {
+    fn mark(&mut self, rip: u64, phase: Phase, spilled: Spilled) {
+        let ticked = self.done != Done::Nothing;
+        let spilled = if self.done == Done::LookedUp { Spilled::Rcx } else { spilled };
         let recovery = Recovery { mode: self.request.mode, rip, phase, ticked, spilled };
-        self.out.points.push(Point { host: self.out.hot.here(), recovery, copied: false });
+        self.out.points.push(Point {
+            host: Spot::at(self.out.hot.here()),
+            recovery,
+            copied: false,
+        });
     }
 
     fn bytes(&self, instruction: &Instruction) -> &'a [u8] {

@@ -2,6 +2,7 @@
 
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
+use super::ahead::Done;
 use super::{Builder, Item};
 use crate::assembler::displacement;
 use crate::exit::{Phase, Spilled};
@@ -24,10 +25,12 @@ impl Builder<'_> {
             }
         }
         let continues_copy = self.out.points.last().is_some_and(|last| {
-            last.copied && start - last.host == instruction.ip() - last.recovery.rip
+            last.copied
+                && last.recovery.ticked == (self.done != Done::Nothing)
+                && start - last.host.address() == instruction.ip() - last.recovery.rip
         });
         if !continues_copy {
-            self.mark(instruction.ip(), Phase::Guest, Spilled::NONE, false);
+            self.mark(instruction.ip(), Phase::Guest, Spilled::NONE);
             self.out.points.last_mut().expect("a point was just made").copied = true;
         }
         self.out.hot.bytes(bytes);
@@ -85,7 +88,7 @@ impl Builder<'_> {
                 spilled = Spilled::Other(scratch);
             }
         }
-        self.mark(rip, Phase::Guest, spilled, false);
+        self.mark(rip, Phase::Guest, spilled);
         self.out.hot.encode(&instruction);
         if let Spilled::Other(scratch) = spilled {
             self.out.hot.load(scratch, Slot::SpilledOther);

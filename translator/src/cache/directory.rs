@@ -3,6 +3,10 @@
 //! The runtime searches it when a space's own table misses, so a new process finds the translations
 //! of earlier ones without leaving the cache. [`layout::DIRECTORY`] has the form.
 
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
 use super::CacheMemory;
 use super::unit::{Key, UnitId};
 use crate::layout::{self, CACHE, DIRECTORY, DIRECTORY_HEADS};
@@ -10,6 +14,7 @@ use crate::layout::{self, CACHE, DIRECTORY, DIRECTORY_HEADS};
 const RECORD_LEN: u64 = 24;
 const CHAINS: usize = 1 << 16;
 
+#[derive(Serialize, Deserialize)]
 pub struct Directory {
     heads: Vec<u32>,
     next: u64,
@@ -26,6 +31,11 @@ impl Directory {
 
     pub fn is_full(&self) -> bool {
         self.next + RECORD_LEN > DIRECTORY.end
+    }
+
+    /// The parts of the cache's memory that it has written.
+    pub fn extents(&self) -> [Range<u64>; 2] {
+        [DIRECTORY_HEADS..DIRECTORY_HEADS + 4 * CHAINS as u64, DIRECTORY.start..self.next]
     }
 
     pub fn clear(&mut self, memory: &mut impl CacheMemory) {

@@ -5,6 +5,7 @@
 
 mod chain;
 mod directory;
+mod saved;
 mod unit;
 mod view;
 
@@ -14,12 +15,13 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use self::directory::Directory;
+pub use self::saved::Worth;
 use self::unit::{Unit, UnitId};
 pub use self::view::{Image, Probe, View};
 use crate::block::{self, Covered, LEAVE_LEN, Output, Request, Successor};
 use crate::cpu::VirtualCpu;
 use crate::exit::{self, Exit, ExitKind, Mode, Point, Recovery};
-use crate::layout::{self, COLD, HOT, STEP_LEN};
+use crate::layout::{self, COLD, HOT, STEP_LEN, Spot};
 
 /// The guest bytes that one block may come from.
 const WINDOW: usize = 384;
@@ -109,6 +111,9 @@ pub struct CodeCache<M> {
     steps: [(Vec<Exit>, Vec<Point>); 2],
     breakpoints: BTreeSet<u64>,
     eager: bool,
+    /// No breakpoint has ever been set, so no block of an image is ever dropped. One may then take the
+    /// place of the jump to it, and nothing need be kept about its source or the branches to it.
+    images_last: bool,
 }
 
 impl<M: CacheMemory> CodeCache<M> {
@@ -131,6 +136,7 @@ impl<M: CacheMemory> CodeCache<M> {
             steps: Default::default(),
             breakpoints: BTreeSet::new(),
             eager: false,
+            images_last: true,
         }
     }
 
@@ -237,6 +243,9 @@ impl<M: CacheMemory> CodeCache<M> {
 
     /// Breakpoints stop every space, and not the bodies of assertions.
     pub fn set_breakpoints(&mut self, addresses: BTreeSet<u64>) {
+        if !addresses.is_empty() && std::mem::take(&mut self.images_last) {
+            self.flush();
+        }
         let old = std::mem::replace(&mut self.breakpoints, addresses);
         for address in &old ^ &self.breakpoints {
             // A flush on the way leaves no more units.
@@ -260,7 +269,8 @@ impl<M: CacheMemory> CodeCache<M> {
             || self.directory.is_full()
     }
 
-    fn flush(&mut self) {
+    /// Drops all code.
+    pub fn flush(&mut self) {
         (self.hot, self.cold, self.has_bodies) = (HOT.start, COLD.start, false);
         self.generation += 1;
         self.directory.clear(&mut self.memory);
@@ -291,6 +301,7 @@ impl<M: CacheMemory> CodeCache<M> {
             let unit = *self.images.entry((image, view.probe)).or_insert_with(|| {
                 add_unit(&mut self.units, Unit::new(Some(range.clone()), view.probe))
             });
+            self.unit(unit).is_used = true;
             view.join_image(&range, unit);
             Some(unit)
         })
@@ -316,12 +327,12 @@ impl<M: CacheMemory> CodeCache<M> {
             && !self.is_full()
             && let Some(next) = ahead.pop_front()
         {
-            let before = self.hot;
+            let before = (self.hot, self.points.len());
             if self.is_within(unit, code, next.rip) {
                 // What cannot be fetched is a fault only if the guest gets there.
                 let _ = self.provide(unit, code, mode, next, &mut ahead);
             }
-            left -= usize::from(self.hot != before);
+            left -= usize::from((self.hot, self.points.len()) != before);
         }
     }
 
@@ -336,19 +347,21 @@ impl<M: CacheMemory> CodeCache<M> {
     ) -> Result<u64, Unfetchable> {
         let (key, Unit { targets, image, probe, .. }) = ((mode, rip), self.unit(unit));
         let (end, probe) = (image.as_ref().map_or(u64::MAX, |range| range.end), *probe);
-        let (known, is_listed) =
-            targets.get(&key).map_or((None, false), |t| (t.block, t.is_listed));
-        if indirect && !is_listed {
-            self.list(unit, key);
+        let mut target = targets.get(&key).copied().unwrap_or_default();
+        if indirect && !target.is_listed {
+            target = self.list(unit, key);
         }
-        if let Some((block, _)) = known {
-            return Ok(block);
+        if let Some((block, _)) = target.block {
+            return Ok(block.address());
         }
-        self.begin();
+        let (lasts, last_link) = (self.blocks_last(unit), self.unit(unit).last_link(&target));
+        let jump = last_link.and_then(|link| link.jump_ending_at(self.hot)).filter(|_| lasts);
+        self.begin_at(jump.unwrap_or(self.hot));
         if self.stops(mode, rip) {
             self.out.leave(Exit { mode, rip, kind: ExitKind::Breakpoint });
         }
-        let (block, covered) = (self.hot, self.translate(code, mode, rip..end, probe, None)?);
+        let block = self.out.hot.origin();
+        let covered = self.translate(code, mode, rip..end, probe, None)?;
         for &next in &self.out.successors {
             match next.likely {
                 true => ahead.push_front(next),
@@ -356,10 +369,14 @@ impl<M: CacheMemory> CodeCache<M> {
                 false => {}
             }
         }
+        let replaced = jump.and(last_link);
         self.commit(unit, |cache, rip| cache.is_within(unit, code, rip));
-        self.unit(unit).note_source(key, covered.end);
-        self.unit(unit).targets.entry(key).or_default().block = Some((block, self.hot));
-        self.aim_all(unit, key, block);
+        let extent = (Spot::at(block), Spot::at(self.hot));
+        self.unit(unit).targets.entry(key).or_default().block = Some(extent);
+        self.aim_all(unit, key, block, replaced);
+        if !lasts {
+            self.unit(unit).note_source(key, covered.end);
+        }
         Ok(block)
     }
 

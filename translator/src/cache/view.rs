@@ -7,13 +7,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::CacheMemory;
 use super::unit::UnitId;
 use crate::exit::Mode;
-use crate::layout::{self, MEMBERS, Routine, TABLE_LEN};
+use crate::layout::{self, MEMBERS, TABLE_LEN};
 
 /// A mapping of a file whose bytes cannot change. Spaces with equal images share their translations.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Image {
     pub range: Range<u64>,
     /// A hash of the whole file.
@@ -22,7 +24,7 @@ pub struct Image {
 }
 
 /// The memory accesses that translated code reports.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Probe {
     #[default]
     None,
@@ -96,12 +98,12 @@ impl<M: CacheMemory> View<M> {
 
     pub(super) fn prepare_table(&mut self, mode: Mode) {
         if !std::mem::replace(&mut self.sound_tables[mode as usize], true) {
-            let after = |word: Routine| (word.address() + 8).to_le_bytes();
-            let page = after(Routine::NoAddressZero).repeat(512);
-            for offset in (0..TABLE_LEN).step_by(page.len()) {
-                self.memory.write(layout::table(mode) + offset, &page);
+            let tags = layout::table(mode) + TABLE_LEN;
+            for offset in (0..TABLE_LEN).step_by(4096) {
+                self.memory.write(tags + offset, &[0; 4096]);
             }
-            self.memory.write(layout::table(mode), &after(Routine::NoAddressOne));
+            // Zero is the tag of an address in the first slot, and of none in any other.
+            self.memory.write(tags, &[1]);
         }
     }
 }

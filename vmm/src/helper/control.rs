@@ -17,8 +17,10 @@ const fn word(number: u64) -> u64 {
     DATA.start + Slot::LEN + 8 * number
 }
 
-// One cache line for the handshake. The first three have 32 bits.
+// One cache line for the handshake. The first four have 32 bits.
 pub const TURN: u64 = word(0);
+/// The entries of [`COPY_LIST`] to carry out before the command.
+pub const COPIES: u64 = word(0) + 4;
 pub const VMM_ASLEEP: u64 = word(1);
 pub const HELPER_ASLEEP: u64 = word(2);
 pub const COMMAND: u64 = word(3);
@@ -36,6 +38,8 @@ pub const SERIALIZE: u64 = word(7);
 pub const REGISTERS: u64 = word(8);
 pub const FAULT_VECTOR: u64 = word(28);
 pub const FAULT_ADDRESS: u64 = word(29);
+/// Non-zero once the helper has begun on the command.
+pub const BEGUN: u64 = word(30);
 /// A system call's number, then its six arguments. The result replaces the number.
 pub const SYSCALL: u64 = word(32);
 /// The vCPU's descriptor, or zero on the process platform.
@@ -68,6 +72,10 @@ pub const SITE_VECTOR: u64 = DATA.start + 0x2000;
 /// For the structures that system calls point to.
 pub const SCRATCH: Range<u64> = DATA.start + 0x3000..DATA.start + 0x1_0000;
 pub const SIGNAL_STACK: Range<u64> = SCRATCH.end..DATA.start + 0x2_0000;
+/// An entry has a destination, a source and a length.
+pub const COPY_LIST: Range<u64> = DATA.start + 0x2_8000..DATA.start + 0x2_8180;
+pub const COPY_LEN: u64 = 24;
+pub const COPIED: Range<u64> = COPY_LIST.end..DATA.start + 0x2_c000;
 
 /// A hash table with linear probing. An entry has a site's address or zero, its evaluations, those of
 /// them that happened, and their ticks.
@@ -85,6 +93,8 @@ pub enum Command {
     Run,
     /// Saves the vector state in [`VECTOR`].
     SaveVector,
+    /// Nothing but the [`COPIES`].
+    Copy,
 }
 
 // Values of `Slot::Exit` that are not the cache's.

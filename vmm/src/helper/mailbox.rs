@@ -15,7 +15,7 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 
 use super::control::{
-    COMMAND, Command, HELPER_ASLEEP, HELPERS_TURN, PARENT, SPIN, TURN, VMM_ASLEEP, VMMS_TURN,
+    BEGUN, COMMAND, Command, HELPER_ASLEEP, HELPERS_TURN, PARENT, SPIN, TURN, VMM_ASLEEP, VMMS_TURN,
 };
 use super::shared::Shared;
 use crate::error::VmmError;
@@ -27,6 +27,8 @@ const COUNTS_PER_NANOSECOND: u32 = 3;
 /// A starved spin adds `STARVED` to the score and a good one takes 1 off. `GIVE_UP` ends spinning.
 const STARVED: u32 = 4;
 const GIVE_UP: u32 = 16;
+/// The VMM spins up to this long for a guest whose runs are short, as waking up takes a good part of it.
+const LONGEST_SPIN: Duration = Duration::from_micros(1500);
 const SHORTEST_REST: Duration = Duration::from_millis(4);
 const LONGEST_REST: Duration = Duration::from_millis(256);
 
@@ -69,19 +71,27 @@ pub struct Mailbox {
     pub patience: Cell<Duration>,
     /// What the helper was last told.
     spin: Cell<Duration>,
-    last_reply: Cell<Instant>,
+    /// How much longer than the helper the VMM spins.
+    extension: Cell<Duration>,
+    /// When the last reply came, unless the VMM slept for it.
+    last_reply: Cell<Option<Instant>>,
 }
 
 impl Mailbox {
     pub fn new(shared: Rc<Shared>) -> Self {
         shared.flag(TURN).store(VMMS_TURN, Relaxed);
         shared.set(PARENT, std::process::id().into());
-        let (patience, spin) = Default::default();
-        Self { shared, patience, spin, last_reply: Cell::new(Instant::now()) }
+        let (patience, spin, extension, last_reply) = Default::default();
+        Self { shared, patience, spin, extension, last_reply }
     }
 
     pub fn is_spinning(&self) -> bool {
         !self.spin.get().is_zero()
+    }
+
+    /// Whether a call would be answered with no context switch.
+    pub fn is_awake(&self) -> bool {
+        self.is_spinning() && self.shared.flag(HELPER_ASLEEP).load(Relaxed) == 0
     }
 
     pub fn stop_spinning(&self) {
@@ -99,12 +109,13 @@ impl Mailbox {
         let start = Instant::now();
         // If the helper has gone to sleep although the VMM was quick, the VMM was not running while
         // the helper spun.
-        let starved = (start - self.last_reply.get() < self.spin.get() / 2)
-            .then(|| self.shared.flag(HELPER_ASLEEP).load(Relaxed) != 0);
+        let was_quick = self.last_reply.take().is_some_and(|at| start - at < self.spin.get() / 2);
+        let starved = was_quick.then(|| self.shared.flag(HELPER_ASLEEP).load(Relaxed) != 0);
         let spin = spinning.borrow_mut().adapt(start, starved, self.patience.get());
         self.spin.set(spin);
         let shared = &*self.shared;
         let turn = shared.flag(TURN);
+        shared.set(BEGUN, 0);
         shared.set(COMMAND, command as u64);
         shared.set(SPIN, u64::from(spin.subsec_nanos() * COUNTS_PER_NANOSECOND));
         turn.store(HELPERS_TURN, SeqCst);
@@ -121,21 +132,41 @@ impl Mailbox {
             })
         };
         while !spin_briefly() && start.elapsed() < spin {}
-        if !answered() {
-            shared.flag(VMM_ASLEEP).store(1, SeqCst);
-            while !answered() {
-                let woken =
-                    futex::wait(turn, futex::Flags::empty(), HELPERS_TURN, Some(&LIFE_CHECK));
-                if woken.is_err_and(|error| error != Errno::AGAIN) && has_ended(pid) {
-                    return Err(VmmError::HelperDied);
-                }
-                if turn.load(Relaxed) > VMMS_TURN {
-                    return Err(VmmError::Corrupted(TURN));
-                }
+        if !answered() && !spin.is_zero() {
+            if shared.get(BEGUN) == 0 {
+                // The helper has not run while the VMM spun.
+                spinning.borrow_mut().adapt(Instant::now(), Some(true), spin);
+            } else {
+                while !spin_briefly() && start.elapsed() < spin + self.extension.get() {}
             }
-            shared.flag(VMM_ASLEEP).store(0, Relaxed);
         }
-        self.last_reply.set(Instant::now());
+        if answered() {
+            self.last_reply.set(Some(Instant::now()));
+            return Ok(());
+        }
+        self.sleep(pid)?;
+        let extension = self.extension.get();
+        self.extension.set(match start.elapsed() < LONGEST_SPIN {
+            true => (extension + spin).min(LONGEST_SPIN),
+            false => extension / 2,
+        });
+        Ok(())
+    }
+
+    /// Until the turn is back.
+    fn sleep(&self, pid: Pid) -> Result<(), VmmError> {
+        let turn = self.shared.flag(TURN);
+        self.shared.flag(VMM_ASLEEP).store(1, SeqCst);
+        while turn.load(SeqCst) != VMMS_TURN {
+            let woken = futex::wait(turn, futex::Flags::empty(), HELPERS_TURN, Some(&LIFE_CHECK));
+            if woken.is_err_and(|error| error != Errno::AGAIN) && has_ended(pid) {
+                return Err(VmmError::HelperDied);
+            }
+            if turn.load(Relaxed) > VMMS_TURN {
+                return Err(VmmError::Corrupted(TURN));
+            }
+        }
+        self.shared.flag(VMM_ASLEEP).store(0, Relaxed);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@
 
 mod confine;
 pub mod control;
+mod copies;
 mod family;
 mod mailbox;
 mod remote;
@@ -28,6 +29,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
 
 use self::control::{Command, SCRATCH, SHARED, SYSCALL};
+use self::copies::Copies;
 pub use self::family::Family;
 use self::mailbox::Mailbox;
 pub use self::shared::Shared;
@@ -47,9 +49,14 @@ pub struct Helper {
     pid: Pid,
     family: Rc<Family>,
     mailbox: Mailbox,
+    copies: Copies,
 }
 
 impl Helper {
+    fn new(pid: Pid, family: &Rc<Family>, mailbox: Mailbox) -> Self {
+        Self { pid, family: family.clone(), mailbox, copies: Copies::default() }
+    }
+
     /// Starts a helper with nothing mapped but the runtime and its data.
     pub fn spawn(family: &Rc<Family>) -> Result<Self, VmmError> {
         const ACTION: &str = "start a helper process";
@@ -65,7 +72,7 @@ impl Helper {
             .process_group(0)
             .spawn()
             .doing(ACTION)?;
-        let helper = Self { pid: Pid::from_child(&child), family: family.clone(), mailbox };
+        let helper = Self::new(Pid::from_child(&child), family, mailbox);
         let name = helper.scratch(0, b"hindsight-guest\0");
         helper.require(ACTION, libc::SYS_prctl, &[arg(libc::PR_SET_NAME), name])?;
         let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
@@ -97,7 +104,7 @@ impl Helper {
         let child = child.and_then(|pid| {
             let pid = i32::try_from(pid).ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
             let pid = pid.ok_or(VmmError::Corrupted(SYSCALL))?;
-            Ok(Self { pid, family: self.family.clone(), mailbox })
+            Ok(Self::new(pid, &self.family, mailbox))
         });
         self.close(memory)?;
         child
@@ -123,6 +130,7 @@ impl Helper {
     }
 
     pub fn call(&self, command: Command) -> Result<(), VmmError> {
+        self.hand_over_copies();
         self.mailbox.call(command, self.pid, &self.family.spinning)
     }
 

@@ -22,6 +22,7 @@ impl Helper {
     /// Reads up to the first page that the helper itself could not read.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
         let (pid, len) = (self.pid.as_raw_nonzero().get(), bytes.len());
+        self.settle(address..address.saturating_add(len as u64))?;
         transfer(address, len, |done, remote| {
             let local = libc::iovec {
                 iov_base: bytes[done..].as_mut_ptr().cast(),
@@ -34,6 +35,7 @@ impl Helper {
 
     /// Writes up to the first page that the helper itself could not write.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<usize, VmmError> {
+        self.settle(address..address.saturating_add(bytes.len() as u64))?;
         transfer(address, bytes.len(), |done, remote| {
             let local = libc::iovec {
                 iov_base: bytes[done..].as_ptr().cast_mut().cast(),
@@ -62,6 +64,7 @@ impl Helper {
     }
 
     pub fn private_pages(&self) -> Result<PrivatePages, VmmError> {
+        self.settle(0..u64::MAX)?;
         let file = File::open(format!("/proc/{}/pagemap", self.pid.as_raw_nonzero()));
         Ok(PrivatePages { pagemap: file.doing("open a helper's page map")? })
     }

@@ -91,6 +91,26 @@ hindsight_runtime:
     jb 8b
 .endm
 
+// Takes up a command: makes the copies that wait, and jumps to `done` if that is the whole command.
+.macro hindsight_begin done
+    mov byte ptr [rip + .Lbase + {begun}], 1
+    mov ebx, [rip + .Lbase + {copies}]
+    test ebx, ebx
+    jz 7f
+    cld
+    lea rax, [rip + .Lbase + {copy_list}]
+6:  mov rdi, [rax]
+    mov rsi, [rax + 8]
+    mov rcx, [rax + 16]
+    rep movsb
+    add rax, {copy_len}
+    dec ebx
+    jnz 6b
+    mov [rip + .Lbase + {copies}], ebx
+7:  cmp dword ptr [rip + .Lbase + {command}], {do_copy}
+    je \done
+.endm
+
 // The exchange is also the fence between giving up the turn and looking for a sleeper.
 .macro hindsight_give_turn
     mov eax, {vmms_turn}
@@ -126,19 +146,16 @@ hindsight_runtime:
     mov rdx, [rip + .Lbase + {saved} + 16]
 .endm
 
-.macro hindsight_unlisted lookup
-    mov [rip + .Lbase + {saved}], rcx
-    lea rcx, [rip + \lookup]
-    mov [rip + .Lbase + {target}], rcx
-    jmp .Lcheck_canonical
-.endm
-
 // Searches the directory for the guest address that is sought, among the units that this space may run.
-.macro hindsight_lookup mode, table, miss
-    mov [rip + .Lbase + {spilled_rax}], rax
-    mov [rip + .Lbase + {spilled_rcx}], rcx
-    mov rax, [rip + .Lbase + {sought}]
+// If it is not there, its slot leads to `miss`, with a tag that no address in that slot has.
+.macro hindsight_unlisted mode, table, miss
     hindsight_borrow
+    mov rax, [rip + .Lbase + {sought}]
+    mov rcx, rax
+    sar rcx, 47
+    inc rcx
+    cmp rcx, 1
+    ja .Lnot_canonical
     imul ecx, eax, {directory_multiplier}
     shr ecx, 16
     lea rdx, [rip + .Lbase + {cache}]
@@ -150,22 +167,22 @@ hindsight_runtime:
     jne 2f
     movzx eax, word ptr [rdx + rcx + 16]
     cmp byte ptr [rdx + rax + {members}], 0
-    mov rax, [rip + .Lbase + {saved}]
+    mov rax, [rip + .Lbase + {sought}]
     jne 4f
 2:  mov ecx, [rdx + rcx + 8]
     jmp 1b
-3:  hindsight_give_back
-    jmp \miss
+3:  lea rcx, [rip + \miss]
+    inc rax
+    jmp 5f
 4:  mov ecx, [rdx + rcx + 12]
     add rcx, rdx
-    movzx eax, ax
-    lea rdx, [rip + .Lbase + \table]
-    mov [rdx + 8 * rax], rcx
-    mov [rip + .Lbase + {target}], rcx
-    hindsight_give_back
-    mov rax, [rip + .Lbase + {spilled_rax}]
-    mov rcx, [rip + .Lbase + {spilled_rcx}]
-    jmp [rip + .Lbase + {target}]
+5:  neg rax
+    movzx edx, word ptr [rip + .Lbase + {sought}]
+    lea rdx, [8 * rdx + \table]
+    add rdx, [rip + .Lruntime_address]
+    mov [rdx], rcx
+    mov [rdx + {table_len}], rax
+    jmp .Lreturn
 .endm
 
 // The translator's routines, then the VMM's entry points.
@@ -175,9 +192,8 @@ hindsight_runtime:
         .balign {spacing}, 0xcc
     .endr
 .endm
-hindsight_entries .Lexit, .Lmiss, .Lbody_miss, .Llookup, .Lbody_lookup, .Lunlisted, .Lbody_unlisted
+hindsight_entries .Lexit, .Lmiss, .Lbody_miss, .Lunlisted, .Lbody_unlisted
 hindsight_entries .Lrefill, .Lsave_vector
-.quad 0, -1
 hindsight_entries .Lwatch, .Lbegin_assertion, .Lbegin_check, .Lrewind, .Lrewind_happened
 hindsight_entries .Lstart, .Ldispatch, .Lsignal
 
@@ -274,7 +290,8 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     cmp dword ptr [rip + .Lbase + {turn}], {helpers_turn}
     jne 2b
     mov dword ptr [rip + .Lbase + {helper_asleep}], 0
-3:  cmp dword ptr [rip + .Lbase + {command}], {do_syscall}
+3:  hindsight_begin .Lanswer
+    cmp dword ptr [rip + .Lbase + {command}], {do_syscall}
     jne .Lenter_guest_side
     .set .Lat, 0
     .irp register, rax, rdi, rsi, rdx, r10, r8, r9
@@ -329,9 +346,15 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
 .Lfault:
     mov dword ptr [rip + .Lbase + {exit}], {faulted}
     jmp .Lexit
+.Lbody_miss_sought:
+    mov [rip + .Lbase + {spilled_rax}], rax
+    mov rax, [rip + .Lbase + {sought}]
 .Lbody_miss:
     mov dword ptr [rip + .Lbase + {exit}], {missed_in_body}
     jmp 1f
+.Lmiss_sought:
+    mov [rip + .Lbase + {spilled_rax}], rax
+    mov rax, [rip + .Lbase + {sought}]
 .Lmiss:
     mov dword ptr [rip + .Lbase + {exit}], {missed}
 1:  mov [rip + .Lbase + {registers} + .Lrip], rax
@@ -352,6 +375,7 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     jne .Ldispatch
 2:  out {doorbell}, al
 .Ldispatch:
+    hindsight_begin .Lreply
     cmp dword ptr [rip + .Lbase + {command}], {do_run}
     je 1f
     hindsight_vector xsave64, {vector}
@@ -376,28 +400,17 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     hindsight_load {registers}
     iretq
 
-.Llookup:
-    hindsight_lookup {normal}, {normal_table}, .Lmiss
-.Lbody_lookup:
-    hindsight_lookup {body}, {body_table}, .Lbody_miss
-
 .Lunlisted:
-    hindsight_unlisted .Llookup
+    hindsight_unlisted {normal}, {normal_table}, .Lmiss_sought
 .Lbody_unlisted:
-    hindsight_unlisted .Lbody_lookup
-.Lcheck_canonical:
-    mov [rip + .Lbase + {saved} + 8], rax
-    mov rax, [rip + .Lbase + {sought}]
-    mov rcx, 1 << 47
-    lea rcx, [rcx + rax]
-    mov rax, [rip + .Lbase + {saved} + 8]
-    bswap rcx
-    movzx ecx, cx
-    jrcxz 1f
-    mov rcx, [rip + .Lbase + {saved}]
-    lea rcx, [rcx + 5]
-    jmp rcx
-1:  jmp [rip + .Lbase + {saved}]
+    hindsight_unlisted {body}, {body_table}, .Lbody_miss_sought
+.Lnot_canonical:
+    add qword ptr [rip + .Lbase + {saved} + 8], 5
+.Lreturn:
+    hindsight_give_back
+    jmp [rip + .Lbase + {saved} + 8]
+.Lruntime_address:
+    .quad {runtime}
 
 // The counter gets a quarter of the ticks that none holds. If there are none, all give theirs up first.
 .Lrefill:
@@ -455,14 +468,13 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     lea rcx, [rip + .Lbase + {watched} - 16]
 1:  add rcx, 16
     cmp qword ptr [rcx + 8], 0
-    je 2f
+    je .Lreturn
     cmp rax, [rcx + 8]
     jae 1b
     cmp rdx, [rcx]
     jbe 1b
     add qword ptr [rip + .Lbase + {saved} + 8], 5
-2:  hindsight_give_back
-    jmp [rip + .Lbase + {saved} + 8]
+    jmp .Lreturn
 
 .Lbegin_check:
     mov [rip + .Lbase + {site_link}], rax

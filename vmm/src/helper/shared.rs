@@ -2,8 +2,11 @@
 
 #![allow(unsafe_code)] // owns a mapping
 
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -18,7 +21,7 @@ use crate::index;
 pub struct Shared {
     base: NonNull<u8>,
     range: Range<u64>,
-    file: OwnedFd,
+    file: File,
 }
 
 impl Shared {
@@ -39,7 +42,7 @@ impl Shared {
             mmap(std::ptr::null_mut(), index(len), protection, MapFlags::SHARED, &file, 0)
         };
         let base = NonNull::new(base.doing(ACTION)?.cast()).expect("mmap does not pick address 0");
-        Ok(Self { base, range, file })
+        Ok(Self { base, range, file: file.into() })
     }
 
     /// The descriptor by which a helper maps it. Offset 0 is the start of its range.
@@ -52,6 +55,11 @@ impl Shared {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fallocate(&self.file, flags, range.start - self.range.start, range.end - range.start)
             .doing("clear shared memory")
+    }
+
+    /// Writes through the file, which is quicker than a fault for each page if they are all new.
+    pub fn fill(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, address - self.range.start)
     }
 
     fn pointer(&self, address: u64, len: usize) -> NonNull<u8> {

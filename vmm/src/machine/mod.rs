@@ -9,7 +9,9 @@ mod snapshot;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use hindsight_replay_log::{AddrRange, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId};
+use hindsight_replay_log::{
+    AddrRange, ByteBuf, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId,
+};
 use hindsight_translator::{Registers, VectorState, VirtualCpu, flags, is_canonical};
 
 use self::seat::Seat;
@@ -19,7 +21,7 @@ use crate::check::memory_digest;
 use crate::error::{Invalid, VmmError};
 use crate::objects::Objects;
 use crate::regions::Region;
-use crate::space::{Halt, Host, Memory, Pace, Setup, Space, Surroundings, Tallies};
+use crate::space::{Halt, Host, Memory, Pace, Setup, Shelf, Space, Surroundings, Tallies};
 
 /// At one time. Each space is a process of the host's.
 const MOST_SPACES: usize = 1 << 12;
@@ -80,6 +82,15 @@ impl Machine {
 
     pub fn cpu(&self) -> &VirtualCpu {
         &self.host.setup.cpu
+    }
+
+    /// Takes up the translations that an earlier recording of `command` left on disk.
+    pub fn open_shelf(&self, command: &[ByteBuf]) -> Option<Shelf> {
+        Shelf::open(&self.host, command.first()?)
+    }
+
+    pub fn close_shelf(&self, shelf: Shelf) {
+        shelf.close(&self.host);
     }
 
     /// They stop every space.

@@ -167,6 +167,11 @@ impl Platform for Kvm {
         Ok(true)
     }
 
+    fn has_admitted(&self, address: u64) -> bool {
+        let window = address / WINDOW * WINDOW;
+        window != OWN_WINDOW && self.windows.contains(&window)
+    }
+
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError> {
         let advice = match (region.range.len(), region.backing) {
             _ if !self.software || !region.protection.write => return Ok(()),

@@ -23,6 +23,9 @@ pub trait Platform {
         address: u64,
     ) -> Result<bool, VmmError>;
 
+    /// Whether an access there would find no need for [`Self::admit`].
+    fn has_admitted(&self, address: u64) -> bool;
+
     /// `region` has just been mapped.
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError>;
 

@@ -38,6 +38,10 @@ impl Platform for Process {
         Ok(false)
     }
 
+    fn has_admitted(&self, _: u64) -> bool {
+        true
+    }
+
     fn mapped(&mut self, _: &Helper, _: &Region) -> Result<(), VmmError> {
         Ok(())
     }

@@ -49,6 +49,7 @@ impl Recorder {
 
     /// Its threads must have ended.
     pub fn end_space(&mut self, space: SpaceId) -> Result<(), VmmError> {
+        (self.before_digest)();
         let (digest, _) = self.machine.digest(space)?;
         self.change(Effect::EndSpace { space, digest })?;
         self.digests.add(digest);

@@ -22,7 +22,7 @@ use crate::machine::Machine;
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
 use crate::replay::WORK_PER_EVENT;
-use crate::space::{Fault, Halt, Pace, Setup};
+use crate::space::{Fault, Halt, Pace, Setup, Shelf};
 
 /// The wall clock is logged at most this often.
 const CLOCK_NANOS: u64 = 1_000_000;
@@ -75,6 +75,7 @@ pub enum Occasion {
 pub struct Recorder {
     machine: Machine,
     log: Writer,
+    shelf: Option<Shelf>,
     open: Option<Event>,
     /// The thread that ran or had an event last.
     current: ThreadId,
@@ -88,6 +89,7 @@ pub struct Recorder {
     logged_clock: u64,
     work_before_digest: u64,
     digests: DigestChain,
+    before_digest: Box<dyn Fn()>,
     /// The last number given to a thread, a space and an object.
     numbers: [u32; 3],
 }
@@ -141,9 +143,11 @@ impl Recorder {
             reserved: RESERVED,
         };
         let (thread, ticks, rip, check, effects) = Default::default();
+        let machine = Machine::new(Setup { platform, cpu, assertions: false, checks: None })?;
         Ok(Self {
-            machine: Machine::new(Setup { platform, cpu, assertions: false, checks: None })?,
             log: Writer::create(path, &header)?,
+            shelf: machine.open_shelf(&header.command),
+            machine,
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
             current: thread,
             unlogged: None,
@@ -154,6 +158,7 @@ impl Recorder {
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
             digests: DigestChain::default(),
+            before_digest: Box::new(|| ()),
             numbers: [0; 3],
         })
     }
@@ -165,6 +170,11 @@ impl Recorder {
     /// For settings of the log, before the first event.
     pub fn log_mut(&mut self) -> &mut Writer {
         &mut self.log
+    }
+
+    /// A digest can come with any run, and needs the rights that the recorder started with.
+    pub fn before_digests(&mut self, prepare: Box<dyn Fn()>) {
+        self.before_digest = prepare;
     }
 
     /// Ticks retired by all threads so far.
@@ -294,7 +304,9 @@ impl Recorder {
     /// Every space must have ended.
     pub fn finish(mut self, status: ExitStatus) -> Result<(), VmmError> {
         self.close()?;
-        Ok(self.log.finish(Trailer { status, digest: self.digests.value() })?)
+        self.log.finish(Trailer { status, digest: self.digests.value() })?;
+        self.shelf.into_iter().for_each(|shelf| self.machine.close_shelf(shelf));
+        Ok(())
     }
 
     /// Logs where the thread that ran last stands, if `thread` is another.
@@ -357,6 +369,7 @@ impl Recorder {
     }
 
     fn log_digest(&mut self, space: SpaceId) -> Result<(), VmmError> {
+        (self.before_digest)();
         let (digest, pages) = self.machine.digest(space)?;
         self.digests.add(digest);
         self.work_before_digest = LEAST_WORK_PER_DIGEST.max(pages * WORK_PER_PAGE);

@@ -159,6 +159,7 @@ impl Replay {
             exit_status: None,
             diverged: None,
         };
+        replay.machine.open_shelf(&header.command);
         if let Some(first) = replay.cursor.peek().cloned() {
             if first.cause != Cause::Start {
                 let reason = "it is not the start".to_owned();

@@ -33,7 +33,7 @@ impl PartialEq for Setup {
 
 /// Shared memory as the translator writes it.
 pub struct Written {
-    shared: Rc<Shared>,
+    pub(super) shared: Rc<Shared>,
     pub writes: u64,
 }
 

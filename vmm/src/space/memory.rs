@@ -246,6 +246,9 @@ impl Memory {
     /// Reads up to the first byte that the guest could not read.
     pub fn read(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<usize, VmmError> {
         let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Read));
+        if self.is_plain(addr, len) && self.helper.read_quickly(addr.0, &mut bytes[..len])? {
+            return Ok(len);
+        }
         self.helper.read(addr.0, &mut bytes[..len])
     }
 
@@ -253,7 +256,20 @@ impl Memory {
     pub fn write(&mut self, addr: UserAddr, bytes: &[u8]) -> Result<usize, VmmError> {
         let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Write));
         self.unguard(AddrRange::new(addr.0, addr.0 + len as u64))?;
+        if self.is_plain(addr, len) && self.helper.write_soon(addr.0, &bytes[..len]) {
+            return Ok(len);
+        }
         self.helper.write(addr.0, &bytes[..len])
+    }
+
+    /// Whether it is private memory where only its protection could make the runtime fault.
+    fn is_plain(&self, addr: UserAddr, len: usize) -> bool {
+        let last = addr.0.saturating_add(len as u64).saturating_sub(1);
+        let holds = |it: Region| it.backing == Backing::Anonymous && last < it.range.end.0;
+        len > 0
+            && self.regions.find(addr).is_some_and(holds)
+            && self.platform.has_admitted(addr.0)
+            && self.platform.has_admitted(last)
     }
 
     pub fn read_exact(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<(), VmmError> {

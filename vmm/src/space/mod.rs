@@ -8,6 +8,7 @@ mod life;
 mod memory;
 mod processor;
 mod run;
+mod shelf;
 mod tallies;
 mod watch;
 
@@ -18,6 +19,7 @@ pub use self::host::{Host, Setup};
 pub use self::memory::Memory;
 pub use self::processor::{Left, StoreHook, Way};
 pub use self::run::{Halt, Pace, Surroundings};
+pub use self::shelf::Shelf;
 pub use self::tallies::{Site, Tallies, Tally};
 use crate::checks::Checks;
 

@@ -70,6 +70,10 @@ impl Space {
         if let Left::Exit(ExitKind::Hot) = left {
             self.memory.note_hot(registers.rip)?;
         }
+        if let Left::Exception { phase: Phase::Ahead, .. } = left {
+            let step = Way::Once(Step { first_check: u16::MAX, ..Step::ONE });
+            (now, left, _) = self.enter_as_is(objects, registers, (now, None), step)?;
+        }
         // Guards come and go with the host's speed, so a step must end where it would without them.
         while self.unguard_stores(objects, registers, left)? {
             let rest = match way {
@@ -198,6 +202,9 @@ impl Space {
                 let Exit { mode, rip, kind } =
                     cache.exit(number).ok_or(VmmError::Corrupted(entry))?;
                 registers.rip = rip;
+                if kind == (ExitKind::BadTarget { ticked: true }) {
+                    self.refund_tick(mode);
+                }
                 Ok((mode, Left::Exit(kind)))
             }
         }
@@ -276,7 +283,7 @@ impl Space {
         before_store: StoreHook<'_>,
     ) -> Result<Option<Fault>, VmmError> {
         Ok(match left {
-            Left::Exit(ExitKind::BadTarget) => Some(Fault::GeneralProtection),
+            Left::Exit(ExitKind::BadTarget { .. }) => Some(Fault::GeneralProtection),
             Left::Unfetchable(Unfetchable { address }) => {
                 Some(self.bad_access(address, Access::Execute))
             }

@@ -1,9 +1,10 @@
 //! Makes host calls with a guest's credentials and umask.
 //!
-//! Only the calling thread changes, only for the call, and only if the guest differs from the
-//! recorder. The saved ids stay, which is what lets the recorder come back.
+//! Only the calling thread changes, and only if the guest differs from the recorder. The saved ids
+//! stay, which is what lets the recorder come back. Going there and back takes five system calls, so
+//! the kernel may let a guest's rights linger from one call to the next.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use rustix::fs::Mode;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
@@ -21,15 +22,37 @@ pub struct Actor {
     /// The thread's supplementary groups. They stay after a call: a recorder that can set them is
     /// privileged, and so does not depend on them.
     groups: RefCell<Vec<u32>>,
+    may_linger: Cell<bool>,
+    /// The guest whose rights the thread still has.
+    lingering: RefCell<Option<Credentials>>,
 }
 
 impl Actor {
     pub fn new(own: Credentials, own_umask: u32) -> Self {
-        Self { groups: RefCell::new(own.groups.clone()), own, own_umask }
+        let (may_linger, lingering) = Default::default();
+        Self { groups: RefCell::new(own.groups.clone()), own, own_umask, may_linger, lingering }
+    }
+
+    pub fn let_linger(&self, may_linger: bool) {
+        self.may_linger.set(may_linger);
+        if !may_linger {
+            self.come_back();
+        }
+    }
+
+    fn come_back(&self) {
+        if let Some(guest) = self.lingering.take() {
+            self.resume(&guest)
+                .expect("the saved ids and permitted capabilities allow the way back");
+        }
     }
 
     pub fn acting<T>(&self, who: Caller, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
         let guest = who.credentials;
+        if self.lingering.borrow().as_ref() == Some(guest) {
+            return call();
+        }
+        self.come_back();
         self.set_groups(&guest.groups)?;
         let rights = |of: &Credentials| {
             (of.uid.effective, of.uid.fs, of.gid.effective, of.gid.fs, of.capabilities.effective)
@@ -37,8 +60,12 @@ impl Actor {
         if rights(guest) == rights(&self.own) {
             return call();
         }
-        let result = self.assume(guest).and_then(|()| call());
-        self.resume(guest).expect("the saved ids and permitted capabilities allow the way back");
+        let assumed = self.assume(guest);
+        let result = assumed.and_then(|()| call());
+        self.lingering.replace(Some(guest.clone()));
+        if assumed.is_err() || !self.may_linger.get() {
+            self.come_back();
+        }
         result
     }
 
@@ -55,6 +82,7 @@ impl Actor {
 
     /// For `kill`, which also grants what the real user id may do.
     pub fn signalling<T>(&self, who: Caller, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
+        self.let_linger(false);
         let real = who.credentials.uid.real;
         if real == self.own.uid.real {
             return self.acting(who, call);
@@ -130,5 +158,11 @@ impl Actor {
             inheritable: CapabilitySet::from_bits_retain(own.inheritable),
         };
         answer(set_capabilities(None, sets))
+    }
+}
+
+impl Drop for Actor {
+    fn drop(&mut self) {
+        self.come_back();
     }
 }

@@ -128,6 +128,10 @@ impl World for HostWorld {
         &self.inherited
     }
 
+    fn let_rights_linger(&self, on: bool) {
+        self.actor.let_linger(on);
+    }
+
     fn has_signal(&self) -> bool {
         self.inbox.has_signal()
     }

@@ -19,11 +19,10 @@ use zerocopy::IntoBytes;
 
 use super::invalid;
 use crate::index;
+use crate::user_cache::{has_room, user_cache};
 
 const MOST_FRAME_BYTES: u64 = 256 << 20;
 const MOST_FILES: usize = 1 << 14;
-/// The cache leaves this much of a disk to others.
-const SPARED_BYTES: u64 = 256 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -45,13 +44,7 @@ pub fn unique() -> String {
 pub fn cached_checkpoints(recording: &Recording) -> Option<PathBuf> {
     let first = recording.events().ok()?.next()?.ok()?;
     let name = xxh3_128(&postcard::to_stdvec(&(recording.header(), first)).ok()?);
-    Some(user_cache()?.join(format!("hindsight/checkpoints/{name:032x}")))
-}
-
-fn user_cache() -> Option<PathBuf> {
-    let absolute =
-        |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))
+    Some(user_cache()?.join(format!("checkpoints/{name:032x}")))
 }
 
 fn open_directory(path: &Path) -> Option<OwnedFd> {
@@ -151,8 +144,7 @@ impl Writer<'_> {
     }
 
     pub fn bytes(&mut self, bytes: &[u8]) -> io::Result<Frame> {
-        let disk = rustix::fs::fstatvfs(&self.file)?;
-        if disk.f_bavail.saturating_mul(disk.f_frsize) < SPARED_BYTES {
+        if !has_room(&self.file)? {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let (frame, stored) = (self.next_frame(), zstd::bulk::compress(bytes, ZSTD_LEVEL)?);

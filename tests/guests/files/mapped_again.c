@@ -1,0 +1,39 @@
+/* A file that is mapped again and again, as a server does it, always shows what it holds by then. */
+#include <sys/inotify.h>
+
+#include "common.h"
+
+static void show(const char *name, const char *text) {
+    int fd = CHECK_OK(open(name, O_RDONLY));
+    char *view = CHECK_OK(mmap(NULL, 4096, PROT_READ, MAP_SHARED, fd, 0));
+    CHECK_STR(view, text);
+    puts(view);
+    CHECK_OK(munmap(view, 4096));
+    CHECK_OK(close(fd));
+}
+
+/* Only a file that has been left alone for a moment is kept between mappings. */
+static void show_settled(const char *name, const char *text) {
+    usleep(50000);
+    show(name, text);
+    show(name, text);
+}
+
+int main(void) {
+    int fd = file_with("page", "one");
+    show_settled("page", "one");
+    CHECK_EQ(pwrite(fd, "two", 3, 0), 3);
+    show_settled("page", "two");
+    char *view = CHECK_OK(mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, fd, 0));
+    view[1] = 'o';
+    CHECK_OK(munmap(view, 4096));
+    CHECK_OK(close(fd));
+    show_settled("page", "too");
+
+    int watcher = CHECK_OK(inotify_init1(IN_NONBLOCK));
+    struct inotify_event event;
+    CHECK_OK(inotify_add_watch(watcher, "page", IN_DELETE_SELF));
+    CHECK_OK(unlink("page"));
+    CHECK_EQ(read(watcher, &event, sizeof event), sizeof event);
+    CHECK_EQ(event.mask, IN_DELETE_SELF);
+}

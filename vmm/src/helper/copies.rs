@@ -1,0 +1,71 @@
+//! Small copies that the runtime makes for the VMM, which is far quicker than asking Linux.
+//!
+//! A write waits in shared memory, and the runtime makes it before whatever it is asked next. The
+//! caller vouches that the memory is private, and that touching it cannot fault.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Helper;
+use super::control::{COPIED, COPIES, COPY_LEN, COPY_LIST, Command};
+use crate::error::VmmError;
+
+/// Linux is as quick for more, as it copies only once.
+const LONGEST: usize = 8 << 10;
+
+/// The guest's side of each copy that waits. Their bytes lie in [`COPIED`], one after the other.
+#[derive(Default)]
+pub struct Copies(RefCell<Vec<Range<u64>>>);
+
+impl Copies {
+    /// How many wait. The runtime is about to make them.
+    fn take(&self) -> u32 {
+        u32::try_from(self.0.borrow_mut().drain(..).count()).expect("the list is short")
+    }
+}
+
+impl Helper {
+    /// Says whether it has done so.
+    pub fn write_soon(&self, address: u64, bytes: &[u8]) -> bool {
+        let Some(kept) = self.add_copy(address, bytes.len(), |kept| [address, kept]) else {
+            return false;
+        };
+        self.shared().write(kept, bytes);
+        true
+    }
+
+    /// Says whether it has done so. It does not wake a helper for it.
+    pub fn read_quickly(&self, address: u64, bytes: &mut [u8]) -> Result<bool, VmmError> {
+        let add = || self.add_copy(address, bytes.len(), |kept| [kept, address]);
+        let Some(kept) = self.mailbox.is_awake().then(add).flatten() else { return Ok(false) };
+        self.call(Command::Copy)?;
+        self.shared().read(kept, bytes);
+        Ok(true)
+    }
+
+    /// Makes the writes that wait, if one of them is to `range`.
+    pub(super) fn settle(&self, range: Range<u64>) -> Result<(), VmmError> {
+        let overlaps = |copy: &Range<u64>| copy.start < range.end && range.start < copy.end;
+        let is_due = self.copies.0.borrow().iter().any(overlaps);
+        if is_due { self.call(Command::Copy) } else { Ok(()) }
+    }
+
+    /// `ends` gives the destination and the source, from the place in shared memory.
+    fn add_copy(&self, address: u64, len: usize, ends: impl Fn(u64) -> [u64; 2]) -> Option<u64> {
+        let mut copies = self.copies.0.borrow_mut();
+        let kept = COPIED.start + copies.iter().map(|copy| copy.end - copy.start).sum::<u64>();
+        let entry = COPY_LIST.start + COPY_LEN * copies.len() as u64;
+        if len > LONGEST || kept + len as u64 > COPIED.end || entry + COPY_LEN > COPY_LIST.end {
+            return None;
+        }
+        let [to, from] = ends(kept);
+        self.shared().set_all(entry, &[to, from, len as u64]);
+        copies.push(address..address + len as u64);
+        Some(kept)
+    }
+
+    pub(super) fn hand_over_copies(&self) {
+        self.shared().flag(COPIES).store(self.copies.take(), Relaxed);
+    }
+}
