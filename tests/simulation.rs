@@ -10,6 +10,8 @@ mod explore;
 mod faults;
 #[path = "simulation/model.rs"]
 mod model;
+#[path = "simulation/start_up.rs"]
+mod start_up;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

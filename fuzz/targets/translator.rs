@@ -35,8 +35,9 @@ impl GuestCode for Code<'_> {
         Fetched { len, volatile: self.volatile, reports: self.volatile }
     }
 
-    fn image(&self, _: u64) -> Option<Image> {
-        None
+    fn image(&self, address: u64) -> Option<Image> {
+        let range = self.start..self.start + self.bytes.len() as u64;
+        (!self.volatile && range.contains(&address)).then_some(Image { range, content: [0; 32], offset: 0 })
     }
 
     fn is_library(&self, _: u64) -> bool {
@@ -67,5 +68,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
         let _ = cache.step(&view, &mut code, (mode, start), Step::ONE);
     }
+    let _ = cache.save();
     cache.invalidate(&mut view, start..start + 1);
 });

@@ -71,9 +71,9 @@ impl<T: IntoBytes + Immutable> Sealed<T> {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Preamble {
-    magic: [u8; 12],
-    version: U32,
+pub(crate) struct Preamble {
+    pub magic: [u8; 12],
+    pub version: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

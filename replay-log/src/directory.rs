@@ -111,6 +111,12 @@ impl Directory {
             .map_err(|cause| LogError::io("create", self.path_of(to), cause))
     }
 
+    /// Gives a file the same name in `other`, and says whether that has it now.
+    pub fn link(&self, name: &str, other: &Self) -> bool {
+        let linked = fs::linkat(&self.fd, name, &other.fd, name, AtFlags::empty());
+        matches!(linked, Ok(()) | Err(Errno::EXIST))
+    }
+
     pub fn remove_file(&self, name: &str) -> Result<(), LogError> {
         fs::unlinkat(&self.fd, name, AtFlags::empty())
             .map_err(|cause| LogError::io("remove", self.path_of(name), cause))

@@ -21,6 +21,7 @@ mod outline;
 mod pack;
 mod reader;
 mod signal_mask;
+mod stock;
 mod store;
 mod writer;
 
@@ -36,6 +37,7 @@ pub use outline::Outline;
 pub use pack::{Attachment, is_attachable, unpack, write_pack};
 pub use reader::{Events, Recording};
 pub use serde_bytes::ByteBuf;
+pub use stock::Stock;
 pub use store::StoredFile;
 pub use writer::Writer;
 

@@ -78,7 +78,7 @@ pub(crate) fn stand_in(source: &File) -> io::Result<StoredFile> {
     Ok(StoredFile { hash, len: file.metadata()?.len(), path: path_of(&file), file })
 }
 
-fn open(files: &Directory, hash: FileHash) -> Result<StoredFile, LogError> {
+pub(crate) fn open(files: &Directory, hash: FileHash) -> Result<StoredFile, LogError> {
     let name = hash.to_string();
     let (file, len) = files.open_file(&name)?;
     Ok(StoredFile { hash, len, path: files.path_of(&name), file })

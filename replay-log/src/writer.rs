@@ -11,6 +11,7 @@ use crate::chunk::{Chunk, ChunkWriter, Kind};
 use crate::compressor::Compressor;
 use crate::directory::{Directory, FILES, LOG};
 use crate::error::LogError;
+use crate::stock::Stock;
 use crate::store::{self, StoredFile};
 use crate::{Event, Header, Trailer};
 
@@ -22,6 +23,7 @@ pub struct Writer {
     unused: RemoveOnDrop,
     budget: Arc<Budget>,
     mode: Mode,
+    stock: Option<Arc<Stock>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +60,7 @@ impl Writer {
         let compressor = Compressor::start(log, Arc::clone(&budget)).map_err(|cause| {
             LogError::io("start the thread that writes", root.path_of(LOG), cause)
         })?;
-        Ok(Self { compressor, files, unused, budget, mode: Mode::Strict })
+        Ok(Self { compressor, files, unused, budget, mode: Mode::Strict, stock: None })
     }
 
     /// From now on a failure to write, or a size past `max_bytes`, only stops the recording:
@@ -67,6 +69,10 @@ impl Writer {
     pub fn stop_on_failure(&mut self, max_bytes: Option<u64>, on_stop: OnStop) {
         self.budget.set(max_bytes, on_stop);
         self.mode = Mode::Tolerant;
+    }
+
+    pub fn use_stock(&mut self, stock: Arc<Stock>) {
+        self.stock = Some(stock);
     }
 
     /// Call at most once, before the first event.
@@ -88,7 +94,8 @@ impl Writer {
     /// Copies the file in, once by content. Its offset is untouched.
     pub fn store_file(&mut self, source: &File) -> Result<StoredFile, LogError> {
         if self.mode != Mode::Stopped {
-            match store::put(&self.files, source, &self.budget) {
+            let copy = || store::put(&self.files, source, &self.budget);
+            match self.stock.as_ref().map_or_else(copy, |it| it.put(&self.files, source, copy)) {
                 Ok(stored) => return Ok(stored),
                 Err(error) => self.stop(error)?,
             }

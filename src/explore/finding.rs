@@ -24,7 +24,7 @@ pub fn hand_over(pool: &Pool, found: &Trial, output: Option<&Path>) -> Result<Va
     let (laboratory, options) = (&pool.laboratory, pool.laboratory.options);
     let next = || data_directory::next_recording(&options.command[0]);
     let path = output.map_or_else(next, |path| Ok(path.to_owned()))?;
-    let trial = laboratory.try_plan(found.plan.clone(), &path, true, &|| false)?;
+    let trial = laboratory.keep(found.plan.clone(), &path)?;
     let Some(failure) = trial.failure.filter(|_| trial.failure == found.failure) else {
         let _ = std::fs::remove_dir_all(&path);
         ensure!(

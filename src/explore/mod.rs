@@ -9,16 +9,19 @@ mod trial;
 
 use std::io::Write;
 use std::num::NonZero;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hindsight_kernel::Plan;
+use hindsight_replay_log::Stock;
 use serde_json::{Value, json};
 
 use self::pool::Pool;
 use self::progress::Progress;
 use self::trial::{Laboratory, Trial};
 use crate::arguments::ExploreArguments;
+use crate::report::Report;
 use crate::run::{create_report, interrupt, scenario};
 use crate::status::Status;
 use crate::{signal_exit, terminal};
@@ -43,9 +46,10 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let laboratory = Laboratory::new(model, scenario, model.timeout.unwrap_or(TIME_LIMIT))?;
     let jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let mut report_file = report.as_deref().map(create_report).transpose()?;
+    let stock = Arc::new(Stock::create(&scratch.path().join("files"))?);
 
     interrupt::catch_signals();
-    let explored = explore(arguments, &Pool { laboratory, jobs, scratch: scratch.path() });
+    let explored = explore(arguments, &Pool { laboratory, jobs, scratch: scratch.path(), stock });
     drop(scratch);
     if let (Err(_), Some(path)) = (&explored, report.as_ref().filter(|path| path.is_file())) {
         let _ = std::fs::remove_file(path);
@@ -92,12 +96,17 @@ fn explore(arguments: &ExploreArguments, pool: &Pool) -> Result<Value> {
                 false => "; the search did not finish: raise --runs to try the rest".into(),
             });
             terminal::say(format_args!("no failure in {summary}{}", coverage.unwrap_or_default()));
-            let [evaluated, skipped] = progress.assertions;
+            let Report { assertions, sometimes, sites, .. } = &progress.sums;
+            for never in sometimes.iter().filter(|it| it.held == 0) {
+                terminal::say(format_args!("never held: {}", never.name));
+            }
             json!({
                 "result": "passed",
                 "platform": pool.laboratory.platform.name(),
-                "assertions": { "evaluated": evaluated, "failed": 0, "skipped": skipped },
+                "assertions": assertions,
+                "sometimes": sometimes,
                 "failures": [],
+                "sites": sites,
             })
         }
     };

@@ -1,14 +1,15 @@
 //! Makes runs side by side, with the result that making them in order would give.
 
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use hindsight_kernel::Plan;
-use hindsight_vmm::Worker;
+use hindsight_replay_log::Stock;
+use hindsight_vmm::{StartUp, Worker};
 
-use super::trial::{Laboratory, Trial};
+use super::trial::{Bench, Laboratory, Trial};
 use crate::run::interrupt;
 
 pub struct Pool<'a> {
@@ -16,6 +17,7 @@ pub struct Pool<'a> {
     pub jobs: usize,
     /// Where the recordings lie while they are looked at.
     pub scratch: &'a Path,
+    pub stock: Arc<Stock>,
 }
 
 impl Pool<'_> {
@@ -31,15 +33,15 @@ impl Pool<'_> {
         let (is_sought, found) = (Mutex::new(is_sought), Mutex::new(Vec::new()));
         let work = |job: usize| {
             let _worker = Worker::start(job, self.jobs);
-            let path = self.scratch.join(job.to_string());
+            let (path, stock) = (self.scratch.join(job.to_string()), self.stock.clone());
+            let bench = Bench { path, start_up: StartUp::default(), stock };
             loop {
                 let number = next.fetch_add(1, Relaxed);
                 let is_unwanted = || number >= end.load(Relaxed) || interrupt::signal().is_some();
                 if is_unwanted() {
                     return;
                 }
-                let trial = self.laboratory.try_plan(plan(number), &path, false, &is_unwanted);
-                let _ = std::fs::remove_dir_all(&path);
+                let trial = self.laboratory.try_plan(&plan(number), &bench, &is_unwanted);
                 let mut is_sought = is_sought.lock().expect("no run panics");
                 if !is_unwanted() && trial.as_ref().map_or(true, |trial| is_sought(number, trial)) {
                     end.fetch_min(number, Relaxed);

@@ -4,12 +4,13 @@ use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
 use super::trial::Trial;
+use crate::report::Report;
 use crate::terminal::{self, Unbuffered};
 
 pub struct Progress {
     pub runs: u64,
-    /// How many assertions have been evaluated, and how many skipped.
-    pub assertions: [u64; 2],
+    /// Has the assertions' counts over all runs.
+    pub sums: Report,
     started: Instant,
     last_shown: Instant,
     /// On a terminal one line is rewritten. A log gets a new one, less often.
@@ -19,13 +20,13 @@ pub struct Progress {
 impl Progress {
     pub fn start() -> Self {
         let (started, is_on_terminal) = (Instant::now(), stderr().is_terminal());
-        Self { runs: 0, assertions: [0; 2], started, last_shown: started, is_on_terminal }
+        Self { runs: 0, sums: Report::default(), started, last_shown: started, is_on_terminal }
     }
 
     /// Counts a run, and says whether it failed.
     pub fn note(&mut self, trial: &Trial) -> bool {
         self.runs += 1;
-        self.assertions = [0, 1].map(|kind| self.assertions[kind] + trial.assertions[kind]);
+        self.sums.add_sites(trial.sites.iter().cloned());
         let interval = Duration::from_millis(if self.is_on_terminal { 200 } else { 10_000 });
         if trial.failure.is_none() && self.last_shown.elapsed() >= interval {
             self.last_shown = Instant::now();

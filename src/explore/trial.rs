@@ -1,24 +1,26 @@
 //! One run of a search, and whether it failed.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use hindsight_kernel::{
     Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Streams, Supervisor,
 };
-use hindsight_replay_log::{Content, Effect, FileHash, Recording};
+use hindsight_replay_log::{Content, Effect, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
-    Resume, Silence, Stream, UserAddr,
+    Resume, Silence, StartUp, Stream, UserAddr,
 };
 
 use crate::arguments::ModelOptions;
+use crate::catalog::Catalog;
 use crate::record::timeout;
+use crate::report::Site;
 use crate::run::interrupt::Deadline;
 use crate::run::{create_recording, streams};
 use crate::terminal;
@@ -47,8 +49,8 @@ pub struct Trial {
     pub failure: Option<Failure>,
     /// The process that a signal killed.
     pub victim: Option<Pid>,
-    /// How many assertions were evaluated, and how many skipped.
-    pub assertions: [u64; 2],
+    /// The assertions in its programs, with their counts.
+    pub sites: Vec<Site>,
     /// Where the threads stood, if they were asked for and the run did not end by itself.
     pub stacks: Vec<String>,
 }
@@ -65,8 +67,16 @@ pub struct Laboratory<'a> {
     notices: Mutex<Vec<String>>,
 }
 
+/// What the runs of one job share.
+pub struct Bench {
+    /// Where each recording lies while it is looked at.
+    pub path: PathBuf,
+    pub start_up: StartUp,
+    pub stock: Arc<Stock>,
+}
+
 /// Standard input so far, and whether that is all. Every run gets the same.
-type Input = std::sync::Arc<Mutex<(Vec<u8>, bool)>>;
+type Input = Arc<Mutex<(Vec<u8>, bool)>>;
 
 struct SharedInput {
     input: Input,
@@ -128,20 +138,44 @@ impl<'a> Laboratory<'a> {
         Ok(Self { options, scenario, platform, time_limit, input, files, notices })
     }
 
-    /// Makes a run, recorded at `path`. It is cut short, as a hang, once it `is_unwanted`.
+    /// Makes a run whose recording is to be kept, from nothing.
+    pub fn keep(&self, plan: Plan, path: &Path) -> Result<Trial> {
+        self.run(plan, path, None, &|| false)
+    }
+
+    /// Makes a run of the search. It is cut short, as a hang, once it `is_unwanted`.
     pub fn try_plan(
+        &self,
+        plan: &Plan,
+        bench: &Bench,
+        is_unwanted: &dyn Fn() -> bool,
+    ) -> Result<Trial> {
+        loop {
+            let trial = self.run(plan.clone(), &bench.path, Some(bench), is_unwanted);
+            let _ = std::fs::remove_dir_all(&bench.path);
+            if !bench.start_up.take_strayed() {
+                return trial;
+            }
+        }
+    }
+
+    fn run(
         &self,
         plan: Plan,
         path: &Path,
-        wants_stacks: bool,
+        bench: Option<&Bench>,
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Trial> {
         let deadline = Deadline::after(Some(self.time_limit));
         let input = SharedInput { input: self.input.clone(), position: Cell::new(0), deadline };
         let scenario = Scenario { plan: plan.clone(), ..self.scenario.clone() };
         let simulation = Simulation::prepare(scenario, Rc::new(input))?;
-        let (_, recorder) = create_recording(self.options, self.platform, Some(path))?;
-        let stacks = wants_stacks.then(Vec::new);
+        let (_, mut recorder) = create_recording(self.options, self.platform, Some(path))?;
+        if let Some(Bench { start_up, stock, .. }) = bench {
+            recorder.share(start_up);
+            recorder.log_mut().use_stock(stock.clone());
+        }
+        let stacks = bench.is_none().then(Vec::new);
         let mut supervisor = Unattended { notices: &self.notices, deadline, is_unwanted, stacks };
         let outcome = simulation.run(recorder, &mut supervisor)?;
         let failure = match outcome.ending {
@@ -152,7 +186,7 @@ impl<'a> Laboratory<'a> {
             Ending::Stopped => Some(Failure::Hang),
         };
         let stacks = supervisor.stacks.unwrap_or_default();
-        let mut trial = Trial { plan, outcome, failure, victim: None, assertions: [0; 2], stacks };
+        let mut trial = Trial { plan, outcome, failure, victim: None, sites: Vec::new(), stacks };
         if !is_unwanted() {
             self.examine(&Recording::open(path)?, &mut trial)?;
         }
@@ -161,12 +195,12 @@ impl<'a> Laboratory<'a> {
 
     /// A failed assertion counts before a crash, and that before the run's end, as likelier causes.
     fn examine(&self, recording: &Recording, trial: &mut Trial) -> Result<()> {
-        let mut has_assertions = false;
+        let mut asserting = BTreeSet::new();
         for event in recording.events()? {
             for effect in event?.effects {
                 match effect {
                     Effect::CreateObject { content: Content::Fixed(hash), .. } => {
-                        has_assertions = has_assertions || self.may_assert(recording, hash)?;
+                        asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
                     }
                     Effect::EndProcess { pid, status: ExitStatus::Killed(signal) }
                         if CRASHES.contains(&signal.into()) && trial.victim.is_none() =>
@@ -177,7 +211,7 @@ impl<'a> Laboratory<'a> {
                 }
             }
         }
-        if has_assertions {
+        if !asserting.is_empty() {
             let (platform, assertion_limit) = (self.platform, DEFAULT_ASSERTION_LIMIT);
             let options =
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
@@ -192,7 +226,10 @@ impl<'a> Laboratory<'a> {
                 }
                 break;
             }
-            trial.assertions = [replay.counts().evaluated, replay.counts().skipped];
+            let catalog = Catalog::new(recording, None);
+            let counted =
+                replay.tallies().into_iter().map(|(at, it)| catalog.site(at).with_tally(it));
+            trial.sites = catalog.all(&asserting).into_iter().chain(counted).collect();
         }
         Ok(())
     }

@@ -34,8 +34,9 @@ pub fn scenario(
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let data = data_directory::path().ok();
-    let hidden = own_files.iter().copied().chain([data.as_deref()]).flatten().filter_map(real_path);
+    let folders = [data_directory::path().ok(), hindsight_vmm::user_cache()];
+    let hidden = own_files.iter().copied().chain(folders.iter().map(Option::as_deref));
+    let hidden = hidden.flatten().filter_map(real_path);
     let groups = getgroups()?.into_iter().map(|group| group.as_raw()).collect();
     Ok(Scenario {
         command: options.command.clone(),

@@ -48,7 +48,7 @@ fn it_dies_of_the_programs_signal_and_leaves_no_core() {
 
 #[test]
 fn the_program_inherits_nothing_from_the_recorder() {
-    guest("cli/inherited.c").env("ODD", "a=b\n").round_trip();
+    guest("cli/inherited.c").env("ODD", "a=b\n").env("XDG_CACHE_HOME", "/dev/null").round_trip();
 }
 
 #[test]

@@ -149,6 +149,16 @@ fn a_hang_and_a_childs_crash_are_failures() {
 }
 
 #[test]
+fn a_search_that_passes_says_what_never_happened() {
+    let (place, program) = (Place::new(), guest("simulation/choices.c"));
+    let all = place.explore(&["--exhaustive=0", text(program.path()), "pass"]);
+    let expected =
+        serde_json::json!([{"name": "a four", "held": 0}, {"name": "all zeros", "held": 1}]);
+    assert_eq!(all.report["sometimes"], expected, "{}", *all);
+    assert!(all.stderr.contains("never held: a four"), "{}", *all);
+}
+
+#[test]
 fn every_run_gets_the_same_input() {
     let words = ["--runs=4", "sh", "-c", "read -r line; [ \"$line\" = hello ]"];
     let place = Place::new();

@@ -29,6 +29,6 @@ pub use classify::{SITE_LEN, loops_to_start};
 pub use cpu::{CpuLevel, VirtualCpu};
 pub use emulate::{External, GuestState, Outcome, Raise, emulate};
 pub use exit::{Exit, ExitKind, Hypercall, Mode, Phase, Recovery};
-pub use operands::{Access, Decoded, MemoryUse, Repeat, is_canonical};
+pub use operands::{Access, Decoded, LONGEST_INSTRUCTION, MemoryUse, Repeat, is_canonical};
 pub use registers::{Registers, flags};
 pub use vector::VectorState;

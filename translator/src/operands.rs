@@ -11,7 +11,7 @@ use crate::registers::{Registers, flags};
 use crate::stores::{has_bit_offset, is_load, is_repeated, is_store};
 use crate::vector::VectorState;
 
-const LONGEST_INSTRUCTION: usize = 15;
+pub const LONGEST_INSTRUCTION: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {

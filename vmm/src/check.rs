@@ -11,9 +11,9 @@ use crate::error::VmmError;
 use crate::index;
 use crate::objects::{Object, Objects};
 
+use crate::PAGE;
 use crate::space::Memory;
 
-const PAGE: usize = 4096;
 /// How much is read and hashed at a time.
 const BATCH: u64 = 64 * PAGE_SIZE;
 

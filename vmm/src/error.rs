@@ -31,6 +31,8 @@ pub enum VmmError {
         "translated code stopped unexpectedly at {0:#x}; did the guest write to Hindsight's reserved range?"
     )]
     Corrupted(u64),
+    #[error("the run does not start as the earlier ones did")]
+    Strayed,
     #[error(transparent)]
     Invalid(#[from] Invalid),
 }

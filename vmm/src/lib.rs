@@ -29,11 +29,13 @@ pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
     Protection, SpaceId, Stream, ThreadId, Ticks, UserAddr,
 };
-pub use hindsight_translator::{Access, CpuLevel, Registers, VirtualCpu, loops_to_start};
+pub use hindsight_translator::{
+    Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start,
+};
 pub use machine::{Program, ThreadInfo};
 pub use objects::ObjectInfo;
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{Occasion, Query, RawSyscall, Recorder, Slice, Stop};
+pub use recorder::{Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Console, Divergence, Pause, Replay, ReplayError, ReplayOptions, Resume};
 pub use replay::{Hit, Silence, WORK_PER_EVENT, Watch, WatchKind, Writer};
@@ -43,6 +45,9 @@ pub use timeline::{
 };
 pub use user_cache::user_cache;
 pub use worker::Worker;
+
+/// [`PAGE_SIZE`] as an index.
+const PAGE: usize = 4096;
 
 /// A length or offset as an index. Hindsight builds only for 64-bit hosts.
 fn index(value: u64) -> usize {

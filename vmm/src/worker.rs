@@ -42,9 +42,8 @@ impl Drop for Worker {
 pub(crate) fn host(setup: Setup) -> Result<Rc<Host>, VmmError> {
     HOSTS.with_borrow_mut(|hosts| {
         let Some(hosts) = hosts else { return Host::new(setup) };
-        if let Some(host) =
-            hosts.iter().find(|host| Rc::strong_count(host) == 1 && host.setup == setup)
-        {
+        if let Some(host) = hosts.iter().find(|host| !host.is_taken.get() && host.setup == setup) {
+            host.is_taken.set(true);
             host.tallies.take();
             host.cache.borrow_mut().set_breakpoints(Default::default());
             return Ok(host.clone());

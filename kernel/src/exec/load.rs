@@ -87,7 +87,11 @@ impl Kernel {
             (libc::AT_HWCAP2, if cpu.cpuid(7, 0)[1] & 1 != 0 { HWCAP2_FSGSBASE } else { 0 }),
         ];
         let mut random = [0; 16];
-        self.world.fill_random(&mut random);
+        // Static runtimes, such as Go's, seed their own generators with it.
+        match loader {
+            Some(_) => self.world.fill_hardening_key(&mut random),
+            None => self.world.fill_random(&mut random),
+        }
         let initial = InitialStack::new(invocation, auxv, random);
         if self.machine.write(space, initial.rsp, &initial.bytes)? != initial.bytes.len() {
             return Err(Errno::E2BIG.into());

@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::UserAddr;
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use hindsight_vmm::{LONGEST_INSTRUCTION, UserAddr};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::plan::{Plan, Purpose, log_uniform, some_time};
 use super::turn::Stride;
@@ -18,7 +18,6 @@ use crate::task::Task;
 pub const STRETCH_BITS: u32 = 17;
 /// Stepping is slow, so the search gives up after this many steps.
 const MOST_STEPS: u32 = 600;
-const LONGEST_INSTRUCTION: usize = 15;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Places {
@@ -76,28 +75,43 @@ impl Search {
         let is_in_library =
             self.places == Places::OwnCode && !task.address_space().code.contains(rip);
         let has_returned = std::mem::replace(&mut self.was_in_library, is_in_library);
-        let is_place = !is_in_library
-            && (self.places == Places::Everywhere
-                || has_returned
-                || is_shared_access(&next_instruction(task)?));
+        let is_wanted =
+            |it: &Instruction| self.places == Places::Everywhere || is_shared_access(it);
+        let (is_place, stride) = match is_in_library {
+            // Every way back from a library is a tick.
+            true => (false, Stride::PastTick),
+            false => {
+                let (next, count) = look_ahead(task, is_wanted)?;
+                (has_returned || is_wanted(&next), Stride::Instructions(count))
+            }
+        };
         if self.steps_left == 0 || is_place && self.places_left == 0 {
             return Ok(None);
         }
         self.places_left -= u64::from(is_place);
         self.steps_left -= 1;
-        // Every way back from a library is a tick.
-        Ok(Some(if is_in_library { Stride::PastTick } else { Stride::Instruction }))
+        Ok(Some(stride))
     }
 }
 
-fn decode(code: &[u8]) -> Instruction {
-    Decoder::new(64, code, DecoderOptions::NONE).decode()
-}
-
-pub fn next_instruction(task: &mut Task) -> Result<Instruction, RunError> {
-    let (rip, mut bytes) = (UserAddr(task.registers()?.rip), [0; LONGEST_INSTRUCTION]);
+/// The thread's next instruction, and how many can run in a straight line before another `is_wanted`.
+pub fn look_ahead(
+    task: &mut Task,
+    is_wanted: impl Fn(&Instruction) -> bool,
+) -> Result<(Instruction, u32), RunError> {
+    let (rip, mut bytes) = (UserAddr(task.registers()?.rip), [0; 8 * LONGEST_INSTRUCTION]);
     let len = task.kernel.machine.read(task.space, rip, &mut bytes)?;
-    Ok(decode(&bytes[..len]))
+    let mut decoder = Decoder::new(64, &bytes[..len], DecoderOptions::NONE);
+    let first = decoder.decode();
+    let (mut last, mut count) = (first, 1);
+    while last.flow_control() == FlowControl::Next {
+        last = decoder.decode();
+        if last.is_invalid() || is_wanted(&last) {
+            break;
+        }
+        count += 1;
+    }
+    Ok((first, count))
 }
 
 /// What is on the stack or is thread-local is taken to be the thread's own.
@@ -117,7 +131,8 @@ mod tests {
 
     #[test]
     fn only_memory_that_others_may_see_is_of_interest() {
-        let is_shared_access = |code: &[u8]| is_shared_access(&decode(code));
+        let is_shared_access =
+            |code: &[u8]| is_shared_access(&Decoder::new(64, code, DecoderOptions::NONE).decode());
         assert!(is_shared_access(b"\x89\x05\0\0\0\0"), "mov [rip], eax");
         assert!(is_shared_access(b"\x8b\x07"), "mov eax, [rdi]");
         assert!(is_shared_access(b"\xf0\xff\x45\0"), "lock inc dword [rbp]");

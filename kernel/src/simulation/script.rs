@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::Driver;
-use super::preemption::next_instruction;
+use super::preemption::look_ahead;
 use super::turn::{STRETCH_TICKS, Stride};
 use crate::error::RunError;
 use crate::scheduler::Arrival;
@@ -68,9 +68,10 @@ impl Driver {
         if others == 0 {
             return Ok(Some(Stride::Ticks(STRETCH_TICKS)));
         }
-        let instruction = next_instruction(task)?;
+        let (instruction, count) =
+            look_ahead(task, |it| synchronises(it) || it.mnemonic() == Mnemonic::Pause)?;
         let is_first_step = self.following.steps == 0;
-        self.following.steps += 1;
+        self.following.steps += count;
         let way = match () {
             () if self.following.steps > LONGEST_STEPPED_TURN => 1,
             () if yields || instruction.mnemonic() == Mnemonic::Pause && !is_first_step => {
@@ -81,7 +82,7 @@ impl Driver {
             () => 0,
         };
         if way == 0 {
-            return Ok(Some(Stride::Instruction));
+            return Ok(Some(Stride::Instructions(count)));
         }
         self.priorities.pick(way - 1);
         self.following.has_successor = true;

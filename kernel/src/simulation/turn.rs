@@ -26,7 +26,7 @@ pub enum Stride {
     Ticks(u64),
     /// To the target of the next branch that ticks.
     PastTick,
-    Instruction,
+    Instructions(u32),
 }
 
 impl Stride {
@@ -39,7 +39,7 @@ impl Stride {
                 machine.run(thread, Slice { ticks: Ticks(ticks), instructions: 0 })
             }
             Self::PastTick => machine.run(thread, Slice { ticks: Ticks(0), instructions: 1 }),
-            Self::Instruction => machine.step(thread),
+            Self::Instructions(count) => machine.step(thread, count),
         }?;
         let ticks = machine.total_ticks().0 - before.0;
         Ok(match (stop, self) {

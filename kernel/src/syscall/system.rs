@@ -40,9 +40,24 @@ fn sys_getrandom(task: &mut Task, out: UserAddr, len: u64, flags: u32) -> SysRes
         return Err(Errno::EFAULT.into());
     }
     let mut bytes = vec![0; usize::try_from(writable).map_err(|_| Errno::EINVAL)?];
-    task.kernel.world.fill_random(&mut bytes);
+    match len == 8 && is_variable_of_libc(task, out) {
+        true => task.world().fill_hardening_key(&mut bytes),
+        false => task.world().fill_random(&mut bytes),
+    }
     task.write_bytes(out, &bytes)?;
     Ok(writable)
+}
+
+/// `malloc` keeps its key in the library's last pages, or in the zeros that follow them.
+fn is_variable_of_libc(task: &Task, addr: UserAddr) -> bool {
+    let name = || {
+        let (regions, machine) = (task.regions().ok()?, &task.kernel.machine);
+        let region = regions.find(addr)?;
+        let before = || regions.find(UserAddr(region.range.start.0.checked_sub(1)?))?.object();
+        let object = machine.object(region.object().or_else(before)?.0).ok()?;
+        object.name.rsplit(|&byte| byte == b'/').next()
+    };
+    name().is_some_and(|name| name.starts_with(b"libc.so"))
 }
 
 fn sys_numa(_: &mut Task, _: u64, _: u64, _: u64, _: u64, _: u64) -> SysResult {

@@ -57,6 +57,10 @@ pub trait World: FileSystem + Descriptors + Network {
     /// The answer to `rdtsc`.
     fn timestamp(&self) -> u64;
     fn fill_random(&self, buf: &mut [u8]);
+    /// Bytes with which the C library hardens its stack and heap, and on which nothing else depends.
+    fn fill_hardening_key(&self, buf: &mut [u8]) {
+        self.fill_random(buf);
+    }
     /// A `struct utsname`.
     fn uname(&self) -> [u8; 390];
     /// A `struct sysinfo`.

@@ -13,6 +13,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::FORMAT_VERSION;
+use crate::chunk::Preamble;
 use crate::error::{Damage, LogError};
 use crate::limits::{Limit, MOST_EXPANSION};
 
@@ -27,13 +28,6 @@ pub(super) enum Kind {
     Entry,
     Data,
     End,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Preamble {
-    magic: [u8; 12],
-    version: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

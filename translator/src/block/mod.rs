@@ -20,6 +20,7 @@ use crate::classify::{Class, classify, decoder, is_integer_only};
 use crate::cpu::VirtualCpu;
 use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
 use crate::layout::{Routine, Slot, Spot};
+use crate::operands::LONGEST_INSTRUCTION;
 use crate::stores::{Stores, stores};
 
 pub const MOST_INSTRUCTIONS: usize = 64;
@@ -210,7 +211,7 @@ impl<'a> Builder<'a> {
             }
             let left = request.bytes.len() - decoder.position();
             let instruction = decoder.decode();
-            if decoder.last_error() == DecoderError::NoMoreBytes && left < 15 {
+            if decoder.last_error() == DecoderError::NoMoreBytes && left < LONGEST_INSTRUCTION {
                 break;
             }
             let class = match classify(&instruction, self.bytes(&instruction), request.cpu) {

@@ -45,6 +45,7 @@ pub enum Raise {
         access: Access,
     },
     GeneralProtection,
+    StackSegment,
     /// `missing` is a feature that the host has and the virtual CPU does not.
     InvalidOpcode {
         missing: Option<&'static str>,
@@ -207,7 +208,14 @@ impl<G: GuestState> Emulation<'_, G> {
 
     fn require(&self, address: u64, len: usize, access: Access) -> Flow<(), G> {
         if !is_canonical(address) {
-            return Err(Raise::GeneralProtection.into());
+            let instruction = &self.decoded.0;
+            let is_implicit = instruction.is_stack_instruction() && address == self.registers.rsp;
+            let is_based = matches!(instruction.memory_base(), Register::RSP | Register::RBP)
+                && !self.decoded.has_segment_base();
+            let on_stack = is_implicit || is_based;
+            return Err(
+                if on_stack { Raise::StackSegment } else { Raise::GeneralProtection }.into()
+            );
         }
         match self.guest.first_inaccessible(address, len as u64, access) {
             Some(address) => Err(Raise::Page { address, access }.into()),

@@ -4,6 +4,7 @@
 
 use std::mem::offset_of;
 
+use hindsight_replay_log::PAGE_SIZE;
 use hindsight_translator::Mode;
 use hindsight_translator::layout::{
     self, CACHE, DATA, RUNTIME, Routine, Slot, UNDO_ENTRY_LEN, UNDO_LOG,
@@ -165,7 +166,6 @@ unsafe extern "C" {
 
 /// A static executable whose one segment is the runtime.
 pub fn executable() -> Vec<u8> {
-    const PAGE: u64 = 4096;
     let mut image = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec();
     let mut put = |fields: &[(u64, usize)]| {
         fields
@@ -179,10 +179,10 @@ pub fn executable() -> Vec<u8> {
         (Entry::Start.address(), 8),
     ]);
     put(&[(64, 8), (0, 8), (0, 4), (64, 2), (56, 2), (2, 2), (0, 6)]); // two program headers, next
-    put(&[(libc::PT_LOAD.into(), 4), ((libc::PF_R | libc::PF_X).into(), 4), (PAGE, 8)]);
-    put(&[(RUNTIME.start, 8), (0, 8), (CODE_LEN as u64, 8), (CODE_LEN as u64, 8), (PAGE, 8)]);
+    put(&[(libc::PT_LOAD.into(), 4), ((libc::PF_R | libc::PF_X).into(), 4), (PAGE_SIZE, 8)]);
+    put(&[(RUNTIME.start, 8), (0, 8), (CODE_LEN as u64, 8), (CODE_LEN as u64, 8), (PAGE_SIZE, 8)]);
     put(&[(libc::PT_GNU_STACK.into(), 4), ((libc::PF_R | libc::PF_W).into(), 4)]);
-    image.resize(crate::index(PAGE), 0);
+    image.resize(crate::PAGE, 0);
     image.extend_from_slice(&hindsight_runtime);
     image
 }

@@ -112,7 +112,7 @@ impl Machine {
         self.threads.get(&id).ok_or(Invalid::NoThread(id))
     }
 
-    fn thread_mut(&mut self, id: ThreadId) -> Result<&mut Thread, Invalid> {
+    pub fn thread_mut(&mut self, id: ThreadId) -> Result<&mut Thread, Invalid> {
         self.threads.get_mut(&id).ok_or(Invalid::NoThread(id))
     }
 
@@ -336,6 +336,8 @@ fn within(count: usize, most: usize) -> Result<(), VmmError> {
 impl Drop for Machine {
     fn drop(&mut self) {
         self.clear();
+        self.set_hollow(false);
+        self.host.is_taken.set(false);
     }
 }
 

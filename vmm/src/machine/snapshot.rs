@@ -63,6 +63,35 @@ impl Machine {
         self.objects.restore(&snapshot.objects)
     }
 
+    /// A hollow machine cannot run or be read, and has only its tables.
+    pub fn set_hollow(&self, is_hollow: bool) {
+        self.host.is_hollow.set(is_hollow);
+    }
+
+    pub fn can_branch_from(&self, snapshot: &Snapshot) -> bool {
+        snapshot.spaces.values().all(|(memory, _)| memory.belongs_to(&self.host))
+    }
+
+    /// Fills a hollow machine from another run's snapshot of the same moment, in which no guest has
+    /// stored to shared memory. It keeps its own objects, as its kernel changes those.
+    pub fn branch_from(&mut self, snapshot: &Snapshot) -> Result<(), VmmError> {
+        let hollow = std::mem::take(&mut self.seats);
+        hollow.into_values().filter_map(Seat::into_memory).try_for_each(Memory::end)?;
+        self.set_hollow(false);
+        self.threads.clone_from(&snapshot.threads);
+        self.objects.adopt_hashes(&snapshot.objects.table);
+        for (&id, (memory, program)) in &snapshot.spaces {
+            let mut seat = Seat::frozen(memory.clone(), program.clone());
+            for region in memory.regions().iter() {
+                if matches!(region.backing, Backing::Shared { .. }) {
+                    seat.space()?.memory.map(&self.objects, region)?;
+                }
+            }
+            self.seats.insert(id, seat);
+        }
+        Ok(())
+    }
+
     /// Leaves no space, thread or object.
     pub fn clear(&mut self) {
         let seats = std::mem::take(&mut self.seats);

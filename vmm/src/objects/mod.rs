@@ -200,6 +200,15 @@ impl Objects {
         self.all.insert(id, object).map_or(Ok(()), |_| Err(Invalid::Exists("the memory object")))
     }
 
+    /// Shares the page hashes of those objects of `other` that have the same id and content.
+    pub fn adopt_hashes(&mut self, other: &Self) {
+        for (id, object) in &mut self.all {
+            if let Some(twin) = other.all.get(id).filter(|it| it.hash() == object.hash()) {
+                object.hashes = twin.hashes.clone();
+            }
+        }
+    }
+
     pub fn reopen(&mut self, id: ObjectId, file: File) -> Result<(), Invalid> {
         self.changeable(id)?.file = Rc::new(file);
         Ok(())

@@ -8,7 +8,7 @@ use std::io;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-const PAGE: usize = 4096;
+use crate::PAGE;
 
 /// Runs `copy` on the page at `offset`, which must hold the end of a file of our own.
 fn with_page(file: &File, offset: u64, copy: impl FnOnce(*mut u8)) -> io::Result<()> {

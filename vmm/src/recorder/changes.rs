@@ -49,8 +49,7 @@ impl Recorder {
 
     /// Its threads must have ended.
     pub fn end_space(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        (self.before_digest)();
-        let (digest, _) = self.machine.digest(space)?;
+        let (digest, _) = self.digest(space)?;
         self.change(Effect::EndSpace { space, digest })?;
         self.digests.add(digest);
         Ok(())
@@ -130,11 +129,6 @@ impl Recorder {
         if values.is_empty() { Ok(()) } else { self.change(Effect::Registers { thread, values }) }
     }
 
-    /// A canonical image in the standard XSAVE layout, of `cpu().xsave_size()` bytes.
-    pub fn vector_state(&mut self, thread: ThreadId) -> Result<Vec<u8>, VmmError> {
-        Ok(self.machine.vector_state(thread)?.image())
-    }
-
     /// Takes a whole image, its first 512 bytes, or no bytes for the initial state. Gives false, with
     /// nothing changed, if `xrstor` would fault on it.
     pub fn set_vector_state(&mut self, thread: ThreadId, image: &[u8]) -> Result<bool, VmmError> {
@@ -151,16 +145,6 @@ impl Recorder {
         Ok(self.machine.memory(space)?.regions())
     }
 
-    /// Reads up to the first byte that the guest could not read, and says how many it got.
-    pub fn read(
-        &mut self,
-        space: SpaceId,
-        addr: UserAddr,
-        buf: &mut [u8],
-    ) -> Result<usize, VmmError> {
-        self.machine.memory(space)?.read(addr, buf)
-    }
-
     /// Writes up to the first byte that the guest could not write, and says how many.
     pub fn write(
         &mut self,
@@ -168,7 +152,7 @@ impl Recorder {
         addr: UserAddr,
         bytes: &[u8],
     ) -> Result<usize, VmmError> {
-        let written = self.machine.memory_mut(space)?.write(addr, bytes)?;
+        let written = self.write_guest(space, addr, bytes)?;
         for (offset, bytes) in pieces(&bytes[..written]) {
             self.note(Effect::Write { space, addr: UserAddr(addr.0 + offset), bytes })?;
         }

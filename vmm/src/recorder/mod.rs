@@ -4,6 +4,8 @@
 //! not. Changes join the open event, which goes to the log before anything runs again.
 
 mod changes;
+mod questions;
+mod start_up;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -16,6 +18,8 @@ use hindsight_replay_log::{
 use hindsight_replay_log::{Instruction, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
 use hindsight_translator::{External, Registers, VirtualCpu, flags};
 
+use self::start_up::Passage;
+pub use self::start_up::StartUp;
 use crate::check::register_check;
 use crate::error::{Invalid, VmmError};
 use crate::machine::Machine;
@@ -76,6 +80,7 @@ pub struct Recorder {
     machine: Machine,
     log: Writer,
     shelf: Option<Shelf>,
+    passage: Option<Passage>,
     open: Option<Event>,
     /// The thread that ran or had an event last.
     current: ThreadId,
@@ -148,6 +153,7 @@ impl Recorder {
             log: Writer::create(path, &header)?,
             shelf: machine.open_shelf(&header.command),
             machine,
+            passage: None,
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
             current: thread,
             unlogged: None,
@@ -186,9 +192,8 @@ impl Recorder {
         self.run_for(thread, Some(slice.ticks.0), slice.instructions)
     }
 
-    /// Runs one instruction.
-    pub fn step(&mut self, thread: ThreadId) -> Result<Stop, VmmError> {
-        self.run_for(thread, None, 1)
+    pub fn step(&mut self, thread: ThreadId, instructions: u32) -> Result<Stop, VmmError> {
+        self.run_for(thread, None, instructions)
     }
 
     fn run_for(
@@ -216,7 +221,7 @@ impl Recorder {
                 None => Pace::Step { instructions, before: None, may_tick: true },
             };
             self.close()?;
-            let (retired, halt) = self.machine.run(thread, pace, None)?;
+            let (retired, halt) = self.run_guest(thread, pace)?;
             self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
             self.total_ticks += retired;
             self.work_before_digest = self.work_before_digest.saturating_sub(retired);
@@ -357,6 +362,7 @@ impl Recorder {
 
     /// Logs a fact, or a change that has been made.
     fn note(&mut self, effect: Effect) -> Result<(), VmmError> {
+        self.passage.iter_mut().for_each(|passage| passage.see(&effect, &self.machine));
         self.event()?.effects.push(effect);
         Ok(())
     }
@@ -369,8 +375,7 @@ impl Recorder {
     }
 
     fn log_digest(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        (self.before_digest)();
-        let (digest, pages) = self.machine.digest(space)?;
+        let (digest, pages) = self.digest(space)?;
         self.digests.add(digest);
         self.work_before_digest = LEAST_WORK_PER_DIGEST.max(pages * WORK_PER_PAGE);
         self.note(Effect::Digest { space, digest })

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
-use hindsight_translator::{Access, Fetched, GuestCode, Image};
+use hindsight_translator::{Access, Fetched, GuestCode, Image, LONGEST_INSTRUCTION};
 
 use super::guards::Guards;
 use crate::checks::Checks;
@@ -17,7 +17,6 @@ use crate::regions::{Region, RegionMap};
 /// The most pages of code that are kept in the VMM for the translator.
 const MOST_CODE_PAGES: usize = 1024;
 
-const LONGEST_INSTRUCTION: u64 = 15;
 const LIBRARIES: [&[u8]; 4] = [b"libc.so", b"libstdc++", b"ld-linux", b"ld-musl"];
 
 pub struct Code<'a> {
@@ -111,7 +110,7 @@ impl GuestCode for Code<'_> {
         let mut len =
             self.regions.accessible(UserAddr(address), bytes.len() as u64, Access::Execute);
         let guarded = if self.trusts_guards { self.guards.reach(address, len) } else { 0 };
-        if guarded >= LONGEST_INSTRUCTION {
+        if guarded >= LONGEST_INSTRUCTION as u64 {
             len = guarded;
         }
         let mut regions = self.regions.within(AddrRange::new(address, address + len));

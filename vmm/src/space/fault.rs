@@ -96,6 +96,7 @@ impl Space {
         match raise {
             Raise::Page { address, access } => self.bad_access(address, access),
             Raise::GeneralProtection => Fault::GeneralProtection,
+            Raise::StackSegment => Fault::StackSegment,
             Raise::InvalidOpcode { missing } => Fault::InvalidOpcode { missing },
             Raise::Interrupt { vector, next } => Fault::Interrupt { vector, next: UserAddr(next) },
             Raise::Debug { next } => Fault::Debug { next: UserAddr(next) },

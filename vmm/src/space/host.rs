@@ -1,6 +1,6 @@
 //! What the spaces of one machine share: the code cache, and helpers that are ready for use.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
@@ -57,6 +57,10 @@ pub struct Host {
     /// version 9.1 it faults on the `iretq` that tells it.
     pub serializes: bool,
     pub tallies: RefCell<Tallies>,
+    /// A machine is using it.
+    pub is_taken: Cell<bool>,
+    /// No guest runs, so spaces keep only their tables, and leave their helpers empty.
+    pub is_hollow: Cell<bool>,
     idle: RefCell<Vec<(Helper, Box<dyn Platform>)>>,
     family: Rc<Family>,
 }
@@ -73,6 +77,8 @@ impl Host {
             cache: RefCell::new(cache),
             serializes: !VirtualCpu::is_emulated(),
             tallies: RefCell::default(),
+            is_taken: Cell::new(true),
+            is_hollow: Cell::new(false),
             idle: RefCell::new(vec![first]),
             family,
         }))

@@ -54,6 +54,10 @@ impl Memory {
         Ok(())
     }
 
+    pub fn belongs_to(&self, host: &Rc<Host>) -> bool {
+        Rc::ptr_eq(&self.host, host)
+    }
+
     /// Ends it without waiting.
     pub fn abandon(mut self) {
         self.retire();

@@ -100,7 +100,7 @@ impl Memory {
             Backing::Shared { .. } => libc::MAP_SHARED,
         };
         let (mut descriptor, mut offset, mut to_close) = (u64::MAX, 0, None);
-        if let Some((id, start)) = region.object() {
+        if let Some((id, start)) = region.object().filter(|_| !self.host.is_hollow.get()) {
             let object = objects.get(id)?;
             start.checked_add(range.len()).ok_or(Invalid::Range(range))?;
             offset = start;
@@ -130,7 +130,7 @@ impl Memory {
         self.writable_once.remove(range);
         self.insert(region);
         self.rebind_checks(&[region])?;
-        self.platform.mapped(&self.helper, &region)
+        if self.host.is_hollow.get() { Ok(()) } else { self.platform.mapped(&self.helper, &region) }
     }
 
     /// If code has come or gone, the next check binds its symbols again.
@@ -246,6 +246,12 @@ impl Memory {
     /// Reads up to the first byte that the guest could not read.
     pub fn read(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<usize, VmmError> {
         let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Read));
+        let offset = index(addr.0 % PAGE_SIZE);
+        let code = self.code_pages.get(&(addr.0 - addr.0 % PAGE_SIZE));
+        if let Some(code) = code.and_then(|page| page.get(offset..offset + len)) {
+            bytes[..len].copy_from_slice(code);
+            return Ok(len);
+        }
         if self.is_plain(addr, len) && self.helper.read_quickly(addr.0, &mut bytes[..len])? {
             return Ok(len);
         }
@@ -325,6 +331,9 @@ impl Memory {
     /// Makes a system call whose first arguments are `range`, and which may change what is there.
     fn change(&mut self, number: i64, range: AddrRange, rest: &[u64]) -> Result<(), VmmError> {
         self.forget(range)?;
+        if self.host.is_hollow.get() {
+            return Ok(());
+        }
         let arguments = [&[range.start.0, range.len()], rest].concat();
         self.helper.syscall(number, &arguments)?.map(drop).map_err(VmmError::Refused)
     }

@@ -11,7 +11,7 @@ use crate::helper::control;
 use crate::objects::Objects;
 
 /// How far to run. A breakpoint at the start is passed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize)]
 pub enum Pace {
     /// Until that many ticks have retired and the next instruction would tick.
     Ticks(u64),

@@ -247,6 +247,11 @@ impl World for ModelWorld {
         u64::try_from(self.clock.now().as_nanos() * machine::GIGAHERTZ % (1 << 64)).unwrap_or(0)
     }
 
+    /// The same for every seed, so that all seeds can share a start-up.
+    fn fill_hardening_key(&self, buf: &mut [u8]) {
+        fastrand::Rng::with_seed(0).fill(buf);
+    }
+
     fn fill_random(&self, buf: &mut [u8]) {
         self.entropy.borrow_mut().fill(buf);
     }

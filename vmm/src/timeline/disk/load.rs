@@ -6,9 +6,8 @@ use hindsight_replay_log::{Effect, PAGE_SIZE, UserAddr};
 
 use super::folder::{Folder, Frame};
 use super::{Entry, Heartbeat, Manifest, Source, Target, invalid};
+use crate::PAGE;
 use crate::replay::{Place, Replay};
-
-const PAGE: usize = 4096;
 
 pub fn load(
     folder: &Folder,

@@ -10,13 +10,13 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::folder::{Folder, Writer};
 use super::{Head, Heartbeat, Manifest, Source, Target, invalid};
+use crate::PAGE;
 use crate::index;
 use crate::machine::{Snapshot, ThreadInfo, set_all_registers};
 use crate::regions::Region;
 use crate::replay::Saved;
 use crate::space::Memory;
 
-const PAGE: usize = 4096;
 const FRAME_BYTES: u64 = 256 * PAGE_SIZE;
 
 #[derive(Default)]

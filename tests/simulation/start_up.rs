@@ -1,0 +1,84 @@
+//! Runs that branch from a snapshot are the very runs that start from nothing.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use hindsight_kernel::{Ending, Fault, LiveThread, Plan, Scenario, Simulation};
+use hindsight_kernel::{Streams, Supervisor, User};
+use hindsight_replay_log::{Event, Recording};
+use hindsight_vmm::{CpuLevel, PlatformKind, Recorder, StartUp, Stream, VirtualCpu, Worker};
+
+use crate::harness::{Program, guest, platforms, scratch};
+
+struct Nobody;
+
+impl Streams for Nobody {
+    fn read(&self, _: &mut [u8]) -> usize {
+        0
+    }
+
+    fn write(&self, _: Stream, _: &[u8]) {}
+}
+
+impl Supervisor for Nobody {
+    fn notice(&mut self, _: &str) {}
+
+    fn wants_to_stop(&mut self) -> bool {
+        false
+    }
+
+    fn inspect(&mut self, _: Ending, _: &mut Recorder, _: &[LiveThread]) {}
+}
+
+/// The whole log, with its digests, or `None` if the run strayed from the start-up.
+fn events(
+    program: &Program,
+    platform: PlatformKind,
+    plan: &Plan,
+    start_up: Option<&StartUp>,
+) -> Option<Vec<Event>> {
+    let scenario = Scenario {
+        command: vec![program.path().into()],
+        nodes: Vec::new(),
+        environment: Vec::new(),
+        further_path: "".into(),
+        directory: "/".into(),
+        hidden: Vec::new(),
+        user: User { uid: 1000, gid: 1000, groups: Vec::new() },
+        plan: plan.clone(),
+    };
+    let (home, cpu) = (scratch(), VirtualCpu::new(CpuLevel::V2));
+    let path = home.path().join("recording");
+    let mut recorder = Recorder::create(&path, &[], platform, cpu).unwrap();
+    start_up.inspect(|start_up| recorder.share(start_up));
+    let outcome =
+        Simulation::prepare(scenario, Rc::new(Nobody)).unwrap().run(recorder, &mut Nobody);
+    if start_up.is_some_and(StartUp::take_strayed) {
+        return None;
+    }
+    outcome.unwrap();
+    Some(Recording::open(&path).unwrap().events().unwrap().map(Result::unwrap).collect())
+}
+
+#[test]
+fn a_run_that_branches_has_the_log_of_one_that_does_not() {
+    let program = guest("simulation/slow_start.c");
+    for platform in PlatformKind::ALL.into_iter().filter(|it| platforms().contains(&it.name())) {
+        let (_worker, start_up) = (Worker::start(0, 0), StartUp::default());
+        let (mut logs, mut strays) = (Vec::new(), 0);
+        for seed in 0..12 {
+            // The later seeds have faults, some of them before the first snapshot.
+            let faults = BTreeSet::from_iter((seed >= 6).then_some(Fault::ShortIo));
+            let plan = Plan { seed, faults, ..Plan::default() };
+            let branched = events(&program, platform, &plan, Some(&start_up)).or_else(|| {
+                strays += 1;
+                events(&program, platform, &plan, Some(&start_up))
+            });
+            assert!(branched == events(&program, platform, &plan, None), "seed {seed}");
+            logs.push(branched);
+        }
+        logs.dedup();
+        assert!(logs.len() > 6, "only {} runs differ", logs.len());
+        assert!(start_up.branches() >= 3 && strays > 0, "{} {strays}", start_up.branches());
+    }
+}

@@ -1,0 +1,90 @@
+//! All that the recorder learns from the guest. During a [`StartUp`], the answers may come from memory.
+
+use hindsight_replay_log::{Digest, SpaceId, ThreadId, UserAddr};
+use serde::Serialize;
+
+use super::Recorder;
+use super::start_up::{Answer, Passage, StartUp};
+use crate::error::VmmError;
+use crate::space::{Halt, Pace};
+
+#[derive(Serialize)]
+enum Question {
+    Run(ThreadId, Pace),
+    Read(SpaceId, UserAddr, usize),
+    Write(SpaceId, UserAddr, usize),
+    VectorState(ThreadId),
+    Digest(SpaceId),
+}
+
+impl Recorder {
+    /// Lets a simulated run skip what it has in common with earlier ones. Call before anything else.
+    pub fn share(&mut self, start_up: &StartUp) {
+        self.passage = Some(Passage::begin(start_up, &self.machine));
+    }
+
+    fn recall(&mut self, question: Question) -> Result<Option<Answer>, VmmError> {
+        self.passage.as_mut().map_or(Ok(None), |it| it.recall(question, &mut self.machine))
+    }
+
+    fn learn(&mut self, answer: impl FnOnce() -> Answer) -> Result<(), VmmError> {
+        self.passage.as_mut().map_or(Ok(()), |it| it.learn(answer, &mut self.machine))
+    }
+
+    pub(super) fn run_guest(&mut self, id: ThreadId, pace: Pace) -> Result<(u64, Halt), VmmError> {
+        if let Some(Answer::Ran(ticks, halt, registers)) = self.recall(Question::Run(id, pace))? {
+            self.machine.thread_mut(id)?.registers = registers;
+            return Ok((ticks, halt));
+        }
+        let ((ticks, halt), registers) = (self.machine.run(id, pace, None)?, self.registers(id)?);
+        self.learn(|| Answer::Ran(ticks, halt.clone(), registers))?;
+        Ok((ticks, halt))
+    }
+
+    /// Reads up to the first byte that the guest could not read, and says how many it got.
+    pub fn read(
+        &mut self,
+        space: SpaceId,
+        addr: UserAddr,
+        buf: &mut [u8],
+    ) -> Result<usize, VmmError> {
+        if let Some(Answer::Bytes(bytes)) = self.recall(Question::Read(space, addr, buf.len()))? {
+            buf[..bytes.len()].copy_from_slice(&bytes);
+            return Ok(bytes.len());
+        }
+        let len = self.machine.memory(space)?.read(addr, buf)?;
+        self.learn(|| Answer::Bytes(buf[..len].to_vec())).map(|()| len)
+    }
+
+    pub(super) fn write_guest(
+        &mut self,
+        space: SpaceId,
+        addr: UserAddr,
+        bytes: &[u8],
+    ) -> Result<usize, VmmError> {
+        if let Some(Answer::Count(len)) = self.recall(Question::Write(space, addr, bytes.len()))? {
+            return Ok(len);
+        }
+        let len = self.machine.memory_mut(space)?.write(addr, bytes)?;
+        self.learn(|| Answer::Count(len)).map(|()| len)
+    }
+
+    /// A canonical image in the standard XSAVE layout, of `cpu().xsave_size()` bytes.
+    pub fn vector_state(&mut self, thread: ThreadId) -> Result<Vec<u8>, VmmError> {
+        if let Some(Answer::Bytes(image)) = self.recall(Question::VectorState(thread))? {
+            return Ok(image);
+        }
+        let image = self.machine.vector_state(thread)?.image();
+        self.learn(|| Answer::Bytes(image.clone())).map(|()| image)
+    }
+
+    /// Also says how many pages are not zero.
+    pub(super) fn digest(&mut self, space: SpaceId) -> Result<(Digest, u64), VmmError> {
+        if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
+            return Ok((digest, pages));
+        }
+        (self.before_digest)();
+        let (digest, pages) = self.machine.digest(space)?;
+        self.learn(|| Answer::Digest(digest, pages)).map(|()| (digest, pages))
+    }
+}
