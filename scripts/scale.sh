@@ -10,8 +10,8 @@ threads=${THREADS:-1000}
 processes=${PROCESSES:-10000}
 # Sampling misses short peaks, and buffers take a while to reach their size.
 readonly SPARE_DESCRIPTORS=16 SPARE_HELPERS=4 SPARE_KIB=16384
-# A long replay also keeps up to 16 checkpoints. Each holds a few descriptors, helpers and MiB.
-readonly CHECKPOINT_SPARE=$((16 * 3))
+# A long replay also keeps up to 4 checkpoints. Each holds a few descriptors, helpers and MiB.
+readonly CHECKPOINT_SPARE=$((4 * 3))
 
 fail() {
     echo "scale.sh: $1" >&2

@@ -10,7 +10,8 @@ use crate::bench::{Bench, Job, NATIVE, checkout};
 use crate::child::watch;
 use crate::results::{Figure, TIMES, Table};
 
-const STEPS: u32 = 100;
+/// Enough for a replay to have as many checkpoints as it keeps.
+const STEPS: u32 = 300;
 const LONGER: u32 = 10;
 const TARGET_MB: f64 = 100.0;
 const GROWTH_TARGET: f64 = 1.1;

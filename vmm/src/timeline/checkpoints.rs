@@ -19,6 +19,8 @@ pub const MOST_BYTES: u64 = 2 << 30;
 /// The most frozen processes, and the number of checkpoints that are kept whatever they cost.
 const MOST_HELPERS: usize = 1024;
 const FEWEST: usize = 2;
+/// A replay that only goes forward keeps this many, and leaves the distant past to those on disk.
+const MOST_IN_PASSING: usize = 4;
 /// Measuring their memory may take one part in so many of the time.
 const MEASURING_SHARE: u32 = 20;
 
@@ -91,7 +93,12 @@ impl Checkpoints {
         }
         let share = if self.purpose == Purpose::Debugging { 4 } else { 20 };
         self.due = self.began + share * replay.machine.snapshot_penalty();
-        if Instant::now() < self.due { None } else { self.take(replay, false) }
+        let saved = (Instant::now() >= self.due).then(|| self.take(replay, false))?;
+        while self.purpose == Purpose::Replaying
+            && self.all.len() > MOST_IN_PASSING
+            && self.drop_one(replay.spot())
+        {}
+        saved
     }
 
     /// A checkpoint that the host has no room for is done without.
