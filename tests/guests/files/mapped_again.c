@@ -3,20 +3,22 @@
 
 #include "common.h"
 
-static void show(const char *name, const char *text) {
+enum use { TOUCH, WRITE_AND_TOUCH, WRITE };
+
+static void show(const char *name, const char *text, enum use use) {
     int fd = CHECK_OK(open(name, O_RDONLY));
     char *view = CHECK_OK(mmap(NULL, 4096, PROT_READ, MAP_SHARED, fd, 0));
-    CHECK_STR(view, text);
-    puts(view);
+    if (use != TOUCH) CHECK_EQ(write(1, view, 3), 3);
+    if (use != WRITE) CHECK_STR(view, text);
     CHECK_OK(munmap(view, 4096));
+    CHECK_ERRNO(write(1, view, 3), EFAULT);
     CHECK_OK(close(fd));
 }
 
 /* Only a file that has been left alone for a moment is kept between mappings. */
 static void show_settled(const char *name, const char *text) {
     usleep(50000);
-    show(name, text);
-    show(name, text);
+    for (int turn = 0; turn < 6; turn++) show(name, text, turn % 3);
 }
 
 int main(void) {

@@ -49,12 +49,23 @@ pub struct Object {
     shrinks: Rc<Cell<u64>>,
     /// For a fixed object, the hashes of the runs of pages that digests have needed so far.
     pub hashes: Rc<RefCell<BTreeMap<u64, Vec<PageHash>>>>,
+    /// A helper has mapped it.
+    pub was_mapped: Cell<bool>,
 }
 
 impl Object {
     fn new(name: &[u8], len: u64, kind: Kind, file: File) -> Self {
-        let (stored, shrinks, hashes) = Default::default();
-        Self { name: name.into(), len, kind, file: Rc::new(file), stored, shrinks, hashes }
+        let (stored, shrinks, hashes, was_mapped) = Default::default();
+        Self {
+            name: name.into(),
+            len,
+            kind,
+            file: Rc::new(file),
+            stored,
+            shrinks,
+            hashes,
+            was_mapped,
+        }
     }
 
     pub fn fixed(name: &[u8], StoredFile { hash, len, path, file }: StoredFile) -> Self {

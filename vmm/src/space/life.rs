@@ -21,12 +21,14 @@ impl Memory {
 
     /// A copy that can be read and copied, but not run.
     pub fn freeze(&self) -> Result<Self, VmmError> {
+        self.make_deferred()?;
         let frozen = self.copy_into(self.helper.fork()?, platform::none());
         frozen.rest();
         Ok(frozen)
     }
 
     pub fn fork(&self) -> Result<Self, VmmError> {
+        self.make_deferred()?;
         let (helper, setup) = (self.helper.fork()?, &self.host.setup);
         self.rest();
         let platform = setup.platform.install(&helper, setup.cpu.xcr0())?;
@@ -80,8 +82,17 @@ impl Memory {
 
     fn with(host: &Rc<Host>, helper: Helper, platform: Box<dyn Platform>) -> Self {
         let (host, view) = (host.clone(), View::new(Written::new(helper.shared())));
-        let (regions, writable_once, code_pages, watched, guards, tallied, lent) =
-            Default::default();
+        let (
+            regions,
+            writable_once,
+            code_pages,
+            watched,
+            guards,
+            tallied,
+            lent,
+            deferred,
+            read_pages,
+        ) = Default::default();
         let memory = Self {
             host,
             helper,
@@ -94,6 +105,8 @@ impl Memory {
             guards,
             tallied,
             lent,
+            deferred,
+            read_pages,
         };
         memory.restart_checks();
         memory

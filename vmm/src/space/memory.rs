@@ -9,16 +9,17 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 
 use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
-use hindsight_translator::{Access, CodeCache, View};
+use hindsight_translator::{CodeCache, View};
 
+use super::access::{ReadPages, whole};
 use super::code::Code;
+use super::deferred::Deferred;
 use super::guards::Guards;
 use super::host::{Host, Written};
 use super::tallies::Entries;
 use crate::checks::{GATE, ZONE};
 use crate::error::{Invalid, VmmError};
 use crate::helper::{Helper, Shared, arg};
-use crate::index;
 use crate::objects::Objects;
 use crate::platform::Platform;
 use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_parts};
@@ -41,6 +42,8 @@ pub struct Memory {
     pub(super) tallied: Entries,
     /// The fixed object that was mapped last, and the helper's descriptor for it.
     pub(super) lent: Option<(ObjectId, u64)>,
+    pub(super) deferred: Deferred,
+    pub(super) read_pages: ReadPages,
 }
 
 impl Memory {
@@ -103,6 +106,10 @@ impl Memory {
         if let Some((id, start)) = region.object().filter(|_| !self.host.is_hollow.get()) {
             let object = objects.get(id)?;
             start.checked_add(range.len()).ok_or(Invalid::Range(range))?;
+            if self.defer(&region, object)? {
+                self.insert(region);
+                return Ok(());
+            }
             offset = start;
             descriptor = match self.lent {
                 Some((lent, descriptor)) if lent == id => descriptor,
@@ -127,6 +134,9 @@ impl Memory {
         );
         to_close.map_or(Ok(()), |descriptor| self.helper.close(descriptor))?;
         mapped?;
+        if let Some((id, _)) = region.object().filter(|_| !self.host.is_hollow.get()) {
+            objects.get(id)?.was_mapped.set(true);
+        }
         self.writable_once.remove(range);
         self.insert(region);
         self.rebind_checks(&[region])?;
@@ -167,7 +177,9 @@ impl Memory {
 
     pub fn unmap(&mut self, range: AddrRange) -> Result<(), VmmError> {
         for part in self.occupied_parts(range)? {
-            self.change(libc::SYS_munmap, part, &[])?;
+            if !self.cancel_deferred(part) {
+                self.change(libc::SYS_munmap, part, &[])?;
+            }
             let removed = self.regions.remove(part);
             self.rebind_checks(&removed)?;
             self.writable_once.remove(part);
@@ -243,79 +255,6 @@ impl Memory {
         Ok(())
     }
 
-    /// Reads up to the first byte that the guest could not read.
-    pub fn read(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<usize, VmmError> {
-        let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Read));
-        let offset = index(addr.0 % PAGE_SIZE);
-        let code = self.code_pages.get(&(addr.0 - addr.0 % PAGE_SIZE));
-        if let Some(code) = code.and_then(|page| page.get(offset..offset + len)) {
-            bytes[..len].copy_from_slice(code);
-            return Ok(len);
-        }
-        if self.is_plain(addr, len) && self.helper.read_quickly(addr.0, &mut bytes[..len])? {
-            return Ok(len);
-        }
-        self.helper.read(addr.0, &mut bytes[..len])
-    }
-
-    /// Writes up to the first byte that the guest could not write.
-    pub fn write(&mut self, addr: UserAddr, bytes: &[u8]) -> Result<usize, VmmError> {
-        let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Write));
-        self.unguard(AddrRange::new(addr.0, addr.0 + len as u64))?;
-        if self.is_plain(addr, len) && self.helper.write_soon(addr.0, &bytes[..len]) {
-            return Ok(len);
-        }
-        self.helper.write(addr.0, &bytes[..len])
-    }
-
-    /// Whether it is private memory where only its protection could make the runtime fault.
-    fn is_plain(&self, addr: UserAddr, len: usize) -> bool {
-        let last = addr.0.saturating_add(len as u64).saturating_sub(1);
-        let holds = |it: Region| it.backing == Backing::Anonymous && last < it.range.end.0;
-        len > 0
-            && self.regions.find(addr).is_some_and(holds)
-            && self.platform.has_admitted(addr.0)
-            && self.platform.has_admitted(last)
-    }
-
-    pub fn read_exact(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<(), VmmError> {
-        whole(addr, self.read(addr, bytes)?, bytes.len())
-    }
-
-    pub fn write_all(&mut self, addr: UserAddr, bytes: &[u8]) -> Result<(), VmmError> {
-        whole(addr, self.write(addr, bytes)?, bytes.len())
-    }
-
-    /// Reads whole pages of one region, even if the guest may not.
-    pub fn read_protected(&self, start: u64, bytes: &mut [u8]) -> Result<(), VmmError> {
-        let (hidden, len) =
-            (self.regions.accessible(UserAddr(start), 1, Access::Read) == 0, bytes.len() as u64);
-        let protect = |protection: i32| match hidden {
-            true => self.helper.require(
-                "read protected memory",
-                libc::SYS_mprotect,
-                &[start, len, arg(protection)],
-            ),
-            false => Ok(0),
-        };
-        protect(libc::PROT_READ)?;
-        let done = self.helper.read(start, bytes)?;
-        protect(libc::PROT_NONE)?;
-        whole(UserAddr(start), done, bytes.len())
-    }
-
-    /// How many of the `len` bytes from `address` the guest can access without a fault.
-    pub fn reach(&self, objects: &Objects, address: u64, len: u64, access: Access) -> u64 {
-        let allowed = self.regions.accessible(UserAddr(address), len, access);
-        let past_end =
-            self.regions.within(AddrRange::new(address, address + allowed)).find_map(|region| {
-                let (object, offset) = region.object()?;
-                let left = objects.get(object).ok()?.end().saturating_sub(offset);
-                (left < region.range.len()).then(|| region.range.start.0 + left)
-            });
-        past_end.map_or(allowed, |end| end - address)
-    }
-
     /// Each of the program's regions, with the runs of its pages that may no longer be as they were mapped.
     pub fn written_runs(&self) -> Result<Vec<(Region, Runs)>, VmmError> {
         let private = self.helper.private_pages()?;
@@ -334,6 +273,7 @@ impl Memory {
         if self.host.is_hollow.get() {
             return Ok(());
         }
+        self.make_deferred()?;
         let arguments = [&[range.start.0, range.len()], rest].concat();
         self.helper.syscall(number, &arguments)?.map(drop).map_err(VmmError::Refused)
     }
@@ -342,6 +282,7 @@ impl Memory {
     fn forget(&mut self, range: AddrRange) -> Result<(), VmmError> {
         self.unguard(range)?;
         self.guards.forget(range);
+        self.read_pages = ReadPages::default();
         self.forget_code(range);
         Ok(())
     }
@@ -383,14 +324,6 @@ impl Memory {
 
 fn mappable(range: AddrRange) -> Result<AddrRange, Invalid> {
     if is_mappable(range) { Ok(range) } else { Err(Invalid::Range(range)) }
-}
-
-fn whole(addr: UserAddr, done: usize, len: usize) -> Result<(), VmmError> {
-    if done == len {
-        Ok(())
-    } else {
-        Err(Invalid::Inaccessible(UserAddr(addr.0 + done as u64)).into())
-    }
 }
 
 /// Guest pages are never executed directly.

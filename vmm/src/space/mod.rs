@@ -1,6 +1,8 @@
 //! An address space, and running a thread in it.
 
+mod access;
 mod code;
+mod deferred;
 mod fault;
 mod guards;
 mod host;
