@@ -222,6 +222,24 @@ fn saved_x87_state_holds_no_pointers() {
 }
 
 #[test]
+fn a_comparison_before_a_return_sees_its_own_registers() {
+    // mov rcx, rbx; mov byte [rbx], 7; xor eax, eax; jmp over
+    // f: COMPARISON; je (never); setne al; ret; over: call f; call f
+    let piece = |comparison: [u8; 3]| {
+        let calls = [0xe8, 0xf2, 0xff, 0xff, 0xff, 0xe8, 0xed, 0xff, 0xff, 0xff];
+        let start = [0x48, 0x89, 0xd9, 0xc6, 0x03, 7, 0x31, 0xc0, 0xeb, 9];
+        [&start[..], &comparison, &[0x74, 3, 0x0f, 0x95, 0xc0, 0xc3], &calls].concat()
+    };
+    // test rcx, rcx, and cmp byte [rcx], 0
+    let pieces = [piece([0x48, 0x85, 0xc9]), piece([0x80, 0x39, 0])];
+    run_literally(Place::Near, &[&pieces[0], &pieces[1]], |batch, states| {
+        for (case, state) in batch.cases.iter().zip(states) {
+            assert_eq!([state[RIP], state[RAX]], [case.code.end, 1]);
+        }
+    });
+}
+
+#[test]
 fn far_jumps_and_calls_reach_their_targets() {
     // lea rax, [the end]; mov [rbx], eax; mov word [rbx + 4], 0x33; jmp or call far [rbx]; int3
     let far = |modrm| {

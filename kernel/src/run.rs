@@ -86,10 +86,7 @@ impl Kernel {
                     probe = Probe::Running(task.registers()?);
                     Slice { ticks: Ticks(SPIN_PROBE), instructions: 0 }
                 }
-                Probe::Due => match task.kernel.next_slice(Ticks(left)) {
-                    last if last.ticks.0 == left => Slice { instructions: 0, ..last },
-                    slice => slice,
-                },
+                Probe::Due => Slice { instructions: 0, ..task.kernel.next_slice(Ticks(left)) },
                 Probe::Running(before) => {
                     let spins = task.registers()? == before;
                     probe = Probe::Over(if spins { Arrival::Spinning } else { Arrival::Spent });

@@ -32,6 +32,12 @@ pub struct StoredFile {
     pub file: File,
 }
 
+impl FileHash {
+    pub fn of(content: &[u8]) -> Self {
+        Self(blake3::hash(content).into())
+    }
+}
+
 /// Copies `source` into `files`. The copy is hashed as it is made, so its name is true even if
 /// the source changes meanwhile.
 pub(crate) fn put(

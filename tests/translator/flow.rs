@@ -38,7 +38,8 @@ impl Generator {
                 19 => self.indirect_jump(),
                 20 => self.call_twins(),
                 24 | 25 => self.epilogue(),
-                26 | 27 => self.tick_past_comparison(),
+                26 => self.call_past_comparison(),
+                27 => self.return_past_comparison(),
                 21 => self.flags_and_far_returns(),
                 _ if self.options.mapping != Mapping::ReadOnly && !self.one_in(3) => self.rewrite(),
                 _ if self.one_in(self.options.fault_rarity / 4 + 1) => self.faulting_branch(),
@@ -185,7 +186,7 @@ impl Generator {
     }
 
     /// A call whose tick the translator may charge right after the branch before it.
-    fn tick_past_comparison(&mut self) {
+    fn call_past_comparison(&mut self) {
         self.recover_stack();
         let (twin, left, right) = (self.any_twin(), self.free_register(), self.free_register());
         self.emit(Instruction::with2(Code::Cmp_rm64_r64, left, right));
@@ -193,6 +194,20 @@ impl Generator {
         let over = self.open(&[0x70 | condition], 1);
         self.branch(CALL, 4, twin);
         self.land(over);
+    }
+
+    /// The same with a return, called twice so that its lookup both misses and hits.
+    fn return_past_comparison(&mut self) {
+        self.recover_stack();
+        let over = self.open(JMP, 4);
+        let (function, other) = (self.here(), self.free_register());
+        let register = if self.one_in(2) { Register::RCX } else { self.free_register() };
+        self.emit(Instruction::with2(Code::Cmp_rm64_r64, register, other));
+        let condition = u8::try_from(self.below(16)).unwrap();
+        self.bytes(&[0x70 | condition, 1, 0xc3, 0xc3]); // jcc to the second of two returns
+        self.land(over);
+        self.set(other, 1);
+        (0..2).for_each(|_| self.branch(CALL, 4, function));
     }
 
     /// A function that lies before or after its call.

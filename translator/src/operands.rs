@@ -105,7 +105,23 @@ impl Decoded {
             }
         }
         uses.sort_by_key(|memory| memory.access == Access::Write);
-        uses
+        match (self.0.mnemonic(), &uses[..]) {
+            (M::Vmaskmovps | M::Vpmaskmovd, &[whole]) => self.unmasked(whole, 4, vector),
+            (M::Vmaskmovpd | M::Vpmaskmovq, &[whole]) => self.unmasked(whole, 8, vector),
+            _ => uses,
+        }
+    }
+
+    /// The elements of a masked move whose mask has its top bit set.
+    fn unmasked(&self, whole: MemoryUse, size: usize, vector: &VectorState) -> Vec<MemoryUse> {
+        let is_on = |index| {
+            let mask = vector.element(self.0.op1_register(), index, size);
+            mask.is_none_or(|mask| mask >> (8 * size - 1) & 1 != 0)
+        };
+        let offsets = (0..whole.len).step_by(size).enumerate().filter(|&(index, _)| is_on(index));
+        let element =
+            |at| MemoryUse { address: whole.address.wrapping_add(at), len: size as u64, ..whole };
+        offsets.map(|(_, offset)| element(offset)).collect()
     }
 
     /// All that it has read and written in taking the registers from `before` to `after`. An operand

@@ -90,6 +90,10 @@ impl RegionMap {
         self.by_start.values().copied()
     }
 
+    pub fn count(&self) -> usize {
+        self.by_start.len()
+    }
+
     pub fn find(&self, addr: UserAddr) -> Option<Region> {
         let (_, region) = self.by_start.range(..=addr).next_back()?;
         region.range.contains(addr).then_some(*region)

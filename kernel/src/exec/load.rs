@@ -1,5 +1,7 @@
 //! Mapping a program and its dynamic loader into a new address space.
 
+use std::os::unix::fs::FileExt;
+
 use hindsight_vmm::{
     AddrRange, Backing, NEAR_CODE, ObjectId, PAGE_SIZE, Protection, SpaceId, UserAddr,
 };
@@ -87,10 +89,9 @@ impl Kernel {
             (libc::AT_HWCAP2, if cpu.cpuid(7, 0)[1] & 1 != 0 { HWCAP2_FSGSBASE } else { 0 }),
         ];
         let mut random = [0; 16];
-        // Static runtimes, such as Go's, seed their own generators with it.
-        match loader {
-            Some(_) => self.world.fill_hardening_key(&mut random),
-            None => self.world.fill_random(&mut random),
+        match is_go(&executable.contents) {
+            true => self.world.fill_random(&mut random),
+            false => self.world.fill_hardening_key(&mut random),
         }
         let initial = InitialStack::new(invocation, auxv, random);
         if self.machine.write(space, initial.rsp, &initial.bytes)? != initial.bytes.len() {
@@ -168,6 +169,13 @@ impl Kernel {
         }
         Ok(())
     }
+}
+
+/// Go seeds its generators with `AT_RANDOM`. The note of its build id lies in a program's first page.
+fn is_go(program: &Contents) -> bool {
+    let mut page = [0; 4096];
+    let _ = program.file.read_at(&mut page, 0);
+    page.array_windows().any(|it| it == b"\x04\0\0\0Go\0\0")
 }
 
 /// The loaded addresses that the file's bytes of the chosen segments cover.

@@ -12,15 +12,16 @@ use crate::error::{SysResult, tolerate};
 use crate::file::{Contents, FileId, FileVersion, OpenFile, sink};
 use crate::kernel::Kernel;
 use crate::task::Task;
-use crate::world::{Answer, Clock, Location, Upkeep};
+use crate::world::{Answer, Location, Upkeep};
 
 /// How many stored copies are remembered for reuse before the unmapped ones are let go.
 const REMEMBERED_COPIES: usize = 256;
 /// A shared file this long is kept while it is unmapped but open, since sharing it again would copy
 /// all of it.
 const WORTH_KEEPING_BYTES: u64 = 16 << 20;
-/// How many shorter ones are kept while nobody has them, as a server maps the same pages again and again.
+/// How many short ones are kept while nobody has them, as a server maps the same pages again and again.
 const MOST_IDLE: usize = 64;
+const LONGEST_IDLE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Objects {
@@ -36,7 +37,7 @@ struct FileObject {
     writer: Option<Rc<OpenFile>>,
     /// The guest's description from which a shared file was last mapped.
     source: Weak<OpenFile>,
-    /// It is shared through a description of our own, and any change to it must change its version.
+    /// It is shared through a description of our own, and is quick to compare with its stored copy.
     can_idle: bool,
 }
 
@@ -44,6 +45,10 @@ impl FileObject {
     fn new(object: ObjectId, contents: &Contents) -> Self {
         let (version, path) = (contents.version, contents.path.clone());
         Self { object, version, path, writer: None, source: Weak::new(), can_idle: false }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.can_idle && self.writer.is_none()
     }
 
     fn is_in_use(&self) -> bool {
@@ -66,7 +71,11 @@ impl Task<'_> {
     /// The one object that is this file.
     pub fn shared_object(&mut self, source: &Rc<OpenFile>) -> SysResult<ObjectId> {
         let version = sink::stat(self, source)?.version();
-        if self.kernel.objects.shared.get(&version.id).is_some_and(|it| it.version != version) {
+        // A stranger's stores through a mapping need not change the file's times.
+        let has_changed = |it: &FileObject| {
+            it.version != version || it.is_idle() && !self.kernel.machine.is_as_stored(it.object)
+        };
+        if self.kernel.objects.shared.get(&version.id).is_some_and(has_changed) {
             self.kernel.unshare_if_unmapped(version.id)?;
         }
         if !self.kernel.objects.shared.contains_key(&version.id) {
@@ -90,13 +99,12 @@ impl Task<'_> {
         let own = self.reopen(source, source.writable()).unwrap_or_else(|| Rc::clone(source));
         let contents = self.world().shared_contents(own.handle())?;
         let (file, len) = (FileObject::new(ObjectId::default(), &contents), contents.version.len);
-        let is_settled = contents.version.is_settled(self.world().now(Clock::Realtime));
         let object = if !Rc::ptr_eq(&own, source) && self.is_sparse(&own) {
             self.share_sparse(&own, contents)?
         } else {
             self.kernel.machine.share_file(&contents.path, contents.file)?
         };
-        let can_idle = !Rc::ptr_eq(&own, source) && len < WORTH_KEEPING_BYTES && is_settled;
+        let can_idle = !Rc::ptr_eq(&own, source) && len <= LONGEST_IDLE;
         let writer = source.writable().then_some(own);
         self.kernel.objects.shared.insert(id, FileObject { object, writer, can_idle, ..file });
         let tail = self.kernel.read_tail(object, len)?;
@@ -156,14 +164,15 @@ impl Kernel {
 
     /// Lets go of shared files that are no longer mapped, and so of their descriptors, but for a few.
     pub fn release_unmapped_files(&mut self) -> Result<(), VmmError> {
-        let is_idle = |it: &FileObject| it.can_idle && it.writer.is_none();
-        let has_room = self.objects.shared.values().filter(|it| is_idle(it)).count() <= MOST_IDLE;
-        self.release_files(|it| !(it.is_in_use() || has_room && is_idle(it)))
+        let has_room = self.objects.shared.values().filter(|it| it.is_idle()).count() <= MOST_IDLE;
+        self.release_files(|it| !(it.is_in_use() || has_room && it.is_idle()))
     }
 
     /// A file that loses its name should be gone, and our descriptor would keep it.
     pub fn release_idle_files(&mut self) -> Result<(), VmmError> {
-        self.release_files(|it| it.can_idle && it.source.strong_count() == 0)
+        let files = self.objects.shared.values_mut();
+        let count = files.map(|it| std::mem::take(&mut it.can_idle)).filter(|&could| could).count();
+        if count == 0 { Ok(()) } else { self.release_unmapped_files() }
     }
 
     fn release_files(&mut self, is_unwanted: impl Fn(&FileObject) -> bool) -> Result<(), VmmError> {

@@ -20,12 +20,13 @@ use crate::kernel::Kernel;
 use crate::wait::{Continuation, Wait, Wake};
 use crate::world::{Clock, Interest};
 
-/// The most ticks for which the kernel goes without control while a timer is armed or a deadline near.
-const PUNCTUAL_SLICE: u64 = 1 << 17;
-/// The most when no thread waits for anything: a few hundredths of a second.
-const LONGEST_SLICE: u64 = 1 << 23;
-/// Few programs take longer over a tick.
-const SLOW_TICK_NANOS: u128 = 8;
+/// How long the kernel goes without control: while a timer is armed or a deadline is near, while a thread
+/// waits for a descriptor, and otherwise. Each slice costs the recorder a wake-up.
+const PUNCTUAL_SLICE: Duration = Duration::from_micros(300);
+const WATCHFUL_SLICE: Duration = Duration::from_millis(2);
+const LONGEST_SLICE: Duration = Duration::from_millis(20);
+/// More than any slice has time for.
+const ENDLESS: Ticks = Ticks(1 << 28);
 /// How often busy threads let the kernel look at the descriptors that others wait for.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -125,21 +126,25 @@ impl Kernel {
     pub fn next_slice(&mut self, left: Ticks) -> Slice {
         let contested = self.timers.any_armed() || self.threads.len() > 1;
         let instructions = if contested { self.scheduler.policy.extra_instructions() } else { 0 };
-        Slice { ticks: left.min(self.ticks_until_due()), instructions }
+        self.machine.limit_slices(self.time_until_due());
+        Slice { ticks: left, instructions }
     }
 
-    /// How far to run a thread for which no other waits. Each slice costs the recorder a wake-up.
+    /// How far to run a thread for which no other waits.
     pub fn free_slice(&mut self) -> Slice {
-        let is_watching = !self.scheduler.watchers.is_empty();
-        let slice = self.next_slice(Ticks(if is_watching { LONGEST_TURN } else { LONGEST_SLICE }));
+        let slice = self.next_slice(ENDLESS);
         if self.timers.any_armed() { slice } else { Slice { instructions: 0, ..slice } }
     }
 
-    fn ticks_until_due(&self) -> Ticks {
-        let Scheduler { deadlines, now, .. } = &self.scheduler;
-        let wait = deadlines.first().map_or(Duration::MAX, |first| first.0.saturating_sub(*now));
-        let ticks = u64::try_from(wait.as_nanos() / SLOW_TICK_NANOS).unwrap_or(u64::MAX);
-        Ticks(if self.timers.any_armed() { PUNCTUAL_SLICE } else { ticks.max(PUNCTUAL_SLICE) })
+    fn time_until_due(&self) -> Duration {
+        let Scheduler { deadlines, now, watchers, .. } = &self.scheduler;
+        let longest = match () {
+            () if self.timers.any_armed() => PUNCTUAL_SLICE,
+            () if !watchers.is_empty() => WATCHFUL_SLICE,
+            () => LONGEST_SLICE,
+        };
+        let wait = deadlines.first().map_or(longest, |first| first.0.saturating_sub(*now));
+        wait.clamp(PUNCTUAL_SLICE, longest)
     }
 
     pub fn block(&mut self, tid: Pid, wait: Box<Wait>) {

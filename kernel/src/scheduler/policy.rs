@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, Ticks};
 
-/// The most ticks for which the kernel goes without control: a few milliseconds.
+/// A few milliseconds.
 pub const LONGEST_TURN: u64 = 1 << 20;
 /// A turn ends up to this many instructions after a tick, so that it can split `counter++`.
 const MOST_EXTRA_INSTRUCTIONS: u32 = 64;

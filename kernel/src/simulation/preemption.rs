@@ -106,7 +106,9 @@ pub fn look_ahead(
     let (mut last, mut count) = (first, 1);
     while last.flow_control() == FlowControl::Next {
         last = decoder.decode();
-        if last.is_invalid() || is_wanted(&last) {
+        // The machine answers these by itself, and loses count of the instructions before them.
+        let is_event = matches!(last.mnemonic(), Mnemonic::Cpuid | Mnemonic::Rdpid);
+        if last.is_invalid() || is_event || is_wanted(&last) {
             break;
         }
         count += 1;

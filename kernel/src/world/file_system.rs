@@ -1,7 +1,6 @@
 //! The part of a world that names files.
 
 use std::fs::File;
-use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -41,16 +40,6 @@ pub struct FileVersion {
     pub len: u64,
     pub modified: [i64; 2],
     pub changed: [i64; 2],
-}
-
-impl FileVersion {
-    /// Whether the last change is so long before `now` that another would get a later time. Some file
-    /// systems keep only every other second, and the rest go by the timer's tick.
-    pub fn is_settled(&self, now: Duration) -> bool {
-        let [seconds, nanos] = self.changed.map(|part| u64::try_from(part).unwrap_or(0));
-        let grain = Duration::from_millis(if nanos == 0 { 2020 } else { 20 });
-        now.saturating_sub(grain + Duration::from_nanos(nanos)) > Duration::from_secs(seconds)
-    }
 }
 
 /// A file that is to be mapped or executed.

@@ -15,27 +15,29 @@ static void show(const char *name, const char *text, enum use use) {
     CHECK_OK(close(fd));
 }
 
-/* Only a file that has been left alone for a moment is kept between mappings. */
-static void show_settled(const char *name, const char *text) {
-    usleep(50000);
+static void show_often(const char *name, const char *text) {
     for (int turn = 0; turn < 6; turn++) show(name, text, turn % 3);
 }
 
 int main(void) {
     int fd = file_with("page", "one");
-    show_settled("page", "one");
+    show_often("page", "one");
     CHECK_EQ(pwrite(fd, "two", 3, 0), 3);
-    show_settled("page", "two");
+    show_often("page", "two");
     char *view = CHECK_OK(mmap(NULL, 4096, PROT_WRITE, MAP_SHARED, fd, 0));
     view[1] = 'o';
     CHECK_OK(munmap(view, 4096));
     CHECK_OK(close(fd));
-    show_settled("page", "too");
+    show_often("page", "too");
 
     int watcher = CHECK_OK(inotify_init1(IN_NONBLOCK));
     struct inotify_event event;
     CHECK_OK(inotify_add_watch(watcher, "page", IN_DELETE_SELF));
+    fd = CHECK_OK(open("page", O_RDONLY));
+    view = CHECK_OK(mmap(NULL, 4096, PROT_READ, MAP_SHARED, fd, 0));
     CHECK_OK(unlink("page"));
+    CHECK_OK(munmap(view, 4096));
+    CHECK_OK(close(fd));
     CHECK_EQ(read(watcher, &event, sizeof event), sizeof event);
     CHECK_EQ(event.mask, IN_DELETE_SELF);
 }

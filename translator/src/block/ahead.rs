@@ -103,7 +103,10 @@ impl Builder<'_> {
         let (finish, rip) = (self.bytes(&setter.instruction), run[next].instruction.ip());
         let keeps_carry = matches!(setter.instruction.mnemonic(), M::Inc | M::Dec);
         let rest = &run[place.index()..];
-        self.done = match self.return_address_offset(rest).filter(|_| !keeps_carry) {
+        // A comparison that is made again runs with `rcx` spilled too.
+        let used = self.out.info.info(&setter.instruction).used_registers();
+        let needs_rcx = used.iter().any(|it| it.register().full_register() == Register::RCX);
+        self.done = match self.return_address_offset(rest).filter(|_| !keeps_carry && !needs_rcx) {
             Some(offset) => {
                 self.look_up_return(rest[0].instruction.ip(), offset, finish, rip);
                 Done::LookedUp

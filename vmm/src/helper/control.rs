@@ -62,6 +62,14 @@ pub const PARENT: u64 = word(47);
 pub const SITE_REGISTERS: u64 = word(48);
 /// Where the routines that return to translated code keep five words.
 pub const SAVED: u64 = word(68);
+/// The most ticks that a counter gets at a time, less one.
+pub const MOST_SHARE: u64 = word(73);
+/// If not zero, the timestamp counts for which the run may go on after its first refill.
+pub const TIME_LIMIT: u64 = word(74);
+/// The timestamp at which that is up, or zero before the first refill.
+pub const DEADLINE: u64 = word(75);
+/// Non-zero: the cache was left because it is up.
+pub const IS_LATE: u64 = word(76);
 /// The start and end of ranges that hold all the watched memory, then two zeros.
 pub const WATCHED: u64 = word(80);
 pub const MOST_WATCHED: usize = 32;
@@ -81,6 +89,9 @@ pub const COPIED: Range<u64> = COPY_LIST.end..DATA.start + 0x2_c000;
 /// them that happened, and their ticks.
 pub const TALLIES: Range<u64> = DATA.start + 0x7_0000..DATA.start + 0x8_0000;
 pub const TALLY_LEN: u64 = 32;
+
+/// The helper goes by the timestamp counter, whose rate is near enough to this everywhere.
+pub const COUNTS_PER_NANOSECOND: u32 = 3;
 
 pub const HELPERS_TURN: u32 = 0;
 pub const VMMS_TURN: u32 = 1;

@@ -15,15 +15,14 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 
 use super::control::{
-    BEGUN, COMMAND, Command, HELPER_ASLEEP, HELPERS_TURN, PARENT, SPIN, TURN, VMM_ASLEEP, VMMS_TURN,
+    BEGUN, COMMAND, COUNTS_PER_NANOSECOND, Command, HELPER_ASLEEP, HELPERS_TURN, PARENT, SPIN,
+    TURN, VMM_ASLEEP, VMMS_TURN,
 };
 use super::shared::Shared;
 use crate::error::VmmError;
 
 /// How often a sleeping VMM checks that the helper is alive.
 const LIFE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
-/// The helper spins by the timestamp counter, whose rate is near enough to this everywhere.
-const COUNTS_PER_NANOSECOND: u32 = 3;
 /// A starved spin adds `STARVED` to the score and a good one takes 1 off. `GIVE_UP` ends spinning.
 const STARVED: u32 = 4;
 const GIVE_UP: u32 = 16;

@@ -413,6 +413,7 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     .quad {runtime}
 
 // The counter gets a quarter of the ticks that none holds. If there are none, all give theirs up first.
+// A run whose time is up ends as if no tick were left.
 .Lrefill:
     hindsight_borrow
     mov ecx, [rip + .Lbase + {exit}]
@@ -423,7 +424,21 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     lea rdx, [rip + .Lbase + {counters}]
     lea rcx, [rdx + 4 * rcx]
     mov dword ptr [rcx], 1
-    mov rax, [rip + .Lbase + {ticks}]
+    cmp qword ptr [rip + .Lbase + {time_limit}], 0
+    je 5f
+    rdtsc
+    shl rdx, 32
+    or rax, rdx
+    mov rdx, [rip + .Lbase + {deadline}]
+    test rdx, rdx
+    jnz 4f
+    mov rdx, [rip + .Lbase + {time_limit}]
+    add rdx, rax
+    mov [rip + .Lbase + {deadline}], rdx
+4:  cmp rax, rdx
+    seta byte ptr [rip + .Lbase + {is_late}]
+    ja 6f
+5:  mov rax, [rip + .Lbase + {ticks}]
     test rax, rax
     jnz 1f
     .set .Lat, 0
@@ -435,14 +450,13 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     .endr
     test rax, rax
     jnz 1f
-    add qword ptr [rip + .Lbase + {saved} + 32], 6
+6:  add qword ptr [rip + .Lbase + {saved} + 32], 6
     jmp 3f
 1:  mov rdx, rax
     shr rdx, 2
-    cmp rdx, 1 << 30
-    jb 2f
-    mov edx, 1 << 30
-2:  inc edx
+    cmp rdx, [rip + .Lbase + {most_share}]
+    cmova rdx, [rip + .Lbase + {most_share}]
+    inc edx
     add [rcx], edx
     sub rax, rdx
     mov [rip + .Lbase + {ticks}], rax

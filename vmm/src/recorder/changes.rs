@@ -5,7 +5,7 @@ use std::fs::File;
 use hindsight_replay_log::{
     AddrRange, Backing, ByteBuf, Content, Effect, ExitStatus, ObjectId, Pid,
 };
-use hindsight_replay_log::{Protection, Register, SpaceId, Stream, ThreadId, UserAddr};
+use hindsight_replay_log::{FileHash, Protection, Register, SpaceId, Stream, ThreadId, UserAddr};
 use hindsight_translator::{Registers, VectorState, flags};
 
 use super::Recorder;
@@ -280,6 +280,14 @@ impl Recorder {
 
     pub fn object(&self, object: ObjectId) -> Result<ObjectInfo<'_>, VmmError> {
         Ok(self.machine.objects.get(object)?.info())
+    }
+
+    /// Whether a shared file still holds what its stored copy does. This reads all of it.
+    pub fn is_as_stored(&self, object: ObjectId) -> bool {
+        self.machine.objects.get(object).is_ok_and(|object| {
+            let mut bytes = vec![0; crate::index(object.info().len)];
+            object.read(0, &mut bytes).is_ok() && object.origin() == Some(FileHash::of(&bytes))
+        })
     }
 
     pub fn is_mapped(&self, object: ObjectId) -> bool {

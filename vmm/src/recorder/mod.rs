@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
 use hindsight_replay_log::{
     ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header,
@@ -90,6 +91,7 @@ pub struct Recorder {
     /// Threads that owe a trap for an instruction that was an event.
     trapped: BTreeSet<ThreadId>,
     total_ticks: u64,
+    time_limit: Option<Duration>,
     clock: u64,
     logged_clock: u64,
     work_before_digest: u64,
@@ -160,6 +162,7 @@ impl Recorder {
             waiting: None,
             trapped: BTreeSet::new(),
             total_ticks: 0,
+            time_limit: None,
             clock: 0,
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
@@ -186,6 +189,11 @@ impl Recorder {
     /// Ticks retired by all threads so far.
     pub fn total_ticks(&self) -> Ticks {
         Ticks(self.total_ticks)
+    }
+
+    /// From now on a slice also ends after about this long. Not for a run that must be repeatable.
+    pub fn limit_slices(&mut self, time: Duration) {
+        self.time_limit = Some(time);
     }
 
     pub fn run(&mut self, thread: ThreadId, slice: Slice) -> Result<Stop, VmmError> {
@@ -216,7 +224,9 @@ impl Recorder {
                 }));
             }
             let pace = match ticks {
-                Some(ticks) => Pace::Ticks(ticks),
+                Some(ticks) => {
+                    self.time_limit.map_or(Pace::Ticks(ticks), |it| Pace::TicksWithin(ticks, it))
+                }
                 None if instructions == 0 => return Ok(Stop::SliceSpent),
                 None => Pace::Step { instructions, before: None, may_tick: true },
             };

@@ -32,7 +32,7 @@ impl Memory {
             return Ok(len);
         }
         let backing = self.reachable_backing(addr, len);
-        let is_in_file = matches!(backing, Some(Backing::Private { .. }));
+        let is_in_file = matches!(backing, Some(Backing::Private { .. })) && !self.files_may_shrink;
         let was_read = self.read_pages.slot(page).get() == page && offset + len <= crate::PAGE;
         let cannot_fault = backing == Some(Backing::Anonymous) || is_in_file && was_read;
         if self.read_deferred(addr.0, bytes)?

@@ -16,6 +16,8 @@ use crate::objects::Object;
 use crate::regions::Region;
 
 const LONGEST: u64 = 1 << 20;
+/// Far below the host's limit, near which it could refuse.
+const MOST_REGIONS: usize = 1 << 13;
 
 /// The addresses, the object, and the offset in that.
 #[derive(Default)]
@@ -28,7 +30,8 @@ impl Memory {
             return Ok(false);
         };
         let is_small_view = protection == Protection::READ && range.len() <= LONGEST;
-        if !is_small_view || !object.was_mapped.get() || !self.regions.is_free(range) {
+        let is_safe = object.was_mapped.get() && self.regions.count() < MOST_REGIONS;
+        if !is_small_view || !is_safe || !self.regions.is_free(range) {
             return Ok(false);
         }
         self.make_deferred()?;

@@ -76,6 +76,7 @@ impl Memory {
             regions,
             writable_once,
             guards: self.guards.clone(),
+            files_may_shrink: self.files_may_shrink,
             ..Self::with(&self.host, helper, platform)
         }
     }
@@ -107,6 +108,7 @@ impl Memory {
             lent,
             deferred,
             read_pages,
+            files_may_shrink: false,
         };
         memory.restart_checks();
         memory

@@ -44,6 +44,8 @@ pub struct Memory {
     pub(super) lent: Option<(ObjectId, u64)>,
     pub(super) deferred: Deferred,
     pub(super) read_pages: ReadPages,
+    /// It has had a private mapping of an object that can change, which only a strange log asks for.
+    pub(super) files_may_shrink: bool,
 }
 
 impl Memory {
@@ -110,6 +112,7 @@ impl Memory {
                 self.insert(region);
                 return Ok(());
             }
+            self.files_may_shrink |= sharing == libc::MAP_PRIVATE && !object.is_fixed();
             offset = start;
             descriptor = match self.lent {
                 Some((lent, descriptor)) if lent == id => descriptor,

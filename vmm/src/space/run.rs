@@ -1,5 +1,7 @@
 //! Runs one thread until something happens that is more than the translator's own business.
 
+use std::time::Duration;
+
 use hindsight_replay_log::UserAddr;
 use hindsight_translator::layout::{COUNTERS, Slot, counter};
 use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
@@ -10,11 +12,16 @@ use crate::error::VmmError;
 use crate::helper::control;
 use crate::objects::Objects;
 
+/// A run with a time limit looks at the clock after about this many ticks.
+const TIMED_SHARE: u64 = 1 << 14;
+
 /// How far to run. A breakpoint at the start is passed.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub enum Pace {
     /// Until that many ticks have retired and the next instruction would tick.
     Ticks(u64),
+    /// The same, but it may also end anywhere once about this much time has passed.
+    TicksWithin(u64, Duration),
     /// At most that many instructions, ending with the first branch.
     Step { instructions: u32, before: Option<u64>, may_tick: bool },
     /// One instruction, whose accesses are not reported.
@@ -59,7 +66,9 @@ impl Space {
         let traps = registers.rflags & flags::TRAP != 0;
         let one = Step::ONE;
         let (budget, way) = match pace {
-            Pace::Ticks(ticks) => (ticks, Way::Onward { past_breakpoint: true }),
+            Pace::Ticks(ticks) | Pace::TicksWithin(ticks, _) => {
+                (ticks, Way::Onward { past_breakpoint: true })
+            }
             Pace::Step { instructions, before, may_tick } => {
                 (may_tick.into(), Way::Once(Step { instructions, before, ..one }))
             }
@@ -72,7 +81,10 @@ impl Space {
             around.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
         let is_single = traps || checks != CheckProgress::default();
         let way = if is_single { way.single(checks.next) } else { way };
-        self.grant_ticks(budget);
+        self.grant_ticks(
+            budget,
+            if let Pace::TicksWithin(_, time) = pace { Some(time) } else { None },
+        );
         match &around.assertions {
             Some(assertions) => assertions.prepare(self),
             None => self.memory.shared().set_all(control::EVALUATES, &[0, 0]),
@@ -93,9 +105,14 @@ impl Space {
     }
 
     /// Half of them go to the counters, so that a short run needs no refill.
-    fn grant_ticks(&self, budget: u64) {
+    fn grant_ticks(&self, budget: u64, time: Option<Duration>) {
         let (shared, counters) = (self.memory.shared(), u64::from(COUNTERS));
-        let share = (budget / (2 * counters)).min(1 << 30);
+        let most_share = if time.is_some() { TIMED_SHARE } else { 1 << 30 };
+        let nanos = time
+            .map_or(0, |time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).clamp(1, 1 << 40));
+        let counts = nanos * u64::from(control::COUNTS_PER_NANOSECOND);
+        shared.set_all(control::MOST_SHARE, &[most_share, counts, 0, 0]);
+        let share = (budget / (2 * counters)).min(most_share);
         shared.set_all(counter(0), &[(share + 1) * 0x1_0000_0001; COUNTERS as usize / 2]);
         shared.set(Slot::Ticks.address(), budget - counters * share);
     }
@@ -167,6 +184,9 @@ impl Space {
             }
             match &mut way {
                 Way::Once(_) => return Ok(Halt::Stepped { instructions }),
+                Way::Onward { .. } if self.memory.shared().get(control::IS_LATE) != 0 => {
+                    return Ok(Halt::TicksSpent);
+                }
                 Way::Onward { past_breakpoint } => *past_breakpoint = false,
             }
         }

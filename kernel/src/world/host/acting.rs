@@ -22,6 +22,8 @@ pub struct Actor {
     /// The thread's supplementary groups. They stay after a call: a recorder that can set them is
     /// privileged, and so does not depend on them.
     groups: RefCell<Vec<u32>>,
+    /// Yama lets only the privileged reach a guest's memory, which happens between any two calls.
+    needs_capability: bool,
     may_linger: Cell<bool>,
     /// The guest whose rights the thread still has.
     lingering: RefCell<Option<Credentials>>,
@@ -30,11 +32,20 @@ pub struct Actor {
 impl Actor {
     pub fn new(own: Credentials, own_umask: u32) -> Self {
         let (may_linger, lingering) = Default::default();
-        Self { groups: RefCell::new(own.groups.clone()), own, own_umask, may_linger, lingering }
+        let scope = std::fs::read("/proc/sys/kernel/yama/ptrace_scope");
+        let needs_capability = scope.is_ok_and(|text| text.starts_with(b"2"));
+        Self {
+            groups: RefCell::new(own.groups.clone()),
+            own,
+            own_umask,
+            needs_capability,
+            may_linger,
+            lingering,
+        }
     }
 
     pub fn let_linger(&self, may_linger: bool) {
-        self.may_linger.set(may_linger);
+        self.may_linger.set(may_linger && !self.needs_capability);
         if !may_linger {
             self.come_back();
         }

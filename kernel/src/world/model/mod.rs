@@ -75,6 +75,7 @@ pub struct ModelSettings {
 pub struct ModelWorld {
     clock: Rc<VirtualClock>,
     entropy: Entropy,
+    hardening: RefCell<fastrand::Rng>,
     tree: Tree,
     net: Rc<Net>,
     table: Table,
@@ -106,6 +107,7 @@ impl ModelWorld {
         let tree = Tree::new(settings.root, settings.hidden, &clock)?;
         let who = Caller { credentials: &inherited.credentials, umask: inherited.umask };
         let mut world = Self {
+            hardening: RefCell::new(fastrand::Rng::with_seed(0)),
             entropy: Rc::new(RefCell::new(fastrand::Rng::with_seed(settings.seed))),
             standard: [(); 3].map(|()| tree.new_nameless(who, libc::S_IFIFO | 0o666, "pipe:[{}]")),
             tree,
@@ -249,7 +251,7 @@ impl World for ModelWorld {
 
     /// The same for every seed, so that all seeds can share a start-up.
     fn fill_hardening_key(&self, buf: &mut [u8]) {
-        fastrand::Rng::with_seed(0).fill(buf);
+        self.hardening.borrow_mut().fill(buf);
     }
 
     fn fill_random(&self, buf: &mut [u8]) {
