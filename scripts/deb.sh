@@ -67,7 +67,10 @@ put usr/include/vassert.h <vassert-guest/include/vassert.h
 "$hindsight" completions fish | put usr/share/fish/vendor_completions.d/hindsight.fish
 copyright | put "$documents/copyright"
 third_party | gzip -9n | put "$documents/third-party.gz"
-for page in README.md docs/*.md; do put "$documents/$page" <"$page"; done
+# With the examples, which the pages link to.
+while read -r page; do put "$documents/$page" <"$page"; done < <(
+    find README.md CONTRIBUTING.md docs examples \( -name build -o -name target \) -prune -o -type f -print
+)
 
 depends=$(libraries)
 size=$(du -sk "$root" | cut -f 1)

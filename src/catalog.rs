@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use hindsight_replay_log::{FileHash, Recording};
+use hindsight_replay_log::{FILES, FileHash, Recording};
 use hindsight_symbols::{SiteRecord, list_sites};
 use hindsight_vmm::{Checks, Site, Timeline};
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,7 +23,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(recording: &Recording, checks: Option<&'static Checks>) -> Self {
-        Self { folder: recording.path().join("files"), checks, files: RefCell::default() }
+        Self { folder: recording.path().join(FILES), checks, files: RefCell::default() }
     }
 
     /// Makes the timeline number failures as a report does, with all copies of an assertion as one.

@@ -37,8 +37,10 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
     pid.map(|pid| travel::birth(&recording, pid)).transpose()?;
     let any_port = arguments.print_launch_json.then_some((Ipv4Addr::LOCALHOST, 0).into());
     let listener = arguments.listen.or(any_port).map(bind).transpose()?;
-    if !recording.is_complete() {
-        terminal::warn_incomplete();
+    match recording.trailer() {
+        Ok(Some(_)) => {}
+        Ok(None) => terminal::warn_incomplete(),
+        Err(damage) => terminal::warn(damage),
     }
     let console: Box<dyn Console> = match arguments.print_launch_json {
         true => Box::new(Silence),

@@ -5,7 +5,7 @@ mod recording;
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
-use hindsight_replay_log::FORMAT_VERSION;
+use hindsight_replay_log::{FORMAT_VERSION, user_cache};
 use hindsight_vmm::{CpuLevel, PlatformKind, Probe, VirtualCpu};
 
 use crate::arguments::DoctorArguments;
@@ -32,6 +32,8 @@ pub fn run(arguments: &DoctorArguments) -> Result<Status> {
     rows.push(("gdb", gdb_version()));
     let directory = data_directory::path().map(|path| path.display().to_string());
     rows.push(("recordings", directory.unwrap_or_else(|error| error.to_string())));
+    let cache = user_cache().map(|path| path.display().to_string());
+    rows.push(("cache", cache.unwrap_or_else(|| "none: set HOME or XDG_CACHE_HOME".to_owned())));
     terminal::answer(terminal::table(&rows))?;
     ensure!(probes.iter().any(|(_, probe)| probe.is_ok()), "no platform works on this machine");
     match &arguments.recording {

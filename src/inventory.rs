@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use hindsight_replay_log::{Content, DigestChain, Effect, FileHash, Recording, Trailer};
+use hindsight_replay_log::{Content, DigestChain, Effect, FileHash, LOG, Recording, Trailer};
 use hindsight_vmm::ReplayError;
 
 #[derive(Default)]
@@ -66,7 +66,7 @@ impl Inventory {
         }
         self.trailer = events.trailer();
         if self.trailer.is_some_and(|trailer| trailer.digest != digests.value()) {
-            let log = recording.path().join("log");
+            let log = recording.path().join(LOG);
             let reason =
                 format!("the digest that ends {} is not that of its events", log.display());
             return Err(ReplayError::Invalid { event: self.events, reason }.into());

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use hindsight_kernel::signal_name;
-use hindsight_replay_log::{ExitStatus, LogError, Outline, is_being_recorded};
+use hindsight_replay_log::{ExitStatus, FILES, LOG, LogError, Outline, is_being_recorded};
 use serde_json::{Value, json};
 
 use crate::arguments::LsArguments;
@@ -109,8 +109,8 @@ impl Item {
 
 /// Of a pack, or of a log and its stored files.
 fn size(path: &Path) -> u64 {
-    let stored = fs::read_dir(path.join("files")).into_iter().flatten().flatten();
-    let parts = stored.map(|entry| entry.path()).chain([path.join("log"), path.into()]);
+    let stored = fs::read_dir(path.join(FILES)).into_iter().flatten().flatten();
+    let parts = stored.map(|entry| entry.path()).chain([path.join(LOG), path.into()]);
     let files = parts.filter_map(|part| part.metadata().ok()).filter(fs::Metadata::is_file);
     files.fold(0, |sum, file| sum.saturating_add(file.len()))
 }

@@ -19,6 +19,7 @@ mod explore;
 mod failure;
 mod gdb_commands;
 mod info;
+mod interrupt;
 mod inventory;
 mod launch_json;
 mod ls;
@@ -36,6 +37,7 @@ mod signal_exit;
 mod status;
 mod terminal;
 mod text;
+mod timeout;
 mod travel;
 mod verify;
 

@@ -10,10 +10,11 @@ use crate::status::Status;
 use crate::terminal;
 
 const CLOSING: &str = r#".SH "EXIT STATUS"
-\fBrecord\fR and \fBrun\fR end as the program did, or with 124 if it timed out, 125 if Hindsight failed,
+\fBrecord\fR and \fBrun\fR end as the program did, or with 124 if it timed out or deadlocked, 125 if Hindsight failed,
 126 if the program cannot be executed and 127 if it was not found.
 .PP
-The others end with 0 if all passed, 1 if an assertion failed, 2 for wrong usage or if they cannot start,
+The others end with 0 if all passed, 1 if an assertion failed, \fB\-\-strict\fR objected or \fBexplore\fR found a failure,
+2 for wrong usage or if they cannot start,
 3 if the replay diverged and 4 if the recording is damaged.
 .SH ENVIRONMENT
 .TP
@@ -27,7 +28,7 @@ XDG_DATA_HOME
 Recordings go to \fIhindsight\fR below it. The default is \fI~/.local/share\fR.
 .TP
 XDG_CACHE_HOME
-Unpacked packs and translated code are kept in \fIhindsight\fR below it. The default is \fI~/.cache\fR.
+Translated code, unpacked packs, checkpoints and unfinished reports are kept in \fIhindsight\fR below it. The default is \fI~/.cache\fR.
 .SH SECURITY
 \fBrecord\fR is not a sandbox: the program acts on the real host.
 A recording holds the program's environment and everything that it read, and is made private to the user.

@@ -82,6 +82,12 @@ fn a_replay_that_only_reports_is_confined() {
         drop(command);
         output.read_exact(&mut [0]).unwrap();
         assert_eq!(filters(replay.id()), filters(std::process::id()) + 1);
+        // The helper that runs the program has a filter of its own. A spare one may not, yet.
+        let threads = entries(Path::new(&format!("/proc/{}/task", replay.id())));
+        let lists = threads.iter().filter_map(|it| fs::read_to_string(it.join("children")).ok());
+        let helpers = lists.collect::<Vec<_>>().join(" ");
+        let most = helpers.split_whitespace().map(|pid| filters(pid.parse().unwrap())).max();
+        assert_eq!(most, Some(filters(replay.id()) + 1));
         io::copy(&mut output, &mut io::sink()).unwrap();
         replay.wait().expect_code(0);
     }

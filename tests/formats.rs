@@ -9,11 +9,12 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::process::Command;
 
-use harness::{checkout, hindsight, platforms, run, scratch};
+use harness::{Replayed, checkout, hindsight, platforms, run, scratch};
 use hindsight_replay_log::{Backing, Cause, Content, Effect, Exception, ExitStatus, Instruction};
-use hindsight_replay_log::{Recording, Stream};
+use hindsight_replay_log::{Recording, Register, Stream};
 use hindsight_vmm::VirtualCpu;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 struct Frozen {
     name: &'static str,
@@ -23,7 +24,7 @@ struct Frozen {
     stderr: &'static str,
 }
 
-const FROZEN: [Frozen; 4] = [
+const FROZEN: [Frozen; 5] = [
     Frozen {
         name: "processor",
         digest: "ba28767431e43caa73d0380fdfe652b8",
@@ -49,10 +50,26 @@ const FROZEN: [Frozen; 4] = [
         stdout: "SIMD\n",
         stderr: "",
     },
+    Frozen {
+        name: "wide",
+        digest: "305ca51bf8a4a72f96fb5afdb956f349",
+        stdout: "signal\nsegments\npieces\n",
+        stderr: "",
+    },
 ];
 
 fn path(name: &str) -> PathBuf {
     checkout("tests/formats/1").join(name)
+}
+
+/// A replay may leave checkpoints in its recording.
+fn verified_copy(name: &str) -> harness::Recording {
+    let home = scratch();
+    run(Command::new("cp").arg("-r").arg(path(name)).arg(home.path())).expect_code(0);
+    let copied = home.path().join(name);
+    let verified = run(hindsight().arg("verify").arg(&copied));
+    verified.expect_code(0);
+    harness::Recording::new(home, copied, verified)
 }
 
 #[test]
@@ -62,19 +79,44 @@ fn frozen_recordings_replay_to_their_digests_and_output() {
             eprintln!("leaving out {name}: QEMU's CPU raises no SIMD exception");
             continue;
         }
+        if name == "wide" && !is_x86_feature_detected!("avx2") {
+            eprintln!("leaving out {name}: this CPU has no AVX2");
+            continue;
+        }
         for platform in platforms() {
-            // A replay may leave checkpoints in its recording.
-            let home = scratch();
-            run(Command::new("cp").arg("-r").arg(path(name)).arg(home.path())).expect_code(0);
-            let copied = home.path().join(name);
-            let verified = run(hindsight().arg("verify").arg(&copied));
-            verified.expect_code(0);
-            let replayed = harness::Recording::new(home, copied, verified).replay(platform, &[]);
+            let replayed = verified_copy(name).replay(platform, &[]);
             assert_eq!(replayed.outcome.expect_code(0).stdout, stdout);
             assert!(replayed.outcome.stderr.contains(stderr), "{}", replayed.outcome);
             assert_eq!(replayed.report["digest"], digest, "{name} on {platform}");
         }
     }
+}
+
+#[test]
+fn frozen_assertions_give_their_verdicts() {
+    for platform in platforms() {
+        let Replayed { outcome, report } =
+            verified_copy("asserting").replay(platform, &["--keep-going"]);
+        assert_eq!(outcome.expect_code(1).stdout, "asserted\n");
+        assert!(outcome.stderr.contains("] logged\n"), "{outcome}");
+        assert_eq!(report["digest"], "890915df3525209035fe67fb101fe941");
+        assert_eq!(report["assertions"], json!({ "evaluated": 6, "failed": 2, "skipped": 0 }));
+        let sometimes = json!([{ "name": "never", "held": 0 }, { "name": "undone", "held": 1 }]);
+        assert_eq!(report["sometimes"], sometimes);
+        let (first, second) = (&report["failures"][0], &report["failures"][1]);
+        assert_eq!((&first["line"], &first["message"]), (&json!(20), &json!("a message")));
+        assert_eq!(second["expression"], "counter != 0");
+        assert_eq!(second["blame"][0]["moment"], "0:0:0x400257");
+    }
+}
+
+/// It has an attached file, and a directory that a `..` in the source's path needs.
+#[test]
+fn a_frozen_pack_brings_its_sources() {
+    let (cache, mut command) = (scratch(), hindsight());
+    command.arg("replay").arg(path("sources.pack")).env("XDG_CACHE_HOME", cache.path());
+    let (outcome, found) = (run(&mut command), "/sources/absolute/tmp/hindsight-formats/build/../");
+    assert!(outcome.expect_code(1).stderr.contains(&format!("{found}vassert.h:192")), "{outcome}");
 }
 
 #[test]
@@ -125,6 +167,9 @@ fn frozen_recordings_hold_every_kind_of_event_and_effect() {
             for effect in &event.effects {
                 seen.add(effect);
                 match effect {
+                    Effect::Registers { values, .. } => {
+                        values.iter().for_each(|(register, _)| seen.add(register));
+                    }
                     Effect::Map { backing, .. } => seen.add(backing),
                     Effect::CreateObject { content, .. } => seen.add(content),
                     Effect::EndProcess { status, .. } => seen.add(status),
@@ -139,6 +184,7 @@ fn frozen_recordings_hold_every_kind_of_event_and_effect() {
         seen.lacks::<Instruction>(),
         seen.lacks::<Exception>(),
         seen.lacks::<Effect>(),
+        seen.lacks::<Register>(),
         seen.lacks::<Backing>(),
         seen.lacks::<Content>(),
         seen.lacks::<ExitStatus>(),

@@ -26,13 +26,14 @@ fn main() {
     let scratch = tempfile::tempdir().unwrap();
 
     // Were the sealing wrong, the targets would test nothing but checksums.
-    for name in ["processor", "memory", "family"] {
+    for name in ["processor", "memory", "family", "asserting"] {
         let log = fs::read(frozen(name).join("log")).unwrap();
         let parts = unseal(&LOG, &log);
         fs::write(scratch.path().join("log"), seal_log(&parts)).unwrap();
-        Recording::open(scratch.path()).unwrap().events().unwrap().next().unwrap().unwrap();
+        assert!(Recording::open(scratch.path()).unwrap().events().unwrap().all(|it| it.is_ok()));
         add("log", &log);
         add("log", &parts);
+        add("replay", &parts);
         for stored in fs::read_dir(frozen(name).join("files")).unwrap() {
             let program = fs::read(stored.unwrap().path()).unwrap();
             add("elf", &program);

@@ -1,7 +1,7 @@
 //! What the targets and their seeds share.
 //!
 //! A mutated log or pack would hardly ever pass its checksums. So an input may instead be a list of
-//! *parts*, each a kind, a 16-bit length and that much content, which are sealed as
+//! *parts*, each a kind, a first event, a 16-bit length and that much content, which are sealed as
 //! `docs/format.md` says. An input that starts with the magic is taken as it is.
 
 use std::path::{Path, PathBuf};
@@ -14,28 +14,30 @@ const PREAMBLE_BYTES: usize = 24;
 /// Where a container's first chunk or block starts, and where that has its fields.
 pub struct Layout {
     first: usize,
+    first_event: Option<usize>,
     kind: usize,
     head: usize,
     tail: usize,
 }
 
-pub const LOG: Layout = Layout { first: PREAMBLE_BYTES + 16, kind: 16, head: 44, tail: 0 };
-pub const PACK: Layout = Layout { first: PREAMBLE_BYTES, kind: 0, head: 12, tail: 8 };
+pub const LOG: Layout = Layout { first: PREAMBLE_BYTES + 16, first_event: Some(8), kind: 16, head: 44, tail: 0 };
+pub const PACK: Layout = Layout { first: PREAMBLE_BYTES, first_event: None, kind: 0, head: 12, tail: 8 };
 
 /// One of the recordings that the tests keep.
 pub fn frozen(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/1").join(name)
 }
 
-/// For each part, its kind and lengths as both containers have them, and its compressed content.
-fn parts(mut input: &[u8]) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+/// For each part: its first event, its kind and lengths as both containers have them, and its
+/// compressed content.
+fn parts(mut input: &[u8]) -> impl Iterator<Item = (u8, Vec<u8>, Vec<u8>)> {
     std::iter::from_fn(move || {
-        let (&[kind, low, high], rest) = input.split_first_chunk()?;
+        let (&[kind, first_event, low, high], rest) = input.split_first_chunk()?;
         let content;
         (content, input) = rest.split_at(rest.len().min(u16::from_le_bytes([low, high]).into()));
         let stored = zstd::bulk::compress(content, 1).unwrap();
         let fields = [kind.into(), content.len() as u32, stored.len() as u32];
-        Some((fields.map(u32::to_le_bytes).concat(), stored))
+        Some((first_event, fields.map(u32::to_le_bytes).concat(), stored))
     })
 }
 
@@ -48,9 +50,9 @@ pub fn seal_log(input: &[u8]) -> Vec<u8> {
         return input.into();
     }
     let mut log = [with_checksum(b"HINDSIGHTLOG\x01\0\0\0"), with_checksum(&[0; 8])].concat();
-    for (number, (fields, stored)) in (0u64..).zip(parts(input)) {
-        // Every chunk claims to start at event 0, so only the first that has events is in sequence.
-        let head = [&number.to_le_bytes()[..], &[0; 8], &fields, &xxh3_64(&stored).to_le_bytes()];
+    for (number, (first_event, fields, stored)) in (0u64..).zip(parts(input)) {
+        let place = [number, first_event.into()].map(u64::to_le_bytes).concat();
+        let head = [place, fields, xxh3_64(&stored).to_le_bytes().into()];
         log.extend([with_checksum(&head.concat()), stored].concat());
     }
     log
@@ -62,7 +64,7 @@ pub fn seal_pack(input: &[u8]) -> Vec<u8> {
     }
     let preamble = b"HINDSIGHTPAK\x01\0\0\0";
     let (mut pack, mut checksum) = (with_checksum(preamble), xxh3_64(preamble));
-    for (fields, stored) in parts(input) {
+    for (_, fields, stored) in parts(input) {
         checksum = xxh3_64_with_seed(&stored, xxh3_64_with_seed(&fields, checksum));
         pack.extend([fields, stored, checksum.to_le_bytes().into()].concat());
     }
@@ -78,6 +80,7 @@ pub fn unseal(layout: &Layout, sealed: &[u8]) -> Vec<u8> {
         };
         let content = zstd::bulk::decompress(&rest[layout.head..][..field(2)], field(1)).unwrap();
         input.push(field(0).try_into().unwrap());
+        input.push(layout.first_event.map_or(0, |at| rest[at]));
         input.extend(u16::try_from(content.len()).unwrap().to_le_bytes());
         input.extend(content);
         rest = &rest[layout.head + field(2) + layout.tail..];

@@ -6,7 +6,7 @@
 use std::io::Write;
 
 use hindsight_kernel::Elf;
-use hindsight_symbols::{Mapping, Search, Symbols};
+use hindsight_symbols::{Mapping, Search, Symbols, list_sites};
 use hindsight_vmm::USER_RANGE;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -19,7 +19,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     }
 
+    list_sites(file.path());
     let mut symbols = Symbols::new(Search::default());
+    symbols.exports(file.path(), b"program");
     symbols.source_files(file.path(), b"program");
     let mappings =
         [Mapping { range: 0..len, offset: 0, name: b"program".into(), path: file.path().into() }];

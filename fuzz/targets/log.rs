@@ -2,13 +2,13 @@
 
 #![no_main]
 
-use hindsight_replay_log::Recording;
+use hindsight_replay_log::{Outline, Recording};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let home = tempfile::tempdir().unwrap();
     std::fs::write(home.path().join("log"), hindsight_fuzz::seal_log(input)).unwrap();
     let Ok(recording) = Recording::open(home.path()) else { return };
-    recording.is_complete();
+    let _ = (recording.trailer(), recording.identity(), Outline::read(home.path()));
     for events in [recording.events(), recording.events_from(3)].into_iter().flatten() {
         events.map_while(Result::ok).for_each(drop);
     }

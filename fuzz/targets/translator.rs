@@ -55,19 +55,23 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (start, bytes) = (PLACES[usize::from(choices & 3)], &bytes[..bytes.len().min(4096)]);
     let mut code = Code { start, bytes, volatile: chosen(2) };
     let cpu = VirtualCpu::new(if chosen(3) { CpuLevel::Host } else { CpuLevel::V2 });
+    // Without assertions it translates as for a recording.
+    let has_assertions = bytes.len() % 2 == 0;
     let (mut cache, mut view) =
-        (CodeCache::new(Bounded(CACHE), cpu, true), View::new(Bounded(DATA)));
+        (CodeCache::new(Bounded(CACHE), cpu, has_assertions), View::new(Bounded(DATA)));
     cache.set_probe(&mut view, PROBES[usize::from(choices >> 4 & 3) % PROBES.len()]);
     if chosen(6) {
         cache.set_breakpoints([start, start + 5].into());
     }
-    for mode in [Mode::Normal, Mode::Body] {
+    for mode in [Mode::Normal].into_iter().chain(has_assertions.then_some(Mode::Body)) {
         let arrival = Arrival { mode, rip: start, indirect: chosen(7), past_breakpoint: false };
         if let Ok(entry) = cache.entry(&mut view, &mut code, arrival) {
             (entry..entry + 64).for_each(|host| _ = cache.recover(host));
         }
         let _ = cache.step(&view, &mut code, (mode, start), Step::ONE);
     }
-    let _ = cache.save();
+    if let Some(saved) = cache.save() {
+        assert!(CodeCache::new(Bounded(CACHE), cpu, chosen(7)).load(&saved));
+    }
     cache.invalidate(&mut view, start..start + 1);
 });

@@ -9,8 +9,9 @@ pub(crate) fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
-            // XML forbids the two non-characters as well.
-            if character.is_control() || matches!(character, '\u{fffe}' | '\u{ffff}') {
+            let moves_text = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            let is_not_xml = matches!(character, '\u{fffe}' | '\u{ffff}');
+            if character.is_control() || moves_text || is_not_xml {
                 text.extend(character.escape_default());
             } else {
                 text.push(character);
@@ -50,6 +51,7 @@ mod tests {
     #[test]
     fn markup_and_terminal_controls_are_escaped() {
         assert_eq!(printable(b"caf\xc3\xa9\n\x1b[2J\xff"), "café\\n\\u{1b}[2J\\xff");
+        assert_eq!(printable("a\u{202e}b".as_bytes()), "a\\u{202e}b");
         assert_eq!(xml(b"<a b=\"&\"\0"), "&lt;a b=&quot;&amp;&quot;\\u{0}");
     }
 }

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -266,6 +266,18 @@ impl ChunkReader {
             return Err(self.damaged(Damage::AfterTrailer));
         }
         Ok(())
+    }
+
+    /// A hash of both ends of the first `len` bytes.
+    pub fn hash_ends(&self, len: u64) -> Result<u128, LogError> {
+        const SAMPLE_BYTES: u64 = 1 << 16;
+        let sample_len = usize::try_from(len.min(SAMPLE_BYTES)).expect("64 KiB fits");
+        let (mut hash, mut sample) = (Xxh3::with_seed(len), vec![0; sample_len]);
+        for offset in [0, len.saturating_sub(SAMPLE_BYTES)] {
+            self.fill(&mut sample, offset)?;
+            hash.update(&sample);
+        }
+        Ok(hash.digest128())
     }
 
     pub fn damaged(&self, damage: Damage) -> LogError {

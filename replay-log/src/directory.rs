@@ -14,11 +14,11 @@ use crate::error::{FileDamage, LogError};
 use crate::pack;
 
 /// The name of the log in a recording.
-pub(crate) const LOG: &str = "log";
+pub const LOG: &str = "log";
 /// The name of the directory of stored files in a recording.
-pub(crate) const FILES: &str = "files";
+pub const FILES: &str = "files";
 /// A cache that replays keep there, which is no part of the recording.
-pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub const CHECKPOINTS: &str = "checkpoints";
 /// The name of the directory of separate debug files that a pack may bring.
 pub const DEBUG: &str = "debug";
 /// The same for source files.

@@ -23,12 +23,13 @@ mod reader;
 mod signal_mask;
 mod stock;
 mod store;
+mod user_cache;
 mod writer;
 
 pub use budget::OnStop;
 pub use contents::{Attachments, is_being_recorded, remove};
 pub use digest_chain::DigestChain;
-pub use directory::{DEBUG, SOURCES};
+pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
 pub use limits::Limit;
@@ -39,6 +40,7 @@ pub use reader::{Events, Recording};
 pub use serde_bytes::ByteBuf;
 pub use stock::Stock;
 pub use store::StoredFile;
+pub use user_cache::user_cache;
 pub use writer::Writer;
 
 /// The format that this release writes and reads.

@@ -5,9 +5,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::error::LogError;
+use crate::error::{Damage, LogError};
 use crate::pack::{PackReader, is_pack};
-use crate::{Effect, ExitStatus, Recording};
+use crate::{Effect, ExitStatus, Limit, Recording};
+
+/// A larger first event is left unread, so that a small log cannot make a listing slow.
+const MOST_FIRST_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outline {
@@ -29,7 +32,12 @@ impl Outline {
     }
 
     pub(crate) fn of(recording: &Recording) -> Result<Self, LogError> {
-        let first = recording.events()?.next().transpose()?;
+        let mut events = recording.events()?;
+        events.most_bytes = MOST_FIRST_BYTES;
+        let first = match events.next().transpose() {
+            Err(LogError::DamagedLog { damage: Damage::TooLarge(Limit::Event), .. }) => None,
+            first => first?,
+        };
         let started = first.iter().flat_map(|it| &it.effects).find_map(|effect| match effect {
             Effect::Clock { unix_nanos } => Some(*unix_nanos),
             _ => None,

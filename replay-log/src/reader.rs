@@ -71,12 +71,14 @@ impl Recording {
         self.log_bytes
     }
 
-    /// Whether the log reaches a trailer. Decodes no event, and so misses most damage.
-    pub fn is_complete(&self) -> bool {
-        matches!(self.trailer(), Ok(Some(_)))
+    /// Tells this recording from others without reading all of it: the start of a log has the
+    /// program and its environment, and the end has the digest of all memory.
+    pub fn identity(&self) -> Result<u128, LogError> {
+        self.log.hash_ends(self.log_bytes)
     }
 
-    pub(crate) fn trailer(&self) -> Result<Option<Trailer>, LogError> {
+    /// `None` if the recording is incomplete. It too decodes no event.
+    pub fn trailer(&self) -> Result<Option<Trailer>, LogError> {
         let mut log = self.log.clone();
         let trailer = log.find(Kind::Trailer)?.map(|chunk| decode::whole(&chunk.content));
         trailer.transpose().map_err(|damage| log.damaged(damage))
@@ -90,6 +92,7 @@ impl Recording {
             count: 0,
             ended: false,
             trailer: None,
+            most_bytes: Limit::Event.bytes(),
         })
     }
 
@@ -117,6 +120,8 @@ pub struct Events {
     count: u64,
     ended: bool,
     trailer: Option<Trailer>,
+    /// The size of an event past which it is refused.
+    pub(crate) most_bytes: usize,
 }
 
 impl Iterator for Events {
@@ -168,7 +173,7 @@ impl Events {
     }
 
     fn join(&self, pieces: &mut Vec<u8>, piece: &[u8]) -> Result<(), LogError> {
-        if pieces.len() + piece.len() > Limit::Event.bytes() {
+        if pieces.len() + piece.len() > self.most_bytes {
             return Err(self.log.damaged(Damage::TooLarge(Limit::Event)));
         }
         let reserved = pieces.try_reserve_exact(piece.len());

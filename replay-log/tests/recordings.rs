@@ -42,7 +42,7 @@ fn read(path: &Path) -> Result<(Vec<Event>, Option<Trailer>), LogError> {
     let recording = Recording::open(path)?;
     let mut events = recording.events()?;
     let found = events.by_ref().collect::<Result<_, _>>()?;
-    assert_eq!(recording.is_complete(), events.trailer().is_some());
+    assert_eq!(recording.trailer().unwrap(), events.trailer());
     Ok((found, events.trailer()))
 }
 
@@ -147,7 +147,10 @@ fn every_truncation_keeps_the_whole_chunks_and_is_damage_if_the_log_was_finished
             let opened = Recording::open(&path).inspect_err(|it| assert!(it.is_damage(), "{it}"));
             counts.push(opened.ok().map(|recording| {
                 let found: Vec<_> = recording.events().unwrap().map_while(Result::ok).collect();
-                assert!(events.starts_with(&found) && !recording.is_complete(), "at {len}");
+                assert!(
+                    events.starts_with(&found) && !matches!(recording.trailer(), Ok(Some(_))),
+                    "at {len}"
+                );
                 assert_eq!(read(&path).is_err_and(|it| it.is_damage()), finished, "at {len}");
                 found.len()
             }));

@@ -9,10 +9,10 @@ use crate::text::shell_word;
 
 #[derive(Args, Clone, Default)]
 pub struct CheckArguments {
-    /// Evaluate the C function CHECK as an assertion at every entry of FUNCTION
+    /// Evaluate the C function CHECK as an assertion at every entry of FUNCTION (repeatable)
     #[arg(long, value_name = "FUNCTION=CHECK", value_parser = parse, conflicts_with = "no_asserts")]
     pub check_at: Vec<CheckAt>,
-    /// Load a shared library that only checks can see
+    /// Load a shared library that only checks can see (repeatable)
     #[arg(long, value_name = "LIB.so", requires = "check_at")]
     pub check_lib: Vec<PathBuf>,
     /// Promise that the libraries keep no model, so that seeks and jobs may leave checks out

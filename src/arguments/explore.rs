@@ -19,7 +19,7 @@ pub struct ExploreArguments {
     #[arg(short, long, value_name = "REC")]
     pub output: Option<PathBuf>,
     /// How many runs to make at a time [default: one for each processor]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     pub jobs: Option<NonZeroUsize>,
     /// Try only every Nth seed, from the Ith on; `auto` and `auto/N` are as for replay
     #[arg(long, value_name = "I/N", conflicts_with = "exhaustive")]
@@ -27,7 +27,8 @@ pub struct ExploreArguments {
     /// Write the result to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
-    /// Instead of seeds, try every schedule with up to this many preemptions at locks and calls
+    /// Instead of seeds, try every schedule with up to this many preemptions, before system calls and
+    /// atomic instructions
     #[arg(long, value_name = "PREEMPTIONS")]
     pub exhaustive: Option<u32>,
     #[command(flatten)]

@@ -18,7 +18,7 @@ pub struct RecordArguments {
     /// Make the recording in this directory, under a name that no other has
     #[arg(long, value_name = "DIR", conflicts_with = "output")]
     pub output_dir: Option<PathBuf>,
-    /// Which recordings to keep; a run fails unless its status is 0
+    /// Which recordings to keep; `failed` means that the status is not 0
     #[arg(long, value_enum, default_value_t = Keep::All)]
     pub keep: Keep,
     /// What to call the recording [default: $HINDSIGHT_LABEL, or the test runner's name for the test]
@@ -38,7 +38,7 @@ pub struct RecordArguments {
     /// The most that the program sees of this machine's CPU; replay needs as much
     #[arg(long, value_enum, default_value_t = Cpu::V3)]
     pub cpu: Cpu,
-    /// Schedules threads unfairly, to bring out rare interleavings [default seed: a random one]
+    /// Schedule threads unfairly, to bring out rare interleavings [default seed: a random one]
     #[arg(long, value_name = "SEED", num_args = 0..=1, require_equals = true)]
     pub chaos: Option<Option<u64>>,
     /// The program and its arguments

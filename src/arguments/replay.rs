@@ -40,7 +40,7 @@ pub struct ReplayArguments {
     /// Print and evaluate nothing before this: failure[:N], blame[:N], time:HH:MM:SS or a moment
     #[arg(long, value_name = "WHERE", default_value = "start")]
     pub from: Place,
-    /// Stop here
+    /// Print and evaluate nothing after this, which is written as for --from
     #[arg(long, value_name = "WHERE", default_value = "end")]
     pub to: Place,
     /// Evaluate this many pieces of the recording at a time

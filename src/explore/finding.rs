@@ -50,6 +50,12 @@ pub fn hand_over(pool: &Pool, found: &Trial, output: Option<&Path>) -> Result<Va
 
     if !matches!(failure, Failure::Assertion(_)) {
         (entry["count"], entry["message"]) = (1.into(), summary.into());
+        // A failure has the same fields whatever its kind.
+        let fields = entry.as_object_mut().expect("it has a kind");
+        for name in ["file", "line", "expression", "moment", "time", "pid", "tid"] {
+            fields.entry(name).or_insert(Value::Null);
+        }
+        fields.extend(["backtrace", "blame"].map(|name| (name.into(), json!([]))));
         report["failures"] = json!([entry]);
     }
     report["result"] = "failed".into();

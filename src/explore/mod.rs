@@ -2,6 +2,7 @@
 
 mod exhaustive;
 mod finding;
+mod input;
 mod pool;
 mod progress;
 mod shrink;
@@ -21,8 +22,9 @@ use self::pool::Pool;
 use self::progress::Progress;
 use self::trial::{Laboratory, Trial};
 use crate::arguments::ExploreArguments;
+use crate::interrupt;
 use crate::report::Report;
-use crate::run::{create_report, interrupt, scenario};
+use crate::run::{create_report, scenario};
 use crate::status::Status;
 use crate::{signal_exit, terminal};
 
@@ -103,6 +105,8 @@ fn explore(arguments: &ExploreArguments, pool: &Pool) -> Result<Value> {
             json!({
                 "result": "passed",
                 "platform": pool.laboratory.platform.name(),
+                "digest": null,
+                "complete": true,
                 "assertions": assertions,
                 "sometimes": sometimes,
                 "failures": [],

@@ -10,7 +10,7 @@ use hindsight_replay_log::Stock;
 use hindsight_vmm::{StartUp, Worker};
 
 use super::trial::{Bench, Laboratory, Trial};
-use crate::run::interrupt;
+use crate::interrupt;
 
 pub struct Pool<'a> {
     pub laboratory: Laboratory<'a>,

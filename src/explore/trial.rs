@@ -1,6 +1,5 @@
 //! One run of a search, and whether it failed.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -8,30 +7,26 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use hindsight_kernel::{
-    Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Streams, Supervisor,
-};
+use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Supervisor};
 use hindsight_replay_log::{Content, Effect, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
-    Resume, Silence, StartUp, Stream, UserAddr,
+    Resume, Silence, StartUp, UserAddr, may_hold_site,
 };
 
+use super::input::{Input, SharedInput};
 use crate::arguments::ModelOptions;
 use crate::catalog::Catalog;
-use crate::record::timeout;
+use crate::interrupt::Deadline;
 use crate::report::Site;
-use crate::run::interrupt::Deadline;
-use crate::run::{create_recording, streams};
-use crate::terminal;
+use crate::run::create_recording;
+use crate::{terminal, timeout};
 
 /// The signals by which any process fails a run. Others are how programs stop their children.
 const CRASHES: [i32; 7] = {
     use libc::*;
     [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS]
 };
-/// How the instruction at an assertion's site starts: see `docs/assertions.md`.
-const SITE: [u8; 5] = [0x4f, 0x0f, 0x1f, 0x84, 0xa5];
 
 /// Two runs that fail alike have equal ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,34 +68,6 @@ pub struct Bench {
     pub path: PathBuf,
     pub start_up: StartUp,
     pub stock: Arc<Stock>,
-}
-
-/// Standard input so far, and whether that is all. Every run gets the same.
-type Input = Arc<Mutex<(Vec<u8>, bool)>>;
-
-struct SharedInput {
-    input: Input,
-    position: Cell<usize>,
-    deadline: Deadline,
-}
-
-impl Streams for SharedInput {
-    fn read(&self, buf: &mut [u8]) -> usize {
-        let (bytes, has_ended) = &mut *self.input.lock().expect("no run panics");
-        let (start, known) = (self.position.get(), bytes.len());
-        if known < start + buf.len() && !*has_ended {
-            let mut more = vec![0; start + buf.len() - known];
-            let len = streams::read_input(&mut more, self.deadline);
-            *has_ended = len < more.len();
-            bytes.extend(&more[..len]);
-        }
-        let len = buf.len().min(bytes.len() - start);
-        buf[..len].copy_from_slice(&bytes[start..start + len]);
-        self.position.set(start + len);
-        len
-    }
-
-    fn write(&self, _stream: Stream, _bytes: &[u8]) {}
 }
 
 struct Unattended<'a> {
@@ -167,7 +134,7 @@ impl<'a> Laboratory<'a> {
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Trial> {
         let deadline = Deadline::after(Some(self.time_limit));
-        let input = SharedInput { input: self.input.clone(), position: Cell::new(0), deadline };
+        let input = SharedInput::new(&self.input, deadline);
         let scenario = Scenario { plan: plan.clone(), ..self.scenario.clone() };
         let simulation = Simulation::prepare(scenario, Rc::new(input))?;
         let (_, mut recorder) = create_recording(self.options, self.platform, Some(path))?;
@@ -240,6 +207,6 @@ impl<'a> Laboratory<'a> {
             return Ok(known);
         }
         let bytes = std::fs::read(recording.open_file(hash)?.path)?;
-        Ok(*files.entry(hash).or_insert(bytes.array_windows().any(|it| *it == SITE)))
+        Ok(*files.entry(hash).or_insert(may_hold_site(&bytes)))
     }
 }

@@ -33,9 +33,9 @@ use crate::catalog::Catalog;
 use crate::confine::confine;
 use crate::console::StandardStreams;
 use crate::failure::FailureDetails;
+use crate::interrupt;
 use crate::place::{self, Place};
 use crate::report::{DebugCommand, Outputs, Report, ShardNote, Task};
-use crate::run::interrupt;
 use crate::status::Status;
 use crate::travel::Traveller;
 use crate::{attachments, data_directory, debug, debug_info, signal_exit, terminal};
@@ -173,7 +173,7 @@ impl Request<'_> {
         ensure!(from < to, "--from must come before --to");
         Ok(Task {
             release: env!("CARGO_PKG_VERSION").to_owned(),
-            recording: store::identity(recording)?,
+            recording: format!("{:032x}", recording.identity()?),
             assertions,
             assert_limit: assertion_limit.0,
             keep_going: self.arguments.keep_going,
@@ -201,8 +201,8 @@ impl Request<'_> {
         let pending = report.unfinished.iter().flat_map(|state| &state.examining).count();
         let known = report.failures.iter().rev().skip(pending).rev();
         known.for_each(|failure| terminal::say_lines(failure.lines()));
-        (report.platform, report.complete) =
-            (self.blank_report().platform, recording.is_complete());
+        report.platform = self.blank_report().platform;
+        report.complete = matches!(recording.trailer(), Ok(Some(_)));
         let path = std::path::absolute(self.path)?.to_string_lossy().into_owned();
         let (strict, task) = (self.arguments.strict, task.clone());
         report.shard = self.shard.map(|shard| ShardNote {
@@ -259,6 +259,12 @@ impl Request<'_> {
         );
         troubles.iter().for_each(terminal::say_error);
 
+        // What comes before damage still replays, and may be all that was asked for.
+        if ledger.report.error.is_none()
+            && let Err(damage) = session.recording.trailer()
+        {
+            terminal::warn(damage);
+        }
         let mut command = DebugCommand::new(self.path, &ledger.state.task, self.debug_options());
         command.is_numbered &= self.shard.is_none_or(|shard| shard.index == 1);
         ledger.report.summarise(&ledger.state.task, &command);

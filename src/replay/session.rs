@@ -15,7 +15,7 @@ use super::progress::Progress;
 use super::survey::Survey;
 use crate::arguments::Shard;
 use crate::console::StandardStreams;
-use crate::run::interrupt;
+use crate::interrupt;
 
 /// Rather than replay this much work, look for the checkpoints that the jobs have saved.
 const FAR: u64 = 1 << 30;

@@ -1,29 +1,14 @@
 //! Where an unfinished report waits for `--resume`: in `--report`'s file, or else in the user's cache.
 
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use hindsight_replay_log::Recording;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::arguments::Shard;
 use crate::report::{Outputs, Report, Task};
-
-/// How much of each end of the log goes into a recording's identity.
-const SAMPLE_BYTES: u64 = 1 << 16;
-
-/// The start of a log has the program and its random bytes, and the end has the digest of all memory.
-pub fn identity(recording: &Recording) -> Result<String> {
-    let (log, len) = (File::open(recording.path().join("log"))?, recording.log_bytes());
-    let (mut hash, mut sample) = (Xxh3::with_seed(len), vec![0; len.min(SAMPLE_BYTES).try_into()?]);
-    for offset in [0, len.saturating_sub(SAMPLE_BYTES)] {
-        log.read_exact_at(&mut sample, offset)?;
-        hash.update(&sample);
-    }
-    Ok(format!("{:032x}", hash.digest128()))
-}
 
 pub struct Store<'a> {
     outputs: &'a Outputs,

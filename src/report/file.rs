@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use hindsight_replay_log::{FILES, LOG};
 
 use super::Report;
 
@@ -112,8 +113,8 @@ impl Output {
         for input in inputs {
             if let (Ok(existing), Ok(input)) = (path.canonicalize(), input.canonicalize()) {
                 let is_part = existing == input
-                    || existing == input.join("log")
-                    || existing.starts_with(input.join("files"));
+                    || existing == input.join(LOG)
+                    || existing.starts_with(input.join(FILES));
                 ensure!(
                     !is_part,
                     "{}: that would overwrite {}",

@@ -154,6 +154,8 @@ pub struct Divergence {
     pub moment: String,
     pub expected: String,
     pub actual: String,
+    pub last_good: String,
+    pub likely_causes: Vec<String>,
 }
 
 /// All that decides a replay's result. Only parts of one task can be joined.
@@ -275,8 +277,15 @@ impl Report {
         };
         self.error = Some(error.to_string());
         if let Some(ReplayError::Diverged(divergence)) = error.downcast_ref() {
-            let hindsight_vmm::Divergence { at, expected, actual } = (**divergence).clone();
-            self.divergence = Some(Divergence { moment: at.to_string(), expected, actual });
+            let hindsight_vmm::Divergence { at, expected, actual, last_good, likely_causes } =
+                (**divergence).clone();
+            self.divergence = Some(Divergence {
+                moment: at.to_string(),
+                expected,
+                actual,
+                last_good,
+                likely_causes,
+            });
         }
         true
     }

@@ -1,7 +1,6 @@
 //! `hindsight run`.
 
 mod faults;
-pub mod interrupt;
 mod scenario;
 pub mod streams;
 
@@ -19,12 +18,11 @@ use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
 use serde_json::{Value, json};
 
 pub use self::faults::Faults;
-use self::interrupt::Deadline;
 pub use self::scenario::scenario;
 use self::streams::RealStreams;
 use crate::arguments::{Decisions, ModelOptions, RunArguments};
-use crate::record::{self, timeout};
-use crate::{data_directory, terminal};
+use crate::interrupt::{self, Deadline};
+use crate::{data_directory, record, terminal, timeout};
 
 pub fn run(arguments: &RunArguments) -> ExitCode {
     record::exit_code(simulate(arguments))

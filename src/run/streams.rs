@@ -8,7 +8,7 @@ use hindsight_vmm::Stream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::interrupt::{self, Deadline};
+use crate::interrupt::{self, Deadline};
 use crate::terminal::Unbuffered;
 
 /// How often a wait for input looks at the deadline.

@@ -6,6 +6,7 @@ use std::path::Path;
 use object::read::elf::{ElfFile64, ProgramHeader, Rela, SectionHeader, Sym};
 use object::{LittleEndian as LE, Object, ObjectSymbol, SymbolIndex, elf};
 
+use crate::module::load;
 use crate::{Mapping, Symbols};
 
 /// A name that a file defines.
@@ -58,8 +59,8 @@ impl Symbols {
     pub fn exports(&mut self, path: &Path, name: &[u8]) -> Exports {
         let mut exports = Exports::default();
         let separate = self.debug_files(path, name).separate.map(|file| file.path);
-        for file in [path.to_owned()].into_iter().chain(separate) {
-            exports.add(&std::fs::read(file).unwrap_or_default());
+        for content in [path.to_owned()].iter().chain(&separate).filter_map(|file| load(file)) {
+            exports.add(&content);
         }
         exports
     }

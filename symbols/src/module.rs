@@ -1,6 +1,8 @@
 //! One ELF file, parsed once into the tables that the rest of the crate searches.
 
 use std::cell::OnceCell;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -11,8 +13,11 @@ use crate::names::Names;
 use crate::sites::Sites;
 use crate::{DebugFiles, Layout, Search, Site};
 
-/// The largest size that a compressed section may claim.
+/// A larger file is not read, and so has no symbols.
+const MAX_FILE_BYTES: u64 = 8 << 30;
+/// The largest size that a compressed section may claim, and how many times its stored size.
 const MAX_EXPANDED_BYTES: u64 = 2 << 30;
+const MAX_EXPANSION: u64 = 1024;
 
 /// A shared view of some of a file's bytes.
 pub(crate) type Bytes = gimli::EndianRcSlice<gimli::LittleEndian>;
@@ -110,15 +115,21 @@ impl<'a> Elf<'a> {
             let end = start.checked_add(usize::try_from(stored.compressed_size).ok()?)?;
             return (end <= self.content.len()).then(|| self.content.range(start..end));
         }
-        if stored.uncompressed_size > MAX_EXPANDED_BYTES {
+        let most = stored.compressed_size.saturating_mul(MAX_EXPANSION).min(MAX_EXPANDED_BYTES);
+        if stored.uncompressed_size > most {
             return None;
         }
         Some(share(&stored.data(self.content.bytes()).ok()?.decompress().ok()?))
     }
 }
 
-fn load(path: &Path) -> Option<Bytes> {
-    Some(share(&std::fs::read(path).ok()?))
+pub(crate) fn load(path: &Path) -> Option<Bytes> {
+    let mut file = File::open(path).ok()?;
+    let len = Some(file.metadata().ok()?.len()).filter(|&len| len <= MAX_FILE_BYTES)?;
+    // Made in place, where a `Vec` would have to be copied.
+    let mut bytes: Rc<[u8]> = std::iter::repeat_n(0, len.try_into().ok()?).collect();
+    file.read_exact(Rc::get_mut(&mut bytes)?).ok()?;
+    Some(Bytes::new(bytes, gimli::LittleEndian))
 }
 
 fn share(bytes: &[u8]) -> Bytes {

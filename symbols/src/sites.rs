@@ -10,13 +10,15 @@ use std::path::Path;
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{LittleEndian as LE, ReadCache, elf};
 
-use crate::module::Elf;
+use crate::module::{Elf, load};
 use crate::{Layout, Site};
 
 const SECTION: &str = "vassert_sites";
 const VERSION: u16 = 1;
 const RECORD_WORDS: usize = 6;
 const MAX_TEXT_BYTES: usize = 1 << 16;
+/// Records can share a text, so a small file could otherwise fill all memory.
+const MAX_LISTED_BYTES: usize = 64 << 20;
 
 /// An assertion in a file.
 pub struct SiteRecord {
@@ -35,7 +37,7 @@ pub fn list_sites(path: &Path) -> Vec<SiteRecord> {
         let sections = elf::FileHeader64::<LE>::parse(data).ok()?.sections(LE, data).ok()?;
         let (_, section) = sections.section_by_name(LE, SECTION.as_bytes())?;
         let sites = Sites::parse(section.data(LE, data).ok()?, section.sh_addr(LE));
-        let (layout, content) = (Layout::read(path)?, std::fs::read(path).ok()?);
+        let (layout, content) = (Layout::read(path)?, load(path)?);
         let records = sites.0.iter().filter_map(|(&address, record)| {
             let site = sites.find(address, |address| layout.bytes_at(&content, address))?;
             Some(SiteRecord {
@@ -44,7 +46,12 @@ pub fn list_sites(path: &Path) -> Vec<SiteRecord> {
                 site,
             })
         });
-        Some(records.collect())
+        let mut listed = 0;
+        let fits = |SiteRecord { site, .. }: &SiteRecord| {
+            listed += site.file.len() + site.expression.len();
+            listed <= MAX_LISTED_BYTES
+        };
+        Some(records.take_while(fits).collect())
     };
     list().unwrap_or_default()
 }

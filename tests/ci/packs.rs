@@ -161,6 +161,10 @@ fn many_can_open_a_pack_at_once_and_a_spoilt_copy_is_replaced() {
     }
     home.ok("rm cache/hindsight/packs/*/files/* && hindsight replay p");
     home.ok(
+        "set cache/hindsight/packs/*/log && printf spoilt | dd of=$1 bs=1 seek=200 conv=notrunc",
+    );
+    home.ok("hindsight replay p");
+    home.ok(
         "mkdir tmp && XDG_CACHE_HOME=$PWD/p TMPDIR=$PWD/tmp hindsight replay p && ls tmp/*/*/log",
     );
 }

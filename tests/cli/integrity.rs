@@ -71,9 +71,15 @@ fn expect_divergence(recording: &Recording, expected: std::ops::RangeInclusive<u
         outcome.expect_code(3);
         assert_eq!(report["result"], "diverged");
         let moment = report["divergence"]["moment"].as_str().unwrap();
-        expect_words(&outcome.stderr, &["diverged", moment]);
+        expect_words(&outcome.stderr, &["diverged", moment, "the recording has", "Likely causes"]);
+        let cause = report["divergence"]["likely_causes"][0].as_str().unwrap();
+        expect_words(cause, &[env!("CARGO_PKG_VERSION"), &format!("replayed on {platform}")]);
         let event: usize = moment.split(':').next().unwrap().parse().unwrap();
         assert!(expected.contains(&event), "not in {expected:?}: {outcome}");
+        // A memory digest is compared after the registers of its own event.
+        let is_digest = report["divergence"]["expected"].as_str().unwrap().contains("digest");
+        let good = format!("registers at event {}, memory at", event + usize::from(is_digest));
+        expect_words(&outcome.stderr, &[&good]);
     }
 }
 

@@ -12,6 +12,11 @@ pub const SITE_LEN: u64 = 9;
 const SITE: [u8; 5] = [0x4f, 0x0f, 0x1f, 0x84, 0xa5];
 const HYPERCALL: [u8; 5] = [0x4f, 0x0f, 0x1f, 0x84, 0xa6];
 
+/// Whether the start of an assertion's site is anywhere in `bytes`.
+pub fn may_hold_site(bytes: &[u8]) -> bool {
+    bytes.array_windows().any(|it| *it == SITE)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     /// Runs as it is, apart from a `rip`-relative operand.

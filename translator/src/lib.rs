@@ -25,7 +25,7 @@ mod vector;
 pub use block::Covered;
 pub use cache::{Arrival, CacheMemory, CodeCache, Fetched, GuestCode, Image, Probe, Step};
 pub use cache::{Unfetchable, View, Worth};
-pub use classify::{SITE_LEN, loops_to_start};
+pub use classify::{SITE_LEN, loops_to_start, may_hold_site};
 pub use cpu::{CpuLevel, VirtualCpu};
 pub use emulate::{External, GuestState, Outcome, Raise, emulate};
 pub use exit::{Exit, ExitKind, Hypercall, Mode, Phase, Recovery};

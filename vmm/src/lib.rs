@@ -6,9 +6,9 @@
 //! replay that can also go back.
 
 mod assertion;
-mod check;
 mod checks;
 mod error;
+mod fingerprint;
 mod helper;
 mod machine;
 mod objects;
@@ -30,7 +30,7 @@ pub use hindsight_replay_log::{
     Protection, SpaceId, Stream, ThreadId, Ticks, UserAddr,
 };
 pub use hindsight_translator::{
-    Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start,
+    Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
 };
 pub use machine::{Program, ThreadInfo};
 pub use objects::ObjectInfo;

@@ -8,7 +8,7 @@ use super::proc::{File, Node, lookup, root_entries};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::task::Task;
-use crate::world::{Answer, Kind};
+use crate::world::{Answer, Kind, directory_record};
 
 /// An open file or directory that is made up. As on Linux, each read from the start sees it afresh.
 pub struct ProcNode {
@@ -87,7 +87,7 @@ impl ProcNode {
         }
         let mut len = 0;
         for (name, kind) in self.entries.borrow().iter().flatten().skip(self.position.get()) {
-            let record = directory_record(self.position.get() + 1, name, *kind);
+            let record = record_of(self.position.get() + 1, name, *kind);
             match buf.get_mut(len..len + record.len()) {
                 Some(room) => room.copy_from_slice(&record),
                 None if len == 0 => return Err(Errno::EINVAL),
@@ -101,16 +101,11 @@ impl ProcNode {
 }
 
 /// The position after the entry doubles as its inode number, which only has to be non-zero.
-fn directory_record(next: usize, name: &str, kind: Kind) -> Vec<u8> {
-    const HEADER_LEN: usize = 19;
-    let len = (HEADER_LEN + name.len() + 1).next_multiple_of(8);
+fn record_of(next: usize, name: &str, kind: Kind) -> Vec<u8> {
     let kind = match kind {
         Kind::Directory => libc::DT_DIR,
         Kind::Symlink => libc::DT_LNK,
         _ => libc::DT_REG,
     };
-    let (next, len_field) = (next.to_le_bytes(), len.to_le_bytes());
-    let mut record = [&next[..], &next, &len_field[..2], &[kind], name.as_bytes()].concat();
-    record.resize(len, 0);
-    record
+    directory_record(next as u64, next as u64, kind, name.as_bytes())
 }

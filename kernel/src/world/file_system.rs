@@ -193,3 +193,12 @@ pub trait FileSystem {
     fn remove_watch(&self, inotify: Handle, watch: i32) -> Answer<()>;
     fn sync_all(&self);
 }
+
+/// A `struct linux_dirent64`. `next` is the position after it.
+pub fn directory_record(inode: u64, next: u64, kind: u8, name: &[u8]) -> Vec<u8> {
+    const HEADER_LEN: usize = 19;
+    let len = (HEADER_LEN + name.len() + 1).next_multiple_of(8);
+    let mut record = [[inode, next].as_bytes(), &len.to_le_bytes()[..2], &[kind], name].concat();
+    record.resize(len, 0);
+    record
+}

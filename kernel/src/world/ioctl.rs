@@ -25,7 +25,7 @@ const FSXATTR_LEN: usize = 28;
 const INT_LEN: usize = 4;
 
 const FIGETBSZ: u64 = 2;
-const SIOCATMARK: u64 = 0x8905;
+pub const SIOCATMARK: u64 = 0x8905;
 const SIOCGSTAMP: u64 = 0x8906;
 const SIOCGSTAMPNS: u64 = 0x8907;
 const SIOCSPGRP: u64 = 0x8902;

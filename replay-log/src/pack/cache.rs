@@ -1,18 +1,22 @@
 //! The unpacked copies through which packs are used.
 //!
 //! A copy is named by the hash of its pack, which is read and checked in full at every use. Beside
-//! it lies `NAME.lock`, which its users hold shared and whose time is that of its last use. Copies
-//! are made and removed only under the cache's own `lock`.
+//! it lies `NAME.lock`, which its users hold shared and whose time is that of its last use, and
+//! which holds the copy's checksum. Copies are made and removed only under the cache's own `lock`.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::io::{self, BufReader};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::entries::{Entry, Name, PackReader};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::entries::{Entry, PackReader};
 use super::unpack;
 use crate::error::LogError;
+use crate::user_cache;
 
 const KEPT_COPIES: usize = 8;
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -26,7 +30,9 @@ pub(crate) fn unpacked(pack: &Path) -> Result<(PathBuf, File), LogError> {
     let lease = open_lock(&copy.with_extension("lock")).map_err(failed)?;
     lease.lock_shared().and_then(|()| lease.set_modified(SystemTime::now())).map_err(failed)?;
     cache.trim();
-    if !is_whole(&copy, &entries) {
+    let mut noted = [0; 8];
+    if lease.read_exact_at(&mut noted, 0).is_err() || checksum(&copy, &entries).ok() != Some(noted)
+    {
         let incoming = cache.path.join("incoming");
         let _ = [&incoming, &copy].map(fs::remove_dir_all);
         let moved = unpack(pack, &incoming).and_then(|found| match hash == found {
@@ -34,6 +40,7 @@ pub(crate) fn unpacked(pack: &Path) -> Result<(PathBuf, File), LogError> {
             false => Err(failed(io::Error::other("the pack changed while it was read"))),
         });
         moved.inspect_err(|_| drop(fs::remove_dir_all(&incoming)))?;
+        checksum(&copy, &entries).and_then(|sum| lease.write_all_at(&sum, 0)).map_err(failed)?;
     }
     Ok((copy, lease))
 }
@@ -59,17 +66,16 @@ fn survey(pack: &Path) -> Result<(blake3::Hash, Vec<Entry>), LogError> {
     Ok((reader.blocks.hash(), entries))
 }
 
-/// A cleaner of caches, or a crash of the machine, may have taken part of it.
-fn is_whole(copy: &Path, entries: &[Entry]) -> bool {
-    let log_len = entries.iter().filter(|it| matches!(it.name, Name::Log)).map(|it| it.len).sum();
-    let is_there = |Entry { name, len }: &Entry| {
-        copy.join(name.place()).symlink_metadata().is_ok_and(|found| match name {
-            Name::Directory(_) => found.is_dir(),
-            Name::Log => found.len() == log_len,
-            _ => found.len() == *len,
-        })
-    };
-    copy.is_dir() && entries.iter().all(is_there)
+/// A cleaner of caches, or a crash of the machine, may have spoilt the copy.
+fn checksum(copy: &Path, entries: &[Entry]) -> io::Result<[u8; 8]> {
+    let mut hash = Xxh3::new();
+    for place in BTreeSet::from_iter(entries.iter().map(|entry| entry.name.place())) {
+        let path = copy.join(place);
+        if path.symlink_metadata()?.is_file() {
+            io::copy(&mut BufReader::with_capacity(1 << 16, File::open(path)?), &mut hash)?;
+        }
+    }
+    Ok(hash.digest().to_le_bytes())
 }
 
 struct Cache {
@@ -80,10 +86,7 @@ struct Cache {
 impl Cache {
     /// In the user's cache directory or, if that is unusable, in the temporary one.
     fn open() -> Result<Self, LogError> {
-        let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-        let usual = || Some(std::env::home_dir()?.join(".cache"));
-        let base = chosen.filter(|path| path.is_absolute()).or_else(usual);
-        if let Some(cache) = base.and_then(|base| Self::at(&base.join("hindsight/packs")).ok()) {
+        if let Some(cache) = user_cache().and_then(|it| Self::at(&it.join("packs")).ok()) {
             return Ok(cache);
         }
         let user = rustix::process::geteuid().as_raw();

@@ -17,8 +17,8 @@ use hindsight_translator::{Registers, VectorState, VirtualCpu, flags, is_canonic
 use self::seat::Seat;
 pub use self::snapshot::Snapshot;
 use crate::assertion::Assertions;
-use crate::check::memory_digest;
 use crate::error::{Invalid, VmmError};
+use crate::fingerprint::memory_digest;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{Halt, Host, Memory, Pace, Setup, Shelf, Space, Surroundings, Tallies};

@@ -15,8 +15,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use self::saved::Contents;
 pub use self::saved::SavedObjects;
-use crate::check::PageHash;
 use crate::error::{Doing, Invalid, VmmError};
+use crate::fingerprint::PageHash;
 use crate::regions::RegionMap;
 
 #[derive(Clone, Copy, Debug)]

@@ -21,8 +21,8 @@ use hindsight_translator::{External, Registers, VirtualCpu, flags};
 
 use self::start_up::Passage;
 pub use self::start_up::StartUp;
-use crate::check::register_check;
 use crate::error::{Invalid, VmmError};
+use crate::fingerprint::register_check;
 use crate::machine::Machine;
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;

@@ -93,6 +93,7 @@ impl Replay {
     ) -> Result<(), ReplayError> {
         self.place.digests.add(actual);
         if actual == recorded {
+            self.place.memory_checked = self.place.event + 1;
             return Ok(());
         }
         let mut error =

@@ -4,14 +4,22 @@ use hindsight_replay_log::{Cause, LogError, Moment};
 use hindsight_translator::VirtualCpu;
 
 use super::Replay;
+use super::place::Stage;
 use crate::error::{VmmError, is_shortage};
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("replay diverged at {at}: the recording has {expected}, but {actual}")]
+#[error(
+    "replay diverged at {at}: the recording has {expected}, but {actual}. Last good checks: \
+     {last_good}. Likely causes: {}",
+    likely_causes.join("; or ")
+)]
 pub struct Divergence {
     pub at: Moment,
     pub expected: String,
     pub actual: String,
+    pub last_good: String,
+    /// The likeliest first.
+    pub likely_causes: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,28 +64,52 @@ pub(super) fn describe(cause: Cause) -> String {
 }
 
 impl Replay {
-    /// A divergence here, with the known limits that could explain it.
-    pub(super) fn divergence(&self, expected: String, mut actual: String) -> ReplayError {
-        let (recorded, here) = (&self.recording.header().cpu.vendor, VirtualCpu::vendor());
-        if *recorded != here {
-            actual += &format!(
-                "; it was recorded on {} and this is {here}, and vendors differ in undefined flags, \
-                 approximate reciprocals and x87 transcendentals",
-                recorded.escape_debug()
+    pub(super) fn divergence(&self, expected: String, actual: String) -> ReplayError {
+        let (at, last_good, likely_causes) = (self.moment(), self.last_good(), self.suspects());
+        ReplayError::Diverged(Box::new(Divergence {
+            at,
+            expected,
+            actual,
+            last_good,
+            likely_causes,
+        }))
+    }
+
+    fn last_good(&self) -> String {
+        let registers = self.place.event + u64::from(self.place.stage >= Stage::Arrived);
+        let when = |event| match event {
+            0 => "at the start".to_owned(),
+            event => format!("at event {event}"),
+        };
+        format!("registers {}, memory {}", when(registers), when(self.place.memory_checked))
+    }
+
+    /// The known limits that could explain a divergence, and what a report of it needs.
+    fn suspects(&self) -> Vec<String> {
+        let (header, mut causes) = (self.recording.header(), Vec::new());
+        if header.cpu.vendor != VirtualCpu::vendor() {
+            causes.push(
+                "the CPUs' vendors, which differ in undefined flags, approximate reciprocals and \
+                 x87 transcendentals"
+                    .to_owned(),
             );
         }
-        let names: Vec<String> = self
-            .machine
-            .objects
-            .shared_files()
-            .map(|name| format!("{:?}", String::from_utf8_lossy(name)))
-            .collect();
+        let quoted = |name| format!("{:?}", String::from_utf8_lossy(name));
+        let names = Vec::from_iter(self.machine.objects.shared_files().map(quoted));
         if !names.is_empty() {
-            actual += &format!(
-                "; a process outside the recording may have written to {}",
-                names.join(" or ")
-            );
+            let names = names.join(" or ");
+            causes.push(format!("a write to {names} by a process outside the recording"));
         }
-        ReplayError::Diverged(Box::new(Divergence { at: self.moment(), expected, actual }))
+        causes.push(format!(
+            "a fault in Hindsight, so please report it: release {} recorded on {} with {:?}, and \
+             release {} replayed on {} with {:?}",
+            header.release.escape_debug(),
+            header.platform.escape_debug(),
+            header.cpu.brand,
+            env!("CARGO_PKG_VERSION"),
+            self.options.platform.name(),
+            VirtualCpu::brand(),
+        ));
+        causes
     }
 }

@@ -48,6 +48,8 @@ pub struct Place {
     pub current: ThreadId,
     pub clock: u64,
     pub digests: DigestChain,
+    /// The last event with a memory digest, which matched.
+    pub memory_checked: u64,
     /// The system call of each thread that has not run since it made one.
     pub calls: BTreeMap<ThreadId, u64>,
     /// The first threads of new programs, until they run.

@@ -4,6 +4,8 @@
 //! site. A byte that both read, with the same value, is unlikely to be the cause. Of the others, the
 //! one read last is the likeliest, since a check ends when it finds something wrong.
 
+use std::collections::BTreeSet;
+
 use hindsight_replay_log::{AddrRange, Moment, SpaceId, UserAddr};
 
 use super::reverse::Scan;
@@ -182,6 +184,8 @@ impl Timeline {
         witness: &mut Witness<'_>,
     ) -> Search<Vec<Blame>> {
         let (mut found, mut horizon) = (vec![None; suspects.len()], 0);
+        // A forged log can use an id again, and so make a space its own ancestor.
+        let mut searched = BTreeSet::from([space]);
         while found.contains(&None) && end.work >= horizon {
             let missing = suspects.iter().zip(&found).filter(|(_, found)| found.is_none());
             let watches = missing.map(|(&range, _)| Watch { space, range, kind: WatchKind::Write });
@@ -197,7 +201,8 @@ impl Timeline {
                         return Ok(None);
                     }
                     let origin = self.replay.place.origins.get(&space);
-                    let Some(parent) = origin.and_then(|origin| origin.parent) else { break };
+                    let parent = origin.and_then(|origin| origin.parent);
+                    let Some(parent) = parent.filter(|&it| searched.insert(it)) else { break };
                     (space, floor) = (parent, self.birth_of(parent));
                     continue;
                 }

@@ -19,7 +19,9 @@ pub const MOST_BYTES: u64 = 2 << 30;
 /// The most frozen processes, and the number of checkpoints that are kept whatever they cost.
 const MOST_HELPERS: usize = 1024;
 const FEWEST: usize = 2;
-/// A replay that only goes forward keeps this many, and leaves the distant past to those on disk.
+const MOST_WHEN_DEBUGGING: usize = 64;
+const MOST_WHEN_REPLAYING: usize = 16;
+/// While it only goes forward a replay keeps this many, and leaves the distant past to the disk.
 const MOST_IN_PASSING: usize = 4;
 /// Measuring their memory may take one part in so many of the time.
 const MEASURING_SHARE: u32 = 20;
@@ -120,8 +122,8 @@ impl Checkpoints {
     fn thin(&mut self, here: Spot) {
         self.all.retain(|_, saved| saved.machine.objects.is_intact());
         let most = match self.purpose {
-            Purpose::Debugging => 64,
-            Purpose::Replaying => 16,
+            Purpose::Debugging => MOST_WHEN_DEBUGGING,
+            Purpose::Replaying => MOST_WHEN_REPLAYING,
         };
         // Each holds a descriptor.
         let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, crate::index);

@@ -1,7 +1,7 @@
 //! The real machine as a world.
 //!
 //! A [`Handle`](super::Handle) is a descriptor of the recorder. This module and those under it are
-//! the only ones in the kernel that call the host.
+//! the only ones in the kernel that use `unsafe`.
 
 #![allow(unsafe_code)]
 

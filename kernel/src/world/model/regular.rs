@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use zerocopy::IntoBytes;
-
 use super::description::Description;
 use super::files::{Inode, LONGEST_FILE};
 use super::{ModelWorld, index};
 use crate::errno::Errno;
-use crate::world::{Answer, RangeLock};
+use crate::world::{Answer, RangeLock, directory_record};
 
 impl Description {
     fn start(&self, offset: Option<i64>) -> Answer<u64> {
@@ -85,15 +83,9 @@ impl Description {
     }
 }
 
-/// A `struct linux_dirent64`.
-fn directory_record(next: u64, name: &[u8], inode: &Inode) -> Vec<u8> {
-    const HEADER_LEN: usize = 19;
-    let (stat, len) = (inode.stat(), (HEADER_LEN + name.len() + 1).next_multiple_of(8));
-    let kind = (stat.mode >> 12).to_le_bytes()[0];
-    let mut record =
-        [[stat.inode, next].as_bytes(), &len.to_le_bytes()[..2], &[kind], name].concat();
-    record.resize(len, 0);
-    record
+fn record_of(next: u64, name: &[u8], inode: &Inode) -> Vec<u8> {
+    let stat = inode.stat();
+    directory_record(stat.inode, next, (stat.mode >> 12).to_le_bytes()[0], name)
 }
 
 impl ModelWorld {
@@ -165,8 +157,7 @@ impl ModelWorld {
                 .map(|(name, it)| (name.into(), it))
                 .into_iter()
                 .chain(self.tree.entries(inode)?);
-            let records =
-                (1..).zip(entries).map(|(next, (name, it))| directory_record(next, &name, &it));
+            let records = (1..).zip(entries).map(|(next, (name, it))| record_of(next, &name, &it));
             *listing = Some(records.collect());
         }
         let mut len = 0;

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 
-use hindsight_replay_log::Recording;
+use hindsight_replay_log::{CHECKPOINTS, Recording};
 use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ use super::invalid;
 use crate::index;
 use crate::user_cache::{has_room, user_cache};
 
-const MOST_FRAME_BYTES: u64 = 256 << 20;
+pub const MOST_FRAME_BYTES: u64 = 256 << 20;
 const MOST_FILES: usize = 1 << 14;
 const ZSTD_LEVEL: i32 = 1;
 
@@ -56,7 +56,7 @@ impl Folder {
     pub fn of(recording: &Recording, identity: u128) -> Vec<Self> {
         let fallback = cached_checkpoints(recording).map(|it| it.join(format!("{identity:032x}")));
         let seed = (identity >> 64) as u64;
-        let paths = [recording.path().join("checkpoints")].into_iter().chain(fallback);
+        let paths = [recording.path().join(CHECKPOINTS)].into_iter().chain(fallback);
         paths.map(|path| Self { directory: open_directory(&path), path, seed }).collect()
     }
 
@@ -103,13 +103,19 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn bytes(&self, Frame(offset): Frame) -> io::Result<Vec<u8>> {
+    pub fn bytes(&self, frame: Frame) -> io::Result<Vec<u8>> {
+        self.bytes_within(frame, &mut { MOST_FRAME_BYTES })
+    }
+
+    /// Takes the frame's length from `budget`.
+    fn bytes_within(&self, Frame(offset): Frame, budget: &mut u64) -> io::Result<Vec<u8>> {
         let mut head = [0u64; 3];
         self.file.read_exact_at(head.as_mut_bytes(), offset)?;
         let [stored_len, len, checksum] = head;
-        if stored_len.max(len) > MOST_FRAME_BYTES || stored_len > self.file.metadata()?.len() {
+        if stored_len.max(len) > *budget || stored_len > self.file.metadata()?.len() {
             return Err(invalid("a frame is too large"));
         }
+        *budget -= stored_len.max(len);
         let mut stored = vec![0; index(stored_len)];
         self.file.read_exact_at(&mut stored, offset + size_of_val(&head) as u64)?;
         if xxh3_64_with_seed(&stored, self.seed) != checksum {
@@ -122,10 +128,11 @@ impl Reader {
         postcard::from_bytes(&self.bytes(frame)?).map_err(invalid)
     }
 
-    pub fn last<T: DeserializeOwned>(&self) -> io::Result<T> {
+    pub fn last<T: DeserializeOwned>(&self, budget: &mut u64) -> io::Result<T> {
         let mut offset = [0; 8];
         self.file.read_exact_at(&mut offset, self.file.metadata()?.len().saturating_sub(8))?;
-        self.value(Frame(u64::from_le_bytes(offset)))
+        let bytes = self.bytes_within(Frame(u64::from_le_bytes(offset)), budget)?;
+        postcard::from_bytes(&bytes).map_err(invalid)
     }
 }
 

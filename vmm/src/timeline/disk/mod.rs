@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 pub use self::folder::cached_checkpoints;
-use self::folder::{Folder, Frame};
+use self::folder::{Folder, Frame, MOST_FRAME_BYTES};
 use self::save::Saver;
 use super::seek::Filter;
 use crate::checks::Checks;
@@ -85,21 +85,20 @@ pub type Heartbeat<'a> = &'a mut dyn FnMut();
 
 impl Disk {
     pub fn open(recording: &Recording, checks: Option<&Checks>) -> Self {
-        let first = recording.events().ok().and_then(|mut events| events.next()?.ok());
         let facts = (
             LAYOUT,
             env!("CARGO_PKG_VERSION"),
-            recording.header(),
-            recording.log_bytes(),
-            first,
+            recording.identity().ok(),
             checks.filter(|checks| checks.keep_state).map(|checks| checks.identity),
         );
         let identity = xxh3_128(&postcard::to_stdvec(&facts).unwrap_or_default());
         let folders = Folder::of(recording, identity);
-        let mut entries = BTreeMap::new();
+        // All the heads together may be as large as one frame.
+        let (mut entries, mut budget) = (BTreeMap::new(), MOST_FRAME_BYTES);
         for (index, folder) in folders.iter().enumerate() {
             for name in folder.names().into_iter().filter(|name| name.ends_with(SUFFIX)) {
-                if let Ok(head) = folder.open(&name).and_then(|file| file.last::<Head>()) {
+                if let Ok(head) = folder.open(&name).and_then(|file| file.last::<Head>(&mut budget))
+                {
                     entries.insert(head.spot.moment, Entry { folder: index, name, head });
                 }
             }
@@ -159,7 +158,8 @@ impl Disk {
     }
 
     pub fn read_notes<T: DeserializeOwned>(&self, name: &str) -> impl Iterator<Item = T> {
-        self.folders.iter().filter_map(move |folder| folder.open(name).ok()?.last().ok())
+        let mut budget = MOST_FRAME_BYTES;
+        self.folders.iter().filter_map(move |folder| folder.open(name).ok()?.last(&mut budget).ok())
     }
 
     pub fn write_notes(&mut self, name: &str, notes: &impl Serialize) {

@@ -164,9 +164,8 @@ impl Object for Socket {
     }
 
     fn control(&self, request: u64, _value: u64, buf: &mut [u8]) -> Answer<()> {
-        const SIOCATMARK: u64 = 0x8905;
         match request {
-            libc::TIOCOUTQ | libc::SIOCOUTQNSD | SIOCATMARK => buf.fill(0),
+            libc::TIOCOUTQ | libc::SIOCOUTQNSD | crate::world::ioctl::SIOCATMARK => buf.fill(0),
             _ => interfaces::answer_request(self.node, request, buf)?,
         }
         Ok(())

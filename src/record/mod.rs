@@ -1,7 +1,6 @@
 //! `hindsight record`.
 
 mod label;
-pub mod timeout;
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -17,7 +16,7 @@ use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
 use crate::arguments::{Keep, RecordArguments};
-use crate::{data_directory, signal_exit, terminal};
+use crate::{data_directory, signal_exit, terminal, timeout};
 
 // As `env` and `timeout` have them.
 pub const TIMED_OUT: u8 = 124;

@@ -1,4 +1,4 @@
-//! What `record --timeout` says before the program is killed: every thread's stack.
+//! Every thread's stack, for a run that timed out or deadlocked.
 
 use std::time::Duration;
 
