@@ -52,7 +52,7 @@ const FROZEN: [Frozen; 5] = [
     },
     Frozen {
         name: "wide",
-        digest: "305ca51bf8a4a72f96fb5afdb956f349",
+        digest: "02cadee3a59298816a555e449dac867d",
         stdout: "signal\nsegments\npieces\n",
         stderr: "",
     },

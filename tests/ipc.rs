@@ -59,6 +59,7 @@ round_trips! { "ipc/schedules.c":
 #[test]
 fn stores_past_the_end_of_a_shared_file_replay() {
     case("memory", "past_the_end").round_trip_varying();
+    case("memory", "written_back").round_trip_varying();
 }
 
 round_trips! { "ipc/bad_arguments.c":

@@ -8,8 +8,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use harness::{Build, Recording, platforms};
 use hindsight_replay_log::Recording as Log;
 use hindsight_vmm::{AddrRange, DEFAULT_ASSERTION_LIMIT, Moment, Pause, PlatformKind, Purpose};
+use hindsight_vmm::{Observer, Watch, WatchKind, Writer};
 use hindsight_vmm::{Replay, ReplayOptions, Resume, Reverse, Silence, Ticks, Timeline, UserAddr};
-use hindsight_vmm::{Watch, WatchKind, Writer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -102,6 +102,19 @@ fn any_sequence_of_seeks_and_steps_gives_the_state_of_a_straight_replay() {
     compare_with_straight_replay(&recording, &seen);
 }
 
+/// Another thread's signal would end a step early, and the next step would pass where this one led.
+struct Deaf;
+
+impl Observer for Deaf {
+    fn interrupted(&mut self) -> bool {
+        false
+    }
+
+    fn wants(&mut self, _: &mut Replay, _: &Pause) -> bool {
+        false
+    }
+}
+
 #[test]
 fn steps_back_retrace_the_steps_forward() {
     let recording = busy("800");
@@ -110,9 +123,8 @@ fn steps_back_retrace_the_steps_forward() {
     let thread = timeline.current_thread().unwrap().id;
     let mut path = Vec::new();
     while path.len() < 300 {
-        if timeline.resume(Resume::Step(thread), &mut || false).unwrap() == Pause::Stepped {
-            path.push(timeline.moment());
-        }
+        assert_eq!(timeline.resume(Resume::Step(thread), &mut Deaf).unwrap(), Pause::Stepped);
+        path.push(timeline.moment());
     }
     for &expected in path.iter().rev().skip(1) {
         while timeline.reverse(Reverse::Step(thread), &mut || false).unwrap() != Pause::Stepped {}

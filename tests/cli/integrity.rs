@@ -1,13 +1,16 @@
 //! Recordings that have been altered, damaged or cut short.
 
 use std::fs::{self, File};
+use std::process::Command;
 
 use hindsight_replay_log as log;
 use hindsight_replay_log::{Cause, Content, Effect, Event, SpaceId};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Child, Recording, Replayed, guest, hindsight, platforms, run, scratch};
+use crate::harness::{
+    Child, Recording, Replayed, checkout, guest, hindsight, platforms, run, scratch,
+};
 use crate::{exiting_with, expect_words, platform};
 
 const SEEN: &[u8] = b"is seen.";
@@ -81,6 +84,40 @@ fn expect_divergence(recording: &Recording, expected: std::ops::RangeInclusive<u
         let good = format!("registers at event {}, memory at", event + usize::from(is_digest));
         expect_words(&outcome.stderr, &[&good]);
     }
+}
+
+#[test]
+fn blame_ends_although_a_forged_space_is_its_own_ancestor() {
+    let home = scratch();
+    let (frozen, path) = (checkout("tests/formats/1/asserting"), home.path().join("copy"));
+    let copied = run(Command::new("cp").arg("-r").arg(frozen).arg(&path));
+    let recording = Recording::new(home, path, copied);
+    rewrite(&recording, |events| {
+        let effects = &mut events[0].effects;
+        let made = effects.iter().position(|it| matches!(it, Effect::CreateSpace { .. })).unwrap();
+        let (Effect::CreateSpace { space }, other) = (effects[made].clone(), SpaceId(900)) else {
+            unreachable!()
+        };
+        let digest = log::Digest(xxhash_rust::xxh3::xxh3_128(&[]));
+        let circle = [
+            Effect::ForkSpace { space: other, parent: space },
+            Effect::EndSpace { space, digest },
+            Effect::ForkSpace { space, parent: other },
+        ];
+        effects.splice(made + 1..made + 1, circle);
+    });
+    let Replayed { outcome, report } = recording.replay(platform(), &[]);
+    outcome.expect_code(1);
+    assert_eq!(report["failures"][0]["blame"], json!([]));
+}
+
+#[test]
+fn a_span_that_ends_before_the_damage_passes_and_names_it() {
+    let recording = record_reader();
+    let log = File::options().write(true).open(recording.path().join("log")).unwrap();
+    log.set_len(log.metadata().unwrap().len() - 1).unwrap();
+    let outcome = recording.replay(platform(), &["--to", "3:0:0x0"]).outcome;
+    expect_words(&outcome.expect_code(0).stderr, &["warning", "damaged", "chunk"]);
 }
 
 #[test]

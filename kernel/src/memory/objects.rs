@@ -8,6 +8,7 @@ use std::rc::{Rc, Weak};
 
 use hindsight_vmm::{ObjectId, Recorder, VmmError};
 
+use super::tail::Tails;
 use crate::error::{SysResult, tolerate};
 use crate::file::{Contents, FileId, FileVersion, OpenFile, sink};
 use crate::kernel::Kernel;
@@ -27,6 +28,7 @@ const LONGEST_IDLE: u64 = 1 << 20;
 pub struct Objects {
     stored: BTreeMap<FileId, FileObject>,
     shared: BTreeMap<FileId, FileObject>,
+    pub(super) tails: Tails,
 }
 
 struct FileObject {
@@ -106,6 +108,7 @@ impl Task<'_> {
         };
         let can_idle = !Rc::ptr_eq(&own, source) && len <= LONGEST_IDLE;
         let writer = source.writable().then_some(own);
+        writer.iter().for_each(|writer| self.watch_tail(object, writer));
         self.kernel.objects.shared.insert(id, FileObject { object, writer, can_idle, ..file });
         let tail = self.kernel.read_tail(object, len)?;
         if tail.iter().any(|&byte| byte != 0) {
@@ -123,10 +126,20 @@ impl Task<'_> {
         {
             let contents = self.world().shared_contents(own.handle())?;
             let file = self.kernel.objects.shared.get_mut(&id).expect("it was there just now");
-            file.writer = Some(own);
             self.kernel.machine.reopen_object(file.object, contents.file)?;
+            let object = file.object;
+            file.writer = Some(Rc::clone(&own));
+            self.watch_tail(object, &own);
         }
         Ok(())
+    }
+
+    /// A file in memory is never written back.
+    fn watch_tail(&mut self, object: ObjectId, file: &OpenFile) {
+        let found = self.world().statfs(self.caller(), Location::of(file.handle()));
+        if !found.is_ok_and(|it| it.starts_with(&libc::TMPFS_MAGIC.to_le_bytes())) {
+            self.kernel.objects.tails.insert(object, Vec::new());
+        }
     }
 
     /// Another description of the file, if the guest may still open it. All guests' mappings are
@@ -243,6 +256,7 @@ impl Kernel {
                 if self.objects.shared.remove(&id).is_some_and(|file| file.writer.is_some()) {
                     self.forget_copy(id)?;
                 }
+                self.objects.tails.remove(&object);
                 self.machine.release_object(object)
             }
             _ => Ok(()),

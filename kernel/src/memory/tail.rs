@@ -1,21 +1,67 @@
 //! The bytes of a shared file's last page that lie past its end.
 //!
 //! A mapping can store there, and Linux may keep what is stored for later mappings, or clear it when
-//! the file grows: `mmap(2)`, "Bugs". Neither shows in the file, so replay has to be told.
+//! the file grows: `mmap(2)`, "Bugs". A file system on disk also clears it whenever it writes the page
+//! back. None of that shows in the file, so replay has to be told.
+
+use std::collections::BTreeMap;
 
 use hindsight_vmm::{
-    AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, Recorder, SpaceId, UserAddr, VmmError,
+    AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, Recorder, Region, SpaceId, UserAddr,
+    VmmError,
 };
 
 use super::{Zone, page_floor, place};
 use crate::errno::Errno;
-use crate::error::SysResult;
+use crate::error::{RunError, SysResult, tolerate};
 use crate::kernel::Kernel;
 
+/// The writable shared files on disk, each with the tail that was last logged, less its final zeros.
+pub type Tails = BTreeMap<ObjectId, Vec<u8>>;
+
+fn tail_len(file_len: u64) -> usize {
+    usize::try_from(file_len.wrapping_neg() % PAGE_SIZE).unwrap_or(0)
+}
+
+fn trimmed(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
 impl Kernel {
+    /// Logs the tails that `space` shows, where they have changed. Call once its code has run.
+    pub fn log_changed_tails(&mut self, space: SpaceId) -> Result<(), RunError> {
+        for object in Vec::from_iter(self.objects.tails.keys().copied()) {
+            let len = self.machine.object(object)?.len;
+            if len % PAGE_SIZE == 0 {
+                continue;
+            }
+            let shown = |region: Region| {
+                let (_, offset) = region.object().filter(|&(shown, _)| shown == object)?;
+                let skipped = len.checked_sub(offset).filter(|&it| it < region.range.len())?;
+                region.protection.allows_loads().then(|| UserAddr(region.range.start.0 + skipped))
+            };
+            let Some(addr) = self.machine.regions(space)?.iter().find_map(shown) else { continue };
+            let mut bytes = vec![0; tail_len(len)];
+            if self.machine.read(space, addr, &mut bytes)? == bytes.len()
+                && trimmed(&bytes) != self.objects.tails[&object]
+            {
+                tolerate(self.log_tail(object, len, &bytes))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for what the host may have cleared. Call before `space` runs or ends.
+    pub fn log_cleared_tails(&mut self, space: SpaceId) -> Result<(), RunError> {
+        match self.objects.tails.values().all(Vec::is_empty) {
+            true => Ok(()),
+            false => self.log_changed_tails(space),
+        }
+    }
+
     /// What the object shows from `offset` to the end of that page.
     pub(super) fn read_tail(&mut self, object: ObjectId, offset: u64) -> SysResult<Vec<u8>> {
-        let mut bytes = vec![0; usize::try_from(offset.wrapping_neg() % PAGE_SIZE).unwrap_or(0)];
+        let mut bytes = vec![0; tail_len(offset)];
         if !bytes.is_empty() {
             self.with_page(object, offset, Protection::READ, |machine, space, addr| {
                 machine.read(space, addr, &mut bytes)
@@ -35,6 +81,7 @@ impl Kernel {
         if bytes.is_empty() {
             return Ok(());
         }
+        self.objects.tails.entry(object).and_modify(|logged| *logged = trimmed(bytes).into());
         self.with_page(object, offset, Protection::READ_WRITE, |machine, space, addr| {
             machine.write(space, addr, bytes)
         })

@@ -114,6 +114,23 @@ static void past_the_end(void) {
     }
 }
 
+/* A file system on disk clears such a store when it writes the page back, for anyone who asks. */
+static void written_back(void) {
+    int file = CHECK_OK(open("short", O_CREAT | O_RDWR, 0600));
+    CHECK_OK(ftruncate(file, 8));
+    volatile char *view = CHECK_OK(mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, file, 0));
+    view[100] = 'a';
+    CHECK_OK(msync((void *)view, PAGE, MS_SYNC));
+    printf("%d\n", view[100]);
+    view[200] = 'b';
+    CHECK_ENDS(IN_CHILD(CHECK_OK(munmap((void *)view, PAGE)); CHECK_OK(fsync(file))), 0);
+    printf("%d\n", view[200]);
+    /* Only the last digest sees this one. */
+    fflush(stdout);
+    view[300] = 'c';
+    CHECK_OK(fdatasync(file));
+}
+
 static void second_view(void) {
     char *first = map_anonymous(2 * PAGE, MAP_SHARED);
     char *second = CHECK_OK(mremap(first + PAGE, 0, PAGE, MREMAP_MAYMOVE));
@@ -159,4 +176,4 @@ static void sparse_files(void) {
 }
 
 MAIN(CASE(fork_advice), CASE(removal), CASE(seals), CASE(named_objects), CASE(second_view),
-     CASE(past_the_end), CASE(reservations), CASE(sparse_files))
+     CASE(past_the_end), CASE(written_back), CASE(reservations), CASE(sparse_files))
