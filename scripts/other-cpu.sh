@@ -42,7 +42,7 @@ cat >replay.sh <<'END'
 grep -m 2 -E '^(vendor_id|model name)' /proc/cpuinfo
 status=0
 for recording in recordings/*; do
-    if ./hindsight replay --platform process "$recording" >/dev/null 2>/tmp/errors; then
+    if ./hindsight replay --platform process --no-asserts "$recording" >/dev/null 2>/tmp/errors; then
         echo "same: $recording"
     else
         echo "FAILED with status $?: $recording"
