@@ -20,8 +20,10 @@ pub struct Layout {
     tail: usize,
 }
 
-pub const LOG: Layout = Layout { first: PREAMBLE_BYTES + 16, first_event: Some(8), kind: 16, head: 44, tail: 0 };
-pub const PACK: Layout = Layout { first: PREAMBLE_BYTES, first_event: None, kind: 0, head: 12, tail: 8 };
+pub const LOG: Layout =
+    Layout { first: PREAMBLE_BYTES + 16, first_event: Some(8), kind: 16, head: 44, tail: 0 };
+pub const PACK: Layout =
+    Layout { first: PREAMBLE_BYTES, first_event: None, kind: 0, head: 12, tail: 8 };
 
 /// One of the recordings that the tests keep.
 pub fn frozen(name: &str) -> PathBuf {

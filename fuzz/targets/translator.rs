@@ -37,7 +37,11 @@ impl GuestCode for Code<'_> {
 
     fn image(&self, address: u64) -> Option<Image> {
         let range = self.start..self.start + self.bytes.len() as u64;
-        (!self.volatile && range.contains(&address)).then_some(Image { range, content: [0; 32], offset: 0 })
+        (!self.volatile && range.contains(&address)).then_some(Image {
+            range,
+            content: [0; 32],
+            offset: 0,
+        })
     }
 
     fn is_library(&self, _: u64) -> bool {
@@ -58,7 +62,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // Without assertions it translates as for a recording.
     let has_assertions = bytes.len() % 2 == 0;
     let (mut cache, mut view) =
-        (CodeCache::new(Bounded(CACHE), cpu, has_assertions), View::new(Bounded(DATA)));
+        (CodeCache::new(Bounded(CACHE), cpu.clone(), has_assertions), View::new(Bounded(DATA)));
     cache.set_probe(&mut view, PROBES[usize::from(choices >> 4 & 3) % PROBES.len()]);
     if chosen(6) {
         cache.set_breakpoints([start, start + 5].into());
