@@ -41,7 +41,8 @@ digest() {
 round_trip() {
     local status=0
     mkdir -p "$1/work"
-    env -C "$1/work" setsid --wait timeout -k 10 "$PATIENCE_SECONDS" "$hindsight" record --platform "$2" \
+    # The programs expect to lead a session, as they do in the tests.
+    env -C "$1/work" timeout -k 10 "$PATIENCE_SECONDS" setsid --wait "$hindsight" record --platform "$2" \
         --chaos="$4" -o "$1/recording" -- "$program" "$5" </dev/null >"$1/recorded" 2>"$1/record.log" || status=$?
     "$hindsight" info --json "$1/recording" >"$1/info.json" 2>>"$1/record.log"
     if ! grep -q '"complete": true' "$1/info.json" || ((status == 124 || status == 125)); then
