@@ -5,15 +5,20 @@ use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group, setsid};
 
 use super::{TempDir, scratch};
 
-/// Long enough for an emulated CPU on a loaded machine.
-const DEADLINE: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Long enough for an emulated CPU on a loaded machine, and longer for a search of many runs.
+static DEADLINE: LazyLock<Duration> = LazyLock::new(|| {
+    let runs = std::env::var("HINDSIGHT_TEST_RUNS").map_or(0, |runs| runs.parse().unwrap());
+    Duration::from_secs(300 + runs)
+});
 
 /// Runs a command to its end, with no input, and captures its output.
 #[track_caller]
@@ -112,9 +117,9 @@ impl Child {
 
     #[track_caller]
     fn pause(&mut self) {
-        if self.started.elapsed() > DEADLINE {
+        if self.started.elapsed() > *DEADLINE {
             let status = self.kill();
-            panic!("still running after {DEADLINE:?}: {}", self.outcome(status));
+            panic!("still running after {:?}: {}", *DEADLINE, self.outcome(status));
         }
         std::thread::sleep(POLL_INTERVAL);
     }
