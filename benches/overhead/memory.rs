@@ -10,7 +10,6 @@ use crate::bench::{Bench, Job, NATIVE, checkout};
 use crate::child::watch;
 use crate::results::{Figure, TIMES, Table};
 
-/// Enough for a replay to have as many checkpoints as it keeps.
 const STEPS: u32 = 300;
 const LONGER: u32 = 10;
 const TARGET_MB: f64 = 100.0;
