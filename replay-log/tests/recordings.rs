@@ -191,6 +191,16 @@ fn the_events_before_damage_are_read_and_none_after() {
 }
 
 #[test]
+fn an_outline_leaves_a_huge_first_event_unread() {
+    for (len, started) in [(9 << 20, Some(7)), (40 << 20, None)] {
+        let (_home, path) =
+            record(&[event(vec![Effect::Clock { unix_nanos: 7 }, write(vec![0; len])])]);
+        let outline = Outline::read(&path).unwrap();
+        assert_eq!((outline.started, outline.status), (started, Some(TRAILER.status)));
+    }
+}
+
+#[test]
 fn nothing_is_overwritten() {
     let home = tempfile::tempdir().unwrap();
     let [file, directory, link] = ["file", "directory", "link"].map(|name| home.path().join(name));
