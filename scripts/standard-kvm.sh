@@ -5,8 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 (($# > 0)) || set -- formats translator process assertions timeline
-# These compare with a native run, and QEMU raises no SIMD exception and sets no resume flag.
-unfit=(--skip faulting_instructions_show_exact --skip memory_faults_show_exact)
+# These compare with a native run, which QEMU gets wrong: it raises no SIMD exception, sets no resume
+# flag, and kills a program for a far return.
+unfit=(--skip faulting_instructions_show_exact --skip memory_faults_show_exact --skip faults_are_exact
+    --skip they_do_natively --skip it_does_natively --skip the_trap_flag_shows --skip signals_at_any_instruction)
 status=0
 for choice in "$@"; do
     IFS=: read -r name filter <<<"$choice"

@@ -10,7 +10,11 @@ use iced_x86::{Code, CpuidFeature as F, FlowControl, Mnemonic as M, OpCodeOperan
 pub fn comparable(cpu: &VirtualCpu) -> Vec<Code> {
     let features = cpu.feature_names();
     let offered = |code: &Code| code.cpuid_features().iter().all(|&set| has(&features, set));
-    straight().filter(offered).filter(|&code| !is_trap(code) && !sets_flags_freely(code)).collect()
+    // QEMU's CPU takes a base that is not canonical, where a real one faults.
+    let is_emulated = VirtualCpu::is_emulated();
+    let is_unfit = |code: Code| is_emulated && matches!(code.mnemonic(), M::Wrfsbase | M::Wrgsbase);
+    let is_fit = |&code: &Code| !is_trap(code) && !sets_flags_freely(code) && !is_unfit(code);
+    straight().filter(offered).filter(is_fit).collect()
 }
 
 /// The opcodes that Hindsight answers itself, with a constant or a canonical form.

@@ -8,7 +8,7 @@ use iced_x86::{Code, Decoder, FastFormatter};
 
 use super::flow::LAST_BYTES;
 use super::generator::Generator;
-use super::state::{self, ADDRESS, CODE_LEN, Place, RIP, Report, SIGNAL, TRAP_FLAG};
+use super::state::{self, ADDRESS, CODE_LEN, MEMORY, Place, RIP, Report, SIGNAL, TRAP_FLAG};
 use crate::harness::{Build, Outcome, Program, Recording, checkout, platforms};
 
 /// The most cases that a mismatch describes.
@@ -205,6 +205,15 @@ impl Batch {
             // The x87 environment is accessed in pieces, in an order that is the processor's own.
             if theirs[ADDRESS] == ours[ADDRESS] & !0xfff && self.moves_x87_environment(ours[RIP]) {
                 ours[ADDRESS] = theirs[ADDRESS];
+            }
+            // A store of one that faults leaves zeros for the pointers, whatever was there.
+            if self.moves_x87_environment(ours[RIP]) {
+                for (our, their) in ours[MEMORY..].iter_mut().zip(&theirs[MEMORY..]) {
+                    let mut pairs = our.to_le_bytes().into_iter().zip(their.to_le_bytes());
+                    if pairs.all(|(our, their)| their == our || their == 0) {
+                        *our = *their;
+                    }
+                }
             }
             if ours != theirs || left.get(step).is_none() || right.get(step).is_none() {
                 let mut text = self.describe(case);

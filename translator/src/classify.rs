@@ -66,14 +66,22 @@ pub fn classify(instruction: &Instruction, bytes: &[u8], cpu: &VirtualCpu) -> Cl
         Code::Jmp_rm64 => Class::IndirectJump,
         Code::Call_rm64 => Class::IndirectCall,
         Code::Retnq | Code::Retnq_imm16 => Class::Return,
-        Code::Fnstenv_m28byte | Code::Fnsave_m108byte => {
-            Class::X87Environment { offset: 12, len: 14 }
+        code if let Some((offset, len)) = x87_pointers(code) => {
+            Class::X87Environment { offset, len }
         }
-        Code::Fnstenv_m14byte | Code::Fnsave_m94byte => Class::X87Environment { offset: 6, len: 8 },
         code if code.is_jcc_short_or_near() => Class::Conditional,
         code if code.is_loop() || code.is_loopcc() || code.is_jcx_short() => Class::Counted,
         _ if instruction.flow_control() == FlowControl::Next => Class::Plain,
         _ => Class::Emulated,
+    }
+}
+
+/// The offset and the length of the pointers in the x87 environment that it stores, if it stores one.
+pub fn x87_pointers(code: Code) -> Option<(u8, u8)> {
+    match code {
+        Code::Fnstenv_m28byte | Code::Fnsave_m108byte => Some((12, 14)),
+        Code::Fnstenv_m14byte | Code::Fnsave_m94byte => Some((6, 8)),
+        _ => None,
     }
 }
 

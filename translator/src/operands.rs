@@ -2,6 +2,8 @@
 //!
 //! KVM reports a bad access without its address, so both platforms work it out from here.
 
+use std::ops::Range;
+
 use iced_x86::{DecoderError, Instruction, InstructionInfoFactory, OpAccess, OpKind};
 use iced_x86::{FlowControl, Mnemonic as M, Register, UsedMemory};
 
@@ -72,6 +74,12 @@ impl Decoded {
             return Err(Unfetchable { address: rip.wrapping_add(len as u64) });
         }
         Ok(Self(instruction))
+    }
+
+    /// Where in its operand it stores x87 pointers. For most instructions that is nowhere.
+    pub fn x87_pointers(&self) -> Range<u64> {
+        let (offset, len) = crate::classify::x87_pointers(self.0.code()).unwrap_or_default();
+        offset.into()..(offset + len).into()
     }
 
     /// Its accesses, loads first. Of a repeated instruction, those of the next element. `vector`

@@ -154,6 +154,15 @@ impl Space {
         if !is_disputed && matches!(vector, INVALID_OPCODE | STACK_SEGMENT | GENERAL_PROTECTION) {
             return Ok(Fault::GeneralProtection); // misaligned, or a reserved bit
         }
+        // A processor may store part of an x87 environment before it faults, and the pointers
+        // there are addresses in the cache.
+        for offset in decoded.x87_pointers() {
+            let address = uses.first().map_or(0, |it| it.address).wrapping_add(offset);
+            if self.memory.reach(objects, address, 1, Access::Write) == 1 {
+                before_store(&self.memory, address, 1)?;
+                self.memory.write(UserAddr(address), &[0])?;
+            }
+        }
         let refused = uses.iter().find_map(|u| {
             let reach = self.memory.reach(objects, u.address, u.len, u.access);
             (reach < u.len).then(|| (u.address + reach, u.access))
