@@ -6,7 +6,9 @@ use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
-use harness::{Child, HINDSIGHT, Program, Recording, guest, platforms, scratch};
+use harness::{
+    Child, HINDSIGHT, Program, Recording, guest, hindsight, platform, platforms, run, scratch,
+};
 use rustix::fs::{OFlags, fcntl_getfl};
 
 #[test]
@@ -17,6 +19,31 @@ fn paths_name_files_as_on_linux() {
 #[test]
 fn reads_writes_and_transfers_behave_as_on_linux() {
     guest("files/read_write.c").round_trip();
+}
+
+/// Checks the guest natively, recorded, and in the simulation's world.
+#[track_caller]
+fn passes_in_both_worlds(source: &str) {
+    let (program, home) = (guest(source), scratch());
+    program.round_trip();
+    let mut command = hindsight();
+    command.args(["run", "--platform", platform(), "-o"]).arg(home.path().join("recording"));
+    run(command.arg("--").arg(program.path()).current_dir(&home)).expect_code(0);
+}
+
+#[test]
+fn a_read_into_bad_memory_answers_and_keeps_what_linux_does() {
+    passes_in_both_worlds("files/bad_buffers.c");
+}
+
+#[test]
+fn odd_arguments_get_the_errors_of_linux() {
+    passes_in_both_worlds("files/errors.c");
+}
+
+#[test]
+fn link_counts_in_proc_count_threads() {
+    passes_in_both_worlds("files/proc_links.c");
 }
 
 #[test]

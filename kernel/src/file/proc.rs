@@ -177,7 +177,22 @@ pub(super) fn root_entries(task: &Task) -> Answer<Vec<(String, Kind)>> {
     Ok(entries)
 }
 
+/// The link count and the size that `stat` gives for a directory.
+pub struct Extent {
+    pub links: u32,
+    pub len: u64,
+}
+
 impl Directory {
+    /// There is a link for each directory in it, `.` and `..` included. The size of `fd` is the number of
+    /// descriptors. Programs count their threads and their descriptors by these.
+    pub fn extent(&self, task: &Task) -> Extent {
+        let entries = self.entries(task);
+        let count = |wanted| entries.iter().filter(|&&(_, kind)| kind == wanted).count();
+        let len = if let Self::Descriptors(..) = self { count(Kind::Symlink) } else { 0 };
+        Extent { links: count(Kind::Directory).try_into().unwrap_or(u32::MAX), len: len as u64 }
+    }
+
     pub(super) fn entries(&self, task: &Task) -> Vec<(String, Kind)> {
         let mut entries =
             vec![(".".to_owned(), Kind::Directory), ("..".to_owned(), Kind::Directory)];

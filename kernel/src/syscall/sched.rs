@@ -1,5 +1,6 @@
 //! Scheduling. Priorities, policies and affinity are remembered, but decide nothing.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use hindsight_vmm::{Pid, UserAddr};
@@ -7,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::credentials::Capability;
 use crate::errno::Errno;
-use crate::error::{SysError, SysResult};
+use crate::error::{SysError, SysResult, tolerate};
 use crate::process::Hints;
 use crate::task::Task;
 use crate::time::Timespec;
@@ -32,6 +33,8 @@ syscalls! {
     getcpu => sys_getcpu, partial("always CPU 0");
 }
 
+const SCHED_EXT: i32 = 7;
+
 /// A process that is no guest, or that has ended, reads as the recorder did when it started.
 fn hints(task: &mut Task, tid: Pid) -> Result<Hints, Errno> {
     match hints_mut(task, tid) {
@@ -45,7 +48,7 @@ fn hints(task: &mut Task, tid: Pid) -> Result<Hints, Errno> {
 
 fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut Hints, Errno> {
     if tid.0 < 0 {
-        return Err(Errno::EINVAL);
+        return Err(Errno::ESRCH);
     }
     if task.named_thread(tid).is_ok() {
         return Ok(&mut task.named_thread(tid)?.hints);
@@ -55,16 +58,25 @@ fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut Hints, Errno> {
     Err(if exists { Errno::EPERM } else { Errno::ESRCH })
 }
 
+/// The calls about policies refuse a negative id. To the others it is one that nobody has.
+fn not_negative(tid: Pid) -> Result<Pid, Errno> {
+    if tid.0 < 0 { Err(Errno::EINVAL) } else { Ok(tid) }
+}
+
 fn sys_sched_yield(task: &mut Task) -> SysResult {
     task.thread_mut().scheduling.yielding = true;
     Ok(0)
 }
 
 fn sys_sched_getaffinity(task: &mut Task, tid: Pid, size: u32, out: UserAddr) -> SysResult {
-    let mask = hints(task, tid)?.affinity;
-    if (size as usize) < mask.len() || !size.is_multiple_of(8) {
+    // Linux's own mask may be far longer than the machine's CPUs need.
+    let available = &task.world().inherited().cpus;
+    let needed = available.iter().rposition(|&byte| byte != 0).map_or(1, |last| last + 1);
+    if (size as usize) < needed || !size.is_multiple_of(8) {
         return Err(Errno::EINVAL.into());
     }
+    let mut mask = hints(task, tid)?.affinity;
+    mask.truncate(size as usize);
     task.write_bytes(out, &mask)?;
     Ok(mask.len() as u64)
 }
@@ -87,6 +99,7 @@ fn priorities(policy: i32) -> Result<(u8, u8), Errno> {
     match policy {
         libc::SCHED_FIFO | libc::SCHED_RR => Ok((1, 99)),
         libc::SCHED_OTHER | libc::SCHED_BATCH | libc::SCHED_IDLE => Ok((0, 0)),
+        libc::SCHED_DEADLINE | SCHED_EXT => Ok((0, 0)),
         _ => Err(Errno::EINVAL),
     }
 }
@@ -100,7 +113,7 @@ fn sys_sched_get_priority_max(_: &mut Task, policy: i32) -> SysResult {
 }
 
 fn sys_sched_getscheduler(task: &mut Task, tid: Pid) -> SysResult {
-    Ok(hints(task, tid)?.policy.cast_unsigned().into())
+    Ok(hints(task, not_negative(tid)?)?.policy.cast_unsigned().into())
 }
 
 fn sys_sched_setscheduler(
@@ -109,12 +122,24 @@ fn sys_sched_setscheduler(
     policy: i32,
     priority: UserPtr<i32>,
 ) -> SysResult {
-    let priority = task.read_optional(priority)?.ok_or(Errno::EINVAL)?;
+    if policy < 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let priority = read_priority(task, tid, priority)?;
+    hints(task, tid)?;
     set_policy(task, tid, policy, priority)
 }
 
+fn read_priority(task: &mut Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<i32> {
+    not_negative(tid)?;
+    Ok(task.read_optional(priority)?.ok_or(Errno::EINVAL)?)
+}
+
 fn set_policy(task: &mut Task, tid: Pid, policy: i32, priority: i32) -> SysResult {
-    let (lowest, highest) = priorities(policy & !libc::SCHED_RESET_ON_FORK)?;
+    let (lowest, highest) = match policy & !libc::SCHED_RESET_ON_FORK {
+        libc::SCHED_DEADLINE | SCHED_EXT => return Err(Errno::EINVAL.into()),
+        policy => priorities(policy)?,
+    };
     let wanted = u8::try_from(priority).ok().filter(|it| (lowest..=highest).contains(it));
     let wanted = wanted.ok_or(Errno::EINVAL)?;
     let process = task.process();
@@ -129,17 +154,21 @@ fn set_policy(task: &mut Task, tid: Pid, policy: i32, priority: i32) -> SysResul
 }
 
 fn sys_sched_getparam(task: &mut Task, tid: Pid, out: UserPtr<i32>) -> SysResult {
-    let priority = hints(task, tid)?.priority;
+    if out.is_null() {
+        return Err(Errno::EINVAL.into());
+    }
+    let priority = hints(task, not_negative(tid)?)?.priority;
     task.write(out, &priority)?;
     Ok(0)
 }
 
 fn sys_sched_setparam(task: &mut Task, tid: Pid, priority: UserPtr<i32>) -> SysResult {
+    let priority = read_priority(task, tid, priority)?;
     let policy = hints(task, tid)?.policy;
-    sys_sched_setscheduler(task, tid, policy, priority)
+    set_policy(task, tid, policy, priority)
 }
 
-/// The first version of `struct sched_attr`.
+/// `struct sched_attr`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Attributes {
@@ -149,9 +178,12 @@ struct Attributes {
     nice: i32,
     priority: i32,
     deadline_times: [u64; 3],
+    utilisation: [u32; 2],
 }
 
-const ATTRIBUTES_SIZE: u32 = 48;
+/// The sizes that a program may give for it: from that of its first version to a page.
+const ATTRIBUTES_SIZES: RangeInclusive<u32> = 48..=4096;
+const ATTRIBUTES_SIZE: u32 = 56;
 
 fn sys_sched_getattr(
     task: &mut Task,
@@ -160,19 +192,44 @@ fn sys_sched_getattr(
     size: u32,
     flags: u32,
 ) -> SysResult {
-    if out.is_null() || size < ATTRIBUTES_SIZE || flags != 0 {
+    if out.is_null() || !ATTRIBUTES_SIZES.contains(&size) || flags != 0 {
         return Err(Errno::EINVAL.into());
     }
-    let Hints { nice, policy, priority, .. } = hints(task, tid)?;
+    let Hints { nice, policy, priority, .. } = hints(task, not_negative(tid)?)?;
     let flags = u64::from(policy & libc::SCHED_RESET_ON_FORK != 0);
-    let (size, policy) = (ATTRIBUTES_SIZE, policy & !libc::SCHED_RESET_ON_FORK);
-    task.write(out, &Attributes { size, policy, flags, nice, priority, ..Attributes::default() })?;
+    let (size, policy) = (size.min(ATTRIBUTES_SIZE), policy & !libc::SCHED_RESET_ON_FORK);
+    let attributes = Attributes { size, policy, flags, nice, priority, ..Attributes::default() };
+    task.write_bytes(out.addr(), &attributes.as_bytes()[..size as usize])?;
     Ok(0)
 }
 
+/// A longer structure is from a later Linux, and is taken if what it adds is zero: sched_setattr(2).
+fn read_attributes(task: &mut Task, from: UserAddr) -> SysResult<Attributes> {
+    let size_field = UserPtr::<u32>::new(from);
+    let size = Some(task.read(size_field)?).filter(|&size| size != 0);
+    let size = size.unwrap_or(*ATTRIBUTES_SIZES.start());
+    if ATTRIBUTES_SIZES.contains(&size) {
+        let mut bytes = task.read_bytes(from, size as usize)?;
+        bytes.resize(size.max(ATTRIBUTES_SIZE) as usize, 0);
+        if let Ok((attributes, added)) = Attributes::read_from_prefix(&bytes)
+            && added.iter().all(|&byte| byte == 0)
+        {
+            return Ok(attributes);
+        }
+    }
+    tolerate(task.write(size_field, &ATTRIBUTES_SIZE))?;
+    Err(Errno::E2BIG.into())
+}
+
 fn sys_sched_setattr(task: &mut Task, tid: Pid, new: UserPtr<Attributes>, flags: u32) -> SysResult {
-    let new = task.read_optional(new)?.filter(|new| flags == 0 && new.flags <= 1);
-    let Attributes { policy, flags, nice, priority, .. } = new.ok_or(Errno::EINVAL)?;
+    if new.is_null() || tid.0 < 0 || flags != 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let Attributes { policy, flags, nice, priority, .. } = read_attributes(task, new.addr())?;
+    hints(task, tid)?;
+    if flags > 1 {
+        return Err(Errno::EINVAL.into());
+    }
     if [libc::SCHED_OTHER, libc::SCHED_BATCH].contains(&policy) && priority == 0 {
         sys_setpriority(task, libc::PRIO_PROCESS, tid, nice).map_err(|error| match error {
             SysError::Guest(Errno::EACCES) => Errno::EPERM.into(),
@@ -183,7 +240,7 @@ fn sys_sched_setattr(task: &mut Task, tid: Pid, new: UserPtr<Attributes>, flags:
 }
 
 fn sys_sched_rr_get_interval(task: &mut Task, tid: Pid, out: UserPtr<Timespec>) -> SysResult {
-    hints(task, tid)?;
+    hints(task, not_negative(tid)?)?;
     task.write(out, &Duration::from_millis(1).into())?;
     Ok(0)
 }
@@ -191,6 +248,9 @@ fn sys_sched_rr_get_interval(task: &mut Task, tid: Pid, out: UserPtr<Timespec>) 
 fn subject(task: &Task, which: u32, who: Pid) -> Result<Pid, Errno> {
     match which {
         libc::PRIO_PROCESS => Ok(who),
+        libc::PRIO_PGRP if who.0 != 0 && task.kernel.session_of_group(who).is_none() => {
+            Err(Errno::ESRCH)
+        }
         libc::PRIO_PGRP | libc::PRIO_USER => Ok(task.tid),
         _ => Err(Errno::EINVAL),
     }

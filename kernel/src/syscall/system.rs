@@ -1,7 +1,8 @@
 //! What the machine says about itself, and entropy.
 
-use hindsight_vmm::{Access, UserAddr};
+use hindsight_vmm::UserAddr;
 
+use super::io::read::fault::writable_len;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::task::Task;
@@ -18,7 +19,7 @@ syscalls! {
 }
 
 /// The most that one call of `getrandom` gives.
-const MOST_RANDOM_BYTES: u64 = (32 << 20) - 1;
+const MOST_RANDOM_BYTES: usize = (32 << 20) - 1;
 
 fn sys_uname(task: &mut Task, out: UserAddr) -> SysResult {
     task.write_bytes(out, &task.kernel.world.uname())?;
@@ -30,22 +31,22 @@ fn sys_sysinfo(task: &mut Task, out: UserAddr) -> SysResult {
     Ok(0)
 }
 
-fn sys_getrandom(task: &mut Task, out: UserAddr, len: u64, flags: u32) -> SysResult {
+fn sys_getrandom(task: &mut Task, out: UserAddr, len: usize, flags: u32) -> SysResult {
     const EXCLUSIVE: u32 = libc::GRND_RANDOM | libc::GRND_INSECURE;
     if flags & !(EXCLUSIVE | libc::GRND_NONBLOCK) != 0 || flags & EXCLUSIVE == EXCLUSIVE {
         return Err(Errno::EINVAL.into());
     }
-    let writable = task.accessible(out, len.min(MOST_RANDOM_BYTES), Access::Write)?;
+    let writable = writable_len(task, out, len.min(MOST_RANDOM_BYTES))?;
     if writable == 0 && len != 0 {
         return Err(Errno::EFAULT.into());
     }
-    let mut bytes = vec![0; usize::try_from(writable).map_err(|_| Errno::EINVAL)?];
+    let mut bytes = vec![0; writable];
     match len == 8 && is_variable_of_libc(task, out) {
         true => task.world().fill_hardening_key(&mut bytes),
         false => task.world().fill_random(&mut bytes),
     }
     task.write_bytes(out, &bytes)?;
-    Ok(writable)
+    Ok(writable as u64)
 }
 
 /// `malloc` keeps its key in the library's last pages, or in the zeros that follow them.

@@ -16,8 +16,8 @@ syscalls! {
     clock_getres => sys_clock_getres;
     gettimeofday => sys_gettimeofday;
     time => sys_time;
-    clock_settime => sys_set_clock, partial("fails with EPERM");
-    settimeofday => sys_set_clock, partial("fails with EPERM");
+    clock_settime => sys_clock_settime, partial("fails with EPERM");
+    settimeofday => sys_settimeofday, partial("fails with EPERM");
     nanosleep => sys_nanosleep;
     clock_nanosleep => sys_clock_nanosleep;
     times => sys_times, partial("all CPU time counts as user time");
@@ -52,8 +52,34 @@ fn sys_time(task: &mut Task, out: UserPtr<u64>) -> SysResult {
     Ok(seconds)
 }
 
-fn sys_set_clock(_: &mut Task, _: u64, _: u64) -> SysResult {
+/// As on Linux, the arguments are checked before the right to set a clock.
+fn sys_clock_settime(task: &mut Task, id: i32, time: UserPtr<Timespec>) -> SysResult {
+    // A negative id names the CPU time of a process or a thread.
+    if id > libc::CLOCK_REALTIME {
+        return Err(Errno::EINVAL.into());
+    }
+    let time = task.read(time)?;
+    if let GuestClock::World(_) = task.clock(id)? {
+        time.to_duration()?;
+    }
     Err(Errno::EPERM.into())
+}
+
+fn sys_settimeofday(task: &mut Task, time: UserPtr<Timeval>, zone: UserPtr<[i32; 2]>) -> SysResult {
+    let time = task.read_optional(time)?;
+    task.read_optional(zone)?;
+    time.map(Timeval::to_duration).transpose()?;
+    Err(Errno::EPERM.into())
+}
+
+/// A clock that can time a sleep or a timer. Some can only be read.
+pub fn timing_clock(task: &Task, id: i32) -> Result<GuestClock, Errno> {
+    match id {
+        libc::CLOCK_MONOTONIC_RAW | libc::CLOCK_MONOTONIC_COARSE | libc::CLOCK_REALTIME_COARSE => {
+            Err(Errno::EOPNOTSUPP)
+        }
+        _ => task.clock(id),
+    }
 }
 
 fn sys_nanosleep(task: &mut Task, time: UserPtr<Timespec>, left: UserPtr<Timespec>) -> SysResult {
@@ -67,9 +93,9 @@ fn sys_clock_nanosleep(
     time: UserPtr<Timespec>,
     left: UserPtr<Timespec>,
 ) -> SysResult {
-    let clock = match task.clock(id)? {
+    let clock = match timing_clock(task, id)? {
+        _ if id == libc::CLOCK_THREAD_CPUTIME_ID => return Err(Errno::EOPNOTSUPP.into()),
         GuestClock::Thread(tid) if tid == task.tid => return Err(Errno::EINVAL.into()),
-        GuestClock::World(Clock::MonotonicRaw) => return Err(Errno::EOPNOTSUPP.into()),
         clock => clock,
     };
     let time = task.read(time)?.to_duration()?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::time::timing_clock;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::signal::{Signal, Target};
@@ -105,7 +106,7 @@ fn sys_timer_create(
     event: UserPtr<SigEvent>,
     out: UserPtr<i32>,
 ) -> SysResult {
-    let clock = task.clock(clock)?;
+    let clock = timing_clock(task, clock)?;
     let limit = task.process().limit(libc::RLIMIT_SIGPENDING);
     let id = (0..i32::try_from(limit).unwrap_or(i32::MAX).min(MOST_TIMERS))
         .find(|&id| task.kernel.timers.get(task.pid, TimerId::Posix(id)).is_none())

@@ -8,11 +8,13 @@ use super::open::open;
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::buffers::{Buffers, CHUNK};
+use crate::file::buffers::{Buffers, Scratch};
 use crate::file::path::GuestPath;
 use crate::file::{Kind, OpenFile, Root, sink};
+use crate::syscall::io::read::fault::Room;
+use crate::syscall::io::read::seek;
 use crate::task::Task;
-use crate::world::Location;
+use crate::world::{Answer, Location};
 
 syscalls! {
     getcwd => sys_getcwd;
@@ -93,16 +95,32 @@ fn sys_getdents(task: &mut Task, fd: i32, out: UserAddr, room: u32) -> SysResult
 fn list(task: &mut Task, fd: i32, out: UserAddr, room: u32, convert: fn(&mut [u8])) -> SysResult {
     let file = task.file(fd)?;
     let mut out = Buffers::single(out, room as usize)?;
-    let mut records = out.room(task, CHUNK)?;
+    let room = Room::of(task, &out)?;
+    let mut records = match read_records(task, &file, room.writable) {
+        // The next record does not fit before the bad page. That is a fault if it fits in the buffer.
+        Err(Errno::EINVAL) if !room.is_whole() => {
+            let position = seek(task, &file, 0, libc::SEEK_CUR)?;
+            read_records(task, &file, room.wanted)?;
+            seek(task, &file, position.cast_signed(), libc::SEEK_SET)?;
+            return Err(Errno::EFAULT.into());
+        }
+        records => records?,
+    };
+    convert(&mut records);
+    out.scatter(task, &records)?;
+    Ok(records.len() as u64)
+}
+
+fn read_records(task: &Task, directory: &OpenFile, room: usize) -> Answer<Scratch> {
+    let mut records = Scratch::new(room);
     // The world leaves the padding of records as it finds it.
     records.fill(0);
-    let len = match &file.proc_node {
+    let len = match &directory.proc_node {
         Some(node) => node.read_directory(task, &mut records)?,
-        None => task.world().read_directory(file.handle(), &mut records)?,
+        None => task.world().read_directory(directory.handle(), &mut records)?,
     };
-    convert(&mut records[..len]);
-    out.scatter(task, &records[..len])?;
-    Ok(len as u64)
+    records.truncate(len);
+    Ok(records)
 }
 
 /// An old record is as long as a new one, but has the type after the name instead of before it.

@@ -1,16 +1,18 @@
 //! Asking about files.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
 
 use hindsight_vmm::UserAddr;
 use libc::{AT_EMPTY_PATH, AT_FDCWD};
+use zerocopy::IntoBytes;
 
 use super::{NO_FOLLOW, PATH_FLAGS, check_flags};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::Kind;
 use crate::file::path::{GuestPath, Target, resolve};
-use crate::file::proc;
+use crate::file::proc::{self, Extent, Node};
 use crate::task::Task;
 use crate::user::UserPtr;
 use crate::world::{Answer, Caller, Credentials, Location, Stat, Statx};
@@ -37,6 +39,7 @@ trait Status {
     fn is_link(&self) -> bool;
     fn inode(&mut self) -> &mut u64;
     fn owner(&mut self) -> (&mut u32, &mut u32);
+    fn set_extent(&mut self, extent: Extent);
 }
 
 impl Status for Stat {
@@ -50,6 +53,10 @@ impl Status for Stat {
 
     fn owner(&mut self) -> (&mut u32, &mut u32) {
         (&mut self.uid, &mut self.gid)
+    }
+
+    fn set_extent(&mut self, Extent { links, len }: Extent) {
+        (self.links, self.len) = (links.into(), len);
     }
 }
 
@@ -65,6 +72,13 @@ impl Status for Statx {
     fn owner(&mut self) -> (&mut u32, &mut u32) {
         (&mut self.uid, &mut self.gid)
     }
+
+    fn set_extent(&mut self, Extent { links, len }: Extent) {
+        const LINKS: Range<usize> = 16..20;
+        const LEN: Range<usize> = 40..48;
+        self.as_mut_bytes()[LINKS].copy_from_slice(&links.to_ne_bytes());
+        self.as_mut_bytes()[LEN].copy_from_slice(&len.to_ne_bytes());
+    }
 }
 
 /// Entries of `/proc` that share a stand-in get inodes of their own, or `find` would see a cycle.
@@ -74,6 +88,9 @@ fn disguised<T: Status>(task: &Task, mut status: T, target: &Target) -> T {
         if let Some(ids) = proc::owner(task, path) {
             let (uid, gid) = status.owner();
             (*uid, *gid) = ids;
+        }
+        if let Ok(Some(Node::Directory(directory))) = proc::lookup(task, path) {
+            status.set_extent(directory.extent(task));
         }
     }
     status

@@ -1,15 +1,18 @@
 //! Reading, and moving a file's position.
 
+pub mod fault;
+
 use std::rc::Rc;
 
 use hindsight_vmm::UserAddr;
 
+use self::fault::Room;
 use super::Placement;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{Buffers, CHUNK, IoVector};
+use crate::file::buffers::{Buffers, CHUNK, IoVector, Scratch};
 use crate::task::Task;
 use crate::terminal::TerminalUse;
 use crate::user::UserPtr;
@@ -101,22 +104,32 @@ fn read_chunk(
     buffers: &mut Buffers,
     place: Placement,
 ) -> SysResult<usize> {
-    let mut room = buffers.room(task, CHUNK)?;
+    let room = Room::of(task, buffers)?;
     let offset = place.offset_after(buffers.done());
     task.check_terminal_access(file, TerminalUse::Read)?;
-    let len = match &file.proc_node {
-        Some(node) => node.read(task, offset, &mut room)?,
-        None => task.world().read(file.end(offset), &mut room, place.flags)?,
+    let read = |task: &mut Task, offset, bytes: &mut [u8]| match &file.proc_node {
+        Some(node) => node.read(task, offset, bytes),
+        None => task.world().read(file.end(offset), bytes, place.flags),
     };
-    room.truncate(len);
-    buffers.scatter(task, &room)?;
-    Ok(len)
+    let bytes = if room.is_whole() {
+        let mut bytes = Scratch::new(room.wanted);
+        let len = read(task, offset, &mut bytes)?;
+        bytes.truncate(len);
+        bytes
+    } else {
+        fault::read_short(task, file, offset, room, read)?
+    };
+    buffers.scatter(task, &bytes)?;
+    Ok(bytes.len())
 }
 
 fn sys_lseek(task: &mut Task, fd: i32, offset: i64, whence: i32) -> SysResult {
-    let file = task.file(fd)?;
-    Ok(match &file.proc_node {
-        Some(node) => node.seek(offset, whence)?,
-        None => task.world().seek(file.handle(), offset, whence)?,
-    })
+    Ok(seek(task, &*task.file(fd)?, offset, whence)?)
+}
+
+pub fn seek(task: &Task, file: &OpenFile, offset: i64, whence: i32) -> Result<u64, Errno> {
+    match &file.proc_node {
+        Some(node) => node.seek(offset, whence),
+        None => task.world().seek(file.handle(), offset, whence),
+    }
 }

@@ -2,14 +2,16 @@
 
 use std::rc::Rc;
 
-use hindsight_vmm::{Access, UserAddr};
+use hindsight_vmm::UserAddr;
 use zerocopy::IntoBytes;
 
 use super::{Question, Report, Timeout, Watched, wait_for};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::OpenFile;
+use crate::file::buffers::Buffers;
 use crate::signal::SigSet;
+use crate::syscall::io::read::fault::writable_len;
 use crate::syscall::io::special::create;
 use crate::task::Task;
 use crate::time::Timespec;
@@ -65,19 +67,26 @@ impl Question for EpollWait {
 
     fn ask(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
         // An edge that is taken and cannot be stored would be lost.
-        let room = task.accessible(self.out, (self.capacity * EVENT_LEN) as u64, Access::Write)?;
-        let room = usize::try_from(room).unwrap_or(0) / EVENT_LEN;
-        if room == 0 {
-            return Err(Errno::EFAULT.into());
-        }
-        let mut events = vec![EpollEvent::default(); room];
-        let count = task.world().epoll_take(self.epoll.handle(), &mut events)?;
-        if count != 0 {
-            task.write_bytes(self.out, events[..count].as_bytes())?;
-            return Ok(Ok(count));
+        let room = writable_len(task, self.out, self.capacity * EVENT_LEN)? / EVENT_LEN;
+        if room != 0 {
+            let mut events = vec![EpollEvent::default(); room];
+            let count = task.world().epoll_take(self.epoll.handle(), &mut events)?;
+            if count != 0 {
+                task.write_bytes(self.out, events[..count].as_bytes())?;
+                return Ok(Ok(count));
+            }
         }
         let mut watched = Watched::default();
         watched.add(Rc::clone(&self.epoll), libc::POLLIN);
+        if room == 0 {
+            if self.epoll.path()? != b"anon_inode:[eventpoll]" {
+                return Err(Errno::EINVAL.into());
+            }
+            watched.look(task);
+            if watched.interests[0].ready != 0 {
+                return Err(Errno::EFAULT.into());
+            }
+        }
         Ok(Err(watched))
     }
 }
@@ -90,8 +99,12 @@ fn epoll_wait(
     timeout: Timeout,
 ) -> SysResult {
     let epoll = task.file(fd)?;
-    let capacity = usize::try_from(capacity).ok().filter(|&capacity| capacity != 0);
-    let capacity = capacity.ok_or(Errno::EINVAL)?.min(MAX_EVENTS);
+    let allowed = 1..=i32::MAX as usize / EVENT_LEN;
+    let capacity = usize::try_from(capacity).ok().filter(|capacity| allowed.contains(capacity));
+    let capacity = capacity.ok_or(Errno::EINVAL)?;
+    // Only an array outside user space is a fault before there is an event to store.
+    Buffers::single(out, capacity * EVENT_LEN)?;
+    let capacity = capacity.min(MAX_EVENTS);
     wait_for(task, EpollWait { epoll, out, capacity }, timeout, None)
 }
 

@@ -1,7 +1,5 @@
 //! `select` and `pselect6`.
 
-use std::time::Duration;
-
 use hindsight_vmm::UserAddr;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
 use zerocopy::IntoBytes;
@@ -94,12 +92,10 @@ fn sys_select(
 ) -> SysResult {
     // Unlike other calls, this one takes a million microseconds and more.
     let limit = match task.read_optional(UserPtr::<[i64; 2]>::new(timeout.addr()))? {
-        Some(parts) => match parts.map(u64::try_from) {
-            [Ok(seconds), Ok(micros)] => {
-                Some(Duration::from_secs(seconds) + Duration::from_micros(micros))
-            }
-            _ => return Err(Errno::EINVAL.into()),
-        },
+        Some([seconds, micros]) => {
+            let seconds = seconds.wrapping_add(micros / 1_000_000);
+            Some(Timeval { seconds, micros: micros % 1_000_000 }.to_duration()?)
+        }
         None => None,
     };
     let timeout = Timeout::after(task, limit, Report::Timeval(timeout));

@@ -1,0 +1,125 @@
+/* Which error Linux gives for an odd argument, and which it gives first. No clock is ever set. */
+#include <limits.h>
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/select.h>
+#include <sys/time.h>
+#include <time.h>
+
+#include "common.h"
+
+#define NOBODY INT_MAX
+#define FAILS(error, call, ...) CHECK_ERRNO(syscall(SYS_##call, __VA_ARGS__), error)
+
+struct attributes {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice, priority;
+    uint64_t times[3];
+    uint32_t utilisation[2];
+    char unknown[200];
+};
+
+static void affinity_and_priorities(void) {
+    cpu_set_t set;
+    struct timespec interval;
+    int zero = 0;
+    CHECK_OK(sched_getaffinity(0, sizeof set, &set));
+    FAILS(ESRCH, sched_getaffinity, -1, sizeof set, &set);
+    FAILS(ESRCH, sched_setaffinity, -1, sizeof set, &set);
+    FAILS(EINVAL, sched_getaffinity, NOBODY, 0, &set);
+    FAILS(EINVAL, sched_getaffinity, NOBODY, sizeof set - 1, &set);
+    FAILS(ESRCH, getpriority, PRIO_PROCESS, -1);
+    FAILS(ESRCH, setpriority, PRIO_PROCESS, -1, 0);
+    FAILS(ESRCH, getpriority, PRIO_PGRP, NOBODY);
+    FAILS(EINVAL, sched_getscheduler, -1);
+    FAILS(EINVAL, sched_getparam, -1, &zero);
+    FAILS(EINVAL, sched_getparam, 0, NULL);
+    FAILS(EINVAL, sched_getparam, NOBODY, NULL);
+    FAILS(EINVAL, sched_setparam, NOBODY, NULL);
+    FAILS(EFAULT, sched_setparam, NOBODY, bad_pointer);
+    FAILS(EINVAL, sched_setscheduler, -1, SCHED_OTHER, bad_pointer);
+    FAILS(EINVAL, sched_setscheduler, NOBODY, -1, &zero);
+    FAILS(ESRCH, sched_setscheduler, NOBODY, 99, &zero);
+    FAILS(EINVAL, sched_setscheduler, 0, SCHED_DEADLINE, &zero);
+    FAILS(EINVAL, sched_rr_get_interval, -1, &interval);
+    FAILS(ESRCH, sched_rr_get_interval, NOBODY, &interval);
+    CHECK_EQ(sched_get_priority_max(SCHED_DEADLINE), 0);
+    CHECK_EQ(sched_get_priority_min(SCHED_DEADLINE), 0);
+    FAILS(EINVAL, sched_get_priority_max, 4);
+
+    /* The smallest mask that holds every possible CPU is enough. */
+    size_t len = 8;
+    while (syscall(SYS_sched_getaffinity, 0, len, &set) == -1)
+        len += 8;
+    CHECK_EQ(syscall(SYS_sched_getaffinity, 0, len, &set), len);
+}
+
+static void scheduling_attributes(void) {
+    struct attributes attributes;
+    memset(&attributes, 0xff, sizeof attributes);
+    FAILS(EINVAL, sched_getattr, -1, &attributes, 48, 0);
+    FAILS(EINVAL, sched_getattr, 0, &attributes, 4097, 0);
+    CHECK_OK(syscall(SYS_sched_getattr, 0, &attributes, 56, 0));
+    CHECK_EQ(attributes.size, 56);
+    CHECK(attributes.utilisation[0] <= 1024);
+
+    attributes = (struct attributes){.size = 47, .nice = getpriority(PRIO_PROCESS, 0)};
+    FAILS(EINVAL, sched_setattr, -1, &attributes, 0);
+    FAILS(E2BIG, sched_setattr, 0, &attributes, 0);
+    CHECK_EQ(attributes.size, 56);
+    attributes.size = sizeof attributes;
+    CHECK_OK(syscall(SYS_sched_setattr, 0, &attributes, 0));
+    FAILS(ESRCH, sched_setattr, NOBODY, &attributes, 0);
+    attributes.unknown[100] = 1;
+    FAILS(E2BIG, sched_setattr, 0, &attributes, 0);
+}
+
+static const struct timespec second = {1, 0}, invalid = {0, -1};
+
+static void setting_clocks(void) {
+    clockid_t fixed[] = {CLOCK_MONOTONIC, CLOCK_MONOTONIC_RAW, CLOCK_BOOTTIME, CLOCK_TAI, 99,
+                         CLOCK_REALTIME_COARSE, CLOCK_PROCESS_CPUTIME_ID, CLOCK_THREAD_CPUTIME_ID};
+    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)
+        FAILS(EINVAL, clock_settime, fixed[i], &second);
+    clockid_t own;
+    CHECK_EQ(clock_getcpuclockid(getpid(), &own), 0);
+    FAILS(EPERM, clock_settime, own, &second);
+    FAILS(EFAULT, clock_settime, CLOCK_REALTIME, bad_pointer);
+    FAILS(EINVAL, clock_settime, CLOCK_REALTIME, &invalid);
+    FAILS(EFAULT, settimeofday, bad_pointer, NULL);
+    FAILS(EFAULT, settimeofday, NULL, bad_pointer);
+    FAILS(EINVAL, settimeofday, &invalid, NULL);
+}
+
+static void waiting_on_clocks(void) {
+    timer_t timer;
+    clockid_t only_read[] = {CLOCK_MONOTONIC_RAW, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME_COARSE};
+    for (size_t i = 0; i < sizeof only_read / sizeof *only_read; i++) {
+        FAILS(EOPNOTSUPP, clock_nanosleep, only_read[i], 0, &second, NULL);
+        FAILS(EOPNOTSUPP, timer_create, only_read[i], NULL, &timer);
+    }
+    FAILS(EOPNOTSUPP, clock_nanosleep, CLOCK_THREAD_CPUTIME_ID, 0, &second, NULL);
+}
+
+static void polling(void) {
+    struct epoll_event event;
+    int epoll = CHECK_OK(epoll_create1(0));
+    FAILS(EINVAL, epoll_wait, epoll, &event, INT_MAX, 0);
+    FAILS(EFAULT, epoll_wait, epoll, -4096L, 1, 0);
+    /* Microseconds may be negative, if the sum is not. */
+    CHECK_EQ(syscall(SYS_select, 0, NULL, NULL, NULL, &(struct timeval){1, -1000000}), 0);
+    FAILS(EINVAL, select, 0, NULL, NULL, NULL, &(struct timeval){1, -1});
+}
+
+int main(void) {
+    affinity_and_priorities();
+    scheduling_attributes();
+    /* A container's filter refuses these calls before Linux looks at them. */
+    if (prctl(PR_GET_SECCOMP) <= 0)
+        setting_clocks();
+    waiting_on_clocks();
+    polling();
+}
