@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use hindsight_replay_log::{
-    Content, DigestChain, Effect, Event, FORMAT_VERSION, FileHash, Pid, Recording, Trailer,
+    Content, DigestChain, Effect, Event, FileHash, Pid, Recording, Trailer,
 };
 use serde_json::{Value, json};
 
@@ -90,7 +90,7 @@ impl Summary {
         let (exit_status, signal) = text::code_and_signal(self.trailer.map(|it| it.status));
         let command = header.command.iter().map(|word| String::from_utf8_lossy(word));
         json!({
-            "format": FORMAT_VERSION,
+            "format": self.recording.format(),
             "command": command.collect::<Value>(),
             "platform": header.platform,
             "complete": self.trailer.is_some(),
@@ -121,7 +121,10 @@ impl Summary {
         };
         terminal::table(&[
             ("recording", self.recording.origin().display().to_string()),
-            ("format", format!("{FORMAT_VERSION}, written by hindsight {}", header.release)),
+            (
+                "format",
+                format!("{}, written by hindsight {}", self.recording.format(), header.release),
+            ),
             ("label", self.recording.label().unwrap_or("none").to_owned()),
             ("command", command.join(" ")),
             ("directory", printable(&header.directory)),

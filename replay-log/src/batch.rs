@@ -152,6 +152,7 @@ fn byte_string_len(effect: &Effect) -> usize {
         | Effect::Write { bytes, .. }
         | Effect::CreateObject { name: bytes, .. }
         | Effect::WriteObject { bytes, .. }
+        | Effect::WriteTail { bytes, .. }
         | Effect::NameThread { name: bytes, .. }
         | Effect::OutputBytes { bytes, .. }
         | Effect::SignalInfo { bytes }

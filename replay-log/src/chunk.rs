@@ -151,6 +151,7 @@ fn length(bytes: &[u8], limit: Limit) -> Result<U32, LogError> {
 pub(crate) struct ChunkReader {
     file: Arc<File>,
     path: PathBuf,
+    pub version: u32,
     /// The length at which the log was finished, or 0 if it had not been when it was opened.
     finished_len: u64,
     /// The chunk that was read last, which damage is blamed on.
@@ -168,13 +169,20 @@ impl ChunkReader {
     /// Checks the preamble.
     pub fn new(file: File, path: PathBuf) -> Result<Self, LogError> {
         let first = Place { chunk: 0, offset: FIRST_OFFSET };
-        let reader =
-            Self { file: Arc::new(file), path, finished_len: 0, current: first, next: first };
+        let reader = Self {
+            file: Arc::new(file),
+            path,
+            version: 0,
+            finished_len: 0,
+            current: first,
+            next: first,
+        };
         let mut sealed = Sealed::<Preamble>::new_zeroed();
         let whole = reader.fill(sealed.as_mut_bytes(), 0)?;
-        match sealed.open().filter(|preamble| whole && preamble.magic == MAGIC) {
-            Some(preamble) if preamble.version.get() == FORMAT_VERSION => reader.with_length(),
-            Some(other) => Err(LogError::Version { path: reader.path, found: other.version.get() }),
+        let preamble = sealed.open().filter(|preamble| whole && preamble.magic == MAGIC);
+        match preamble.map(|preamble| preamble.version.get()) {
+            Some(version @ 1..=FORMAT_VERSION) => Self { version, ..reader }.with_length(),
+            Some(found) => Err(LogError::Version { path: reader.path, found }),
             None => Err(LogError::DamagedFile { path: reader.path, damage: FileDamage::Preamble }),
         }
     }

@@ -13,7 +13,7 @@ pub enum LogError {
     #[error("{} is not a recording", path.display())]
     NotARecording { path: PathBuf },
     #[error(
-        "{} is in format {found}, and this release reads format {FORMAT_VERSION}",
+        "{} is in format {found}, and this release reads formats 1 to {FORMAT_VERSION}",
         path.display()
     )]
     Version { path: PathBuf, found: u32 },

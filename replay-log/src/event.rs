@@ -242,6 +242,13 @@ pub enum Effect {
     SignalInfo {
         bytes: ByteBuf,
     },
+    /// The page that holds `offset` shows `bytes` from there, and then zeros. This is how bytes past
+    /// the object's end change, so it never lengthens the object.
+    WriteTail {
+        object: ObjectId,
+        offset: u64,
+        bytes: ByteBuf,
+    },
 }
 
 /// The registers that effects set. The first sixteen are in the order of their x86 encoding.

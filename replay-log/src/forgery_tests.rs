@@ -92,8 +92,8 @@ fn a_log_built_from_the_specification_is_read() {
 
 #[test]
 fn another_version_is_refused_and_is_not_damage() {
-    let error = Forgery::with_version(2).read().unwrap_err();
-    assert!(matches!(error, LogError::Version { found: 2, .. }) && !error.is_damage(), "{error}");
+    let error = Forgery::with_version(3).read().unwrap_err();
+    assert!(matches!(error, LogError::Version { found: 3, .. }) && !error.is_damage(), "{error}");
 }
 
 #[test]

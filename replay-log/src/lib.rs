@@ -43,5 +43,5 @@ pub use store::StoredFile;
 pub use user_cache::user_cache;
 pub use writer::Writer;
 
-/// The format that this release writes and reads.
-pub const FORMAT_VERSION: u32 = 1;
+/// The format that this release writes. It also reads every earlier one.
+pub const FORMAT_VERSION: u32 = 2;

@@ -62,6 +62,11 @@ impl Recording {
         self.label.as_deref()
     }
 
+    /// The version of the format that it was written in.
+    pub fn format(&self) -> u32 {
+        self.log.version
+    }
+
     pub fn header(&self) -> &Header {
         &self.header
     }

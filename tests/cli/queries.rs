@@ -16,7 +16,7 @@ fn info_sums_up_a_recording() {
     let info = recording.info();
     let size = |entry: std::io::Result<fs::DirEntry>| entry.unwrap().metadata().unwrap().len();
     let expected = json!({
-        "format": 1, "command": ["env", program.path(), "a \x1b"], "platform": platform(),
+        "format": 2, "command": ["env", program.path(), "a \x1b"], "platform": platform(),
         "complete": true, "exit_status": 3, "signal": null, "processes": 1, "threads": 2,
         "log_bytes": recording.path().join("log").metadata().unwrap().len(),
         "file_bytes": fs::read_dir(recording.path().join("files")).unwrap().map(size).sum::<u64>(),

@@ -112,18 +112,15 @@ impl Task<'_> {
         self.kernel.objects.shared.insert(id, FileObject { object, writer, can_idle, ..file });
         let tail = self.kernel.read_tail(object, len)?;
         if tail.iter().any(|&byte| byte != 0) {
-            self.make_writable(source, id)?;
             tolerate(self.kernel.log_tail(object, len, &tail))?;
         }
         Ok(())
     }
 
-    /// Lets later mappings of the file write to it, if the guest may.
+    /// Lets later mappings of the file write to it, as `source` may.
     fn make_writable(&mut self, source: &Rc<OpenFile>, id: FileId) -> SysResult<()> {
-        if self.kernel.objects.shared.get(&id).is_some_and(|file| file.writer.is_none())
-            && let Some(own) =
-                self.reopen(source, true).or(source.writable().then(|| Rc::clone(source)))
-        {
+        if self.kernel.objects.shared.get(&id).is_some_and(|file| file.writer.is_none()) {
+            let own = self.reopen(source, true).unwrap_or_else(|| Rc::clone(source));
             let contents = self.world().shared_contents(own.handle())?;
             let file = self.kernel.objects.shared.get_mut(&id).expect("it was there just now");
             self.kernel.machine.reopen_object(file.object, contents.file)?;

@@ -63,28 +63,25 @@ impl Kernel {
     pub(super) fn read_tail(&mut self, object: ObjectId, offset: u64) -> SysResult<Vec<u8>> {
         let mut bytes = vec![0; tail_len(offset)];
         if !bytes.is_empty() {
-            self.with_page(object, offset, Protection::READ, |machine, space, addr| {
+            self.with_page(object, offset, |machine, space, addr| {
                 machine.read(space, addr, &mut bytes)
             })?;
         }
         Ok(bytes)
     }
 
-    /// Logs what [`Self::read_tail`] gave, by storing it again. No effect on an object could, as
-    /// those would lengthen it.
+    /// Logs what [`Self::read_tail`] gave, and leaves the file alone.
     pub(super) fn log_tail(
         &mut self,
         object: ObjectId,
         offset: u64,
         bytes: &[u8],
     ) -> SysResult<()> {
-        if bytes.is_empty() {
+        if bytes.is_empty() || page_floor(offset) >= self.machine.object(object)?.len {
             return Ok(());
         }
         self.objects.tails.entry(object).and_modify(|logged| *logged = trimmed(bytes).into());
-        self.with_page(object, offset, Protection::READ_WRITE, |machine, space, addr| {
-            machine.write(space, addr, bytes)
-        })
+        Ok(self.machine.tail_changed(object, offset, trimmed(bytes))?)
     }
 
     /// Maps the page for the length of one access, which no guest can notice.
@@ -92,7 +89,6 @@ impl Kernel {
         &mut self,
         object: ObjectId,
         offset: u64,
-        protection: Protection,
         access: impl FnOnce(&mut Recorder, SpaceId, UserAddr) -> Result<usize, VmmError>,
     ) -> SysResult<()> {
         let room = |&space| -> Option<(SpaceId, AddrRange)> {
@@ -103,7 +99,7 @@ impl Kernel {
         };
         let (space, page) = self.spaces.keys().find_map(room).ok_or(Errno::ENOMEM)?;
         let backing = Backing::Shared { object, offset: page_floor(offset) };
-        self.machine.map(space, page, protection, backing)?;
+        self.machine.map(space, page, Protection::READ, backing)?;
         access(&mut self.machine, space, UserAddr(page.start.0 + offset % PAGE_SIZE))?;
         Ok(self.machine.unmap(space, page)?)
     }

@@ -12,11 +12,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::FORMAT_VERSION;
 use crate::chunk::Preamble;
 use crate::error::{Damage, LogError};
 use crate::limits::{Limit, MOST_EXPANSION};
 
+/// That of the pack's own layout. The log inside it has its own.
+const VERSION: u32 = 1;
 const MAGIC: [u8; 12] = *b"HINDSIGHTPAK";
 const ZSTD_LEVEL: i32 = 3;
 /// Starts a frame that zstd passes over (RFC 8878, 3.1.2).
@@ -64,7 +65,7 @@ pub(super) struct BlockWriter<W: Write> {
 
 impl<W: Write> BlockWriter<W> {
     pub fn new(out: W) -> io::Result<Self> {
-        let preamble = Preamble { magic: MAGIC, version: FORMAT_VERSION.into() };
+        let preamble = Preamble { magic: MAGIC, version: VERSION.into() };
         let (mut out, checksum) = (BufWriter::new(out), xxh3_64(preamble.as_bytes()));
         out.write_all(preamble.as_bytes())?;
         out.write_all(&checksum.to_le_bytes())?;
@@ -133,7 +134,7 @@ impl BlockReader {
         reader.fill(preamble.as_mut_bytes())?;
         reader.check(xxh3_64(preamble.as_bytes()))?;
         match preamble.version.get() {
-            FORMAT_VERSION => Ok(reader),
+            VERSION => Ok(reader),
             found => Err(LogError::Version { path: reader.path, found }),
         }
     }

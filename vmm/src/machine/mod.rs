@@ -227,6 +227,9 @@ impl Machine {
             Effect::WriteObject { object, offset, ref bytes } => {
                 self.objects.write(object, offset, bytes)?
             }
+            Effect::WriteTail { object, offset, ref bytes } => {
+                self.objects.write_tail(object, offset, bytes)?
+            }
             Effect::ResizeObject { object, len } => self.objects.resize(object, len)?,
             Effect::ReleaseObject { object } => {
                 self.objects.release(object)?;

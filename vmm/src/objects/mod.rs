@@ -235,6 +235,17 @@ impl Objects {
         Ok(())
     }
 
+    pub fn write_tail(&mut self, id: ObjectId, offset: u64, bytes: &[u8]) -> Result<(), VmmError> {
+        let object = self.changeable(id)?;
+        let mut rest = vec![0; crate::index(PAGE_SIZE - offset % PAGE_SIZE)];
+        let start = rest.get_mut(..bytes.len()).filter(|_| offset < object.end());
+        start.ok_or(Invalid::ObjectChange(id))?.copy_from_slice(bytes);
+        if object.kind == Kind::Memory {
+            tail::write(&object.file, offset, &rest).doing("write to shared memory")?;
+        }
+        Ok(())
+    }
+
     pub fn resize(&mut self, id: ObjectId, len: u64) -> Result<(), VmmError> {
         let object = self.changeable(id)?;
         if object.kind == Kind::Memory {

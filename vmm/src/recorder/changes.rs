@@ -269,6 +269,16 @@ impl Recorder {
         })
     }
 
+    /// The page that holds `offset` shows `bytes` from there, and then zeros.
+    pub fn tail_changed(
+        &mut self,
+        object: ObjectId,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), VmmError> {
+        self.change(Effect::WriteTail { object, offset, bytes: ByteBuf::from(bytes) })
+    }
+
     pub fn object_resized(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
         self.change(Effect::ResizeObject { object, len })
     }
