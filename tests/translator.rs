@@ -25,7 +25,7 @@ use translator::generator::Generator;
 use translator::opcodes;
 use translator::program::{Alarm, Batch, Mapping, Options, driver};
 use translator::replays::Session;
-use translator::state::{LOW_PAGE, MEMORY, Place, RAX, RIP, Report, SIGNAL};
+use translator::state::{LOW_PAGE, MEMORY, NOT_CANONICAL, PAGE, Place, RAX, RIP, Report, SIGNAL};
 
 const SIGILL: u64 = 4;
 
@@ -79,6 +79,54 @@ fn faults_are_exact() {
         let batch = sequences(Options { level, fault_rarity: 2, ..Options::new(seed) }, 120);
         let native = batch.check_against_native(&driver);
         assert!(batch.completed(&native) < 60, "too few cases fault to test much");
+    }
+}
+
+/// An address for each way in which an access can fail.
+fn bad_addresses(place: Place) -> [u64; 8] {
+    const UPPER_HALF: u64 = 0xffff_9000_0000_0000;
+    let home = place.home_page();
+    let (misaligned, read_only, unmapped) = (home + 4, home + PAGE, home + 8 * PAGE);
+    let wild = [home | NOT_CANONICAL, UPPER_HALF, UPPER_HALF + 4, 0];
+    [wild, [misaligned, read_only, unmapped, unmapped + 4]].as_flattened().try_into().unwrap()
+}
+
+/// One case for each opcode and the address that goes with it.
+fn aimed(options: Options, cases: &[(Code, u64)]) -> Batch {
+    Batch::generate(options, &[], cases.len(), |generator, number| {
+        let (code, target) = cases[number];
+        generator.only_target = Some(target);
+        assert!(generator.instruction(code), "no operands for {code:?}");
+    })
+}
+
+/// Eight seeds in a row give every opcode every address.
+#[test]
+fn every_opcode_faults_at_a_bad_address_as_it_does_natively() {
+    let driver = driver();
+    for seed in seeds(0..1) {
+        let options = Options { level: CpuLevel::Host, ..Options::new(seed) };
+        let mut codes = opcodes::comparable(&options.cpu());
+        codes.retain(|&code| opcodes::can_name_memory(code));
+        let addresses = bad_addresses(options.place).into_iter().cycle();
+        let turn = usize::try_from(seed % 8).unwrap();
+        let cases: Vec<_> = codes.into_iter().zip(addresses.skip(turn)).collect();
+        aimed(options, &cases).check_against_native(&driver);
+    }
+}
+
+/// Software KVM runs its emulator on an instruction that the processor has refused.
+#[test]
+fn moves_that_kvm_can_emulate_fault_as_they_do_natively() {
+    let driver = driver();
+    for seed in seeds(0..1) {
+        let options = Options { level: CpuLevel::Host, ..Options::new(seed) };
+        let mut codes = opcodes::comparable(&options.cpu());
+        codes.retain(|&code| opcodes::can_name_memory(code) && opcodes::is_plain_move(code));
+        let addresses = bad_addresses(options.place);
+        let with_each = |code| addresses.map(|address| (code, address));
+        let cases: Vec<_> = codes.into_iter().flat_map(with_each).collect();
+        aimed(options, &cases).check_against_native(&driver);
     }
 }
 

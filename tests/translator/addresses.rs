@@ -23,6 +23,9 @@ pub fn set_memory(instruction: &mut Instruction, memory: MemoryOperand) {
 impl Generator {
     /// Usually the address of `len` bytes of data, and otherwise one at which an access may fault.
     pub fn target(&mut self, len: u64) -> u64 {
+        if let Some(target) = self.only_target {
+            return target;
+        }
         let page = self.pick(&[self.options.place.home_page(), LOW_PAGE]);
         let alignment = if self.one_in(12) { 1 } else { len.next_power_of_two().min(64) };
         if !self.one_in(self.options.fault_rarity) {

@@ -16,6 +16,8 @@ pub struct Generator {
     pub reserved: Vec<Register>,
     /// A drawn instruction has written `rsp`.
     pub stack_is_lost: bool,
+    /// If set, the address of every memory operand.
+    pub only_target: Option<u64>,
     pub basic: Vec<Code>,
     groups: Vec<Vec<Code>>,
 }
@@ -28,6 +30,7 @@ impl Generator {
             code: Vec::new(),
             reserved: Vec::new(),
             stack_is_lost: false,
+            only_target: None,
             basic: codes.iter().copied().filter(|&code| opcodes::is_basic(code)).collect(),
             groups: opcodes::by_feature(codes),
         }

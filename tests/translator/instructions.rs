@@ -98,7 +98,7 @@ impl Generator {
             _ if class == "mem" || kind == K::seg_rBX_al => {
                 return self.memory_operand(into, operand, &name);
             }
-            _ if name.contains("_or_mem") && !self.one_in(3) => {
+            _ if name.contains("_or_mem") && (self.only_target.is_some() || !self.one_in(3)) => {
                 return self.memory_operand(into, operand, &name);
             }
             _ => {
@@ -181,7 +181,8 @@ impl Generator {
             MemoryOperand::with_base_index(R::RBX, R::AL)
         } else if let Some(shape) = kind.strip_prefix("mem_vsib") {
             self.vector_indices(into, shape, target)?
-        } else if len <= 64 && !self.stack_is_lost && self.one_in(10) {
+        } else if len <= 64 && !self.stack_is_lost && self.only_target.is_none() && self.one_in(10)
+        {
             // The red zone.
             MemoryOperand::with_base_displ(R::RSP, self.pick(&[-128, -96, -64]))
         } else {

@@ -48,6 +48,20 @@ pub fn by_feature(codes: &[Code]) -> Vec<Vec<Code>> {
     groups.into_values().collect()
 }
 
+pub fn can_name_memory(code: Code) -> bool {
+    code.op_code().op_kinds().iter().any(|kind| {
+        let name = format!("{kind:?}");
+        name.contains("mem") || name.starts_with("seg_r") || name.starts_with("es_")
+    })
+}
+
+/// A move of a whole MMX or vector register, or a cache flush.
+pub fn is_plain_move(code: Code) -> bool {
+    let name = format!("{:?}", code.mnemonic()).to_lowercase();
+    let families = ["movq", "movap", "movup", "movdq", "movnt", "clflush", "clwb"];
+    families.iter().any(|family| name.trim_start_matches('v').starts_with(family))
+}
+
 pub fn is_basic(code: Code) -> bool {
     code.cpuid_features().iter().all(|&set| is_base_set(set))
 }

@@ -18,6 +18,7 @@ mod exit;
 mod features;
 pub mod layout;
 mod operands;
+mod refusal;
 mod registers;
 mod stores;
 mod vector;

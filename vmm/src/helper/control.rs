@@ -115,6 +115,7 @@ pub const FAULTED: u32 = u32::MAX - 2;
 /// `KVM_RUN` failed. Its result is in [`FAULT_ADDRESS`] and its exit reason in [`FAULT_VECTOR`].
 pub const KVM_FAILED: u32 = u32::MAX - 3;
 
+pub const GENERAL_PROTECTION: u64 = 13;
 pub const PAGE_FAULT: u64 = 14;
 /// In [`FAULT_VECTOR`]: the host refused an access, and KVM does not say which.
 pub const REFUSED_ACCESS: u64 = 256;

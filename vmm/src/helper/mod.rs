@@ -21,6 +21,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hindsight_translator::layout::{self, RUNTIME};
@@ -132,6 +133,11 @@ impl Helper {
     pub fn call(&self, command: Command) -> Result<(), VmmError> {
         self.hand_over_copies();
         self.mailbox.call(command, self.pid, &self.family.spinning)
+    }
+
+    /// How the guest side last stopped: an exit of the cache, or a value from [`control`].
+    pub fn exit(&self) -> u32 {
+        self.shared().flag(layout::Slot::Exit.address()).load(Relaxed)
     }
 
     /// Makes a system call in the helper. The inner result is the call's.

@@ -9,7 +9,8 @@ use hindsight_translator::Mode;
 use hindsight_translator::layout::{
     self, CACHE, DATA, RUNTIME, Routine, Slot, UNDO_ENTRY_LEN, UNDO_LOG,
 };
-use kvm_bindings::{KVM_EXIT_IO, KVM_SYNC_X86_REGS, kvm_regs, kvm_run};
+use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_IO, KVM_INTERNAL_ERROR_EMULATION};
+use kvm_bindings::{KVM_SYNC_X86_REGS, kvm_regs, kvm_run};
 
 use super::control::{self as c, Command};
 
@@ -130,6 +131,10 @@ std::arch::global_asm!(
     doorbell = const c::DOORBELL,
     kvm_run_ioctl = const KVM_RUN_IOCTL,
     kvm_exit_io = const KVM_EXIT_IO,
+    kvm_exit_internal_error = const KVM_EXIT_INTERNAL_ERROR,
+    kvm_suberror = const in_kvm_run(offset_of!(kvm_run, __bindgen_anon_1.internal.suberror)),
+    kvm_emulation_failed = const KVM_INTERNAL_ERROR_EMULATION,
+    general_protection = const c::GENERAL_PROTECTION,
     kvm_sync_regs = const KVM_SYNC_X86_REGS,
     kvm_exit_reason = const in_kvm_run(offset_of!(kvm_run, exit_reason)),
     kvm_valid_regs = const in_kvm_run(offset_of!(kvm_run, kvm_valid_regs)),
@@ -152,7 +157,6 @@ std::arch::global_asm!(
     futex_wake = const libc::FUTEX_WAKE,
     efault = const libc::EFAULT,
     eintr = const libc::EINTR,
-    eagain = const libc::EAGAIN,
     si_code = const offset_of!(libc::siginfo_t, si_code),
     uc_rip = const in_context(libc::REG_RIP),
     uc_trapno = const in_context(libc::REG_TRAPNO),

@@ -318,8 +318,7 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     syscall
     cmp rax, -{eintr}
     je .Lenter_guest_side
-    cmp rax, -{eagain}
-    je .Lenter_guest_side
+    mov edi, {refused_access}
     cmp rax, -{efault}
     je 2f
     mov ecx, [rip + .Lbase + {kvm_exit_reason}]
@@ -327,10 +326,17 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     jnz 1f
     cmp ecx, {kvm_exit_io}
     je .Lserve
+    // KVM emulates an instruction of the guest's only if the processor has refused it.
+    mov edi, {general_protection}
+    cmp ecx, {kvm_exit_internal_error}
+    jne 1f
+    cmp dword ptr [rip + .Lbase + {kvm_suberror}], {kvm_emulation_failed}
+    je 2f
 1:  mov [rip + .Lbase + {fault_address}], rax
     mov [rip + .Lbase + {fault_vector}], rcx
     mov dword ptr [rip + .Lbase + {exit}], {kvm_failed}
     jmp .Lanswer
+// Sends the guest to .Lfault, with the vector in rdi.
 2:  mov rdx, [rip + .Lbase + {kvm_rip}]
     lea rsi, [rip + .Lfault]
     cmp rdx, rsi
@@ -338,7 +344,7 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     mov [rip + .Lbase + {registers} + .Lrip], rdx
     mov [rip + .Lbase + {kvm_rip}], rsi
     mov qword ptr [rip + .Lbase + {kvm_dirty_regs}], {kvm_sync_regs}
-    mov qword ptr [rip + .Lbase + {fault_vector}], {refused_access}
+    mov [rip + .Lbase + {fault_vector}], rdi
     jmp .Lenter_guest_side
 
 // ---- Guest side.

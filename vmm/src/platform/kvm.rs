@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use hindsight_replay_log::{Backing, PAGE_SIZE, UserAddr};
 use hindsight_translator::flags;
-
+use hindsight_translator::layout::Slot;
 use kvm_bindings::{KVM_API_VERSION, KVM_CAP_NR_MEMSLOTS, KVM_CAP_SYNC_REGS};
+use kvm_bindings::{KVM_CAP_EXIT_ON_EMULATION_FAILURE, kvm_enable_cap};
 use kvm_bindings::{kvm_cpuid_entry2, kvm_regs, kvm_sregs, kvm_xcrs};
 use rustix::ioctl::opcode;
 use zerocopy::{FromBytes, IntoBytes};
@@ -20,7 +21,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::tables::{self, FIRST_PHYSICAL, MOST_WINDOWS, OWN_WINDOW, PageTables, WINDOW};
 use super::{Platform, process};
 use crate::error::{Doing, VmmError};
-use crate::helper::control::{KVM_RUN, PLATFORM, SCRATCH, VCPU};
+use crate::helper::control::{self, Command, KVM_RUN, PLATFORM, SCRATCH, VCPU};
 use crate::helper::runtime::Entry;
 use crate::helper::{Helper, arg};
 use crate::regions::{RESERVED, Region, RegionMap, USER_RANGE};
@@ -37,12 +38,15 @@ const SET_REGS: u32 = opcode::write::<kvm_regs>(KVMIO, 0x82);
 const GET_SREGS: u32 = opcode::read::<kvm_sregs>(KVMIO, 0x83);
 const SET_SREGS: u32 = opcode::write::<kvm_sregs>(KVMIO, 0x84);
 const SET_CPUID2: u32 = opcode::write::<u64>(KVMIO, 0x90);
+const ENABLE_CAP: u32 = opcode::write::<kvm_enable_cap>(KVMIO, 0xa3);
 const SET_XCRS: u32 = opcode::write::<kvm_xcrs>(KVMIO, 0xa7);
 
 const FEW_WINDOWS: usize = 12;
 const MOST_CPUID_ENTRIES: u64 = 256;
 /// Lets ring 3 ring the doorbell. The guest never sees it, as `pushf` is emulated.
 const IOPL_3: u64 = 3 << 12;
+/// In CR0: x87, MMX and vector instructions raise #NM.
+const TASK_SWITCHED: u64 = 1 << 3;
 
 /// Over three times an exit on software KVM.
 const SOFTWARE_PATIENCE: Duration = Duration::from_micros(400);
@@ -123,6 +127,11 @@ impl Kvm {
         set_registers(helper, vcpu, xcr0)?;
         helper.shared().set(VCPU, vcpu);
         helper.set_patience(if kvm.software { SOFTWARE_PATIENCE } else { process::PATIENCE });
+        if kvm.software {
+            disarm_emulator(helper, vm, vcpu)?;
+        } else {
+            first_run(helper)?;
+        }
         Ok(kvm)
     }
 
@@ -189,6 +198,42 @@ impl Platform for Kvm {
     fn is_reusable(&self) -> bool {
         self.windows.len() <= FEW_WINDOWS
     }
+}
+
+/// Runs the vCPU, and says whether it can use its vector registers. KVM starts a thread of its own
+/// now, which a limit on tasks may refuse.
+fn first_run(helper: &Helper) -> Result<bool, VmmError> {
+    helper.shared().set(Slot::Exit.address(), 0);
+    helper.call(Command::SaveVector)?;
+    let [reason, result] = helper.shared().get_all(control::FAULT_VECTOR);
+    match (helper.exit(), i32::try_from(result.wrapping_neg())) {
+        (control::KVM_FAILED, Ok(errno @ 1..)) => {
+            Err(std::io::Error::from_raw_os_error(errno)).doing("start a VM")
+        }
+        (control::KVM_FAILED, _) => Err(VmmError::Kvm { reason, result: result.cast_signed() }),
+        (exit, _) => Ok(exit != control::FAULTED),
+    }
+}
+
+/// Software KVM answers a general protection fault by emulating the instruction. Its emulator lacks
+/// most instructions, and its MMX changes the x87 state before it faults. So the emulator is to say
+/// when it gives up, and to refuse every x87, MMX and vector instruction: it obeys CR0.TS, which
+/// such a KVM does not pass on to the processor. Makes the [`first_run`].
+fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> {
+    const ACTION: &str = "set a vCPU's registers";
+    let mut request = [0u64; size_of::<kvm_enable_cap>() / 8];
+    request[..2].copy_from_slice(&[KVM_CAP_EXIT_ON_EMULATION_FAILURE.into(), 1]);
+    let request = helper.scratch(0, request.as_bytes());
+    // Before Linux 5.14 it raises #UD instead.
+    let _ = helper.syscall(libc::SYS_ioctl, &[vm, ENABLE_CAP.into(), request])?;
+    let flip = || {
+        ioctl(helper, ACTION, vcpu, GET_SREGS, SCRATCH.start)?;
+        let mut system: kvm_sregs = fetch(helper, 0);
+        system.cr0 ^= TASK_SWITCHED;
+        ioctl(helper, ACTION, vcpu, SET_SREGS, helper.scratch(0, system.as_bytes())).map(drop)
+    };
+    flip()?;
+    if first_run(helper)? { Ok(()) } else { flip() }
 }
 
 /// Gives the vCPU all that KVM supports; the guest's `cpuid` never reaches it. Says how many bits a

@@ -10,7 +10,7 @@ use hindsight_translator::{Access, Raise, Registers, Repeat, is_canonical};
 
 use super::{Space, StoreHook};
 use crate::error::VmmError;
-use crate::helper::control::{PAGE_FAULT, REFUSED_ACCESS};
+use crate::helper::control::{GENERAL_PROTECTION, PAGE_FAULT, REFUSED_ACCESS};
 use crate::index;
 use crate::objects::Objects;
 
@@ -88,8 +88,8 @@ impl fmt::Display for Fault {
 }
 
 const INVALID_OPCODE: u64 = 6;
+const NO_VECTOR_UNIT: u64 = 7;
 const STACK_SEGMENT: u64 = 12;
-const GENERAL_PROTECTION: u64 = 13;
 
 impl Space {
     pub fn raised(&self, raise: Raise) -> Fault {
@@ -127,13 +127,14 @@ impl Space {
             0 => return Ok(Fault::Divide),
             16 => return Ok(Fault::X87),
             19 => return Ok(Fault::Simd),
-            INVALID_OPCODE | STACK_SEGMENT | GENERAL_PROTECTION | PAGE_FAULT | REFUSED_ACCESS => {}
+            INVALID_OPCODE | NO_VECTOR_UNIT | STACK_SEGMENT | GENERAL_PROTECTION => {}
+            PAGE_FAULT | REFUSED_ACCESS => {}
             _ => return Err(VmmError::Corrupted(registers.rip)),
         }
         let decoded =
             self.decode(objects, registers.rip)?.map_err(|_| VmmError::Corrupted(registers.rip))?;
-        // Software KVM answers a general protection fault by emulating the instruction, and calls
-        // one that its emulator lacks invalid. Those that really are never get into the cache.
+        // Software KVM answers a general protection fault by emulating the instruction, and may then
+        // raise #UD or #NM instead. Instructions that really are invalid do not get into the cache.
         if vector == INVALID_OPCODE && !decoded.may_be_refused() {
             return Ok(Fault::InvalidOpcode { missing: None });
         }
@@ -142,17 +143,9 @@ impl Space {
         }
         let mut uses = decoded.memory_uses(registers, &self.vector_state()?);
         uses.extend(decoded.stack_probe(registers));
-        let last = |address: u64, len: u64| address.wrapping_add(len.max(1) - 1);
-        if let Some(bad) =
-            uses.iter().find(|u| !is_canonical(u.address) || !is_canonical(last(u.address, u.len)))
-        {
-            return Ok(if bad.stack { Fault::StackSegment } else { Fault::GeneralProtection });
-        }
-        // AMD also refuses an offset that is not canonical until a base is added, where Intel and
-        // KVM's emulator do not. The sum then lies in the upper half.
-        let is_disputed = decoded.has_segment_base() && uses.iter().any(|u| u.address >> 63 != 0);
-        if !is_disputed && matches!(vector, INVALID_OPCODE | STACK_SEGMENT | GENERAL_PROTECTION) {
-            return Ok(Fault::GeneralProtection); // misaligned, or a reserved bit
+        let host_refused = !matches!(vector, PAGE_FAULT | REFUSED_ACCESS);
+        if let Some(raise) = decoded.refusal(&uses, host_refused) {
+            return Ok(self.raised(raise));
         }
         // A processor may store part of an x87 environment before it faults, and the pointers
         // there are addresses in the cache.

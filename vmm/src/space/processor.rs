@@ -165,9 +165,8 @@ impl Space {
                 shared.write(control::VECTOR, &state.to_hardware());
             }
             self.memory.helper.call(Command::Run)?;
-            let shared = self.memory.shared();
-            let exit = (shared.get(Slot::Exit.address()) & 0xffff_ffff) as u32;
-            let [vector, address] = shared.get_all(control::FAULT_VECTOR);
+            let exit = self.memory.helper.exit();
+            let [vector, address] = self.memory.shared().get_all(control::FAULT_VECTOR);
             // The registers that the fault left are the very ones to try again with.
             let is_access = matches!(vector, control::PAGE_FAULT | control::REFUSED_ACCESS);
             if exit == control::FAULTED && is_access && self.memory.make_deferred()? {
