@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
 use hindsight_vmm::{Access, UserAddr};
+use zerocopy::FromZeros;
 
 use crate::errno::Errno;
 use crate::error::SysResult;
@@ -12,8 +13,10 @@ use crate::user::UserPtr;
 
 /// The most that Linux moves in one call.
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
-/// The most that we move in one step of a call.
+/// The most that we move in one step of a call that can be divided.
 pub const CHUNK: usize = 1 << 20;
+/// More than Linux takes in one datagram of any family.
+pub const MAX_DATAGRAM: usize = 16 << 20;
 pub const MAX_VECTORS: usize = 1024;
 
 /// `struct iovec`: an address and a length.
@@ -85,7 +88,7 @@ impl Buffers {
 
     /// Copies in up to `limit` of the next bytes, stopping where the guest could not read.
     pub fn gather(&self, task: &mut Task, limit: usize) -> SysResult<Scratch> {
-        let mut bytes = Scratch::new(self.remaining().min(limit));
+        let mut bytes = Scratch::try_new(self.remaining().min(limit))?;
         for (addr, range) in self.pieces(bytes.len()) {
             let got = task.kernel.machine.read(task.space, addr, &mut bytes[range.clone()])?;
             if got < range.len() {
@@ -98,7 +101,7 @@ impl Buffers {
     /// Room for up to `limit` of the next bytes, stopping where the guest could not write, so that
     /// nothing is taken from a file and then lost.
     pub fn room(&self, task: &Task, limit: usize) -> SysResult<Scratch> {
-        let room = Scratch::new(self.remaining().min(limit));
+        let room = Scratch::try_new(self.remaining().min(limit))?;
         for (addr, range) in self.pieces(room.len()) {
             let writable = task.accessible(addr, range.len() as u64, Access::Write)?;
             if let Some(len) = usize::try_from(writable).ok().filter(|&len| len < range.len()) {
@@ -143,6 +146,19 @@ impl Scratch {
         if storage.len() < len + Self::ALIGNMENT {
             storage = vec![0; len.next_power_of_two() + Self::ALIGNMENT];
         }
+        Self::within(storage, len)
+    }
+
+    /// For a length that the guest has chosen, and for which there may be no memory.
+    pub fn try_new(len: usize) -> Result<Self, Errno> {
+        if len <= MAX_DATAGRAM {
+            return Ok(Self::new(len));
+        }
+        let storage = u8::new_vec_zeroed(len + Self::ALIGNMENT).or(Err(Errno::ENOMEM))?;
+        Ok(Self::within(storage, len))
+    }
+
+    fn within(storage: Vec<u8>, len: usize) -> Self {
         let start = storage.as_ptr().addr().wrapping_neg() % Self::ALIGNMENT;
         Self { storage, start, len }
     }
@@ -173,7 +189,9 @@ impl DerefMut for Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        SPARE.set(std::mem::take(&mut self.storage));
+        if self.storage.len() <= MAX_DATAGRAM + Self::ALIGNMENT {
+            SPARE.set(std::mem::take(&mut self.storage));
+        }
     }
 }
 

@@ -5,6 +5,7 @@ pub mod buffers;
 pub mod locks;
 mod open_file;
 pub mod owner;
+mod passed_outputs;
 pub mod path;
 pub mod proc;
 mod proc_node;

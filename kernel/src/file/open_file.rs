@@ -6,6 +6,7 @@ use std::rc::Rc;
 use hindsight_vmm::{Pid, Stream};
 
 use super::ProcNode;
+use super::buffers::{CHUNK, MAX_DATAGRAM};
 use super::unix::UnixEnd;
 use crate::errno::Errno;
 use crate::signal::SignalFile;
@@ -32,6 +33,9 @@ pub struct OpenFile {
     pub may_lack_port: Cell<bool>,
     /// The handle that stands for each descriptor under which epoll has been told of the file.
     epoll_handles: RefCell<Vec<(i32, Handle)>>,
+    /// The output of the recorder that the file is, if the description is not known as one.
+    reached_stream: Cell<Option<Stream>>,
+    is_closed: bool,
 }
 
 impl OpenFile {
@@ -46,6 +50,8 @@ impl OpenFile {
             may_time_out: Cell::new(false),
             may_lack_port: Cell::new(false),
             epoll_handles: RefCell::default(),
+            reached_stream: Cell::new(world.stream_reached(&opened)),
+            is_closed: false,
         }
     }
 
@@ -77,7 +83,15 @@ impl OpenFile {
     }
 
     pub fn stream(&self) -> Option<Stream> {
-        self.opened.stream
+        self.opened.stream.or(self.reached_stream.get())
+    }
+
+    /// Standard output and error may be one file. A program that opens it again to take the place of
+    /// either, as libuv does with a terminal, means that one.
+    pub(super) fn take_place_of(&self, old: &Self) {
+        if self.reached_stream.get().is_some() && self.id() == old.id() {
+            self.reached_stream.set(old.stream());
+        }
     }
 
     pub fn in_proc(&self) -> bool {
@@ -129,6 +143,17 @@ impl OpenFile {
         self.socket_property(libc::SO_TYPE) == Some(libc::SOCK_STREAM)
     }
 
+    /// How many of `len` bytes to ask of the file at a time. What a socket or a device does not
+    /// give of a message at once is lost.
+    pub fn read_chunk_len(&self, len: usize) -> usize {
+        match self.kind() {
+            _ if len <= CHUNK => CHUNK,
+            Kind::Socket if !self.is_stream_socket() => MAX_DATAGRAM,
+            Kind::CharacterDevice if !self.is_memory_device() => MAX_DATAGRAM,
+            _ => CHUNK,
+        }
+    }
+
     /// Whether it was opened as `/dev/ptmx`.
     pub fn is_terminal_master(&self) -> bool {
         self.kind() == Kind::CharacterDevice && self.opened.special_device == libc::makedev(5, 2)
@@ -178,6 +203,24 @@ impl OpenFile {
         Ok(Self::new(&self.world, Opened { handle, stream: None, ..self.opened }))
     }
 
+    /// Gives up one descriptor's hold on the file, with the error that Linux reports for that.
+    pub(super) fn close(self: Rc<Self>) -> Result<(), Errno> {
+        match Rc::try_unwrap(self) {
+            Ok(mut last) => last.close_handles(),
+            Err(file) if file.kind() != Kind::Regular || file.is_path_only() => Ok(()),
+            Err(file) => file.world.flush(file.handle()),
+        }
+    }
+
+    fn close_handles(&mut self) -> Result<(), Errno> {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        let duplicates = self.epoll_handles.get_mut().iter().skip(1).map(|&(_, handle)| handle);
+        let handles = duplicates.chain([self.opened.handle]);
+        handles.map(|handle| self.world.close(handle)).fold(Ok(()), Result::and)
+    }
+
     /// Releases the record locks that the description owns.
     pub(super) fn unlock(&self) {
         // Unlocking everything cannot fail on a file that could be locked.
@@ -187,9 +230,6 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        for &(_, duplicate) in self.epoll_handles.get_mut().iter().skip(1) {
-            self.world.close(duplicate);
-        }
-        self.world.close(self.handle());
+        let _ = self.close_handles();
     }
 }

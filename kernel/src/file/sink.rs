@@ -30,7 +30,7 @@ impl<'a> Sink<'a> {
         let is_limited = file.kind() == Kind::Regular && size_limit(task) != u64::MAX;
         let position = if !is_mapped && !is_limited {
             None
-        } else if append || task.world().status_flags(file.handle())? & libc::O_APPEND != 0 {
+        } else if appends(task, file, append)? {
             Some(stat(task, file)?.len)
         } else if let Some(offset) = offset {
             Some(offset.cast_unsigned())
@@ -52,11 +52,23 @@ impl<'a> Sink<'a> {
         Ok(len.min(usize::try_from(size_limit(task) - position).unwrap_or(usize::MAX)))
     }
 
-    /// Reports `bytes` as written. They are the next ones of `source`, if there is one.
-    pub fn wrote(&self, task: &mut Task, bytes: &[u8], source: Option<&Buffers>) -> SysResult<()> {
-        if bytes.is_empty() {
-            return Ok(());
+    /// Reports `bytes` as written. They are the next ones of `source`, if there is one, which moves
+    /// past them.
+    pub fn wrote(
+        mut self,
+        task: &mut Task,
+        bytes: &[u8],
+        mut source: Option<&mut Buffers>,
+    ) -> SysResult<()> {
+        for chunk in bytes.chunks(CHUNK) {
+            self.report(task, chunk, source.as_deref())?;
+            self.position = self.position.map(|it| it.saturating_add(chunk.len() as u64));
+            source.iter_mut().for_each(|source| source.advance(chunk.len()));
         }
+        Ok(())
+    }
+
+    fn report(&self, task: &mut Task, bytes: &[u8], source: Option<&Buffers>) -> SysResult<()> {
         if let Some(stream) = self.file.stream() {
             let machine = &mut task.kernel.machine;
             match source {
@@ -73,6 +85,11 @@ impl<'a> Sink<'a> {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether a write goes to the file's end. `is_asked` says that the call itself wants that.
+pub fn appends(task: &Task, file: &OpenFile, is_asked: bool) -> Result<bool, Errno> {
+    Ok(is_asked || task.world().status_flags(file.handle())? & libc::O_APPEND != 0)
 }
 
 /// Raises the signal that goes with a failed write.

@@ -79,17 +79,20 @@ impl FdTable {
     /// Makes `fd` name `file`, closing what it named before.
     pub fn replace(&mut self, fd: i32, file: Rc<OpenFile>, close_on_exec: bool) {
         let mut table = self.0.borrow_mut();
+        if let Some(old) = table.slots.get(&fd) {
+            file.take_place_of(&old.file);
+        }
         if let Some(old) = table.slots.insert(fd, Slot { file, close_on_exec }) {
-            table.release_locks(&old.file);
+            let _ = table.close_slot(old);
         }
     }
 
+    /// The descriptor is closed even if the file reports an error.
     pub fn close(&mut self, fd: i32) -> Result<(), Errno> {
         let mut table = self.0.borrow_mut();
         let slot = table.slots.remove(&fd).ok_or(Errno::EBADF)?;
         table.first_free = table.first_free.min(fd);
-        table.release_locks(&slot.file);
-        Ok(())
+        table.close_slot(slot)
     }
 
     pub fn close_range(&mut self, range: RangeInclusive<i32>) {
@@ -134,23 +137,35 @@ impl Table {
         let closed: Vec<_> = self.slots.extract_if(.., |&fd, slot| doomed(fd, slot)).collect();
         for (fd, slot) in closed {
             self.first_free = self.first_free.min(fd);
-            self.release_locks(&slot.file);
+            let _ = self.close_slot(slot);
         }
     }
 
-    /// Closing any descriptor of a file releases all the process's locks on it: `fcntl(2)`.
-    fn release_locks(&mut self, closed: &OpenFile) {
-        if !closed.is_path_only()
-            && let Some(owner) = self.lock_owners.remove(&closed.id())
-        {
+    /// Closing any descriptor of a file releases all the process's locks on it: `fcntl(2)`. The
+    /// file is flushed first, so that the next holder finds the data. Only `close` reports the error.
+    fn close_slot(&mut self, Slot { file, .. }: Slot) -> Result<(), Errno> {
+        let locks = if file.is_path_only() { None } else { self.lock_owners.remove(&file.id()) };
+        let closed = file.close();
+        if let Some(owner) = locks {
             owner.file.unlock();
         }
+        closed
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        self.close_where(|_, _| true);
     }
 }
 
 /// A copy, as a child process gets, has the same files and none of the locks.
 impl Clone for Table {
     fn clone(&self) -> Self {
-        Self { slots: self.slots.clone(), first_free: self.first_free, ..Self::default() }
+        Self {
+            slots: self.slots.clone(),
+            first_free: self.first_free,
+            lock_owners: BTreeMap::new(),
+        }
     }
 }

@@ -10,6 +10,7 @@ use std::rc::{Rc, Weak};
 use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::passed_outputs::PassedOutputs;
 use super::{FileId, OpenFile};
 use crate::task::Task;
 use crate::world::{Address, Location, unix_path};
@@ -58,9 +59,10 @@ pub struct UnixSockets {
     bound: BTreeMap<Name, Weak<UnixEnd>>,
     /// Sockets that have been sent with `SCM_RIGHTS`.
     passed: VecDeque<(FileId, Rc<UnixEnd>)>,
+    pub outputs: PassedOutputs,
 }
 
-fn remember<T>(queue: &mut VecDeque<T>, item: T) {
+pub(super) fn remember<T>(queue: &mut VecDeque<T>, item: T) {
     if queue.len() == MEMORY {
         queue.pop_front();
     }
@@ -161,13 +163,17 @@ impl Task<'_> {
         claimed: Option<Sender>,
         bytes: &[u8],
     ) -> Option<()> {
-        let end = socket.unix.get()?;
-        let there = match address {
-            Some(address) => self.bound_end(address)?,
-            None => end.peer.borrow().upgrade()?,
-        };
-        there.note_sent(claimed.unwrap_or(self.as_sender()), bytes);
+        self.receiver(socket, address)?.note_sent(claimed.unwrap_or(self.as_sender()), bytes);
         Some(())
+    }
+
+    /// The guests' socket that gets what is sent on `socket`.
+    pub fn receiver(&self, socket: &OpenFile, address: Option<Address>) -> Option<Rc<UnixEnd>> {
+        let end = socket.unix.get()?;
+        match address {
+            Some(address) => self.bound_end(address),
+            None => end.peer.borrow().upgrade(),
+        }
     }
 
     /// The guest that sent the `bytes` that have just been received, or peeked at.

@@ -101,6 +101,10 @@ pub enum Upkeep {
 pub trait Descriptors {
     /// Hands over the descriptors that the first process starts with, by number.
     fn take_inherited(&self) -> Vec<(i32, Opened)>;
+    /// For a description with no [`Opened::stream`]: the output of the recorder whose file it is.
+    fn stream_reached(&self, _opened: &Opened) -> Option<Stream> {
+        None
+    }
     fn create_anonymous(&self, who: Caller, what: Anonymous) -> Answer<Opened>;
     /// The reading and the writing end.
     fn create_pipe(&self, who: Caller, flags: i32) -> Answer<[Opened; 2]>;
@@ -108,7 +112,13 @@ pub trait Descriptors {
     fn duplicate(&self, handle: Handle) -> Answer<Handle>;
     /// A new description of the same file, to own locks. It is opened whatever the guest's rights.
     fn open_lock_owner(&self, handle: Handle) -> Answer<Handle>;
-    fn close(&self, handle: Handle);
+    /// The handle is gone even if this fails, as it does when delayed writes could not be made.
+    fn close(&self, handle: Handle) -> Answer<()>;
+    /// What closing one of several descriptors of a description does: some file systems, such as
+    /// NFS, make their delayed writes at every close, and report the errors there.
+    fn flush(&self, _handle: Handle) -> Answer<()> {
+        Ok(())
+    }
 
     /// What `/proc/self/fd` shows for the handle.
     fn path_of(&self, handle: Handle) -> Answer<Vec<u8>>;

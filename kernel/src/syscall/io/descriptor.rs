@@ -16,13 +16,14 @@ fn sys_close(task: &mut Task, fd: i32) -> SysResult {
     let is_master = task.file(fd).is_ok_and(|file| file.is_terminal_master());
     let is_kept =
         task.file(fd).is_ok_and(|file| task.kernel.objects.is_large_and_shared(file.id()));
-    task.files_mut().table.close(fd)?;
+    let closed = task.files_mut().table.close(fd);
     if is_kept {
         task.kernel.release_unmapped_files()?;
     }
     if is_master {
         task.kernel.notice_hangups();
     }
+    closed?;
     Ok(0)
 }
 

@@ -1,4 +1,7 @@
 //! Writing. As on Linux, a write that may block returns only when all of it is done.
+//!
+//! Linux lets no other writer into the middle of a write to a file, and a device may take each write
+//! as one record. So those reach the world in one call, however long they are.
 
 use std::rc::Rc;
 
@@ -8,7 +11,7 @@ use super::Placement;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{Buffers, CHUNK, IoVector};
+use crate::file::buffers::{Buffers, CHUNK, IoVector, MAX_DATAGRAM, MAX_TRANSFER};
 use crate::file::sink::{self, Sink};
 use crate::file::{Kind, OpenFile};
 use crate::syscall::net;
@@ -80,10 +83,12 @@ pub(super) fn write_vectors(
 
 fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Placement) -> SysResult {
     net::netlink::bind_to_pid(task, &file, None);
-    let chunk = match file.kind() {
+    let mut chunk = match file.kind() {
         Kind::Socket => net::send::chunk_len(&file, buffers.remaining())?,
-        Kind::Pipe | Kind::CharacterDevice => PIPE_CHUNK,
-        _ => CHUNK,
+        Kind::Pipe => PIPE_CHUNK,
+        _ if file.is_memory_device() || file.proc_node.is_some() => PIPE_CHUNK,
+        Kind::CharacterDevice => MAX_DATAGRAM,
+        _ => MAX_TRANSFER,
     };
     persist(task, Patience::unless(place.dont_wait), move |task| {
         loop {
@@ -92,6 +97,13 @@ fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Place
                 Ok(len) => len,
                 Err(SysError::Guest(Errno::EAGAIN)) => {
                     return Ok(Attempt::unready(&file, libc::POLLOUT, buffers.done()));
+                }
+                // With no memory for a copy of it all, only an append must not be divided.
+                Err(SysError::Guest(Errno::ENOMEM))
+                    if wanted > MAX_DATAGRAM && !sink::appends(task, &file, place.appends())? =>
+                {
+                    chunk = CHUNK;
+                    continue;
                 }
                 // A socket that has taken some bytes keeps its signal for the next call.
                 Err(SysError::Guest(errno)) if buffers.done() == 0 || file.kind() == Kind::Pipe => {
@@ -106,7 +118,8 @@ fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Place
                 _ if buffers.remaining() == 0 || len == 0 => break,
                 _ if len == wanted => {}
                 Kind::Socket => return Ok(Attempt::unready(&file, libc::POLLOUT, buffers.done())),
-                Kind::Pipe | Kind::CharacterDevice => {}
+                // What takes only a part is a stream of bytes, as a terminal is.
+                Kind::Pipe | Kind::CharacterDevice => chunk = PIPE_CHUNK,
                 _ => break,
             }
         }
@@ -136,6 +149,5 @@ fn write_chunk(
     task.note_sent(file, None, None, &bytes[..len]);
     task.kernel.note_typed(file, &bytes[..len]);
     sink.wrote(task, &bytes[..len], Some(buffers))?;
-    buffers.advance(len);
     Ok(len)
 }

@@ -98,23 +98,33 @@ pub fn name_sender(task: &Task, socket: &OpenFile, control: &mut [u8], bytes: &[
 }
 
 /// Gives descriptors to the files in the world's messages, and says whether all of them got one.
-/// Of `flags` only `O_CLOEXEC` matters.
-pub fn import(task: &mut Task, control: &mut Vec<u8>, flags: i32) -> Answer<bool> {
+/// `flags` are those of `recvmsg`.
+pub fn import(
+    task: &mut Task,
+    socket: &OpenFile,
+    control: &mut Vec<u8>,
+    flags: i32,
+) -> Answer<bool> {
     let mut complete = true;
     // Linux puts at most one such message in a call, after all the others.
     let Some((_, data)) = parse(control)?.into_iter().find(|(kind, _)| *kind == RIGHTS) else {
         return Ok(complete);
     };
+    let close_on_exec = if flags & libc::MSG_CMSG_CLOEXEC == 0 { 0 } else { libc::O_CLOEXEC };
+    // A message that is only peeked at arrives again.
+    let mut copy = (flags & libc::MSG_PEEK != 0).then(|| task.kernel.unix_sockets.outputs.clone());
     let mut fds = Vec::new();
     for &handle in control[data.clone()].as_chunks().0 {
         let opened = task.world().import(Handle(i32::from_ne_bytes(handle)));
         let file = opened.map(|opened| {
+            let outputs = copy.as_mut().unwrap_or(&mut task.kernel.unix_sockets.outputs);
+            let opened = outputs.recognise(opened, socket);
             let mut file = OpenFile::foreign(&task.kernel.world, opened);
             file.process = task.kernel.watched_process(opened.id);
             task.note_arrived(&file);
             Rc::new(file)
         });
-        match file.and_then(|file| task.add_descriptor(file, flags)) {
+        match file.and_then(|file| task.add_descriptor(file, close_on_exec)) {
             Ok(fd) => fds.push(fd),
             Err(_) => complete = false,
         }

@@ -105,7 +105,9 @@ impl Receiving {
             && self.socket.is_stream_socket();
         let mut room = match discards {
             true => Scratch::new(self.buffers.remaining().min(CHUNK)),
-            false => self.buffers.room(task, CHUNK)?,
+            false => {
+                self.buffers.room(task, self.socket.read_chunk_len(self.buffers.remaining()))?
+            }
         };
         let control_len = self.header.filter(|(_, header)| header.control != 0);
         let control_len =
@@ -113,9 +115,7 @@ impl Receiving {
         let mut message =
             task.world().receive(self.socket.handle(), &mut room, control_len, self.flags)?;
 
-        let close_on_exec =
-            if self.flags & libc::MSG_CMSG_CLOEXEC == 0 { 0 } else { libc::O_CLOEXEC };
-        if !control::import(task, &mut message.control, close_on_exec)? {
+        if !control::import(task, &self.socket, &mut message.control, self.flags)? {
             message.flags |= libc::MSG_CTRUNC;
         }
         room.truncate(message.len);

@@ -10,7 +10,7 @@ use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{Buffers, MAX_VECTORS};
+use crate::file::buffers::{Buffers, MAX_DATAGRAM, MAX_VECTORS};
 use crate::file::sink::{self, Sink};
 use crate::file::unix::Sender;
 use crate::task::Task;
@@ -24,8 +24,6 @@ syscalls! {
 }
 
 const STREAM_CHUNK: usize = 256 << 10;
-/// More than Linux takes in one datagram of any family.
-const MAX_DATAGRAM: usize = 16 << 20;
 
 /// How many of `len` bytes to hand to the socket at a time. A datagram cannot be divided.
 pub fn chunk_len(socket: &OpenFile, len: usize) -> Answer<usize> {
@@ -133,12 +131,15 @@ impl Sending {
         let len =
             task.world().send(task.caller(), self.socket.handle(), message, flags)?.min(wanted);
         task.note_sent(&self.socket, address, self.claimed_sender, &data[..len]);
+        for file in &self.passed_files {
+            let receiver = task.receiver(&self.socket, address);
+            task.kernel.unix_sockets.outputs.note_sent(file, receiver.as_ref());
+        }
         Sink::new(task, &self.socket, None, false)?.wrote(
             task,
             &data[..len],
-            Some(&self.buffers),
+            Some(&mut self.buffers),
         )?;
-        self.buffers.advance(len);
         self.forget_first_chunk_extras();
         Ok(len)
     }

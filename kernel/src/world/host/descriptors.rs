@@ -10,7 +10,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags};
 
 use super::raw::{self, answer, c_string, fd, syscall};
 use super::table::{self, Entry};
-use super::{HostWorld, file_system, startup, transfer};
+use super::{HostWorld, file_system, outputs, startup, transfer};
 use crate::errno::Errno;
 use crate::world::ioctl::{self, Shape};
 use crate::world::{
@@ -26,17 +26,17 @@ impl Descriptors for HostWorld {
         startup::raise_descriptor_limit();
         let adopt = |number| {
             let handle = Handle(number);
-            let stream = match number {
-                1 => Some(Stream::Stdout),
-                2 => Some(Stream::Stderr),
-                _ => None,
-            };
+            let stream = outputs::duplicated_by(handle);
             if number > 2 {
                 rustix::io::fcntl_setfd(fd(&handle), FdFlags::CLOEXEC).ok()?;
             }
             Some((number, Opened { stream, ..self.table.add_shared(handle).ok()? }))
         };
         self.inherited_descriptors.take().into_iter().filter_map(adopt).collect()
+    }
+
+    fn stream_reached(&self, opened: &Opened) -> Option<Stream> {
+        self.outputs.reached_by(opened)
     }
 
     fn create_anonymous(&self, who: Caller, what: Anonymous) -> Answer<Opened> {
@@ -105,18 +105,36 @@ impl Descriptors for HostWorld {
         }
     }
 
-    fn close(&self, handle: Handle) {
-        match handle.0 {
-            // The other end must see the close, but the number must not be given out again.
-            0 | 1 => {
-                if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-                    // SAFETY: the recorder keeps no handle on what the descriptor was.
-                    unsafe { libc::dup2(null.as_raw_fd(), handle.0) };
-                }
-            }
-            // The recorder's own messages go here.
-            2 => {}
-            _ => table::close(handle),
+    fn close(&self, handle: Handle) -> Answer<()> {
+        if handle.0 > 2 {
+            return table::close(handle);
+        }
+        let flushed = self.flush(handle);
+        // The other end must see the close, but the number must not be given out again. The
+        // recorder's own messages still go to 2.
+        if handle.0 != 2
+            && let Ok(null) = File::options().read(true).write(true).open("/dev/null")
+        {
+            // SAFETY: the recorder keeps no handle on what the descriptor was.
+            unsafe { libc::dup2(null.as_raw_fd(), handle.0) };
+        }
+        flushed
+    }
+
+    fn flush(&self, handle: Handle) -> Answer<()> {
+        if self.table.get(handle).kind != Kind::Regular {
+            return Ok(());
+        }
+        // Closing any descriptor of a file would release the POSIX locks that the recorder has on it.
+        let is_locked = !self.locked_files.is_empty()
+            && self.locked_files.contains(&file_system::stat(Location::of(handle))?.id());
+        if !is_locked && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(fd(&handle), 3) {
+            return table::close(Handle(copy.into_raw_fd()));
+        }
+        // Syncing meets the same errors, where the file can be synced at all.
+        match self.upkeep(handle, Upkeep::SyncData) {
+            Err(Errno::EINVAL | Errno::EROFS | Errno::EBADF) => Ok(()),
+            synced => synced,
         }
     }
 

@@ -10,6 +10,7 @@ mod alarm;
 mod descriptors;
 mod file_system;
 mod network;
+mod outputs;
 mod raw;
 mod signals;
 mod startup;
@@ -27,16 +28,20 @@ use rustix::time::Timespec;
 
 use self::acting::Actor;
 pub use self::alarm::Alarm;
+use self::outputs::Outputs;
 use self::raw::syscall;
 use self::signals::Inbox;
 use self::table::Table;
 use self::witness::Witness;
-use super::{Answer, Caller, Clock, Credentials, Handle, Inherited, Interest, World};
+use super::{Answer, Caller, Clock, Credentials, FileId, Handle, Inherited, Interest, World};
 use crate::errno::Errno;
 
 pub struct HostWorld {
     inherited: Inherited,
     inherited_descriptors: Cell<Vec<i32>>,
+    /// The files on which the recorder has inherited POSIX locks.
+    locked_files: Vec<FileId>,
+    outputs: Outputs,
     actor: Actor,
     table: Table,
     inbox: Inbox,
@@ -49,8 +54,11 @@ impl HostWorld {
     /// Notes what the first process will inherit. It changes nothing about the recorder.
     pub fn new() -> io::Result<Self> {
         let inherited = startup::inherited()?;
+        let descriptors = startup::inheritable_descriptors()?;
         Ok(Self {
-            inherited_descriptors: Cell::new(startup::inheritable_descriptors()?),
+            locked_files: startup::locked_files(&descriptors),
+            outputs: Outputs::new(&descriptors),
+            inherited_descriptors: Cell::new(descriptors),
             actor: Actor::new(inherited.credentials.clone(), inherited.umask),
             table: Table::new()?,
             inbox: Inbox::new()?,

@@ -2,13 +2,12 @@
 
 use std::{mem, ptr};
 
-use hindsight_vmm::Stream;
 use rustix::fs::{Mode, OFlags};
 
-use super::HostWorld;
 use super::descriptors::PRIVATE;
 use super::raw::{self, answer, fd, syscall};
 use super::table::Entry;
+use super::{HostWorld, outputs};
 use crate::errno::Errno;
 use crate::world::{
     Address, Answer, Caller, Handle, Incoming, Kind, Network, Opened, Outgoing, is_plain_option,
@@ -17,7 +16,6 @@ use crate::world::{
 
 /// The length of `struct sockaddr_storage`.
 const ADDRESS_LEN: usize = 128;
-const KCMP_FILE: i32 = 0;
 
 /// Runs a call that fills in an address and its length.
 fn with_address<T>(call: impl FnOnce(*mut u8, *mut u32) -> Answer<T>) -> Answer<(T, Vec<u8>)> {
@@ -246,13 +244,7 @@ impl Network for HostWorld {
     }
 
     fn import(&self, handle: Handle) -> Answer<Opened> {
-        let pid = self.inherited.pid.0;
-        // SAFETY: comparing descriptors takes no pointers.
-        let is =
-            |own: i32| unsafe { syscall!(SYS_kcmp, pid, pid, KCMP_FILE, own, handle) } == Ok(0);
-        let stream = [(1, Stream::Stdout), (2, Stream::Stderr)]
-            .into_iter()
-            .find_map(|(own, stream)| is(own).then_some(stream));
+        let stream = outputs::duplicated_by(handle);
         Ok(Opened { stream, ..self.table.add_shared(handle)? })
     }
 }

@@ -7,8 +7,11 @@ use hindsight_vmm::Pid;
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::process::{Resource, Rlimit, getpriority_process, getrlimit, setrlimit};
 
+use super::file_system;
 use super::raw::{self, syscall};
-use crate::world::{Capabilities, Credentials, Handle, Ids, Inherited, Limit};
+use crate::world::{
+    Capabilities, Credentials, FileId, Handle, Ids, Inherited, Kind, Limit, Location,
+};
 
 /// Linux's own ceiling for `pid_max`. The setting can be raised at any time, the ceiling cannot.
 const PID_MAX_LIMIT: i32 = 1 << 22;
@@ -110,6 +113,18 @@ pub fn inheritable_descriptors() -> io::Result<Vec<i32>> {
         .filter(|&number| number > 2 || closed & (1 << number) == 0)
         .filter(|&number| fcntl_getfd(raw::fd(&Handle(number))) == Ok(FdFlags::empty()))
         .collect())
+}
+
+/// The files that have been locked with `F_SETLK` through these descriptors. `execve` keeps such locks.
+pub fn locked_files(descriptors: &[i32]) -> Vec<FileId> {
+    let locked = |&number: &i32| {
+        let stat = file_system::stat(Location::of(Handle(number))).ok();
+        let stat = stat.filter(|stat| stat.kind() == Kind::Regular)?;
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{number}")).ok()?;
+        let is_lock = |line: &str| line.starts_with("lock:") && line.contains(" POSIX ");
+        info.lines().any(is_lock).then(|| stat.id())
+    };
+    descriptors.iter().filter_map(locked).collect()
 }
 
 /// Makes room for the guests' descriptors beside the recorder's own.

@@ -7,7 +7,7 @@
 use std::cell::RefCell;
 use std::io;
 
-use super::raw::{self, answer};
+use super::raw::{self, answer, syscall};
 use crate::world::{Answer, FileId, Handle, Kind, Opened};
 
 #[derive(Clone, Copy, Debug)]
@@ -70,7 +70,8 @@ impl Table {
 
     /// Closes the handle if it cannot be described.
     fn describe(&self, handle: Handle, flags: i32) -> Answer<Opened> {
-        let stat = answer(rustix::fs::fstat(raw::fd(&handle))).inspect_err(|_| close(handle))?;
+        let stat =
+            answer(rustix::fs::fstat(raw::fd(&handle))).inspect_err(|_| _ = close(handle))?;
         Ok(Opened {
             handle,
             kind: Kind::of_mode(stat.st_mode),
@@ -83,7 +84,7 @@ impl Table {
     }
 }
 
-pub fn close(handle: Handle) {
+pub fn close(handle: Handle) -> Answer<()> {
     // SAFETY: the handle's owner is giving it up.
-    unsafe { libc::close(handle.0) };
+    unsafe { syscall!(SYS_close, handle) }.map(drop)
 }

@@ -4,6 +4,7 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::net::SendFlags;
 
 use super::raw::{self, syscall};
 use super::table::{Entry, Table};
@@ -58,9 +59,18 @@ pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> Answer<usize> 
     if must_wait(to, libc::POLLOUT) {
         return Err(Errno::EAGAIN);
     }
+    // Such a device may take each write as one record, as a tape does.
+    if entry.kind == Kind::CharacterDevice && !rustix::termios::isatty(raw::fd(&to.handle)) {
+        return write_now(to, bytes, flags);
+    }
     // The reader of the recorder's own streams is outside, and soon makes more room.
     if entry.kind == Kind::CharacterDevice && to.handle.0 > 2 {
         return write_passed_device(to, bytes, flags);
+    }
+    if entry.kind == Kind::Socket {
+        // Unlike a shorter write, this keeps a datagram whole.
+        let sent = rustix::net::send(raw::fd(&to.handle), bytes, SendFlags::DONTWAIT);
+        return interrupted_as_blocked(raw::answer(sent));
     }
     // A pipe that polls as writable has room for this much.
     write_now(to, &bytes[..bytes.len().min(libc::PIPE_BUF)], flags)

@@ -114,9 +114,10 @@ impl Descriptors for ModelWorld {
         Ok(self.table.open(Rc::clone(&self.table.get(handle)?.inode), None, libc::O_PATH).handle)
     }
 
-    fn close(&self, handle: Handle) {
+    fn close(&self, handle: Handle) -> Answer<()> {
         self.stir();
         self.table.close(handle);
+        Ok(())
     }
 
     fn path_of(&self, handle: Handle) -> Answer<Vec<u8>> {
