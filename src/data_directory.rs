@@ -10,6 +10,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use hindsight_replay_log::Writer;
 
 const MAX_NAME_CHARS: usize = 120;
 
@@ -40,6 +41,7 @@ pub fn install(folder: &str, name: &str, content: &[u8]) -> Result<PathBuf> {
         // In one step, as a parallel build may be reading it.
         let written = tempfile::NamedTempFile::new_in(&directory).and_then(|mut file| {
             file.write_all(content)?;
+            Writer::close_file(file.as_file().try_clone()?)?;
             Ok(file.persist(&path)?)
         });
         written.with_context(|| format!("cannot write {}", path.display()))?;

@@ -22,7 +22,7 @@ pub fn run(arguments: &InfoArguments) -> Result<Status> {
     }
     let summary = Summary { recording, totals, trailer: events.trailer() };
     terminal::answer(if arguments.json {
-        format!("{:#}\n", summary.json())
+        crate::json::text(summary.json())
     } else {
         summary.text()
     })?;

@@ -22,7 +22,7 @@ pub fn run(arguments: &InfoArguments) -> Result<Status> {
     for (number, event) in (0..).zip(&mut events) {
         tree.add(number, &event?);
     }
-    terminal::answer(if arguments.json { format!("{:#}\n", tree.json()) } else { tree.text() })?;
+    terminal::answer(if arguments.json { crate::json::text(tree.json()) } else { tree.text() })?;
     if events.trailer().is_none() {
         terminal::warn_incomplete();
     }

@@ -14,6 +14,8 @@ pub enum Status {
     CannotStart = 2,
     Diverged = 3,
     Damaged = 4,
+    /// Nothing failed, but the recording stops before the program's end.
+    Incomplete = 5,
 }
 
 impl Status {

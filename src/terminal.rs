@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
+use hindsight_replay_log::Writer;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
@@ -63,9 +64,10 @@ pub fn answer(text: impl AsRef<[u8]>) -> Result<()> {
     check_output(Unbuffered(io::stdout()).write_all(text.as_ref()))
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Call after the last write. A reader that has seen enough, such as `head`, is no error.
 pub fn check_output(written: io::Result<()>) -> Result<()> {
-    match written {
+    let flush = |()| Writer::close_file(io::stdout().as_fd().try_clone_to_owned()?.into());
+    match written.and_then(flush) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }

@@ -3,15 +3,19 @@
 mod harness;
 
 mod ci {
+    mod incomplete;
+    mod output;
     mod packs;
     mod recipes;
     mod record;
     mod stored;
     mod survival;
+    mod writes;
 }
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -65,6 +69,25 @@ impl Home {
     fn build(&self, source: &str) {
         let program = harness::guest(source);
         fs::copy(program.path(), self.path(program.path().file_name().unwrap())).unwrap();
+    }
+
+    /// A home for [`Self::over_quota`], if that is possible here.
+    fn with_fuse() -> Option<Self> {
+        let home = Self::new();
+        home.build("ci/quota_fs.c");
+        home.ok("mkdir nfs");
+        let is_possible = home.over_quota("true").status.success();
+        if !is_possible {
+            let _ = writeln!(std::io::stderr(), "skipping a remote file system: cannot mount FUSE");
+        }
+        is_possible.then_some(home)
+    }
+
+    /// Runs a line of shell while the directory `nfs` is served by `ci/quota_fs.c`.
+    #[track_caller]
+    fn over_quota(&self, line: &str) -> Outcome {
+        let words = ["--map-root-user", "--mount", "./quota_fs", "nfs", "sh", "-c", line];
+        run(self.command("unshare").args(words).env("LC_ALL", "C"))
     }
 
     /// One field of each recording that `hindsight ls` shows in a directory.

@@ -17,5 +17,6 @@ results=$(realpath "$2")
 shift 3
 
 array=$(sbatch --parsable --chdir="$results" --array="1-$shards" "$here/shard.sbatch" "$recording" "$@")
-# A shard that finds a failure ends with 1, so this waits for any ending.
+# A shard that finds a failure ends with 1, and one of an incomplete recording with 5, so
+# this waits for any ending.
 sbatch --parsable --chdir="$results" --dependency="afterany:${array%%;*}" "$here/merge.sbatch" "$shards"

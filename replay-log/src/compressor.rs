@@ -3,18 +3,20 @@
 //! Chunks stay in order because the recorder sends them only while it holds the batch's lock, and
 //! this thread takes the batch only while it holds that lock and the queue is empty.
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use crate::Event;
 use crate::batch::{Batch, send};
 use crate::budget::Budget;
 use crate::chunk::{Chunk, ChunkWriter, Kind};
 use crate::error::LogError;
 use crate::signal_mask::spawn_with_signals_blocked;
+use crate::{Event, Writer};
 
 /// With this many chunks waiting, the recorder waits too.
 const QUEUE_CHUNKS: usize = 4;
@@ -29,13 +31,20 @@ pub(crate) struct Compressor {
     running: Option<Running>,
 }
 
+pub(crate) struct Log {
+    pub chunks: ChunkWriter,
+    /// Another descriptor of its file, whose closing tells whether all was written.
+    pub file: File,
+    pub path: PathBuf,
+}
+
 struct Running {
     queue: Sender<Chunk>,
     thread: JoinHandle<Result<(), LogError>>,
 }
 
 impl Compressor {
-    pub fn start(log: ChunkWriter, budget: Arc<Budget>) -> std::io::Result<Self> {
+    pub fn start(log: Log, budget: Arc<Budget>) -> std::io::Result<Self> {
         let batch = Arc::new(Mutex::new(Some(Batch::default())));
         let (queue, chunks) = crossbeam_channel::bounded(QUEUE_CHUNKS);
         let shared = Arc::clone(&batch);
@@ -89,7 +98,7 @@ fn lock(batch: &Mutex<Option<Batch>>) -> MutexGuard<'_, Option<Batch>> {
 }
 
 fn write_chunks(
-    mut log: ChunkWriter,
+    mut log: Log,
     chunks: Receiver<Chunk>,
     batch: &Mutex<Option<Batch>>,
 ) -> Result<(), LogError> {
@@ -97,7 +106,10 @@ fn write_chunks(
     loop {
         let chunk = match chunks.recv_timeout(patience) {
             Ok(chunk) => Some(chunk),
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Disconnected) => {
+                let closed = Writer::close_file(log.file);
+                return closed.map_err(|cause| LogError::io("write", log.path, cause));
+            }
             // Waiting for the lock could deadlock with a recorder that is filling the queue.
             Err(RecvTimeoutError::Timeout) => match batch.try_lock() {
                 Ok(mut batch) if chunks.is_empty() => batch.as_mut().and_then(Batch::take),
@@ -109,7 +121,7 @@ fn write_chunks(
         };
         patience = FLUSH_INTERVAL;
         if let Some(chunk) = chunk {
-            log.write(&chunk)?;
+            log.chunks.write(&chunk)?;
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Makes a recording.
 
+mod closing;
+
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,7 +10,7 @@ use serde::Serialize;
 
 use crate::budget::{Budget, OnStop};
 use crate::chunk::{Chunk, ChunkWriter, Kind};
-use crate::compressor::Compressor;
+use crate::compressor::{Compressor, Log};
 use crate::directory::{Directory, FILES, LOG};
 use crate::error::LogError;
 use crate::stock::Stock;
@@ -24,7 +26,10 @@ pub struct Writer {
     budget: Arc<Budget>,
     mode: Mode,
     stock: Option<Arc<Stock>>,
+    observer: Option<Observer>,
 }
+
+type Observer = Box<dyn FnMut(&Event) + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
@@ -54,13 +59,25 @@ impl Writer {
         // Only tells others that the recording is being made.
         let _ = file.lock();
         let budget = Arc::<Budget>::default();
+        let failed = |cause| LogError::io("write", root.path_of(LOG), cause);
+        let [early, last] = [(); 2].map(|()| file.try_clone().map_err(failed));
         let mut log = ChunkWriter::new(file, root.path_of(LOG), Arc::clone(&budget))?;
         log.write(&Chunk { kind: Kind::Header, first_event: 0, content: encode(header) })?;
+        Self::close_file(early?).map_err(failed)?;
         let files = root.create_child(FILES)?;
+        let log = Log { chunks: log, file: last?, path: root.path_of(LOG) };
         let compressor = Compressor::start(log, Arc::clone(&budget)).map_err(|cause| {
             LogError::io("start the thread that writes", root.path_of(LOG), cause)
         })?;
-        Ok(Self { compressor, files, unused, budget, mode: Mode::Strict, stock: None })
+        Ok(Self {
+            compressor,
+            files,
+            unused,
+            budget,
+            mode: Mode::Strict,
+            stock: None,
+            observer: None,
+        })
     }
 
     /// From now on a failure to write, or a size past `max_bytes`, only stops the recording:
@@ -75,6 +92,11 @@ impl Writer {
         self.stock = Some(stock);
     }
 
+    /// From now on `observer` sees every event, even once the recording has stopped.
+    pub fn observe(&mut self, observer: impl FnMut(&Event) + Send + 'static) {
+        self.observer = Some(Box::new(observer));
+    }
+
     /// Call at most once, before the first event.
     pub fn set_label(&mut self, label: &str) -> Result<(), LogError> {
         let chunk = Chunk { kind: Kind::Label, first_event: 0, content: encode(&label) };
@@ -84,6 +106,9 @@ impl Writer {
     /// The event reaches the file within a second. An error ends the log: it stays usable as an
     /// incomplete recording, and every later call fails.
     pub fn append(&mut self, event: &Event) -> Result<(), LogError> {
+        if let Some(observer) = &mut self.observer {
+            observer(event);
+        }
         if self.mode != Mode::Stopped {
             self.compressor.append(event).or_else(|error| self.stop(error))?;
         }

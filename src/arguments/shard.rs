@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 /// One of `count` parts, numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shard {
+    #[serde(deserialize_with = "crate::json::integers")]
     pub index: u64,
+    #[serde(deserialize_with = "crate::json::integers")]
     pub count: u64,
 }
 

@@ -8,7 +8,6 @@ mod progress;
 mod shrink;
 mod trial;
 
-use std::io::Write;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,10 +22,10 @@ use self::progress::Progress;
 use self::trial::{Laboratory, Trial};
 use crate::arguments::ExploreArguments;
 use crate::interrupt;
-use crate::report::Report;
-use crate::run::{create_report, scenario};
+use crate::report::{Output, Report};
+use crate::run::scenario;
 use crate::status::Status;
-use crate::{signal_exit, terminal};
+use crate::{json, signal_exit, terminal};
 
 const SEEDS: u64 = 1000;
 const SCHEDULES: u64 = 1_000_000;
@@ -47,7 +46,7 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let scenario = scenario(model, arguments.seed, &own_files)?;
     let laboratory = Laboratory::new(model, scenario, model.timeout.unwrap_or(TIME_LIMIT))?;
     let jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
-    let mut report_file = report.as_deref().map(create_report).transpose()?;
+    let report_file = report.as_deref().map(Output::afresh).transpose()?;
     let stock = Arc::new(Stock::create(&scratch.path().join("files"))?);
 
     interrupt::catch_signals();
@@ -60,8 +59,8 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
         signal_exit::die_of(signal);
     }
     let report = explored?;
-    if let Some(file) = &mut report_file {
-        writeln!(file, "{report:#}").context("cannot write the report")?;
+    if let Some(file) = &report_file {
+        file.write(&json::text(report.clone()), true)?;
     }
     Ok(if report["result"] == "passed" { Status::Passed } else { Status::Failed })
 }

@@ -17,16 +17,11 @@ use hindsight_vmm::{
 use super::input::{Input, SharedInput};
 use crate::arguments::ModelOptions;
 use crate::catalog::Catalog;
+use crate::crash::Crash;
 use crate::interrupt::Deadline;
 use crate::report::Site;
 use crate::run::create_recording;
 use crate::{terminal, timeout};
-
-/// The signals by which any process fails a run. Others are how programs stop their children.
-const CRASHES: [i32; 7] = {
-    use libc::*;
-    [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS]
-};
 
 /// Two runs that fail alike have equal ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,16 +160,12 @@ impl<'a> Laboratory<'a> {
         let mut asserting = BTreeSet::new();
         for event in recording.events()? {
             for effect in event?.effects {
-                match effect {
-                    Effect::CreateObject { content: Content::Fixed(hash), .. } => {
-                        asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
-                    }
-                    Effect::EndProcess { pid, status: ExitStatus::Killed(signal) }
-                        if CRASHES.contains(&signal.into()) && trial.victim.is_none() =>
-                    {
-                        (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
-                    }
-                    _ => {}
+                if let Effect::CreateObject { content: Content::Fixed(hash), .. } = effect {
+                    asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
+                } else if let (Some(Crash { pid, signal }), None) =
+                    (Crash::of(&effect), trial.victim)
+                {
+                    (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
                 }
             }
         }

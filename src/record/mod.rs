@@ -9,6 +9,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use hindsight_kernel::{Launch, LaunchError};
@@ -16,7 +17,8 @@ use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
 use crate::arguments::{Keep, RecordArguments};
-use crate::{data_directory, signal_exit, terminal, timeout};
+use crate::crash::Crash;
+use crate::{data_directory, signal_exit, terminal, text, timeout};
 
 // As `env` and `timeout` have them.
 pub const TIMED_OUT: u8 = 124;
@@ -64,6 +66,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     let (path, mut recorder) = create_recording(arguments, label.as_deref())?;
     recorder.log_mut().stop_on_failure(arguments.max_size, Box::new(warn_stopped));
     label.iter().try_for_each(|label| recorder.log_mut().set_label(label))?;
+    let crash = watch_for_crash(&mut recorder);
     if arguments.output.is_none() && arguments.keep == Keep::All {
         terminal::say(format_args!("recording to {}", path.display()));
     }
@@ -71,7 +74,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     let ended = hindsight_kernel::record(launch, recorder, &mut |notice| terminal::warn(notice));
     let ended = ended.map(|it| if timed_out.get() { ExitStatus::Exited(TIMED_OUT) } else { it });
     let is_wanted = match ended {
-        Ok(ExitStatus::Exited(0)) => arguments.keep == Keep::All,
+        Ok(ExitStatus::Exited(0)) => arguments.keep == Keep::All || crash.get().is_some(),
         Ok(_) => true,
         Err(_) => !never_ran(&path),
     };
@@ -83,9 +86,25 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
             path.display()
         ));
     } else if arguments.keep == Keep::Failed {
-        terminal::say(format_args!("kept {}", path.display()));
+        let reason = crash.get().filter(|_| matches!(ended, Ok(ExitStatus::Exited(0))));
+        let reason = reason.map(|&Crash { pid, signal }| {
+            format!("process {pid} {}; ", text::ending(ExitStatus::Killed(signal)))
+        });
+        terminal::say(format_args!("{}kept {}", reason.unwrap_or_default(), path.display()));
     }
     Ok(ended?)
+}
+
+/// Gives the place where the first crash of any process will be.
+fn watch_for_crash(recorder: &mut Recorder) -> Arc<OnceLock<Crash>> {
+    let first = Arc::new(OnceLock::new());
+    let noted = Arc::clone(&first);
+    recorder.log_mut().observe(move |event| {
+        if let Some(crash) = event.effects.iter().find_map(Crash::of) {
+            noted.get_or_init(|| crash);
+        }
+    });
+    first
 }
 
 fn warn_stopped(reason: &LogError) {

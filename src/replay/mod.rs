@@ -35,7 +35,7 @@ use crate::console::StandardStreams;
 use crate::failure::FailureDetails;
 use crate::interrupt;
 use crate::place::{self, Place};
-use crate::report::{DebugCommand, Outputs, Report, ShardNote, Task};
+use crate::report::{DebugCommand, Outputs, Report, ShardNote, Task, Verdict};
 use crate::status::Status;
 use crate::travel::Traveller;
 use crate::{attachments, data_directory, debug, debug_info, signal_exit, terminal};
@@ -254,23 +254,23 @@ impl Request<'_> {
             ledger.report.sites.extend(ledger.catalog.all(&session.survey.wait().files));
         }
         ledger.close(is_finished, self.arguments.strict);
+        // What comes before damage still replays, and may be all that was asked for.
+        let damage = session.recording.trailer().err().filter(|_| ledger.report.error.is_none());
+        if damage.is_some() && ledger.report.result == Verdict::Incomplete {
+            ledger.report.result = Verdict::Passed;
+        }
         troubles.extend(
             [ledger.save_last(), session.streams.check()].into_iter().filter_map(Result::err),
         );
         troubles.iter().for_each(terminal::say_error);
 
-        // What comes before damage still replays, and may be all that was asked for.
-        if ledger.report.error.is_none()
-            && let Err(damage) = session.recording.trailer()
-        {
-            terminal::warn(damage);
-        }
+        damage.into_iter().for_each(terminal::warn);
         let mut command = DebugCommand::new(self.path, &ledger.state.task, self.debug_options());
         command.is_numbered &= self.shard.is_none_or(|shard| shard.index == 1);
         ledger.report.summarise(&ledger.state.task, &command);
         // Trouble with the report or the output hides no worse news, but is never a pass.
         Ok(match ledger.report.status() {
-            Status::Passed if !troubles.is_empty() => Status::CannotStart,
+            Status::Passed | Status::Incomplete if !troubles.is_empty() => Status::CannotStart,
             status => status,
         })
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hindsight_replay_log::{FILES, LOG};
+use hindsight_replay_log::{FILES, LOG, Writer};
 
 use super::Report;
 
@@ -53,27 +53,21 @@ impl Outputs {
     /// A pipe or a device gets only the last version.
     pub fn write(&self, report: &Report, is_last: bool) -> Result<()> {
         let write = |output: &Option<Output>, text: fn(&Report) -> Result<String>| match output {
-            Some(output) if is_last || output.stream.is_none() => {
-                output.write(&text(report)?).with_context(|| cannot_write(&output.path))
-            }
-            _ => Ok(()),
+            Some(output) => output.write(&text(report)?, is_last),
+            None => Ok(()),
         };
         write(&self.json, Report::json).and(write(&self.junit, Report::junit))
     }
 
     /// A replay that could not be done has no result, and leaves no report.
     pub fn remove_if_empty(&self) {
-        for Output { path, .. } in self.json.iter().chain(&self.junit) {
-            if path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
-                let _ = fs::remove_file(path);
-            }
-        }
+        self.json.iter().chain(&self.junit).for_each(Output::remove_if_empty);
     }
 }
 
 impl Report {
     pub fn json(&self) -> Result<String> {
-        Ok(serde_json::to_string_pretty(self)? + "\n")
+        Ok(crate::json::text(serde_json::to_value(self)?))
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -83,7 +77,8 @@ impl Report {
     }
 }
 
-struct Output {
+/// One report's file.
+pub struct Output {
     path: PathBuf,
     /// Unless it is a regular file.
     stream: Option<File>,
@@ -109,6 +104,11 @@ fn standard_stream(path: &Path) -> Option<File> {
 }
 
 impl Output {
+    /// Empties the file, unless it holds a recording.
+    pub fn afresh(path: &Path) -> Result<Self> {
+        Self::create(path, &[], true)
+    }
+
     fn create(path: &Path, inputs: &[PathBuf], truncate: bool) -> Result<Self> {
         for input in inputs {
             if let (Ok(existing), Ok(input)) = (path.canonicalize(), input.canonicalize()) {
@@ -142,10 +142,19 @@ impl Output {
         Ok(Self { path: path.into(), stream: (!is_regular).then_some(file) })
     }
 
-    fn write(&self, text: &str) -> Result<()> {
-        match self.stream.as_ref() {
-            Some(mut stream) => Ok(stream.write_all(text.as_bytes())?),
-            None => Ok(replace(&self.path, text)?),
+    /// A pipe or a device gets only the last version.
+    pub fn write(&self, text: &str, is_last: bool) -> Result<()> {
+        let written = match &self.stream {
+            Some(_) if !is_last => Ok(()),
+            Some(stream) => stream.try_clone().and_then(|stream| write_and_close(stream, text)),
+            None => replace(&self.path, text),
+        };
+        written.with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn remove_if_empty(&self) {
+        if self.path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
+            let _ = fs::remove_file(&self.path);
         }
     }
 }
@@ -159,12 +168,17 @@ pub fn replace(path: &Path, text: &str) -> std::io::Result<()> {
         file.as_file().set_permissions(path.metadata()?.permissions())?;
         Ok::<_, std::io::Error>((file, path))
     };
-    if let Ok((mut file, path)) = stage() {
-        file.write_all(text.as_bytes())?;
+    if let Ok((file, path)) = stage() {
+        write_and_close(file.as_file().try_clone()?, text)?;
         file.as_file().sync_data()?;
         if file.persist(path).is_ok() {
             return Ok(());
         }
     }
-    fs::write(path, text)
+    write_and_close(File::create(path)?, text)
+}
+
+fn write_and_close(mut file: File, text: &str) -> std::io::Result<()> {
+    file.write_all(text.as_bytes())?;
+    Writer::close_file(file)
 }

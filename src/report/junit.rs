@@ -3,7 +3,7 @@
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{Report, Site, SiteKind};
+use super::{Report, Site, SiteKind, Verdict};
 use crate::text::printable;
 
 /// XML 1.0 has no way to write these two, nor the control characters.
@@ -37,6 +37,9 @@ impl Report {
         let (kind, message) = match &self.error {
             Some(error) => (NonSuccessKind::Error, error.clone()),
             None if self.unfinished.is_some() => (NonSuccessKind::Error, "interrupted".to_owned()),
+            None if self.result == Verdict::Incomplete => {
+                (NonSuccessKind::Error, "the recording is incomplete".to_owned())
+            }
             None if self.strict.is_empty() => return TestCaseStatus::success(),
             None => (NonSuccessKind::Failure, self.strict.join("; ")),
         };

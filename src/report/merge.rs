@@ -90,6 +90,8 @@ fn read(paths: &[PathBuf]) -> Result<(ShardNote, Vec<Report>)> {
 
 fn join(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Report {
     let (mut whole, mut is_cut_short, mut left_out) = (Report::default(), false, 0);
+    // A shard may have run while the recording was still being made.
+    let is_complete = shards.iter().all(|shard| shard.complete);
     for mut shard in shards {
         is_strict |= shard.shard.take().is_some_and(|note| note.strict);
         if is_cut_short {
@@ -117,6 +119,7 @@ fn join(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Report {
              later shards ({left_out}); see their own reports"
         ));
     }
+    whole.complete = is_complete;
     whole.judge(is_strict, is_cut_short);
     whole
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use hindsight_vmm::{ExitStatus, Found, Moment, ReplayError, Tally};
 use serde::{Deserialize, Serialize};
 
-pub use self::file::{Outputs, replace};
+pub use self::file::{Output, Outputs, replace};
 pub use self::summary::DebugCommand;
 use crate::arguments::Shard;
 use crate::status::Status;
@@ -52,6 +52,8 @@ pub enum Verdict {
     Failed,
     Diverged,
     Damaged,
+    /// Nothing has failed, but the recording stops before the program's end.
+    Incomplete,
     /// It is unfinished, and nothing has failed so far.
     #[default]
     Interrupted,
@@ -83,6 +85,7 @@ pub struct Site {
     pub counts: Counts,
     /// How often a `VASSERT_SOMETIMES` was true.
     pub held: u64,
+    #[serde(deserialize_with = "crate::json::integers")]
     pub ticks: u64,
 }
 
@@ -165,11 +168,14 @@ pub struct Task {
     /// Tells the recording from others, wherever it is.
     pub recording: String,
     pub assertions: bool,
+    #[serde(deserialize_with = "crate::json::integers")]
     pub assert_limit: u64,
     pub keep_going: bool,
     /// Tells the checks of `--check-at` from any others.
     pub checks: Option<String>,
+    #[serde(deserialize_with = "crate::json::integers")]
     pub from: Moment,
+    #[serde(deserialize_with = "crate::json::integers")]
     pub to: Moment,
 }
 
@@ -207,10 +213,13 @@ pub struct ShardNote {
 pub struct Unfinished {
     pub task: Task,
     /// The report covers all that comes before this.
+    #[serde(deserialize_with = "crate::json::integers")]
     pub reached: Moment,
     /// The last failure, if the search for its blame was not over.
+    #[serde(default, deserialize_with = "crate::json::integers")]
     pub examining: Option<Found>,
     /// The first failure, if it was.
+    #[serde(default, deserialize_with = "crate::json::integers")]
     pub first: Option<Found>,
 }
 
@@ -312,6 +321,7 @@ impl Report {
         }
         self.result = match self.failures.is_empty() && self.strict.is_empty() {
             true if self.unfinished.is_some() => Verdict::Interrupted,
+            true if !self.complete => Verdict::Incomplete,
             true => Verdict::Passed,
             false => Verdict::Failed,
         };
@@ -323,6 +333,7 @@ impl Report {
             Verdict::Failed => Status::Failed,
             Verdict::Diverged => Status::Diverged,
             Verdict::Damaged => Status::Damaged,
+            Verdict::Incomplete => Status::Incomplete,
             Verdict::Interrupted => Status::CannotStart,
         }
     }

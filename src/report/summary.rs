@@ -85,6 +85,7 @@ impl Report {
         line += &match (&self.unfinished, self.result) {
             (Some(unfinished), _) => format!(" interrupted at {}: ", unfinished.reached),
             (_, Verdict::Passed) => " passed: ".to_owned(),
+            (_, Verdict::Incomplete) => " incomplete, with no failure: ".to_owned(),
             _ => " failed: ".to_owned(),
         };
         line += &match task.assertions {

@@ -4,14 +4,13 @@ mod faults;
 mod scenario;
 pub mod streams;
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use hindsight_kernel::{Ending, LiveThread, Outcome, Simulation, Supervisor};
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
@@ -22,7 +21,8 @@ pub use self::scenario::scenario;
 use self::streams::RealStreams;
 use crate::arguments::{Decisions, ModelOptions, RunArguments};
 use crate::interrupt::{self, Deadline};
-use crate::{data_directory, record, terminal, timeout};
+use crate::report::Output;
+use crate::{data_directory, json, record, terminal, timeout};
 
 pub fn run(arguments: &RunArguments) -> ExitCode {
     record::exit_code(simulate(arguments))
@@ -43,7 +43,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
     let streams = Rc::new(RealStreams::new(deadline));
     let simulation = Simulation::prepare(scenario, streams.clone())?;
     let (path, recorder) = create_recording(model, model.platform.resolve()?, output.as_deref())?;
-    let report = report.as_deref().map(create_report).transpose();
+    let report = report.as_deref().map(Output::afresh).transpose();
     let report = report.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
     if output.is_none() {
         terminal::say(format_args!("recording to {}", path.display()));
@@ -56,9 +56,8 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("the faults of seed {seed}:"));
         terminal::say_lines(faults.lines());
     }
-    if let Some(mut file) = report {
-        let report = describe(*seed, &outcome, &faults, &path)?;
-        writeln!(file, "{report:#}").context("cannot write the report")?;
+    if let Some(file) = report {
+        file.write(&json::text(describe(*seed, &outcome, &faults, &path)?), true)?;
     }
     terminal::check_output(streams.stdout_error.take().map_or(Ok(()), Err))?;
     Ok(match (outcome.ending, interrupt::signal()) {
@@ -66,10 +65,6 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         (Ending::Stopped, Some(signal)) => ExitStatus::Killed(signal),
         (Ending::Stopped | Ending::Deadlock, _) => ExitStatus::Exited(record::TIMED_OUT),
     })
-}
-
-pub fn create_report(path: &Path) -> Result<File> {
-    File::create(path).with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Without a path, it is made in the data directory.

@@ -26,6 +26,22 @@ fn only_failures_are_kept_and_a_pass_is_silent() {
 }
 
 #[test]
+fn a_crash_that_the_program_hides_keeps_the_recording() {
+    let home = Home::new();
+    let record = |options: &str, signal: &str| {
+        let script = format!("sh -c 'kill -{signal} \\$\\$'; true");
+        home.ok(&format!(
+            "hindsight record --output-dir d --keep failed {options} sh -c \"{script}\""
+        ))
+    };
+    record("", "TERM");
+    assert_eq!(home.listed("d", "name"), json!([]));
+    expect_words(&record("", "SEGV").stderr, &["SIGSEGV; kept", "d/sh-1"]);
+    expect_words(&record("--max-size 1", "ABRT").stderr, &["SIGABRT; kept", "d/sh-2"]);
+    assert_eq!(home.listed("d", "name").as_array().unwrap().len(), 2);
+}
+
+#[test]
 fn recorders_that_share_a_directory_and_a_label_do_not_collide() {
     let home = Home::new();
     let start = |code: u8| {

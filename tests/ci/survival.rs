@@ -47,8 +47,8 @@ fn kill(recorder: Child) -> Outcome {
 #[track_caller]
 fn replay_prefix(home: &Home, recorded: &Outcome) -> usize {
     expect_words(&home.ok("hindsight verify r").stderr, &["incomplete"]);
-    let replayed = home.ok("hindsight replay r");
-    expect_words(&replayed.stderr, &["incomplete"]);
+    let replayed = home.sh("hindsight replay r");
+    expect_words(&replayed.expect_code(5).stderr, &["incomplete"]);
     assert!(recorded.stdout.starts_with(&replayed.stdout), "{recorded}\n{replayed}");
     replayed.stdout.lines().count()
 }

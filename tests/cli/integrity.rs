@@ -207,7 +207,7 @@ fn a_changed_or_missing_stored_file_is_damage() {
     recording.check_replays();
 }
 
-/// Checks that it replays to a pass with a warning, and gives what it printed.
+/// Checks that it replays with no failure, and is no pass, and gives what it printed.
 #[track_caller]
 fn expect_incomplete(recording: &Recording) -> String {
     let info = recording.info();
@@ -219,9 +219,9 @@ fn expect_incomplete(recording: &Recording) -> String {
     let mut stdout = String::new();
     for platform in platforms() {
         let Replayed { outcome, report } = recording.replay(platform, &[]);
-        expect_words(&outcome.expect_code(0).stderr, &["warning", "incomplete"]);
+        expect_words(&outcome.expect_code(5).stderr, &["warning", "incomplete"]);
         let found = json!([report["result"], report["complete"], report["digest"]]);
-        assert_eq!(found, json!(["passed", false, info["digest"]]));
+        assert_eq!(found, json!(["incomplete", false, info["digest"]]));
         stdout = outcome.stdout;
     }
     stdout

@@ -115,3 +115,34 @@ fn merge_refuses_what_is_not_all_of_one_replay() {
         run(recording.command("replay").arg(option)).expect_code(2);
     }
 }
+
+/// Rounds every number as jq and JavaScript do.
+fn through_doubles(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(through_doubles).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(k, v)| (k, through_doubles(v))).collect(),
+        Value::Number(number) if number.as_u64() > Some(1 << 53) => number.as_f64().into(),
+        value => value,
+    }
+}
+
+#[test]
+fn shards_merge_after_a_tool_has_rounded_their_numbers() {
+    let (home, recording) = (scratch(), shop("120 10 break"));
+    let options = "--keep-going --assert-limit 9007199254740993";
+    shards(&recording, options, &home.path().join("s"), 2);
+    let whole = merge(home.path(), "s1 s2").expect_code(1).json();
+    let shard = read_json(&home.path().join("s1"));
+    assert_eq!(through_doubles(shard.clone()), shard);
+
+    // Release 0.1.0 wrote these as numbers.
+    let mut old = shard.clone();
+    old["shard"]["task"]["to"] =
+        serde_json::json!({ "event": u64::MAX, "ticks": u64::MAX, "rip": u64::MAX });
+    let rounded = through_doubles(old.clone());
+    old["shard"]["task"]["assert_limit"] = 9_007_199_254_740_993_u64.into();
+    for version in [old, rounded] {
+        std::fs::write(home.path().join("s1"), version.to_string()).unwrap();
+        assert_eq!(merge(home.path(), "s1 s2").expect_code(1).json(), whole);
+    }
+}

@@ -75,7 +75,7 @@ fn strict_wants_every_sometimes_and_a_whole_recording() {
         child.wait_until(|child| child.stdout().contains(" 200\n"));
         child.signal(rustix::process::Signal::KILL);
     });
-    replay(&endless, "").outcome.expect_code(0);
+    replay(&endless, "").outcome.expect_code(5);
     says(replay(&endless, "--strict").outcome.expect_code(1), &["--strict: the recording is inc"]);
 }
 

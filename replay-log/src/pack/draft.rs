@@ -8,6 +8,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::NamedTempFile;
 
+use crate::Writer;
+
 pub enum Draft {
     /// Leaves nothing behind, however the process ends.
     Nameless(File),
@@ -39,6 +41,7 @@ impl Draft {
 
     /// Never overwrites.
     pub fn publish(self, path: &Path) -> io::Result<File> {
+        Writer::close_file(self.file().try_clone()?)?;
         match self {
             Self::Nameless(file) => {
                 rustix::fs::linkat(CWD, link_to(&file), CWD, path, AtFlags::SYMLINK_FOLLOW)?;

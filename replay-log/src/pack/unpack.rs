@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use super::entries::{Entry, Name, PackReader};
+use crate::Writer;
 use crate::directory::{Directory, FILES};
 use crate::error::{Damage, LogError};
 use crate::limits::MOST_ENTRIES;
@@ -85,7 +86,7 @@ impl Unpacker<'_> {
             // gdb warns of a source file that is newer than its program.
             let _ = file.set_modified(UNIX_EPOCH);
         }
-        Ok(())
+        Writer::close_file(file).map_err(|cause| self.failed(path, cause))
     }
 
     fn failed(&self, path: &Path, cause: io::Error) -> LogError {

@@ -12,7 +12,6 @@ use crate::world::{FileId, Handle, Kind, Location, Opened};
 
 const STREAMS: [(i32, Stream); 2] = [(1, Stream::Stdout), (2, Stream::Stderr)];
 const KCMP_FILE: i32 = 0;
-const OWN_TERMINAL: u64 = libc::makedev(5, 0);
 const MULTIPLEXER: u64 = libc::makedev(5, 2);
 
 pub struct Outputs(Vec<Output>);
@@ -20,7 +19,6 @@ pub struct Outputs(Vec<Output>);
 struct Output {
     stream: Stream,
     id: FileId,
-    is_controlling_terminal: bool,
     /// Keeps the inode's number from going to another file once the guests have closed this one.
     _pin: Option<OwnedFd>,
 }
@@ -36,9 +34,7 @@ impl Output {
         }
         let pin =
             rustix::fs::open(raw::link_to(handle), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let is_controlling_terminal = is_terminal
-            && rustix::termios::tcgetpgrp(raw::fd(&handle)) != Err(rustix::io::Errno::NOTTY);
-        Some(Self { stream, id: stat.id(), is_controlling_terminal, _pin: pin.ok() })
+        Some(Self { stream, id: stat.id(), _pin: pin.ok() })
     }
 }
 
@@ -48,15 +44,9 @@ impl Outputs {
         Self(open.filter_map(|(number, stream)| Output::new(Handle(number), stream)).collect())
     }
 
-    /// Where both are one file, `/dev/tty` counts as standard error, and all else as standard output.
+    /// A file that is both counts as standard output.
     pub fn reached_by(&self, opened: &Opened) -> Option<Stream> {
-        let output =
-            if opened.kind == Kind::CharacterDevice && opened.special_device == OWN_TERMINAL {
-                self.0.iter().rfind(|output| output.is_controlling_terminal)
-            } else {
-                self.0.iter().find(|output| output.id == opened.id)
-            };
-        output.map(|output| output.stream)
+        self.0.iter().find(|output| output.id == opened.id).map(|output| output.stream)
     }
 }
 
