@@ -69,10 +69,14 @@ other-cpu: $(BUILD_FIRST)
 	@scripts/dependencies.sh qemu
 	scripts/other-cpu.sh "$(HINDSIGHT)"
 
+debuggers:
+	@scripts/dependencies.sh test
+	scripts/debuggers.sh $(or $(RELEASES),trixie sid)
+
 fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
 .PHONY: build demo test bench recipes slurm determinism gallery scale
-.PHONY: deb install-check soak standard-kvm other-cpu fuzz
+.PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

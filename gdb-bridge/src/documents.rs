@@ -7,6 +7,7 @@ use hindsight_vmm::{Backing, Pid};
 use crate::debuggee::Mapped;
 use crate::inferior::Inferior;
 use crate::text::{printable, xml};
+use crate::thread_locals::PROGRAM;
 
 /// What to add to the reply to `qSupported`.
 pub(crate) const FEATURES: &str = ";qXfer:auxv:read+;qXfer:exec-file:read+;qXfer:libraries-svr4:read+;qXfer:threads:read+\
@@ -57,14 +58,26 @@ fn compose(name: &str, inferior: &mut Inferior, tid: Pid) -> Option<Vec<u8>> {
 }
 
 fn libraries(inferior: &mut Inferior) -> String {
-    let mut list = r#"<library-list-svr4 version="1.0">"#.to_owned();
-    // lldb has no other way to learn which program it is looking at.
-    let program = inferior.is_lldb.then(|| inferior.program_as_library()).flatten();
-    for library in program.into_iter().chain(inferior.libraries()) {
-        // `lm` only tells libraries apart, and comes back in `qGetTLSAddr`. gdb 13 insists on a namespace.
+    let (mut libraries, program) = (inferior.libraries(), inferior.program_as_library());
+    let mut list = r#"<library-list-svr4 version="1.0""#.to_owned();
+    if inferior.is_lldb {
+        // lldb has no other way to learn which program it is looking at.
+        libraries.splice(..0, program);
+    } else {
+        inferior.module_ids.note_list(&libraries, program.is_some_and(|it| it.has_thread_locals));
+        if !libraries.is_empty() {
+            let _ = write!(list, r#" main-lm="{PROGRAM:#x}""#);
+        }
+    }
+    list.push('>');
+    // gdb knows the first namespace by this address. Given another, gdb 18 takes each library for a new
+    // one at every look, and loses the breakpoints in the loader that tell it of the next.
+    let namespace = inferior.loader_rendezvous().unwrap_or(0);
+    for library in libraries {
+        // `lm` only tells libraries apart, and comes back in `qGetTLSAddr`.
         let _ = write!(
             list,
-            r#"<library name="{}" lm="{dynamic:#x}" l_addr="{:#x}" l_ld="{dynamic:#x}" lmid="0"/>"#,
+            r#"<library name="{}" lm="{dynamic:#x}" l_addr="{:#x}" l_ld="{dynamic:#x}" lmid="{namespace:#x}"/>"#,
             xml(inferior.files.shown(&library.path).as_bytes()),
             library.bias,
             dynamic = library.dynamic,

@@ -38,10 +38,7 @@ impl Execution<'_> {
         (command, request): (&str, &Request),
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Stop {
-        let loaded = |inferior: &mut Inferior| -> Vec<_> {
-            inferior.libraries().into_iter().map(|library| (library.path, library.bias)).collect()
-        };
-        let libraries = loaded(inferior);
+        let libraries = inferior.library_places();
         match self.guide.run(inferior.timeline, command, inferior.pid, interrupted) {
             Ok(output) => self.messages.push(output),
             Err(error) => self.break_down(error),
@@ -54,7 +51,7 @@ impl Execution<'_> {
         let reason = if thread.space != inferior.space {
             inferior.load_program(thread.space);
             Reason::Exec
-        } else if libraries != loaded(inferior) {
+        } else if libraries != inferior.library_places() {
             Reason::Libraries
         } else {
             return stop;

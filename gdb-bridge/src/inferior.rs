@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use hindsight_symbols::Layout;
+use hindsight_symbols::{Layout, Rendezvous};
 use hindsight_vmm::{ObjectId, Pid, SpaceId, ThreadInfo, Timeline, UserAddr};
 
 use crate::BridgeError;
 use crate::debuggee::{Debuggee, Mapped, Object};
 use crate::files::Files;
+use crate::module_ids::ModuleIds;
 use crate::registers::RegisterFile;
 use crate::stop::{Reason, Stop};
 use crate::traps::Traps;
@@ -22,6 +23,7 @@ pub(crate) struct Library {
     pub bias: u64,
     /// Where its dynamic section is in memory, or 0 if it has none.
     pub dynamic: u64,
+    pub has_thread_locals: bool,
 }
 
 pub(crate) struct Inferior<'a> {
@@ -38,6 +40,7 @@ pub(crate) struct Inferior<'a> {
     pub syscall: Option<(Pid, u64)>,
     pub traps: Traps,
     pub is_lldb: bool,
+    pub module_ids: ModuleIds,
     layouts: BTreeMap<ObjectId, Option<Layout>>,
 }
 
@@ -59,6 +62,7 @@ impl<'a> Inferior<'a> {
             stand_in: None,
             syscall: None,
             is_lldb: false,
+            module_ids: ModuleIds::default(),
             layouts: BTreeMap::new(),
             traps: Traps::default(),
         };
@@ -72,6 +76,7 @@ impl<'a> Inferior<'a> {
         self.space = space;
         self.layouts.clear();
         self.files.clear();
+        self.module_ids.note_exec();
         let Some(executable) = self.timeline.executable(space) else { return };
         let object = &executable.object;
         self.program = self.files.publish(object, &object.name).unwrap_or_default();
@@ -156,11 +161,29 @@ impl<'a> Inferior<'a> {
         libraries.into_values().collect()
     }
 
+    /// What tells one set of libraries from another.
+    pub fn library_places(&mut self) -> Vec<(String, u64)> {
+        self.libraries().into_iter().map(|library| (library.path, library.bias)).collect()
+    }
+
     /// The program as an entry in the list of libraries.
     pub fn program_as_library(&mut self) -> Option<Library> {
         let entry = self.auxiliary(libc::AT_ENTRY)?;
         let mapped = self.mappings().into_iter().find(|each| each.region.range.contains(entry))?;
         self.describe(mapped)
+    }
+
+    /// The address of the loader's `r_debug`, found as gdb finds it, or 0 until the loader has set it.
+    pub fn loader_rendezvous(&mut self) -> Option<u64> {
+        let program = self.program_as_library()?;
+        match Rendezvous::read(&program.stored)? {
+            Rendezvous::At(address) => Some(address.wrapping_add(program.bias)),
+            Rendezvous::NamedAt(address) => {
+                let (address, mut word) = (address.wrapping_add(program.bias), [0; 8]);
+                let is_read = self.timeline.read_all(self.space, address, &mut word);
+                is_read.then(|| u64::from_le_bytes(word))
+            }
+        }
     }
 
     pub fn program_layout(&mut self) -> Option<&Layout> {
@@ -173,8 +196,9 @@ impl<'a> Inferior<'a> {
         let layout = self.layout(&object)?;
         let bias = layout.bias(region.range.start.0..region.range.end.0, offset)?;
         let dynamic = layout.dynamic.map_or(0, |dynamic| dynamic.wrapping_add(bias));
+        let has_thread_locals = layout.thread_local_distance.is_some_and(|len| len != 0);
         let path = self.files.publish(&object, &object.name)?;
-        Some(Library { path, stored: object.stored?, bias, dynamic })
+        Some(Library { path, stored: object.stored?, bias, dynamic, has_thread_locals })
     }
 
     fn auxiliary(&self, key: u64) -> Option<UserAddr> {

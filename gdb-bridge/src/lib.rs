@@ -21,6 +21,7 @@ mod inferior;
 mod keyboard;
 mod launch;
 mod lldb;
+mod module_ids;
 mod registers;
 mod session;
 mod settings;

@@ -11,7 +11,7 @@ use crate::stub::{Answer, Stub};
 use crate::target::{Target, to_gdb};
 use crate::text::{hex, thread_id, unhex};
 use crate::wire::{self, Wire};
-use crate::{BridgeError, Guide, lldb, thread_locals, traps};
+use crate::{BridgeError, Guide, lldb, module_ids, thread_locals, traps};
 
 const FEATURES: &str = ";exec-events+;ReverseContinue+;ReverseStep+";
 /// How much of a message goes in one packet.
@@ -31,6 +31,8 @@ struct Session<'a, 'b> {
     errand: Option<String>,
     /// The thread of the latest stop, and the reply that reported it.
     last_stop: (Pid, Vec<u8>),
+    /// The libraries that were loaded when lldb was last told to read their list.
+    announced_libraries: Option<Vec<(String, u64)>>,
 }
 
 /// Serves the debugger until it leaves. If the replay broke down on the way, the debugger was told
@@ -52,6 +54,7 @@ pub(crate) fn serve(
         alone: None,
         errand: None,
         last_stop: (selected, b"S05".into()),
+        announced_libraries: None,
     };
     let result = session.converse();
     session.execution.error.map_or(result, |error| Err(error.into()))
@@ -102,6 +105,9 @@ impl Session<'_, '_> {
     /// The reply, if the packet is not for gdbstub.
     fn filter(&mut self, packet: &[u8]) -> Option<Vec<u8>> {
         let Target { inferior, diversion, .. } = &mut self.target;
+        if let Some(entry) = module_ids::answer(packet, inferior) {
+            return Some(entry);
+        }
         if lldb::is_greeting(packet) {
             (inferior.is_lldb, inferior.files.shows_links) = (true, true);
         }
@@ -222,6 +228,12 @@ impl Session<'_, '_> {
         if let Answer::Reply(reply) = &mut answer {
             if self.target.inferior.is_lldb && reply.starts_with(b"T") {
                 reply.extend(lldb::thread_name(&self.target.inferior, tid).bytes());
+                // Nothing else makes a recent lldb read the list that names the program.
+                let libraries = Some(self.target.inferior.library_places());
+                if std::mem::replace(&mut self.announced_libraries, libraries.clone()) != libraries
+                {
+                    reply.extend(Reason::Libraries.field().bytes());
+                }
             }
             (self.selected, self.last_stop) = (tid, (tid, reply.clone()));
         }

@@ -13,20 +13,22 @@ use crate::debuggee::Debuggee;
 use crate::inferior::{Inferior, Library};
 use crate::text::thread_id;
 
+/// The `lm` of the program itself. A library's is the address of its dynamic section.
+pub(crate) const PROGRAM: u64 = 1;
 /// Where the thread's vector of blocks is named, from the thread pointer.
-const VECTOR: u64 = 8;
+pub(crate) const VECTOR: u64 = 8;
 /// glibc's entries have two words. The first holds the generation, and the one before it the length.
-const GLIBC_ENTRY_BYTES: u64 = 16;
+pub(crate) const GLIBC_ENTRY_BYTES: u64 = 16;
 /// musl's have one, and the first holds the length.
-const MUSL_ENTRY_BYTES: u64 = 8;
+pub(crate) const MUSL_ENTRY_BYTES: u64 = 8;
 const UNALLOCATED: u64 = u64::MAX;
 /// Of `l_ld` in `struct link_map`, which <link.h> makes public.
 const LINK_MAP_DYNAMIC: u64 = 16;
 /// The program may have overwritten the loader's lists.
 const MAX_SLOTS: u64 = 1 << 14;
 
-/// The reply to `qGetTLSAddr:THREAD,OFFSET,LM`. LM is 0 for the program itself, and otherwise what
-/// the list of libraries gave.
+/// The reply to `qGetTLSAddr:THREAD,OFFSET,LM`. LM is what the list of libraries gave, or 0 for
+/// a program that has none.
 pub(crate) fn answer(packet: &[u8], inferior: &mut Inferior) -> Option<Vec<u8>> {
     let fields = str::from_utf8(packet.strip_prefix(b"qGetTLSAddr:")?).ok()?;
     let [thread, offset, file] = fields.split(',').collect::<Vec<_>>()[..] else { return None };
@@ -37,19 +39,22 @@ pub(crate) fn answer(packet: &[u8], inferior: &mut Inferior) -> Option<Vec<u8>> 
 }
 
 /// None if the thread has no block for the file yet.
-fn block(inferior: &mut Inferior, tid: Pid, dynamic: u64) -> Option<u64> {
+pub(crate) fn block(inferior: &mut Inferior, tid: Pid, dynamic: u64) -> Option<u64> {
     let pointer = Some(inferior.registers(tid)?.general.fs_base).filter(|&base| base != 0)?;
-    if dynamic == 0 {
+    if matches!(dynamic, 0 | PROGRAM) {
         return pointer.checked_sub(inferior.program_layout()?.thread_local_distance?);
     }
     let libraries = inferior.libraries();
     let library = libraries.iter().find(|library| library.dynamic == dynamic)?;
-    let is_musl = libraries.iter().any(|library| library.path.contains("/ld-musl-"));
     let mut thread = Thread { inferior, pointer };
     match thread.glibc_slot(&glibc_symbols(&libraries), dynamic) {
         Some(slot) => thread.glibc_block(&slot),
-        None => thread.block_by_relocations(library, is_musl),
+        None => thread.block_by_relocations(library, is_musl(&libraries)),
     }
+}
+
+pub(crate) fn is_musl(libraries: &[Library]) -> bool {
+    libraries.iter().any(|library| library.path.contains("/ld-musl-"))
 }
 
 /// Addresses in memory. A copy of glibc in another namespace comes later, and is not the loader's.

@@ -9,7 +9,7 @@ fn a_call_runs_in_the_sandbox_and_is_undone() {
         ("print {local, calls}", &["$2 = {40, 0}"]),
         ("print mean(1, 2)", &["$3 = 1.5"]),
         ("call shout(\"hello\")", &["called with hello", "\"hello!\""]),
-        ("print crash()", &["signaled while in a function called from GDB"]),
+        ("print crash()", &["while in a function called from GDB", "restored the context"]),
         ("print calls", &["$5 = 0"]),
         ("print leave()", &["hindsight: the call cannot go on", "exit"]),
         ("backtrace", &["#0", "main ()"]),

@@ -27,7 +27,10 @@ impl Interface {
     pub fn ask(&mut self, command: &str, awaited: &str) -> String {
         writeln!(self.input, "{command}").unwrap();
         let ends = |line: &String| line.starts_with(awaited) || line.starts_with("^error");
-        let line = (&mut self.output).lines().map_while(Result::ok).find(ends).unwrap_or_default();
+        // The banner of gdb 18 is not UTF-8 here.
+        let lines = (&mut self.output).split(b'\n').map_while(Result::ok);
+        let mut lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
+        let line = lines.find(ends).unwrap_or_default();
         assert!(line.starts_with(awaited), "{command} gave {line:?}");
         line
     }

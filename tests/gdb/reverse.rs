@@ -8,8 +8,11 @@ const WHOLE_LINES: &str = "-gno-column-info";
 
 #[test]
 fn every_reverse_command_follows_the_source() {
+    // From the middle of a line, gdb 13 goes back to its start and gdb 16 to the line before.
+    let line_start = format!("tbreak {}", line("ledger.c", "VASSERT_MSG"));
     let script: Script = &[
-        ("reverse-next", &["VASSERT_MSG"]),
+        (&line_start, &[]),
+        ("reverse-continue", &["VASSERT_MSG"]),
         ("reverse-next", &["after the fee"]),
         ("print account->balance", &["$1 = 56"]),
         ("reverse-step", &["fee (amount=70)"]),
@@ -21,14 +24,14 @@ fn every_reverse_command_follows_the_source() {
         ("print $pc == $after", &["$3 = 1"]),
         ("reverse-finish", &["main ()", "in main"]),
         ("break fee", &[]),
-        ("reverse-continue", &["Breakpoint 1, fee (amount=40)"]),
+        ("reverse-continue", &["Breakpoint 2, fee (amount=40)"]),
         ("reverse-continue", &[START]),
         ("reverse-continue", &[START]),
         ("reverse-stepi", &[START]),
         ("break *$pc", &[]),
         ("reverse-continue", &[START]),
-        ("continue", &["Breakpoint 1, fee (amount=40)"]),
-        ("continue", &["ada has 56", "Breakpoint 1, fee (amount=70)"]),
+        ("continue", &["Breakpoint 2, fee (amount=40)"]),
+        ("continue", &["ada has 56", "Breakpoint 2, fee (amount=70)"]),
         ("continue", &["assertion failed"]),
     ];
     debug(build("ledger.c", &[WHOLE_LINES]), "failure", script);

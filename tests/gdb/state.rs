@@ -34,7 +34,8 @@ fn each_thread_has_its_own_thread_local_variables() {
         ("print aligned", &["$6 = 10"]),
     ];
     let loaded: Script = &[
-        ("print theirs", &["Cannot find thread-local storage"]),
+        // The first thread has no copy, and each gdb has its own words for that.
+        ("print theirs", &["thread-local"]),
         ("thread 2", &[]),
         ("print theirs", &["$7 = 42"]),
     ];
@@ -42,6 +43,29 @@ fn each_thread_has_its_own_thread_local_variables() {
         debug(build("locals.c", flags).arg(library.path()), "failure", &[own, loaded].concat());
     }
     debug(build("locals.c", &["-static"]), "failure", own);
+}
+
+#[test]
+fn thread_local_variables_are_right_after_a_library_was_unloaded_unseen() {
+    let libraries = ["first", "second", "third"].map(|name| {
+        build("locals_library.c", &["-shared", "-fPIC", &format!("-Dtheirs={name}_local")])
+    });
+    let program = build("unloader.c", &[]).args(libraries.iter().map(Program::path));
+    let recording = program.record(platform());
+    let with_gap: Script = &[("print {mine, second_local}", &["= {5, 22}"])];
+    let with_reuse: Script = &[("print {mine, second_local, third_local}", &["= {5, 22, 33}"])];
+    let on: Script = &[("continue", &["the third library has it"])];
+    converse(&recording, &["--at", "failure"], &[with_gap, on, with_reuse].concat());
+    let back: Script = &[("goto failure:1", &[])];
+    converse(&recording, &["--at", "failure:2"], &[with_reuse, back, with_gap].concat());
+    let again: Script = &[
+        ("goto start", &[]),
+        ("set breakpoint pending on", &[]),
+        ("break set_theirs if value == 22", &[]),
+        ("continue", &["set_theirs (value=22)"]),
+        ("print first_local", &["= 11"]),
+    ];
+    converse(&recording, &["--at", "end"], again);
 }
 
 #[test]
