@@ -40,6 +40,9 @@ pub fn run_gdb(
     guide: &mut dyn Guide,
     gdb_arguments: &[OsString],
 ) -> Result<ExitStatus, BridgeError> {
+    if gdb_lacks_xml() {
+        return Err(BridgeError::GdbWithoutXml);
+    }
     let links = Links::new()?;
     let socket = links.0.path().join("socket");
     let listener = UnixListener::bind(&socket).map_err(BridgeError::Connection)?;
@@ -59,6 +62,12 @@ pub fn run_gdb(
     // gdb has the terminal until it ends, whatever became of the session.
     let status = gdb.wait().map_err(BridgeError::Gdb);
     served.and(status)
+}
+
+/// Whether the gdb on the PATH says that it was built without its XML parser.
+pub fn gdb_lacks_xml() -> bool {
+    let output = Command::new("gdb").arg("--configuration").output();
+    output.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("--without-expat"))
 }
 
 /// A port for one debugger. If that connects before the replay is ready, it is kept waiting.

@@ -38,7 +38,7 @@ use std::io;
 
 pub use errand::{GDB_COMMANDS, Guide};
 use hindsight_vmm::ReplayError;
-pub use launch::{Listener, ProgramFile, program_file, run_gdb};
+pub use launch::{Listener, ProgramFile, gdb_lacks_xml, program_file, run_gdb};
 pub use settings::{gdb_settings, gdb_word};
 
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +48,11 @@ pub enum BridgeError {
     Replay(#[from] ReplayError),
     #[error("gdb is not installed, or is not on PATH")]
     GdbMissing,
+    #[error(
+        "this gdb was built without XML support, and cannot read a replay's registers or libraries; \
+         install your distribution's full gdb package, or build gdb with --with-expat"
+    )]
+    GdbWithoutXml,
     #[error("cannot run gdb: {0}")]
     Gdb(io::Error),
     #[error("cannot make a temporary directory for gdb: {0}")]
