@@ -17,12 +17,15 @@ use crate::place::Place;
 use crate::status::Status;
 use crate::text::shell_word;
 use crate::travel::{self, Traveller};
-use crate::{attachments, launch_json, terminal};
+use crate::{attachments, debug_info, launch_json, terminal};
 
 /// What `--listen` says once it is ready.
 pub const WAITING: &str = "waiting for a debugger";
 
 pub fn run(arguments: &DebugArguments) -> Result<Status> {
+    if arguments.serve_debuginfod {
+        return debug_info::serve_debuginfod().map(|()| Status::Passed);
+    }
     let options = arguments.settings.options()?;
     let needs_assertions = matches!(arguments.at, Place::Failure(_) | Place::Blame(_));
     ensure!(

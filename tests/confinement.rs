@@ -77,7 +77,8 @@ fn a_replay_that_only_reports_is_confined() {
         // It prints more than a pipe holds, and so waits to be looked at.
         let (mut output, writer) = io::pipe().unwrap();
         let mut command = recording.command("replay");
-        command.args(["--platform", platform]).env_remove("DEBUGINFOD_URLS").stdout(writer);
+        command.args(["--platform", platform]).env("DEBUGINFOD_URLS", "file:///nonexistent");
+        command.stdout(writer);
         let replay = Child::start_uncaptured(&mut command);
         drop(command);
         output.read_exact(&mut [0]).unwrap();

@@ -22,7 +22,10 @@ pub fn gdb_settings(search: &Search, links: Option<&Path>, script: &Path) -> Vec
         let [from, to] = [from, to].map(|path| gdb_word(&format!("{path}/")));
         commands.push(format!("set substitute-path {from} {to}"));
     }
-    if search.debuginfod.is_some() {
+    // Otherwise gdb goes by its own setting, which is to ask first.
+    if let Some(debuginfod) = &search.debuginfod {
+        // An older libdebuginfod does not know `ima:enforcing`, and would use such a server unchecked.
+        commands.push(format!("set debuginfod urls {}", debuginfod.servers.usable.join(" ")));
         commands.push("set debuginfod enabled on".to_owned());
     }
     // The rest of the line is the name, as it is.
@@ -37,7 +40,12 @@ pub(crate) fn lldb_settings(search: &Search, links: &Path) -> Vec<String> {
         let [from, to] = [from, to].map(|path| gdb_word(&format!("{path}/")).replace('`', "\\`"));
         format!("settings append target.source-map {from} {to}")
     });
-    [paths].into_iter().chain(rules).collect()
+    // lldb asks every server in DEBUGINFOD_URLS, with no question and no check of signatures. What else
+    // it would look up is among the links.
+    let may_fetch = search.debuginfod.as_ref().is_some_and(|it| it.servers.enforcing.is_empty());
+    let lookup =
+        (!may_fetch).then(|| "settings set symbols.enable-external-lookup false".to_owned());
+    [paths].into_iter().chain(lookup).chain(rules).collect()
 }
 
 /// `text` as one argument of a command that splits its arguments as a shell would.

@@ -30,6 +30,9 @@ pub struct DebugArguments {
     /// Print a launch.json with which VS Code does the same
     #[arg(long, conflicts_with = "gdb_arguments")]
     pub print_launch_json: bool,
+    /// Only fetch debug files, for the Hindsight that started this one
+    #[arg(long, hide = true, exclusive = true)]
+    pub serve_debuginfod: bool,
     /// Arguments for gdb
     #[arg(last = true, value_name = "GDB-ARG", conflicts_with = "listen")]
     pub gdb_arguments: Vec<OsString>,

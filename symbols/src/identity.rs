@@ -22,6 +22,14 @@ impl BuildId {
         BUILD_ID_BYTES.contains(&bytes.len()).then(|| Self(digits.collect()))
     }
 
+    /// The reverse of [`Self::as_str`].
+    pub(crate) fn parse(digits: &str) -> Option<Self> {
+        let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+        let is_whole =
+            digits.len().is_multiple_of(2) && BUILD_ID_BYTES.contains(&(digits.len() / 2));
+        (is_hex && is_whole).then(|| Self(digits.to_owned()))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

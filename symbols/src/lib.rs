@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-pub use debuginfod::Debuginfod;
+pub use debuginfod::{Debuginfod, DebuginfodServers};
 pub use identity::BuildId;
 pub use layout::Layout;
 pub use linking::{Export, Exports, Fixup, Library, LoadedSegment, Value};

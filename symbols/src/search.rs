@@ -20,7 +20,7 @@ pub struct Search {
     /// Tried in order, and before [`SYSTEM_DEBUG_DIRECTORY`].
     pub directories: Vec<PathBuf>,
     pub source_map: SourceMap,
-    /// Asked last.
+    /// Asked last. It is there only if the user has asked for it.
     pub debuginfod: Option<Debuginfod>,
     /// Hears of a debug file from another build, and of a server that fails.
     pub warn: fn(&str),

@@ -6,13 +6,17 @@ use super::interface::Interface;
 use super::symbols::Split;
 use crate::*;
 
-/// Runs the command line that the server printed for `debugger`, with more arguments.
-fn connect(server: &Child, debugger: &str, arguments: &[&str]) -> Outcome {
+/// The command line that the server printed for `debugger`, with more arguments.
+pub fn connection(server: &Child, debugger: &str, arguments: &[&str]) -> Command {
     let said = server.stderr();
     let line = said.lines().find(|line| line.trim().starts_with(&format!("{debugger} "))).unwrap();
     let mut shell = Command::new("bash");
     shell.args(["-c", &format!("exec {line} \"$@\" 2>&1"), "bash"]).args(arguments);
-    run(shell.env_remove("DEBUGINFOD_URLS"))
+    shell
+}
+
+fn connect(server: &Child, debugger: &str, arguments: &[&str]) -> Outcome {
+    run(connection(server, debugger, arguments).env_remove("DEBUGINFOD_URLS"))
 }
 
 fn lldb(recording: &Recording, options: &[&str], script: Script) {

@@ -7,6 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use harness::TempDir;
 
+use super::front_ends::connection;
 use crate::*;
 
 /// A recording of the ledger without its debug information, which is in `debug_file`.
@@ -168,7 +169,8 @@ fn debuginfod_is_asked_once_for_the_report_and_for_gdb() {
     for (at, command) in [("failure", "frame"), ("start", "continue")] {
         let cache = scratch();
         for _ in 0..2 {
-            let mut debug = debug_command(&split.recording, platform(), at, &[command, "up"]);
+            let mut debug = split.recording.command("debug");
+            let mut debug = batch(debug.args(["--debuginfod", "--at", at, "--"]), &[command, "up"]);
             let outcome = with_debuginfod(&mut debug, &urls, &cache);
             shows(outcome.expect_code(0), &["amount=70", "in main ()", &call]);
             assert_eq!(outcome.stdout.contains("#0  withdraw at "), at == "failure", "{outcome}");
@@ -177,12 +179,56 @@ fn debuginfod_is_asked_once_for_the_report_and_for_gdb() {
     }
 }
 
+/// Gives what a report, gdb, lldb and `doctor` say with these options and servers.
+fn ask_everyone(split: &Split, options: &[&str], urls: &str) -> Vec<Outcome> {
+    let (cache, mut outcomes) = (scratch(), Vec::new());
+    let command = |verb| {
+        let mut command = split.recording.command(verb);
+        command.args(options);
+        command
+    };
+    let gdb = batch(command("debug").args(["--at", "failure", "--"]), &["backtrace"]);
+    for mut command in [command("replay"), command("doctor"), gdb] {
+        outcomes.push(with_debuginfod(&mut command, urls, &cache));
+    }
+    let mut server = command("debug");
+    server.args(["--at", "failure", "--listen", "0"]).env("DEBUGINFOD_URLS", urls);
+    let mut server = Child::start(server.env("DEBUGINFOD_CACHE_PATH", cache.path()), b"");
+    server.wait_until(|server| server.stderr().contains("'gdb-remote "));
+    let mut lldb = connection(&server, "lldb", &["--no-lldbinit", "--batch", "-o", "bt"]);
+    outcomes.push(with_debuginfod(&mut lldb, urls, &cache));
+    outcomes.push(server.wait());
+    outcomes
+}
+
+#[test]
+fn debuginfod_is_not_asked_without_consent_or_where_signatures_are_required() {
+    let split = Split::new(&["-Wl,--build-id"], false);
+    let path = format!("/buildid/{}/debuginfo", split.build_id);
+    let (url, requests) = serve(path, fs::read(&split.debug_file).unwrap());
+    let (empty, others) = serve(String::new(), Vec::new());
+    let (strict, mixed) = (format!("ima:enforcing {url}"), format!("{empty} ima:enforcing {url}"));
+    for (options, urls) in
+        [(&[][..], &url), (&["--debuginfod"], &strict), (&["--debuginfod"], &mixed)]
+    {
+        let outcomes = ask_everyone(&split, options, urls);
+        assert_eq!(requests.try_iter().collect::<Vec<_>>(), [""; 0], "{options:?} with {urls}");
+        outcomes.iter().for_each(|outcome| lacks(outcome, "withdraw"));
+        shows(&outcomes[2], &["#0", "in ?? ()"]);
+        shows(&outcomes[3], &["frame #0"]);
+        let is_named = outcomes[0].stderr.contains(&format!("{url} is not asked"));
+        assert_eq!(is_named, !options.is_empty(), "{}", outcomes[0]);
+    }
+    assert_ne!(others.try_iter().count(), 0);
+}
+
 #[test]
 fn a_debuginfod_server_that_sends_something_else_is_named() {
     let split = Split::new(&["-Wl,--build-id"], false);
     let (url, _) = serve(format!("/buildid/{}/debuginfo", split.build_id), b"<html>".to_vec());
     let cache = scratch();
-    let outcome = with_debuginfod(&mut split.recording.command("replay"), &url, &cache);
+    let mut replay = split.recording.command("replay");
+    let outcome = with_debuginfod(replay.arg("--debuginfod"), &url, &cache);
     let said = &outcome.expect_code(1).stderr;
     assert!(said.contains(&format!("{url}: what it sent is not the debug file")), "{outcome}");
     assert_eq!(fs::read_dir(cache.path()).unwrap().count(), 0);
