@@ -119,7 +119,7 @@ fn cause(writer: Writer) -> Option<String> {
     })
 }
 
-fn kind(kind: FailureKind) -> report::FailureKind {
+pub fn kind(kind: FailureKind) -> report::FailureKind {
     match kind {
         FailureKind::False => report::FailureKind::False,
         FailureKind::Crashed => report::FailureKind::AssertionCrashed,

@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
+use std::{mem, ptr};
 
 static SIGNAL: AtomicU8 = AtomicU8::new(0);
 
@@ -40,6 +41,31 @@ pub fn note_broken_pipe() {
 
 pub fn signal() -> Option<u8> {
     Some(SIGNAL.load(Ordering::Relaxed)).filter(|&signal| signal != 0)
+}
+
+/// Whether the signal waits for a thread to take it, as it does while that one cannot be interrupted.
+/// Only a thread that blocks the signal can tell.
+pub fn is_pending(signal: u8) -> bool {
+    // SAFETY: all zeros is the empty set, and it is live for both calls.
+    unsafe {
+        let mut set: libc::sigset_t = mem::zeroed();
+        libc::sigpending(&raw mut set) == 0 && libc::sigismember(&raw const set, signal.into()) == 1
+    }
+}
+
+/// A thread that `spawn` starts takes no signal.
+pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros is the empty set, and both sets are live for the calls.
+    let before = unsafe {
+        let [mut all, mut before]: [libc::sigset_t; 2] = mem::zeroed();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
+        before
+    };
+    let result = spawn();
+    // SAFETY: the set is live.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut()) };
+    result
 }
 
 /// The real time at which a run is given up, if there is one.

@@ -42,6 +42,7 @@ mod text;
 mod timeout;
 mod travel;
 mod verify;
+mod watchdog;
 
 use std::process::ExitCode;
 

@@ -28,3 +28,9 @@ pub fn die_of(signal: u8) -> ExitCode {
     }
     ExitCode::from(signal.saturating_add(128))
 }
+
+/// Ends every thread with no exit handler, any of which could wait for a thread that is stuck.
+pub fn at_once(status: u8) -> ! {
+    // SAFETY: `_exit` takes no pointers.
+    unsafe { libc::_exit(status.into()) }
+}

@@ -3,13 +3,16 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use hindsight_replay_log::Writer;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::text::printable;
+use crate::watchdog;
 
 /// A stream with no buffer. It waits even if another process has made the file non-blocking.
 pub struct Unbuffered<F>(pub F);
@@ -21,6 +24,39 @@ impl<F: AsFd> Write for Unbuffered<F> {
                 Err(Errno::AGAIN) => poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], None)?,
                 result => return Ok(result?),
             };
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A stream that stops waiting for its reader, with `TimedOut`, once Hindsight is due to end.
+pub struct Impatient<F>(pub F);
+
+impl<F: AsFd> Write for Impatient<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const ROUND: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+        const MOST_ROUNDS: u32 = 10;
+        /// The rounds of waiting since the end fell due.
+        static ROUNDS: AtomicU32 = AtomicU32::new(0);
+
+        if rustix::fs::fstat(&self.0).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file())
+        {
+            return Unbuffered(&self.0).write(bytes);
+        }
+        loop {
+            let has_waited = watchdog::is_end_due() && ROUNDS.load(Relaxed) >= MOST_ROUNDS;
+            let patience = if has_waited { Timespec::default() } else { ROUND };
+            if poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&patience))? != 0 {
+                // A pipe that polls as writable has room for this much.
+                return Unbuffered(&self.0).write(&bytes[..bytes.len().min(libc::PIPE_BUF)]);
+            }
+            if has_waited {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            ROUNDS.fetch_add(watchdog::is_end_due().into(), Relaxed);
         }
     }
 
@@ -56,7 +92,7 @@ pub fn say_error(error: &anyhow::Error) {
 /// Lines on standard error. They may quote the guest, so each is escaped.
 pub fn say_lines(lines: impl IntoIterator<Item = String>) {
     let text: String = lines.into_iter().map(|line| printable(line) + "\n").collect();
-    let _ = Unbuffered(io::stderr()).write_all(text.as_bytes());
+    let _ = Impatient(io::stderr()).write_all(text.as_bytes());
 }
 
 /// A verb's answer, on standard output.

@@ -8,7 +8,7 @@ use hindsight_vmm::{Recorder, UserAddr, VmmError};
 
 use crate::report::Frame;
 use crate::text::{self, printable};
-use crate::{mappings, terminal};
+use crate::{mappings, terminal, watchdog};
 
 pub fn report(limit: Duration, machine: &mut Recorder, threads: &[LiveThread]) {
     terminal::say(format_args!("timed out after {}", humantime::format_duration(limit)));
@@ -18,7 +18,7 @@ pub fn report(limit: Duration, machine: &mut Recorder, threads: &[LiveThread]) {
 pub fn stacks(machine: &mut Recorder, threads: &[LiveThread]) -> Vec<String> {
     let mut symbols = Symbols::new(Search::default());
     let stack = |thread: &LiveThread| {
-        let lines = describe(machine, &mut symbols, thread);
+        let lines = watchdog::reading_symbols(|| describe(machine, &mut symbols, thread));
         lines.unwrap_or_else(|it| vec![format!("  thread {}: {it}", thread.tid)])
     };
     threads.iter().flat_map(stack).collect()

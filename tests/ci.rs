@@ -9,6 +9,7 @@ mod ci {
     mod recipes;
     mod record;
     mod stored;
+    mod stuck;
     mod survival;
     mod writes;
 }

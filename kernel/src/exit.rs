@@ -4,6 +4,7 @@ use hindsight_vmm::{ExitStatus, Pid, SpaceId};
 
 use crate::error::{RunError, tolerate};
 use crate::futex::ANY_BITS;
+use crate::heartbeat::Heartbeat;
 use crate::kernel::Kernel;
 use crate::process::{Change, Zombie};
 use crate::task::Task;
@@ -65,6 +66,10 @@ impl Kernel {
         let Some(mut process) = self.processes.remove(&pid) else { return Ok(()) };
         self.leave_space(process.space)?;
         self.machine.end_process(pid, status)?;
+        Heartbeat::beat();
+        if let Some(ending) = self.awaited_endings.get_mut(&pid) {
+            *ending = Some(status);
+        }
         if pid == self.first_pid() {
             self.status = Some(status);
         }

@@ -51,6 +51,8 @@ pub struct Kernel {
     pub on_timeout: Option<OnTimeout>,
     /// How the first process ended, once it has.
     pub status: Option<ExitStatus>,
+    /// The same for the other processes that a simulation has started.
+    pub awaited_endings: BTreeMap<Pid, Option<ExitStatus>>,
     last_id: i32,
 }
 
@@ -81,6 +83,7 @@ impl Kernel {
             notices: Notices::default(),
             on_timeout: None,
             status: None,
+            awaited_endings: BTreeMap::new(),
             last_id: world.inherited().pid_max,
             world,
         }

@@ -7,6 +7,7 @@ mod exec;
 mod exit;
 mod file;
 mod futex;
+mod heartbeat;
 mod ipc;
 mod kernel;
 mod launch;
@@ -34,11 +35,12 @@ pub use error::RunError;
 /// For `fuzz/`.
 #[doc(hidden)]
 pub use exec::Elf;
+pub use heartbeat::{EndRequest, Heartbeat};
 pub use launch::{Launch, LaunchError, record};
 pub use signal::signal_name;
 pub use simulation::{
-    CHECKER_NAME, Decision, Ending, Fault, Fork, Injected, MOST_NODES, NodeCommand, Outcome, Plan,
-    Scenario, Script, Simulation, Supervisor,
+    CHECKER_NAME, Decision, Ending, Fault, Fork, Injected, MOST_NODES, NodeCommand, NodeExit,
+    Outcome, Plan, Scenario, Script, Simulation, Supervisor,
 };
 pub use syscall::{SyscallInfo, describe_syscall};
 pub use time_limit::{LiveThread, OnTimeout};

@@ -134,6 +134,11 @@ impl Writer {
         self.compressor.close(Some(encode(&trailer))).or_else(|error| self.stop(error))
     }
 
+    /// For a process that must end while its writer may be in the middle of storing a file.
+    pub fn remove_partial_copy(recording: &Path) {
+        let _ = std::fs::remove_file(recording.join(FILES).join(store::INCOMING));
+    }
+
     fn stop(&mut self, reason: LogError) -> Result<(), LogError> {
         if self.mode == Mode::Strict {
             return Err(reason);

@@ -28,6 +28,9 @@ pub struct RunArguments {
     /// Follow a schedule that `explore --exhaustive` has printed
     #[arg(long, value_name = "TURNINGS", value_parser = parse_script)]
     pub schedule: Option<Script>,
+    /// End the run as a hang after this much virtual running time, as `explore --timeout` does
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub hang_after: Option<Duration>,
     /// Write the result, the faults and the preemptions to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
@@ -51,7 +54,8 @@ pub struct ModelOptions {
     #[arg(long = "env", value_name = "NAME[=VALUE]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_variable))]
     pub environment: Vec<(OsString, OsString)>,
-    /// Give up on a run after this much real time (90, 500ms, 5m), and print every thread's stack
+    /// Give up on a run after this long (90, 500ms, 5m), and print every thread's stack: real time for
+    /// run, and virtual running time for explore, where the default is 60
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
     #[command(flatten)]

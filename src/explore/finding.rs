@@ -1,75 +1,177 @@
 //! Hands a failing run over: its recording, its report, and the command that makes it again.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use hindsight_kernel::Plan;
+use hindsight_kernel::{Ending, Plan};
 use hindsight_vmm::ExitStatus;
 use serde_json::{Value, json};
 
 use super::pool::Pool;
 use super::trial::{Failure, Trial};
+use super::{keeping, shrink};
 use crate::arguments::{Cpu, ModelOptions};
-use crate::run::Faults;
+use crate::report::Report;
+use crate::run::{Faults, describe_node_exit};
 use crate::text::{self, shell_word};
-use crate::{data_directory, terminal};
+use crate::{data_directory, interrupt, terminal};
 
-/// Makes the run again to keep it, tells the user about it, and gives its report.
-pub fn hand_over(pool: &Pool, found: &Trial, output: Option<&Path>) -> Result<Value> {
-    let (laboratory, options) = (&pool.laboratory, pool.laboratory.options);
-    let next = || data_directory::next_recording(&options.command[0]);
-    let path = output.map_or_else(next, |path| Ok(path.to_owned()))?;
-    let trial = laboratory.keep(found.plan.clone(), &path)?;
-    let Some(failure) = trial.failure.filter(|_| trial.failure == found.failure) else {
-        let _ = std::fs::remove_dir_all(&path);
-        ensure!(
-            found.failure != Some(Failure::Hang),
-            "a run took too long, but then ended in time: raise --timeout"
-        );
-        anyhow::bail!(
-            "the run did not fail in the same way again: have the files that it reads changed?"
-        );
-    };
+/// A failing run whose recording has been kept.
+pub struct Finding<'a> {
+    pool: &'a Pool<'a>,
+    trial: Trial,
+    failure: Failure,
+    path: PathBuf,
+    faults: Faults,
+    /// The report of its replay, once it has had one.
+    replayed: Option<Value>,
+}
 
-    // This shows the program's output, and all that is known about a failed assertion.
-    let mut report = replay(pool, &path, failure)?;
-    let faults = Faults::locate(&trial.outcome.faults, &path)?;
-    let reproduce = reproduce(options, &trial.plan, failure, laboratory.time_limit);
-    let (mut entry, summary) = describe(failure, &trial);
-    terminal::say(format_args!("seed {} fails: {summary}", trial.plan.seed));
-    terminal::say_lines(trial.stacks.iter().cloned().chain(faults.lines()));
-    let (preemptions, kept) =
-        (trial.outcome.preemptions.iter(), shell_word(path.as_os_str().as_bytes()));
-    let preemptions = Vec::from_iter(preemptions.map(ToString::to_string));
-    terminal::say_lines([format!("  kept       {kept}"), format!("  reproduce  {reproduce}")]);
-
-    if !matches!(failure, Failure::Assertion(_)) {
-        (entry["count"], entry["message"]) = (1.into(), summary.into());
-        // A failure has the same fields whatever its kind.
-        let fields = entry.as_object_mut().expect("it has a kind");
-        for name in ["file", "line", "expression", "moment", "time", "pid", "tid"] {
-            fields.entry(name).or_insert(Value::Null);
-        }
-        fields.extend(["backtrace", "blame"].map(|name| (name.into(), json!([]))));
-        report["failures"] = json!([entry]);
+impl<'a> Finding<'a> {
+    /// Keeps the run as it is. This runs no guest, so a signal does not stop it.
+    pub fn secure(pool: &'a Pool<'a>, trial: Trial, output: Option<&Path>) -> Result<Self> {
+        let (failure, recording) =
+            trial.failure.zip(trial.recording()).context("the run did not fail")?;
+        let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        let path = loop {
+            let next = || data_directory::next_recording(&pool.laboratory.options.command[0]);
+            let path = output.map_or_else(next, |path| Ok(path.to_owned()))?;
+            match keeping::keep(&recording, &path) {
+                // Another recorder took the name.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && output.is_none() => {}
+                kept => break kept.with_context(|| cannot_keep(&path)).map(|()| path)?,
+            }
+        };
+        terminal::say(format_args!("its recording is {}", path.display()));
+        Ok(Self { pool, trial, failure, path, faults, replayed: None })
     }
-    report["result"] = "failed".into();
-    report["seed"] = trial.plan.seed.into();
-    report["faults"] = faults.json();
-    report["preemptions"] = preemptions.into();
-    report["recording"] = path.to_string_lossy().into();
-    report["reproduce"] = reproduce.into();
-    Ok(report)
+
+    /// Shrinks the run and replays it. After an error it is still a finding, shrunk or not.
+    pub fn refine(&mut self) -> Result<()> {
+        let smaller = shrink::shrink(self.pool, &self.trial)?;
+        ensure!(interrupt::signal().is_none(), "the search was interrupted");
+        if self.trial.outcome.ending != Ending::Hang {
+            self.make_again(smaller.as_ref().unwrap_or(&self.trial).plan.clone())?;
+        }
+        // This shows the program's output, and all that is known about a failed assertion.
+        self.replayed = Some(replay(self.pool, &self.path, self.failure)?);
+        Ok(())
+    }
+
+    /// The run that is kept in the end is made as `reproduce` makes it, from nothing.
+    fn make_again(&mut self, plan: Plan) -> Result<()> {
+        let trial = self.pool.laboratory.keep(plan, &self.pool.scratch.join("again"))?;
+        let recording = trial.recording().filter(|_| trial.failure == Some(self.failure)).context(
+            "the run did not fail in the same way again: have the files that it reads changed?",
+        )?;
+        let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        keeping::replace(&recording, &self.path).with_context(|| cannot_keep(&self.path))?;
+        let (before, after) = (self.trial.decisions().len(), trial.decisions().len());
+        if after < before {
+            terminal::say(format_args!(
+                "shrank its faults and preemptions from {before} to {after}"
+            ));
+        }
+        (self.trial, self.faults) = (trial, faults);
+        Ok(())
+    }
+
+    pub fn tell(&self) {
+        let Self { trial, path, faults, .. } = self;
+        let (_, summary) = describe(self.failure, trial);
+        terminal::say(format_args!("seed {} fails: {summary}", trial.plan.seed));
+        terminal::say_lines(trial.stacks.iter().cloned().chain(faults.lines()));
+        let (kept, reproduce) = (shell_word(path.as_os_str().as_bytes()), self.reproduce());
+        terminal::say_lines([format!("  kept       {kept}"), format!("  reproduce  {reproduce}")]);
+    }
+
+    pub fn report(&self) -> Value {
+        let Self { trial, path, faults, .. } = self;
+        let mut sums = Report::default();
+        sums.add_sites(trial.sites.iter().cloned());
+        let mut report = self.replayed.clone().unwrap_or_else(|| blank_report(self.pool, &sums));
+        if report["failures"] == json!([]) || !matches!(self.failure, Failure::Assertion(_)) {
+            let (mut entry, summary) = describe(self.failure, trial);
+            // A failure has the same fields whatever its kind.
+            let fields = entry.as_object_mut().expect("it has a kind");
+            fields.insert("count".into(), 1.into());
+            fields.entry("message").or_insert(summary.into());
+            for name in ["file", "line", "expression", "moment", "time", "pid", "tid"] {
+                fields.entry(name).or_insert(Value::Null);
+            }
+            fields.extend(["backtrace", "blame"].map(|name| (name.into(), json!([]))));
+            report["failures"] = json!([entry]);
+        }
+        report["result"] = "failed".into();
+        report["seed"] = trial.plan.seed.into();
+        report["faults"] = faults.json();
+        report["preemptions"] = trial.outcome.preemptions.iter().map(ToString::to_string).collect();
+        report["recording"] = path.to_string_lossy().into();
+        report["reproduce"] = self.reproduce().into();
+        report
+    }
+
+    fn reproduce(&self) -> String {
+        let laboratory = &self.pool.laboratory;
+        let has_hung = self.trial.outcome.ending == Ending::Hang;
+        let hang_after = laboratory.scenario.hang_after.filter(|_| has_hung);
+        reproduce(laboratory.options, &self.trial.plan, self.failure, hang_after)
+    }
+}
+
+fn cannot_keep(path: &Path) -> String {
+    format!("cannot keep the run as {}", path.display())
+}
+
+/// A report with no failure, and with the assertions' counts from `sums`.
+pub fn blank_report(pool: &Pool, sums: &Report) -> Value {
+    json!({
+        "result": "passed",
+        "platform": pool.laboratory.platform.name(),
+        "digest": null,
+        "complete": true,
+        "assertions": sums.assertions,
+        "sometimes": sums.sometimes,
+        "failures": [],
+        "sites": sums.sites,
+    })
 }
 
 fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
     match failure {
-        Failure::Assertion(_) => (Value::Null, "an assertion does not hold".into()),
+        Failure::Assertion(_) => {
+            let entry = trial.assertion.as_ref().map_or(json!({}), |(failure, site)| {
+                json!({
+                    "kind": crate::failure::kind(failure.kind),
+                    "site": site.id,
+                    "file": site.file,
+                    "line": site.line,
+                    "expression": site.expression,
+                    "message": String::from_utf8_lossy(&failure.message),
+                })
+            });
+            (entry, "an assertion does not hold".into())
+        }
+        Failure::NodeExit(status) => {
+            let exit = trial.outcome.node_exit.as_ref().expect("the failure was made from it");
+            let (exit_status, signal) = text::code_and_signal(Some(status));
+            let entry = json!({
+                "kind": "node-exit",
+                "node": exit.node,
+                "exit_status": exit_status,
+                "signal": signal,
+                "pid": exit.pid.map(|pid| pid.0),
+            });
+            (entry, describe_node_exit(exit))
+        }
         Failure::Exit(code) => (
             json!({ "kind": "exit", "exit_status": code }),
             format!("the program {}", text::ending(ExitStatus::Exited(code))),
@@ -103,18 +205,31 @@ fn replay(pool: &Pool, recording: &Path, failure: Failure) -> Result<Value> {
         pool.laboratory.platform.name(),
     ]);
     command.arg("--report").arg(&report).arg("--").arg(recording).stdin(Stdio::null());
-    let stderr = command.stdout(Stdio::inherit()).output().context("cannot replay the run")?.stderr;
+    let messages = pool.scratch.join("messages");
+    let child = command.stderr(File::create(&messages)?).spawn();
+    await_unless_interrupted(child.context("cannot replay the run")?)?;
+    let stderr = std::fs::read(messages)?;
     // "Passed" would be about the assertions alone.
     let is_wanted = |line: &&[u8]| {
         matches!(failure, Failure::Assertion(_)) || !line.starts_with(b"hindsight: replay passed")
     };
     let lines: Vec<_> = stderr.split_inclusive(|&byte| byte == b'\n').filter(is_wanted).collect();
-    let _ =
-        std::io::Write::write_all(&mut terminal::Unbuffered(std::io::stderr()), &lines.concat());
+    let _ = std::io::Write::write_all(&mut terminal::Impatient(std::io::stderr()), &lines.concat());
     let report: Value =
         serde_json::from_slice(&std::fs::read(report).context("the replay gave no report")?)?;
     ensure!(report["error"].is_null(), "the failing run does not replay: {}", report["error"]);
     Ok(report)
+}
+
+fn await_unless_interrupted(mut child: Child) -> Result<()> {
+    while child.try_wait()?.is_none() {
+        if interrupt::signal().is_some() {
+            child.kill()?;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    ensure!(interrupt::signal().is_none(), "the search was interrupted");
+    Ok(())
 }
 
 fn own_name() -> OsString {
@@ -131,7 +246,7 @@ fn reproduce(
     options: &ModelOptions,
     plan: &Plan,
     failure: Failure,
-    limit: std::time::Duration,
+    hang_after: Option<Duration>,
 ) -> String {
     let mut words = vec![own_name(), "run".into()];
     let mut option =
@@ -154,8 +269,9 @@ fn reproduce(
     if let Some(cpu) = options.cpu.to_possible_value().filter(|_| !matches!(options.cpu, Cpu::V3)) {
         option("--cpu", &[cpu.get_name().as_ref()]);
     }
-    if failure == Failure::Hang {
-        option("--timeout", &[format!("{}ms", limit.as_millis().max(1)).as_ref()]);
+    if let Some(limit) = hang_after {
+        let limit = humantime::format_duration(limit).to_string().replace(' ', "");
+        option("--hang-after", &[limit.as_ref()]);
     }
     let words = words.iter().map(OsString::as_os_str).chain(["--".as_ref()]);
     let words = words.chain(options.command.iter().map(OsString::as_os_str));

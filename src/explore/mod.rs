@@ -3,6 +3,7 @@
 mod exhaustive;
 mod finding;
 mod input;
+mod keeping;
 mod pool;
 mod progress;
 mod shrink;
@@ -13,24 +14,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hindsight_kernel::Plan;
+use hindsight_kernel::{Plan, Scenario};
 use hindsight_replay_log::Stock;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use self::finding::{Finding, blank_report};
 use self::pool::Pool;
 use self::progress::Progress;
 use self::trial::{Laboratory, Trial};
 use crate::arguments::ExploreArguments;
 use crate::interrupt;
-use crate::report::{Output, Report};
+use crate::report::Output;
 use crate::run::scenario;
 use crate::status::Status;
-use crate::{json, signal_exit, terminal};
+use crate::{json, signal_exit, terminal, watchdog};
 
 const SEEDS: u64 = 1000;
 const SCHEDULES: u64 = 1_000_000;
-/// A run that takes longer is a hang.
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// A run that takes more virtual running time is a hang.
+const HANG_AFTER: Duration = Duration::from_secs(60);
 
 pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let ExploreArguments { output, report, model, .. } = arguments;
@@ -44,29 +46,25 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let scratch = scratch.context("cannot make a temporary directory")?;
     let own_files = [output.as_deref(), report.as_deref(), Some(scratch.path())];
     let scenario = scenario(model, arguments.seed, &own_files)?;
-    let laboratory = Laboratory::new(model, scenario, model.timeout.unwrap_or(TIME_LIMIT))?;
+    let hang_after = Some(model.timeout.unwrap_or(HANG_AFTER));
+    let laboratory = Laboratory::new(model, Scenario { hang_after, ..scenario })?;
     let jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let report_file = report.as_deref().map(Output::afresh).transpose()?;
     let stock = Arc::new(Stock::create(&scratch.path().join("files"))?);
 
+    let leftovers = scratch.path().to_owned();
+    watchdog::before_giving_up(move || drop(std::fs::remove_dir_all(leftovers)));
+    watchdog::start(None);
     interrupt::catch_signals();
-    let explored = explore(arguments, &Pool { laboratory, jobs, scratch: scratch.path(), stock });
+    let pool = Pool { laboratory, jobs, scratch: scratch.path(), stock };
+    let status = explore(arguments, &pool, report_file.as_ref());
     drop(scratch);
-    if let (Err(_), Some(path)) = (&explored, report.as_ref().filter(|path| path.is_file())) {
-        let _ = std::fs::remove_file(path);
-    }
-    if let Some(signal) = interrupt::signal() {
-        signal_exit::die_of(signal);
-    }
-    let report = explored?;
-    if let Some(file) = &report_file {
-        file.write(&json::text(report.clone()), true)?;
-    }
-    Ok(if report["result"] == "passed" { Status::Passed } else { Status::Failed })
+    report_file.iter().for_each(Output::remove_if_empty);
+    interrupt::signal().map(signal_exit::die_of);
+    status
 }
 
-/// Gives the report.
-fn explore(arguments: &ExploreArguments, pool: &Pool) -> Result<Value> {
+fn explore(arguments: &ExploreArguments, pool: &Pool, file: Option<&Output>) -> Result<Status> {
     let (mut progress, runs) = (Progress::start(), arguments.runs.map(NonZero::get));
     let found = match arguments.exhaustive {
         Some(most) => exhaustive::search(pool, most, runs.unwrap_or(SCHEDULES), &mut progress),
@@ -75,49 +73,39 @@ fn explore(arguments: &ExploreArguments, pool: &Pool) -> Result<Value> {
     progress.clear();
     let (found, summary) = (found?, progress.summary());
     let is_whole = matches!(found, Err(true));
-    let mut report = match found {
-        Ok(trial) => {
-            let before = trial.decisions().len();
-            terminal::say(format_args!("found a failure after {summary}"));
-            let trial = shrink::shrink(pool, trial)?;
-            if let after = trial.decisions().len()
-                && after < before
-            {
-                terminal::say(format_args!(
-                    "shrank its faults and preemptions from {before} to {after}"
-                ));
-            }
-            finding::hand_over(pool, &trial, arguments.output.as_deref())?
+    let write = |mut report: Value, is_last| {
+        report["runs"] = progress.runs.into();
+        if arguments.exhaustive.is_some() {
+            report["finished"] = is_whole.into();
         }
-        Err(_) => {
-            let coverage = arguments.exhaustive.map(|most| match is_whole {
-                true => format!(
-                    "; the search finished: that is every schedule with up to {most} preemptions"
-                ),
-                false => "; the search did not finish: raise --runs to try the rest".into(),
-            });
-            terminal::say(format_args!("no failure in {summary}{}", coverage.unwrap_or_default()));
-            let Report { assertions, sometimes, sites, .. } = &progress.sums;
-            for never in sometimes.iter().filter(|it| it.held == 0) {
-                terminal::say(format_args!("never held: {}", never.name));
-            }
-            json!({
-                "result": "passed",
-                "platform": pool.laboratory.platform.name(),
-                "digest": null,
-                "complete": true,
-                "assertions": assertions,
-                "sometimes": sometimes,
-                "failures": [],
-                "sites": sites,
-            })
-        }
+        file.map_or(Ok(()), |file| file.write(&json::text(report), is_last))
     };
-    report["runs"] = progress.runs.into();
-    if arguments.exhaustive.is_some() {
-        report["finished"] = is_whole.into();
+    let Ok(trial) = found else {
+        let coverage = arguments.exhaustive.map(|most| match is_whole {
+            true => format!(
+                "; the search finished: that is every schedule with up to {most} preemptions"
+            ),
+            false => "; the search did not finish: raise --runs to try the rest".into(),
+        });
+        terminal::say(format_args!("no failure in {summary}{}", coverage.unwrap_or_default()));
+        for never in progress.sums.sometimes.iter().filter(|it| it.held == 0) {
+            terminal::say(format_args!("never held: {}", never.name));
+        }
+        return write(blank_report(pool, &progress.sums), true).map(|()| Status::Passed);
+    };
+    // Shrinking can take longer than the search did, and may never be allowed to finish.
+    terminal::say(format_args!("found a failure after {summary}: seed {}", trial.plan.seed));
+    let mut finding = Finding::secure(pool, trial, arguments.output.as_deref())?;
+    // Trouble with the file is told at the end, if it lasts.
+    let _ = write(finding.report(), false);
+    match finding.refine() {
+        Ok(()) => {}
+        Err(_) if interrupt::signal().is_some() => terminal::say("interrupted while shrinking it"),
+        Err(error) => terminal::say_error(&error),
     }
-    Ok(report)
+    finding.tell();
+    write(finding.report(), true).unwrap_or_else(|error| terminal::say_error(&error));
+    Ok(Status::Failed)
 }
 
 fn try_seeds(

@@ -22,7 +22,7 @@ pub struct Pool<'a> {
 
 impl Pool<'_> {
     /// Of the runs numbered below `count`, the first that `is_sought` picks. That sees every run
-    /// before it, in any order, and may see some after it.
+    /// before it, in any order, and may see some after it. After a signal it is the first so far.
     pub fn find(
         &self,
         count: u64,
@@ -60,8 +60,8 @@ impl Pool<'_> {
                     .context("cannot start a job")
             })
         })?;
-        ensure!(interrupt::signal().is_none(), "the search was interrupted");
         let first = found.into_inner().expect("no run panics").into_iter().min_by_key(|it| it.0);
+        ensure!(interrupt::signal().is_none() || first.is_some(), "the search was interrupted");
         first.map(|(number, trial)| Ok((number, trial?))).transpose()
     }
 }

@@ -1,10 +1,10 @@
 //! Leaves out all the faults and preemptions that a failure does not need: delta debugging.
 
 use anyhow::Result;
-use hindsight_kernel::{Decision, Plan};
+use hindsight_kernel::{Decision, Ending, Plan};
 
 use super::pool::Pool;
-use super::trial::{Failure, Trial};
+use super::trial::Trial;
 
 /// The shrinking stops after about this many runs, with what it has by then.
 const MOST_RUNS: u64 = 400;
@@ -16,14 +16,15 @@ impl Trial {
     }
 }
 
-/// A run that fails as `trial` does, and that needs each of its decisions to.
-pub fn shrink(pool: &Pool, mut trial: Trial) -> Result<Trial> {
-    let (mut parts, mut runs_left) = (1, MOST_RUNS);
+/// A run that fails as `found` does, and that needs each of its decisions to, unless that is `found`.
+pub fn shrink(pool: &Pool, found: &Trial) -> Result<Option<Trial>> {
+    let (mut smallest, mut parts, mut runs_left) = (None, 1, MOST_RUNS);
     loop {
+        let trial = smallest.as_ref().unwrap_or(found);
         let decisions = trial.decisions();
         // Each try at a hang takes the whole time limit.
-        if decisions.is_empty() || runs_left == 0 || trial.failure == Some(Failure::Hang) {
-            return Ok(trial);
+        if decisions.is_empty() || runs_left == 0 || trial.outcome.ending == Ending::Hang {
+            return Ok(smallest);
         }
         let len = decisions.len().div_ceil(parts);
         let without_part = |part| {
@@ -37,8 +38,8 @@ pub fn shrink(pool: &Pool, mut trial: Trial) -> Result<Trial> {
         let found = pool.find(count, without_part, |_, other| other.failure == trial.failure)?;
         runs_left = runs_left.saturating_sub(found.as_ref().map_or(count, |(part, _)| part + 1));
         match found {
-            Some((_, smaller)) => (trial, parts) = (smaller, (parts - 1).max(2)),
-            None if len == 1 => return Ok(trial),
+            Some((_, smaller)) => (smallest, parts) = (Some(smaller), (parts - 1).max(2)),
+            None if len == 1 => return Ok(smallest),
             None => parts *= 2,
         }
     }

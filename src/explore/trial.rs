@@ -6,19 +6,20 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Supervisor};
 use hindsight_replay_log::{Content, Effect, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
     Resume, Silence, StartUp, UserAddr, may_hold_site,
 };
+use tempfile::TempDir;
 
 use super::input::{Input, SharedInput};
 use crate::arguments::ModelOptions;
 use crate::catalog::Catalog;
 use crate::crash::Crash;
-use crate::interrupt::Deadline;
+use crate::interrupt::{self, Deadline};
 use crate::report::Site;
 use crate::run::create_recording;
 use crate::{terminal, timeout};
@@ -29,6 +30,7 @@ pub enum Failure {
     Assertion(UserAddr),
     Exit(u8),
     Signal(u8),
+    NodeExit(ExitStatus),
     Deadlock,
     Hang,
 }
@@ -43,6 +45,26 @@ pub struct Trial {
     pub sites: Vec<Site>,
     /// Where the threads stood, if they were asked for and the run did not end by itself.
     pub stacks: Vec<String>,
+    /// The assertion that failed, if one did.
+    pub assertion: Option<(hindsight_vmm::Failure, Site)>,
+    /// Holds the recording of a run that failed.
+    home: Option<TempDir>,
+}
+
+impl Trial {
+    /// Where a run that failed has its recording, until that is moved or the trial is dropped.
+    pub fn recording(&self) -> Option<PathBuf> {
+        self.home.as_ref().map(|home| home.path().join("recording"))
+    }
+
+    /// Takes the recording over, if the run failed.
+    fn holding(mut self, recording: &Path) -> Result<Self> {
+        if let Some(folder) = recording.parent().filter(|_| self.failure.is_some()) {
+            self.home = Some(tempfile::tempdir_in(folder)?);
+            self.recording().map(|place| std::fs::rename(recording, place)).transpose()?;
+        }
+        Ok(self)
+    }
 }
 
 /// What all the runs of a search share.
@@ -50,7 +72,6 @@ pub struct Laboratory<'a> {
     pub options: &'a ModelOptions,
     pub scenario: Scenario,
     pub platform: PlatformKind,
-    pub time_limit: Duration,
     input: Input,
     /// Whether each file that has been mapped may hold an assertion.
     files: Mutex<BTreeMap<FileHash, bool>>,
@@ -69,7 +90,9 @@ struct Unattended<'a> {
     notices: &'a Mutex<Vec<String>>,
     deadline: Deadline,
     is_unwanted: &'a dyn Fn() -> bool,
-    stacks: Option<Vec<String>>,
+    /// Those of a hang are always taken, since it is slow to make again.
+    wants_stacks: bool,
+    stacks: Vec<String>,
 }
 
 impl Supervisor for Unattended<'_> {
@@ -85,27 +108,31 @@ impl Supervisor for Unattended<'_> {
         self.deadline.says_stop() || (self.is_unwanted)()
     }
 
-    fn inspect(&mut self, _ending: Ending, machine: &mut Recorder, threads: &[LiveThread]) {
-        self.stacks.iter_mut().for_each(|stacks| *stacks = timeout::stacks(machine, threads));
+    fn inspect(&mut self, ending: Ending, machine: &mut Recorder, threads: &[LiveThread]) {
+        if ending == Ending::Hang || ending == Ending::Deadlock && self.wants_stacks {
+            self.stacks = timeout::stacks(machine, threads);
+        }
     }
 }
 
+/// Real time is never a verdict. It only ends a search whose run waits for input, or spends its time
+/// in what has no ticks, such as filling memory.
+fn real_time_limit(hang_after: Duration) -> Duration {
+    hang_after.saturating_mul(30).saturating_add(Duration::from_secs(60))
+}
+
 impl<'a> Laboratory<'a> {
-    pub fn new(
-        options: &'a ModelOptions,
-        scenario: Scenario,
-        time_limit: Duration,
-    ) -> Result<Self> {
+    pub fn new(options: &'a ModelOptions, scenario: Scenario) -> Result<Self> {
         let (platform, (input, files, notices)) = (options.platform.resolve()?, Default::default());
-        Ok(Self { options, scenario, platform, time_limit, input, files, notices })
+        Ok(Self { options, scenario, platform, input, files, notices })
     }
 
-    /// Makes a run whose recording is to be kept, from nothing.
+    /// Makes a run whose recording is to be kept, from nothing. It is recorded at `path` meanwhile.
     pub fn keep(&self, plan: Plan, path: &Path) -> Result<Trial> {
-        self.run(plan, path, None, &|| false)
+        self.run(plan, path, None, &|| false)?.holding(path)
     }
 
-    /// Makes a run of the search. It is cut short, as a hang, once it `is_unwanted`.
+    /// Makes a run of the search. It is cut short, with an error, once it `is_unwanted`.
     pub fn try_plan(
         &self,
         plan: &Plan,
@@ -114,6 +141,7 @@ impl<'a> Laboratory<'a> {
     ) -> Result<Trial> {
         loop {
             let trial = self.run(plan.clone(), &bench.path, Some(bench), is_unwanted);
+            let trial = trial.and_then(|trial| trial.holding(&bench.path));
             let _ = std::fs::remove_dir_all(&bench.path);
             if !bench.start_up.take_strayed() {
                 return trial;
@@ -128,7 +156,8 @@ impl<'a> Laboratory<'a> {
         bench: Option<&Bench>,
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Trial> {
-        let deadline = Deadline::after(Some(self.time_limit));
+        let patience = self.scenario.hang_after.map(real_time_limit);
+        let deadline = Deadline::after(patience);
         let input = SharedInput::new(&self.input, deadline);
         let scenario = Scenario { plan: plan.clone(), ..self.scenario.clone() };
         let simulation = Simulation::prepare(scenario, Rc::new(input))?;
@@ -137,18 +166,27 @@ impl<'a> Laboratory<'a> {
             recorder.share(start_up);
             recorder.log_mut().use_stock(stock.clone());
         }
-        let stacks = bench.is_none().then(Vec::new);
-        let mut supervisor = Unattended { notices: &self.notices, deadline, is_unwanted, stacks };
+        let (notices, wants_stacks, stacks) = (&self.notices, bench.is_none(), Vec::new());
+        let mut supervisor = Unattended { notices, deadline, is_unwanted, wants_stacks, stacks };
         let outcome = simulation.run(recorder, &mut supervisor)?;
         let failure = match outcome.ending {
             Ending::Finished(ExitStatus::Exited(0)) => None,
             Ending::Finished(ExitStatus::Exited(code)) => Some(Failure::Exit(code)),
             Ending::Finished(ExitStatus::Killed(signal)) => Some(Failure::Signal(signal)),
             Ending::Deadlock => Some(Failure::Deadlock),
-            Ending::Stopped => Some(Failure::Hang),
+            Ending::Hang => Some(Failure::Hang),
+            Ending::Stopped if interrupt::signal().is_some() => bail!("the search was interrupted"),
+            Ending::Stopped => bail!(
+                "cannot judge seed {}: after {} of real time it has neither ended nor used up \
+                 --timeout; is it waiting for standard input?",
+                plan.seed,
+                humantime::format_duration(patience.unwrap_or_default())
+            ),
         };
-        let stacks = supervisor.stacks.unwrap_or_default();
-        let mut trial = Trial { plan, outcome, failure, victim: None, sites: Vec::new(), stacks };
+        // A node that is gone is the likelier cause of whatever became of the program.
+        let failure = outcome.node_exit.as_ref().map(|it| Failure::NodeExit(it.status)).or(failure);
+        let (stacks, (victim, sites, assertion, home)) = (supervisor.stacks, Default::default());
+        let mut trial = Trial { plan, outcome, failure, victim, sites, stacks, assertion, home };
         if !is_unwanted() {
             self.examine(&Recording::open(path)?, &mut trial)?;
         }
@@ -174,17 +212,19 @@ impl<'a> Laboratory<'a> {
             let options =
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
             let mut replay = Replay::open(recording, options, Box::new(Silence))?;
+            let catalog = Catalog::new(recording, None);
             loop {
                 match replay.resume(Resume::Continue, &mut || Deadline::after(None).says_stop())? {
                     Pause::Failure(failure) => {
-                        trial.failure = Some(Failure::Assertion(failure.site))
+                        trial.failure = Some(Failure::Assertion(failure.site));
+                        trial.assertion =
+                            replay.site(&failure).map(|site| (failure, catalog.site(site)));
                     }
                     Pause::End | Pause::Interrupted => {}
                     _ => continue,
                 }
                 break;
             }
-            let catalog = Catalog::new(recording, None);
             let counted =
                 replay.tallies().into_iter().map(|(at, it)| catalog.site(at).with_tally(it));
             trial.sites = catalog.all(&asserting).into_iter().chain(counted).collect();

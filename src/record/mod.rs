@@ -18,7 +18,7 @@ use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
 use crate::arguments::{Keep, RecordArguments};
 use crate::crash::Crash;
-use crate::{data_directory, signal_exit, terminal, text, timeout};
+use crate::{data_directory, signal_exit, terminal, text, timeout, watchdog};
 
 // As `env` and `timeout` have them.
 pub const TIMED_OUT: u8 = 124;
@@ -47,6 +47,7 @@ pub fn exit_code(ended: Result<ExitStatus>) -> ExitCode {
 }
 
 fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
+    watchdog::start(arguments.timeout);
     let unset = |name: &OsStr| {
         arguments.unset_env.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
     };
@@ -64,6 +65,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     }
     let label = label::choose(arguments.label.as_deref(), &arguments.command[0]);
     let (path, mut recorder) = create_recording(arguments, label.as_deref())?;
+    watchdog::look_after(path.clone());
     recorder.log_mut().stop_on_failure(arguments.max_size, Box::new(warn_stopped));
     label.iter().try_for_each(|label| recorder.log_mut().set_label(label))?;
     let crash = watch_for_crash(&mut recorder);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use hindsight_kernel::Injected;
+use hindsight_kernel::{Heartbeat, Injected};
 use hindsight_replay_log::{Cause, Recording};
 use hindsight_vmm::Moment;
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ impl Faults {
                 break;
             }
             let event = event?;
+            Heartbeat::beat();
             if matches!(event.cause, Cause::Syscall { .. }) {
                 let moment =
                     Moment { event: number.saturating_sub(1), ticks: event.ticks, rip: event.rip };

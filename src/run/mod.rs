@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use hindsight_kernel::{Ending, LiveThread, Outcome, Simulation, Supervisor};
+use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Simulation, Supervisor};
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
 use serde_json::{Value, json};
@@ -22,14 +22,14 @@ use self::streams::RealStreams;
 use crate::arguments::{Decisions, ModelOptions, RunArguments};
 use crate::interrupt::{self, Deadline};
 use crate::report::Output;
-use crate::{data_directory, json, record, terminal, timeout};
+use crate::{data_directory, json, record, terminal, text, timeout, watchdog};
 
 pub fn run(arguments: &RunArguments) -> ExitCode {
     record::exit_code(simulate(arguments))
 }
 
 fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
-    let RunArguments { seed, output, only, schedule, report, model } = arguments;
+    let RunArguments { seed, output, only, schedule, hang_after, report, model } = arguments;
     let mut scenario = scenario(model, *seed, &[output.as_deref(), report.as_deref()])?;
     if let Some(Decisions(only)) = only {
         let faults = only.iter().filter_map(|decision| decision.fault);
@@ -39,7 +39,9 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         scenario.plan.only = Some(only.iter().copied().collect());
     }
     scenario.plan.script.clone_from(schedule);
+    scenario.hang_after = *hang_after;
     let deadline = Deadline::after(model.timeout);
+    watchdog::start(model.timeout);
     let streams = Rc::new(RealStreams::new(deadline));
     let simulation = Simulation::prepare(scenario, streams.clone())?;
     let (path, recorder) = create_recording(model, model.platform.resolve()?, output.as_deref())?;
@@ -49,6 +51,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("recording to {}", path.display()));
     }
 
+    watchdog::look_after(path.clone());
     interrupt::catch_signals();
     let outcome = simulation.run(recorder, &mut Attended { deadline, limit: model.timeout })?;
     let faults = Faults::locate(&outcome.faults, &path)?;
@@ -56,6 +59,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("the faults of seed {seed}:"));
         terminal::say_lines(faults.lines());
     }
+    outcome.node_exit.iter().for_each(|exit| terminal::warn(describe_node_exit(exit)));
     if let Some(file) = report {
         file.write(&json::text(describe(*seed, &outcome, &faults, &path)?), true)?;
     }
@@ -63,8 +67,14 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
     Ok(match (outcome.ending, interrupt::signal()) {
         (Ending::Finished(status), _) => status,
         (Ending::Stopped, Some(signal)) => ExitStatus::Killed(signal),
-        (Ending::Stopped | Ending::Deadlock, _) => ExitStatus::Exited(record::TIMED_OUT),
+        (Ending::Stopped | Ending::Deadlock | Ending::Hang, _) => {
+            ExitStatus::Exited(record::TIMED_OUT)
+        }
     })
+}
+
+pub fn describe_node_exit(exit: &NodeExit) -> String {
+    format!("node {} {}", exit.node, text::ending(exit.status))
 }
 
 /// Without a path, it is made in the data directory.
@@ -108,6 +118,9 @@ impl Supervisor for Attended {
         if ending == Ending::Deadlock {
             terminal::say("deadlock: every thread waits, and nothing can wake one");
             terminal::say_lines(timeout::stacks(machine, threads));
+        } else if ending == Ending::Hang {
+            terminal::say("hang: the run has not ended within --hang-after");
+            terminal::say_lines(timeout::stacks(machine, threads));
         } else if let (Some(limit), None) = (self.limit, interrupt::signal()) {
             timeout::report(limit, machine, threads);
         }
@@ -120,10 +133,10 @@ fn describe(seed: u64, outcome: &Outcome, faults: &Faults, path: &Path) -> Resul
         Ending::Finished(ExitStatus::Killed(signal)) => ("signal", None, Some(signal)),
         Ending::Deadlock => ("deadlock", None, None),
         Ending::Stopped if interrupt::signal().is_some() => ("interrupted", None, None),
-        Ending::Stopped => ("hang", None, None),
+        Ending::Stopped | Ending::Hang => ("hang", None, None),
     };
     let mut events = Recording::open(path)?.events()?;
-    events.by_ref().try_for_each(|event| event.map(drop))?;
+    events.by_ref().try_for_each(|event| event.map(|_| Heartbeat::beat()))?;
     Ok(json!({
         "result": result,
         "exit_status": exit_status,

@@ -46,6 +46,7 @@ pub fn scenario(
         directory: std::env::current_dir().context("cannot find the working directory")?,
         hidden: hidden.collect(),
         user: User { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups },
+        hang_after: None,
         plan: Plan { seed, faults: faults.iter().copied().collect(), ..Plan::default() },
     })
 }

@@ -9,7 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::interrupt::{self, Deadline};
-use crate::terminal::Unbuffered;
+use crate::terminal::Impatient;
+use crate::watchdog;
 
 /// How often a wait for input looks at the deadline.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -50,13 +51,15 @@ impl Streams for RealStreams {
 
     fn write(&self, stream: Stream, bytes: &[u8]) {
         let written = match stream {
-            Stream::Stdout => Unbuffered(io::stdout()).write_all(bytes),
-            Stream::Stderr => Unbuffered(io::stderr()).write_all(bytes),
+            Stream::Stdout => Impatient(io::stdout()).write_all(bytes),
+            Stream::Stderr => Impatient(io::stderr()).write_all(bytes),
         };
         match written {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 interrupt::note_broken_pipe()
             }
+            // The run is about to be stopped, and its recording has the output.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && watchdog::is_end_due() => {}
             Err(error) if stream == Stream::Stdout => self.stdout_error.set(Some(error)),
             _ => {}
         }

@@ -12,7 +12,7 @@ use crate::harness::{Child, Outcome, platforms};
 use crate::{Home, expect_words};
 
 /// The living processes of a session.
-fn members(session: u32) -> Vec<String> {
+pub fn members(session: u32) -> Vec<String> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let stats = entries.filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
     let is_member = |stat: &String| {
@@ -34,6 +34,13 @@ fn kill(recorder: Child) -> Outcome {
     let session = recorder.id();
     assert!(members(session).len() > 1, "the helpers are not where this test looks");
     recorder.signal(Signal::KILL);
+    await_end(recorder)
+}
+
+/// Checks that no process of the recorder's session outlives it.
+#[track_caller]
+pub fn await_end(recorder: Child) -> Outcome {
+    let session = recorder.id();
     let outcome = recorder.wait();
     let is_gone = |_| {
         std::thread::sleep(Duration::from_millis(10));

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::harness::{self, HINDSIGHT, checkout, guest, platforms};
+use serde_json::{Value, json};
+
+use crate::harness::{self, Child, HINDSIGHT, Recording, checkout, guest, platforms};
 use crate::{Place, Reported, reported, text};
 
 impl Place {
@@ -139,10 +141,79 @@ fn an_exhaustive_search_finds_a_deadlock_with_one_preemption_and_not_with_none()
 }
 
 #[test]
-fn a_hang_and_a_childs_crash_are_failures() {
+fn a_hang_is_judged_alike_in_every_run() {
     let place = Place::new();
-    let hang = place.explore(&["--timeout=1", "--runs=1", "sh", "-c", "while :; do :; done"]);
-    assert_eq!(hang.report["failures"][0]["kind"], "hang", "{}", *hang);
+    for script in ["while :; do :; done", "while :; do sleep 1; done"] {
+        let hang = place.explore(&["--timeout=50ms", "--runs=1", "sh", "-c", script]);
+        assert_eq!(hang.report["failures"][0]["kind"], "hang", "{}", *hang);
+        place.check_reproduced(&hang);
+    }
+}
+
+#[test]
+fn neither_real_time_nor_a_long_sleep_makes_a_hang() {
+    let place = Place::new();
+    let search = "explore --timeout=200ms --runs=1 sh -c 'read -r line; sleep 365d'";
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("(sleep 2; echo) | \"$0\" {search}"), HINDSIGHT]);
+    harness::run(shell.current_dir(place.path()).env("XDG_DATA_HOME", place.path())).expect_code(0);
+}
+
+#[test]
+fn a_node_that_ends_badly_or_never_starts_is_a_failure() {
+    let place = Place::new();
+    for (node, checker, ending) in [
+        ("sleep 1; exit 2", "sleep 5", json!([2, null])),
+        ("./missing", "true", json!([127, null])),
+        ("kill -PIPE $$", "sleep 1; false", json!([null, 13])),
+    ] {
+        let found = place.explore(&["--runs=1", &format!("--node=db={node}"), "sh", "-c", checker]);
+        found.expect_code(1);
+        let failure = &found.report["failures"][0];
+        assert_eq!(json!([failure["kind"], failure["node"]]), json!(["node-exit", "db"]));
+        assert_eq!(json!([failure["exit_status"], failure["signal"]]), ending);
+    }
+}
+
+#[test]
+fn a_node_that_ends_well_or_is_ended_by_others_is_no_failure() {
+    let place = Place::new();
+    let stop = "sleep 1; kill $(cat pid); sleep 1";
+    for (node, checker, option) in [
+        ("true", "sleep 1", "--seed=1"),
+        ("echo $$ >pid; exec sleep 9", stop, "--seed=1"),
+        ("sleep 9 & echo $! >pid; wait $!", stop, "--seed=1"),
+        ("while :; do echo >>log; sleep 0.1; done", "sleep 2", "--faults=kill"),
+    ] {
+        let node = format!("--node=db={node}");
+        place.explore(&["--runs=3", option, &node, "sh", "-c", checker]).expect_code(0);
+    }
+}
+
+#[test]
+fn a_search_that_is_ended_as_it_finds_a_failure_keeps_it() {
+    let (place, home) = (Place::new(), harness::scratch());
+    let [recording, report] = ["recording", "report"].map(|name| home.path().join(name));
+    let script = "i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done; echo data >file";
+    let mut command = place.command("explore");
+    command.args(["-j1", "--faults=enospc", "--seed=18446744073709551000", "-o"]).arg(&recording);
+    let mut search =
+        Child::start(command.arg("--report").arg(&report).args(["sh", "-c", script]), b"");
+    search.wait_until(|it| it.stderr().contains("found a failure"));
+    search.signal(rustix::process::Signal::TERM);
+    let outcome = search.wait();
+    let report: Value = serde_json::from_slice(&std::fs::read(report).unwrap()).unwrap();
+    assert_eq!(report["failures"][0]["kind"], "exit");
+    let seed = report["seed"].as_str().expect("a seed that a double would round");
+    assert!(outcome.stderr.contains(&format!("seed {seed} fails")), "{outcome}");
+    let found = Reported { recording: Recording::new(home, recording, outcome), report };
+    found.recording.replay(harness::platform(), &[]).outcome.expect_code(0);
+    place.check_reproduced(&found);
+}
+
+#[test]
+fn a_childs_crash_is_a_failure() {
+    let place = Place::new();
     let crash = place.explore(&["sh", "-c", "sh -c 'kill -SEGV $$'; true"]);
     assert_eq!(crash.report["failures"][0]["signal"], 11, "{}", *crash);
     crash.expect_code(1);

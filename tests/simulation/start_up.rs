@@ -38,6 +38,7 @@ fn events(
     start_up: Option<&StartUp>,
 ) -> Option<Vec<Event>> {
     let scenario = Scenario {
+        hang_after: None,
         command: vec![program.path().into()],
         nodes: Vec::new(),
         environment: Vec::new(),

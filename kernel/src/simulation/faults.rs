@@ -56,6 +56,7 @@ impl Driver {
         if is_choice(raw) {
             return self.choose(task, raw);
         }
+        self.nodes.note_call(task, raw);
         match self.befall(task, raw)? {
             Effect::GoesOn(raw) => syscall::dispatch(task, raw),
             Effect::Fails(errno) => Err(errno.into()),

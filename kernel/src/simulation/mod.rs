@@ -11,6 +11,7 @@ mod nodes;
 mod plan;
 mod preemption;
 mod priorities;
+mod running_time;
 mod script;
 mod turn;
 
@@ -24,10 +25,11 @@ use std::time::Duration;
 use hindsight_vmm::{ExitStatus, Pid, Recorder};
 
 use self::nodes::Nodes;
-pub use self::nodes::{CHECKER_NAME, MOST_NODES, NodeCommand};
+pub use self::nodes::{CHECKER_NAME, MOST_NODES, NodeCommand, NodeExit};
 use self::plan::Purpose;
 pub use self::plan::{Decision, Fault, Plan};
 use self::priorities::Priorities;
+use self::running_time::RunningTime;
 use self::script::Following;
 pub use self::script::{Fork, Script};
 use self::turn::Progress;
@@ -50,6 +52,9 @@ const ENVIRONMENT: [(&str, &str); 4] = [
 /// happened for this long, it never will.
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(60);
 
+/// The running time that nodes get to start in, however soon the user's program ends.
+const START_UP: Duration = Duration::from_millis(250);
+
 /// All that decides a run, besides the host's files and the input.
 #[derive(Clone)]
 pub struct Scenario {
@@ -64,6 +69,8 @@ pub struct Scenario {
     pub hidden: Vec<PathBuf>,
     pub user: User,
     pub plan: Plan,
+    /// The virtual running time after which it ends as a hang.
+    pub hang_after: Option<Duration>,
 }
 
 /// Watches a run from outside.
@@ -82,6 +89,8 @@ pub enum Ending {
     Finished(ExitStatus),
     /// No thread can ever run again.
     Deadlock,
+    /// It has had all its running time.
+    Hang,
     /// The supervisor wanted it.
     Stopped,
 }
@@ -104,6 +113,8 @@ pub struct Injected {
 #[derive(Clone, Debug)]
 pub struct Outcome {
     pub ending: Ending,
+    /// The first node whose command ended badly by itself.
+    pub node_exit: Option<NodeExit>,
     pub faults: Vec<Injected>,
     pub preemptions: Vec<Decision>,
     /// Where a run with a script could have gone another way.
@@ -131,6 +142,8 @@ struct Driver {
     /// How often each thread has called `vassert_choose`.
     choices: BTreeMap<Pid, u64>,
     following: Following,
+    running_time: RunningTime,
+    hang_after: Option<Duration>,
     system_calls: u64,
     injected: Vec<Injected>,
     preemptions: Vec<Decision>,
@@ -173,6 +186,8 @@ impl Simulation {
             refusals: BTreeMap::new(),
             choices: BTreeMap::new(),
             following: Following::default(),
+            running_time: RunningTime::default(),
+            hang_after: scenario.hang_after,
             system_calls: 0,
             injected: Vec::new(),
             preemptions: Vec::new(),
@@ -199,9 +214,10 @@ impl Simulation {
         }
         nodes::kill(&mut kernel, |_| true)?;
         kernel.machine.finish(kernel.status.expect("the first process has ended"))?;
-        let Driver { world, injected: faults, preemptions, following, .. } = driver;
+        let Driver { world, injected: faults, preemptions, following, nodes, .. } = driver;
         Ok(Outcome {
             ending,
+            node_exit: nodes.first_exit,
             faults,
             preemptions,
             forks: following.forks,
@@ -242,10 +258,17 @@ impl Driver {
         let mut running: Option<(Pid, Node)> = None;
         // When the last sleep ends that was begun before all threads came to wait.
         let mut horizon = None;
+        // Whether the nodes have yet to reach their first wait.
+        let mut is_starting = self.nodes.count() != 0;
         loop {
             kernel.notices.send(&mut |text| supervisor.notice(text));
-            if let Some(status) = kernel.status {
-                return Ok(Ending::Finished(status));
+            self.nodes.note_exits(kernel);
+            let used = self.running_time.get();
+            match kernel.status {
+                Some(_) if is_starting && used < START_UP => {}
+                Some(status) => return Ok(Ending::Finished(status)),
+                None if self.hang_after.is_some_and(|it| used > it) => return Ok(Ending::Hang),
+                None => {}
             }
             if supervisor.wants_to_stop() {
                 return Ok(Ending::Stopped);
@@ -257,6 +280,9 @@ impl Driver {
                 if !is_ready || !self.advance(kernel, tid)? {
                     running = None;
                 }
+                if kernel.processes.len() > processes {
+                    self.running_time.add_process();
+                }
                 if running.is_none() || kernel.processes.len() != processes {
                     self.nodes.adopt_new_processes(kernel, node);
                 }
@@ -267,10 +293,18 @@ impl Driver {
             self.choose_successor();
             running = self.next_turn(kernel);
             if running.is_none() {
+                if is_starting && kernel.scheduler.policy.holds_until().is_none() {
+                    is_starting = false;
+                    if kernel.status.is_some() {
+                        continue;
+                    }
+                }
                 if self.is_deadlocked(kernel, &mut horizon) {
                     return Ok(Ending::Deadlock);
                 }
+                let before = kernel.now();
                 kernel.idle()?;
+                self.running_time.add_wait(kernel.now().saturating_sub(before));
             }
         }
     }

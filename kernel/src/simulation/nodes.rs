@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Pid};
+use hindsight_vmm::{ExitStatus, Pid, RawSyscall};
 
 use crate::error::RunError;
 use crate::exec::{Invocation, Program};
 use crate::kernel::Kernel;
 use crate::launch::LaunchError;
 use crate::signal::Signal;
+use crate::syscall::table::Argument;
 use crate::task::Task;
 use crate::world::{FileSystem, Location, ModelWorld, Node};
 
@@ -20,6 +21,8 @@ use crate::world::{FileSystem, Location, ModelWorld, Node};
 pub const CHECKER_NAME: &str = "checker";
 pub const MOST_NODES: usize = Node::MOST;
 const SHELL: &str = "/bin/sh";
+/// A shell's status for a command that it cannot find.
+const NOT_STARTED: u8 = 127;
 
 #[derive(Clone, Debug)]
 pub struct NodeCommand {
@@ -29,6 +32,15 @@ pub struct NodeCommand {
     pub command: OsString,
 }
 
+/// A node's command that has ended with an error, or could not be started.
+#[derive(Clone, Debug)]
+pub struct NodeExit {
+    pub node: String,
+    /// `None` if there was no shell to start.
+    pub pid: Option<Pid>,
+    pub status: ExitStatus,
+}
+
 pub struct Nodes {
     world: Rc<ModelWorld>,
     commands: Vec<NodeCommand>,
@@ -36,7 +48,10 @@ pub struct Nodes {
     /// The node of each process that has been seen.
     members: BTreeMap<Pid, Node>,
     /// The shells that were started for the commands.
-    launchers: BTreeSet<Pid>,
+    launchers: BTreeMap<Pid, Node>,
+    /// The signals that processes of other nodes have sent to each node's.
+    signals_sent: BTreeSet<(Node, u64)>,
+    pub first_exit: Option<NodeExit>,
     starts: BTreeSet<(Duration, Node)>,
 }
 
@@ -48,8 +63,9 @@ impl Nodes {
     ) -> Self {
         let starts =
             (1..u8::MAX).zip(&commands).map(|(number, _)| (Duration::ZERO, Node(number))).collect();
-        let (members, launchers) = Default::default();
-        Self { world: Rc::clone(world), commands, environment, members, launchers, starts }
+        let (world, (members, launchers, signals_sent, first_exit)) =
+            (Rc::clone(world), Default::default());
+        Self { world, commands, environment, members, launchers, signals_sent, first_exit, starts }
     }
 
     /// Without the checker.
@@ -79,7 +95,7 @@ impl Nodes {
 
     /// Whether the task is the shell that only starts a node's command.
     pub fn is_launcher(&self, task: &Task) -> bool {
-        self.launchers.contains(&task.pid) && !task.process().family.has_execed
+        self.launchers.contains_key(&task.pid) && !task.process().family.has_execed
     }
 
     /// Some nodes but not all, one bit each.
@@ -134,6 +150,7 @@ impl Nodes {
                     kernel
                         .notices
                         .once(format!("node {} does not start: {error}", self.name(node)));
+                    self.note_exit(node, None, ExitStatus::Exited(NOT_STARTED));
                     continue;
                 }
             };
@@ -141,9 +158,53 @@ impl Nodes {
             (identity.pid, identity.group, identity.session) = (pid, pid, pid);
             kernel.start_process(program, identity)?;
             self.members.insert(pid, node);
-            self.launchers.insert(pid);
+            self.launchers.insert(pid, node);
+            kernel.awaited_endings.insert(pid, None);
         }
         Ok(())
+    }
+
+    /// Sees each system call before it is made.
+    pub fn note_call(&mut self, task: &Task, RawSyscall { number, args }: RawSyscall) {
+        let process_of = |id: u64| Pid(i32::decode(id));
+        let (target, signal) = match number.cast_signed() {
+            libc::SYS_kill | libc::SYS_rt_sigqueueinfo => (process_of(args[0]), args[1]),
+            libc::SYS_tgkill => (process_of(args[0]), args[2]),
+            libc::SYS_pidfd_send_signal => match task.process_of_descriptor(i32::decode(args[0])) {
+                Ok(pid) => (pid, args[1]),
+                Err(_) => return,
+            },
+            _ => return,
+        };
+        let is_hit = |pid: &Pid| {
+            let group = task.kernel.processes.get(pid).map(|process| Pid(-process.group.0));
+            *pid == target || target == Pid(-1) || group == Some(target)
+        };
+        let (sender, hit) = (self.of(task.pid), self.members.iter().filter(|(pid, _)| is_hit(pid)));
+        let others = hit.map(|(_, &node)| node).filter(|&node| node != sender);
+        self.signals_sent.extend(others.map(|node| (node, signal & u64::from(u32::MAX))));
+    }
+
+    /// Takes in the commands that have ended since this was last called.
+    pub fn note_exits(&mut self, kernel: &mut Kernel) {
+        for (pid, status) in kernel.awaited_endings.extract_if(.., |_, status| status.is_some()) {
+            if let Some((node, status)) = self.launchers.remove(&pid).zip(status) {
+                self.note_exit(node, Some(pid), status);
+            }
+        }
+    }
+
+    /// A node that another has stopped with a signal is not at fault, however its shell puts that.
+    fn note_exit(&mut self, node: Node, pid: Option<Pid>, status: ExitStatus) {
+        let signal = match status {
+            ExitStatus::Exited(0) => return,
+            ExitStatus::Exited(code) => code.checked_sub(128).filter(|&signal| signal != 0),
+            ExitStatus::Killed(signal) => Some(signal),
+        };
+        let was_stopped = signal.is_some_and(|it| self.signals_sent.contains(&(node, it.into())));
+        if self.first_exit.is_none() && !was_stopped {
+            self.first_exit = Some(NodeExit { node: self.name(node).to_owned(), pid, status });
+        }
     }
 
     /// Kills all the node's processes at once, and starts it again after `time`.
@@ -156,6 +217,8 @@ impl Nodes {
         let due = kernel.now() + time;
         self.starts.insert((due, node));
         self.world.set_alarm(due);
+        self.launchers.retain(|_, launched| *launched != node);
+        self.signals_sent.retain(|&(target, _)| target != node);
         kill(kernel, |pid| self.of(pid) == node)
     }
 }

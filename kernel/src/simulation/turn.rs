@@ -85,6 +85,7 @@ impl Driver {
         let (stop, cost) = stride.take(task)?;
         let time = Duration::from_nanos(cost * TICK_NANOS);
         self.world.pass_time(time);
+        self.running_time.add_run(time);
         progress.used_quantum += cost;
         progress.ticks = match stop {
             Stop::Syscall(_) => None,

@@ -1,7 +1,7 @@
 /* quota_fs DIRECTORY COMMAND...: runs COMMAND with a FUSE file system that acts as NFS over quota.
  * Every write succeeds, and the next close of any descriptor of that file fails with EDQUOT. Files
- * keep no data. Looking up the name "hung" makes a file "hanging" in the working directory, and
- * then nothing is answered any more. Needs a mount namespace. */
+ * keep no data. Once the name "hang-up" has been looked up, it takes no more requests, and only
+ * a fatal signal ends a caller's wait. Needs a mount namespace. */
 #include <fcntl.h>
 #include <linux/fuse.h>
 #include <signal.h>
@@ -59,11 +59,9 @@ static void answer(const struct fuse_in_header *request) {
         return reply(request, 0, &out, sizeof out);
     }
     case FUSE_LOOKUP:
-        if (strcmp(body, "hung") == 0) {
-            CHECK_OK(close(CHECK_OK(creat("hanging", 0600))));
-            for (;;)
+        if (strcmp(body, "hang-up") == 0)
+            for (reply(request, ENOENT, NULL, 0);;)
                 pause();
-        }
         for (unsigned child = last_node; child > FUSE_ROOT_ID; child--) {
             struct fuse_entry_out out = entry(child);
             if (nodes[child].parent == node && strcmp(nodes[child].name, body) == 0)

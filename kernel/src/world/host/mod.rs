@@ -35,6 +35,7 @@ use self::table::Table;
 use self::witness::Witness;
 use super::{Answer, Caller, Clock, Credentials, FileId, Handle, Inherited, Interest, World};
 use crate::errno::Errno;
+use crate::heartbeat;
 
 pub struct HostWorld {
     inherited: Inherited,
@@ -72,6 +73,7 @@ impl HostWorld {
     pub fn catch_signals(&self) {
         // Without one, a signal for the group is taken to be for the recorder alone.
         self.witness.get_or_init(|| Witness::start().ok());
+        heartbeat::note_ignored(self.inherited.ignored_signals);
         self.inbox.open();
     }
 }
@@ -191,7 +193,7 @@ impl World for HostWorld {
         set.clear();
         set.extend_from_slice(interests);
         set.push(Interest::new(Handle(self.inbox.descriptor()), libc::POLLIN));
-        raw::poll(&mut set, timeout.and_then(|timeout| timeout.try_into().ok()));
+        heartbeat::waiting(|| raw::poll(&mut set, timeout.and_then(|it| it.try_into().ok())));
         interests.copy_from_slice(&set[..interests.len()]);
     }
 }

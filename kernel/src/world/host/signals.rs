@@ -137,6 +137,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _context: *mut c_vo
         if !own_business && libc::getpid() == recorder {
             libc::write(PIPE.load(Ordering::Relaxed), info.cast(), 128);
             HAS_SIGNAL.store(true, Ordering::SeqCst);
+            crate::heartbeat::note_signal(signal);
         }
         *libc::__errno_location() = errno;
     }

@@ -72,6 +72,8 @@ fn serve(socket: i32) -> ! {
     // SAFETY: each pointer is to a live value of the length that its call expects.
     unsafe {
         let _ = syscall!(SYS_prctl, libc::PR_SET_NAME, c"hindsight-group".as_ptr());
+        // The end of the socket would not reach one that has been stopped.
+        let _ = syscall!(SYS_prctl, libc::PR_SET_PDEATHSIG, libc::SIGKILL);
         let _ = syscall!(SYS_dup2, socket, 0);
         let _ = syscall!(SYS_close_range, 1, u32::MAX, 0);
         while syscall!(SYS_read, 0, &raw mut signal, 1) == Ok(1) {
