@@ -53,6 +53,18 @@ fn lldb_gets_backtraces_and_breakpoints() {
 }
 
 #[test]
+fn lldb_stops_in_a_library_that_is_loaded_later() {
+    let library = build("plugin.c", &["-shared", "-fPIC"]);
+    let recording = build("host.c", &[]).arg(library.path()).record(platform());
+    let script: Script = &[
+        ("breakpoint set --name scale", &["no locations (pending)"]),
+        ("continue", &["stop reason = breakpoint 1.", "scale(value=1)"]),
+        ("continue", &["stop reason = breakpoint 1.", "scale(value=2)"]),
+    ];
+    lldb(&recording, &[], script);
+}
+
+#[test]
 fn lldb_sees_threads_and_separate_debug_files() {
     let listed = ["#1: tid", "audit(", "name = 'auditor'", "name = 'threads'", "name = 'worker-0'"];
     let recording = build("threads.c", &[]).record(platform());
