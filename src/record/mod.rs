@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hindsight_kernel::{Launch, LaunchError};
@@ -47,22 +48,12 @@ pub fn exit_code(ended: Result<ExitStatus>) -> ExitCode {
 }
 
 fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
+    let started = Instant::now();
     watchdog::start(arguments.timeout);
     let unset = |name: &OsStr| {
         arguments.unset_env.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
     };
     let mut launch = Launch::prepare(&arguments.command, unset)?;
-    let timed_out = Rc::new(Cell::new(false));
-    if let Some(limit) = arguments.timeout {
-        let timed_out = Rc::clone(&timed_out);
-        launch.limit_time(
-            limit,
-            Box::new(move |machine, threads| {
-                timed_out.set(true);
-                timeout::report(limit, machine, threads);
-            }),
-        );
-    }
     let label = label::choose(arguments.label.as_deref(), &arguments.command[0]);
     let (path, mut recorder) = create_recording(arguments, label.as_deref())?;
     watchdog::look_after(path.clone());
@@ -73,6 +64,17 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("recording to {}", path.display()));
     }
     launch.chaos = arguments.chaos.map(|seed| seed.unwrap_or_else(announce_chaos_seed));
+    let timed_out = Rc::new(Cell::new(false));
+    if let Some(limit) = arguments.timeout {
+        let timed_out = Rc::clone(&timed_out);
+        launch.limit_time(
+            limit.saturating_sub(started.elapsed()),
+            Box::new(move |machine, threads| {
+                timed_out.set(true);
+                timeout::report(limit, machine, threads);
+            }),
+        );
+    }
     let ended = hindsight_kernel::record(launch, recorder, &mut |notice| terminal::warn(notice));
     let ended = ended.map(|it| if timed_out.get() { ExitStatus::Exited(TIMED_OUT) } else { it });
     let is_wanted = match ended {
