@@ -153,7 +153,9 @@ fn a_log_that_ends_inside_an_event_is_incomplete() {
 fn a_failed_write_is_reported_with_its_cause() {
     let (reader, writer) = std::io::pipe().unwrap();
     let file = File::from(std::os::fd::OwnedFd::from(writer));
-    let log = chunk::ChunkWriter::new(file, "pipe".into(), Default::default()).unwrap();
+    let chunks =
+        chunk::ChunkWriter::new(file.try_clone().unwrap(), "pipe".into(), Default::default());
+    let log = compressor::Log { chunks: chunks.unwrap(), file, path: "pipe".into() };
     drop(reader);
     let mut compressor = compressor::Compressor::start(log, Default::default()).unwrap();
     let event: Event = decode::whole(&EVENT).unwrap();

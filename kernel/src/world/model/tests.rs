@@ -192,7 +192,7 @@ fn a_peer_learns_of_a_loss_of_power_only_when_it_is_over() {
     let world = world();
     let [client, server] = world.connection();
     world.cut_power(Node(2), SECOND, &mut fastrand::Rng::with_seed(0), |_| false).unwrap();
-    world.close(server);
+    world.close(server).unwrap();
     world.pass_time(SECOND / 2);
     assert_eq!(world.take(client), Err(Errno::EAGAIN));
     world.await_event(client, libc::POLLIN);
