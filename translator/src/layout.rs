@@ -34,17 +34,23 @@ pub fn check_body(number: u16) -> u64 {
 
 /// The code of the [`Routine`]s.
 pub const RUNTIME: Range<u64> = BASE..BASE + 64 * KIB;
-/// Each space's own, and writable: the [`Slot`]s, the runtime's data, and from 128 KiB on what follows.
-pub const DATA: Range<u64> = BASE + 2 * MIB..BASE + 4 * MIB + 512 * KIB;
+/// Each space's own. It holds the ranges that follow, the lookup tables, and the runtime's data.
+pub const DATA: Range<u64> = BASE + 2 * MIB..UNDO_LOG.end;
 /// A byte for each unit of the cache, which is not zero if the space may run it.
-pub const MEMBERS: u64 = DATA.start + 128 * KIB;
+pub const MEMBERS: Range<u64> = BASE + 2 * MIB..BASE + 2 * MIB + 8 * KIB;
+/// What is read only by code with a probe.
+pub const WATCH_DATA: Range<u64> = WATCH_MAP..WIDE_WATCH_MAP + 68 * KIB;
 /// A byte for each value of an address's low 16 bits, and eight that wrap around. It is not zero if
 /// such an address is watched.
-pub const WATCH_MAP: u64 = DATA.start + 192 * KIB;
+pub const WATCH_MAP: u64 = MEMBERS.start + 192 * KIB;
 /// The same, but not zero if one of the [`WIDEST_ACCESS`] bytes from there is watched.
-pub const WIDE_WATCH_MAP: u64 = DATA.start + 320 * KIB;
-/// Each space's own, and writable. A store past its end must fault.
-pub const UNDO_LOG: Range<u64> = BASE + 5 * MIB - 4 * KIB..BASE + 6 * MIB - 4 * KIB;
+pub const WIDE_WATCH_MAP: u64 = MEMBERS.start + 320 * KIB;
+/// The page that has the [`Slot`]s and the [`counter`]s.
+pub const SLOTS: u64 = table(Mode::Normal) - 4 * KIB;
+/// What is used only for the bodies of assertions.
+pub const BODY_DATA: Range<u64> = table(Mode::Body)..UNDO_LOG.end;
+/// A store past its end must fault.
+pub const UNDO_LOG: Range<u64> = BASE + 4676 * KIB..BASE + 4676 * KIB + MIB;
 /// Shared by all spaces, executable and not writable: the directory, then all translated code.
 pub const CACHE: Range<u64> = BASE + 6 * MIB..BASE + 200 * MIB;
 
@@ -89,10 +95,13 @@ pub(crate) const HOT: Range<u64> = DIRECTORY.end..DIRECTORY.end + 128 * MIB;
 /// The stubs by which blocks leave the cache.
 pub(crate) const COLD: Range<u64> = HOT.end..CACHE.end;
 
+/// The cache is filled from each of these addresses up.
+pub const CACHE_AREAS: [u64; 3] = [CACHE.start, HOT.start, COLD.start];
+
 /// The table through which indirect branches jump, with `rcx` spilled. Its index is the low 16 bits of
 /// a guest address. [`TABLE_LEN`] further on are the tags: each slot's guest address, negated.
 pub const fn table(mode: Mode) -> u64 {
-    DATA.start + (1 + 2 * mode as u64) * TABLE_LEN
+    MEMBERS.start + (1 + 2 * mode as u64) * TABLE_LEN
 }
 
 /// The place for code that is run once: a block, then its stubs.
@@ -131,11 +140,11 @@ pub enum Slot {
 }
 
 impl Slot {
-    /// The bytes of [`DATA`] that slots take.
+    /// The bytes that slots take.
     pub const LEN: u64 = 128;
 
     pub const fn address(self) -> u64 {
-        DATA.start + 8 * self as u64
+        SLOTS + 8 * self as u64
     }
 }
 
@@ -143,7 +152,7 @@ pub const COUNTERS: u8 = 16;
 
 /// Holds, in 32 bits, one more than its share of the ticks.
 pub const fn counter(number: u8) -> u64 {
-    DATA.start + 0x800 + 4 * number as u64
+    SLOTS + 0x800 + 4 * number as u64
 }
 
 /// What translated code jumps to. Each preserves all guest registers and flags unless it says otherwise.

@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
+use iced_x86::{CodeSize, FlowControl, Mnemonic as M, Register, UsedMemory};
 use iced_x86::{DecoderError, Instruction, InstructionInfoFactory, OpAccess, OpKind};
-use iced_x86::{FlowControl, Mnemonic as M, Register, UsedMemory};
 
 use crate::cache::{GuestCode, Unfetchable};
 use crate::classify::decoder;
@@ -103,7 +103,7 @@ impl Decoded {
                 let address = memory.virtual_address(element, |register, element, size| {
                     registers.get(register).or_else(|| vector.element(register, element, size))
                 });
-                let address = address.map(|at| at.wrapping_add_signed(self.bit_offset(registers)));
+                let address = address.map(|at| self.add_bit_offset(at, memory, registers));
                 uses.extend(address.map(|address| MemoryUse {
                     address,
                     len: len as u64,
@@ -243,15 +243,19 @@ impl Decoded {
         self.0.virtual_address(operand, 0, |register, _, _| registers.get(register)).unwrap_or(0)
     }
 
-    /// The bytes from the operand of `bt` and its kin to the word that holds the bit.
-    fn bit_offset(&self, registers: &Registers) -> i64 {
+    /// For `bt` and its kin, goes from the operand at `address` to the word that holds the bit.
+    fn add_bit_offset(&self, address: u64, memory: &UsedMemory, registers: &Registers) -> u64 {
         if !has_bit_offset(&self.0) {
-            return 0;
+            return address;
         }
         let register = self.0.op1_register();
         let unused = 64 - 8 * register.size();
         let bit = (registers.get(register).unwrap_or(0) << unused).cast_signed() >> unused;
-        (bit >> 3) & !(register.size() as u64 - 1).cast_signed()
+        let base = registers.get(memory.segment()).unwrap_or(0);
+        let bytes = (bit >> 3) & !(register.size() as u64 - 1).cast_signed();
+        let offset = address.wrapping_sub(base).wrapping_add_signed(bytes);
+        let is_narrow = memory.address_size() == CodeSize::Code32;
+        base.wrapping_add(if is_narrow { offset & 0xffff_ffff } else { offset })
     }
 
     /// The elements of a gather or scatter that its mask leaves on; of anything else, element 0.

@@ -1,15 +1,17 @@
 //! Failures of the machine. What the guest does wrong is a [`crate::Fault`], not one of these.
 
 use std::io;
+use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, LogError, ObjectId, SpaceId, ThreadId, UserAddr};
+use rustix::process::{Resource, getrlimit};
 
 use crate::platform::PlatformKind;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VmmError {
     /// Nothing was changed or logged, so a kernel can pass this on to the guest.
-    #[error("the host refused a mapping or a process: {0}")]
+    #[error("the host refused a mapping or a process: {}{}", .0, limits_behind(.0))]
     Refused(io::Error),
     #[error(transparent)]
     Log(#[from] LogError),
@@ -17,16 +19,29 @@ pub enum VmmError {
     Unavailable { platform: PlatformKind, reason: String },
     #[error("this processor lacks features that the recording uses: {}", .0.join(", "))]
     MissingFeatures(Vec<String>),
-    #[error("cannot {action}: {source}")]
+    #[error("cannot {action}: {source}{}", limits_behind(source))]
     Host { action: &'static str, source: io::Error },
     #[error("the process that holds the guest's memory is gone; was it killed for lack of memory?")]
     HelperDied,
     #[error("KVM stopped the guest with exit reason {reason} and result {result}")]
     Kvm { reason: u64, result: i64 },
     #[error(
-        "the guest has touched more than the {0} GiB of addresses that KVM can hold here; use --platform process"
+        "vm.memfd_noexec forbids running a helper process from memory, and neither the temporary \
+         directory nor the cache can hold a program; set TMPDIR to a directory that can"
     )]
-    OutOfWindows(u64),
+    NoPlaceForHelper,
+    #[error(
+        "this kernel seals the vDSO (CONFIG_MSEAL_SYSTEM_MAPPINGS), which a guest must not have; \
+         with that option, Hindsight needs Linux 6.17"
+    )]
+    SealedVdso,
+    #[error(
+        "the program stored through a wild pointer to {:#x}-{:#x}, which is Hindsight's own memory; \
+         natively it would have got SIGSEGV",
+        .0.start,
+        .0.end
+    )]
+    WildStore(Range<u64>),
     #[error(
         "translated code stopped unexpectedly at {0:#x}; did the guest write to Hindsight's reserved range?"
     )]
@@ -35,6 +50,19 @@ pub enum VmmError {
     Strayed,
     #[error(transparent)]
     Invalid(#[from] Invalid),
+}
+
+/// Names the limits of this process that may have caused `error`.
+fn limits_behind(error: &io::Error) -> String {
+    let limits: &[_] = match error.raw_os_error() {
+        Some(libc::ENOMEM) => &[(Resource::As, 'v', 1024), (Resource::Data, 'd', 1024)],
+        Some(libc::EAGAIN) => &[(Resource::Nproc, 'u', 1)],
+        _ => &[],
+    };
+    let name = |&(resource, option, unit): &(Resource, char, u64)| {
+        Some(format!("; `ulimit -{option}` is {}", getrlimit(resource).current? / unit))
+    };
+    limits.iter().filter_map(name).collect()
 }
 
 pub(crate) fn is_shortage(error: &io::Error) -> bool {

@@ -25,6 +25,7 @@ pub use assertion::{AssertionCounts, Called, DEFAULT_ASSERTION_LIMIT, Failure, F
 pub use checks::{CHECK_LIBRARIES, Check, Checks, Definition, MOST_CHECK_SYMBOLS, MOST_CHECKS};
 pub use checks::{Relocation, Segment, Symbol, builtin};
 pub use error::VmmError;
+pub use helper::helper_file;
 pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
     Protection, SpaceId, Stream, ThreadId, Ticks, UserAddr,

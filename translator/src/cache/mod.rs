@@ -144,6 +144,17 @@ impl<M: CacheMemory> CodeCache<M> {
         &self.memory
     }
 
+    /// How far each of the [`layout::CACHE_AREAS`] is filled.
+    pub fn area_ends(&self) -> [u64; 3] {
+        let [_, records, hot, cold] = self.extents();
+        [records.end, hot.end, cold.end]
+    }
+
+    /// Whether code outside assertions can lead into a body, which uses [`layout::BODY_DATA`].
+    pub fn has_bodies(&self) -> bool {
+        self.has_bodies
+    }
+
     /// Where the space is to enter the cache.
     pub fn entry(
         &mut self,

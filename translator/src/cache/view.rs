@@ -50,10 +50,17 @@ pub struct View<M> {
     sound_tables: [bool; 2],
 }
 
+const _: () = assert!(UnitId::COUNT as u64 <= MEMBERS.end - MEMBERS.start);
+
 impl<M: CacheMemory> View<M> {
     pub fn new(memory: M) -> Self {
         let (probe, images, private, sound_tables) = Default::default();
         Self { memory, generation: None, probe, images, private, sound_tables }
+    }
+
+    /// Whether its code reads [`layout::WATCH_DATA`].
+    pub fn is_watched(&self) -> bool {
+        matches!(self.probe, Probe::Stores | Probe::Accesses)
     }
 
     /// Forgets units that a flush has taken.
@@ -66,7 +73,7 @@ impl<M: CacheMemory> View<M> {
     pub(super) fn leave_all(&mut self) {
         (self.private, self.sound_tables) = Default::default();
         self.images.clear();
-        self.memory.write(MEMBERS, &[0; UnitId::COUNT]);
+        self.memory.write(MEMBERS.start, &[0; UnitId::COUNT]);
     }
 
     pub(super) fn image_at(&self, address: u64) -> Option<UnitId> {
@@ -90,7 +97,7 @@ impl<M: CacheMemory> View<M> {
     }
 
     pub(super) fn set_member(&mut self, unit: UnitId, is_member: bool) {
-        self.memory.write(MEMBERS + u64::from(unit.0), &[is_member.into()]);
+        self.memory.write(MEMBERS.start + u64::from(unit.0), &[is_member.into()]);
         if !is_member {
             self.sound_tables = [false; 2];
         }

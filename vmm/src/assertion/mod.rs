@@ -11,7 +11,7 @@ mod undo;
 use hindsight_replay_log::{AddrRange, Moment, Pid, Ticks, UserAddr};
 use hindsight_translator::layout::{CHECK_SHIFT, LIBRARY_MARK, LOAD_MARK, Slot};
 use hindsight_translator::{
-    Access, ExitKind, External, Hypercall, Mode, Outcome, Phase, Registers, SITE_LEN, Step,
+    Access, ExitKind, External, Hypercall, Mode, Outcome, Phase, Raise, Registers, SITE_LEN, Step,
     Unfetchable,
 };
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use self::sandbox::Sandbox;
 use self::undo::Undo;
 use crate::checks::GATE;
 use crate::error::VmmError;
-use crate::helper::control;
+use crate::helper::{control, wild};
 use crate::index;
 use crate::objects::Objects;
 use crate::replay::Console;
@@ -316,6 +316,12 @@ impl<'a, 'b> Evaluation<'a, 'b> {
     fn save_extents(&mut self) -> Result<Option<Verdict>, VmmError> {
         let vector = self.space.vector_state()?;
         let decoded = self.space.decode(self.objects, self.registers.rip)?;
+        let uses = decoded.iter().flat_map(|it| it.memory_uses(&self.registers, &vector));
+        let mut stores = uses.filter(|it| it.access == Access::Write);
+        if let Some(wild) = stores.find(|it| wild::is_exposed(it.address)) {
+            let raise = Raise::Page { address: wild.address, access: wild.access };
+            return Ok(Some(self.faulted(self.space.raised(raise))));
+        }
         let Some(extents) =
             decoded.ok().and_then(|decoded| decoded.store_extents(&self.registers, &vector))
         else {

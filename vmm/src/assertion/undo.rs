@@ -12,6 +12,7 @@ use hindsight_translator::layout::{LOAD_MARK, Slot, UNDO_ENTRY_LEN, UNDO_LOG};
 use super::reads::{Access, Reads};
 use crate::checks::ZONE;
 use crate::error::VmmError;
+use crate::helper::wild::is_exposed;
 use crate::index;
 use crate::space::Memory;
 
@@ -96,6 +97,12 @@ impl Undo {
             let tag = tagged.to_le_bytes()[7];
             (tagged & (u64::MAX >> 8), u64::from(tag & 0xf).min(8), tag, old.to_le_bytes())
         });
+        // The entry of a store that faulted is for memory that it could not change.
+        if let Some((address, size, ..)) = entries.clone().find(|&(address, size, tag, _)| {
+            tag & LOAD_MARK == 0 && is_exposed(address) && is_exposed(address + size.max(1) - 1)
+        }) {
+            return Err(VmmError::WildStore(address..address + size));
+        }
         if let Some(reads) = &mut self.reads {
             for (address, size, tag, old) in entries.clone() {
                 reads.add(Access { address, len: index(size), marks: tag, bytes: old });

@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Helper;
-use super::control::{COPIED, COPIES, COPY_LEN, COPY_LIST, Command};
+use super::control::{COPIED, COPIES, COPY_LEN, COPY_LIST, Command, REPLY};
 use crate::error::VmmError;
 
 /// Linux is as quick for more, as it copies only once.
 const LONGEST: usize = 8 << 10;
 
-/// The guest's side of each copy that waits. Their bytes lie in [`COPIED`], one after the other.
+/// The guest's side of each copy that waits. The bytes to write lie in [`COPIED`], one after the other.
 #[derive(Default)]
 pub struct Copies(RefCell<Vec<Range<u64>>>);
 
@@ -37,15 +37,19 @@ impl Helper {
 
     /// Says whether it has done so. It does not wake a helper for it.
     pub fn read_quickly(&self, address: u64, bytes: &mut [u8]) -> Result<bool, VmmError> {
-        let add = || self.add_copy(address, bytes.len(), |kept| [kept, address]);
-        let Some(kept) = self.mailbox.is_awake().then(add).flatten() else { return Ok(false) };
-        self.call(Command::Copy)?;
-        self.shared().read(kept, bytes);
-        Ok(true)
+        let add = || self.add_copy(address, bytes.len(), |_| [REPLY.start, address]);
+        if self.mailbox.is_awake().then(add).flatten().is_none() {
+            return Ok(false);
+        }
+        self.with_reply(bytes, || self.call(Command::Copy)).map(|()| true)
     }
 
-    /// Makes the writes that wait, if one of them is to `range`.
+    /// Readies `range` to be reached from outside: makes the writes that wait, if one of them is to it,
+    /// and maps what it has of the stack. A range from 0 is for the page map, which needs no stack.
     pub(super) fn settle(&self, range: Range<u64>) -> Result<(), VmmError> {
+        if range.start != 0 {
+            self.grow_stack(range.clone())?;
+        }
         let overlaps = |copy: &Range<u64>| copy.start < range.end && range.start < copy.end;
         let is_due = self.copies.0.borrow().iter().any(overlaps);
         if is_due { self.call(Command::Copy) } else { Ok(()) }
@@ -56,7 +60,8 @@ impl Helper {
         let mut copies = self.copies.0.borrow_mut();
         let kept = COPIED.start + copies.iter().map(|copy| copy.end - copy.start).sum::<u64>();
         let entry = COPY_LIST.start + COPY_LEN * copies.len() as u64;
-        if len > LONGEST || kept + len as u64 > COPIED.end || entry + COPY_LEN > COPY_LIST.end {
+        let has_room = kept + len as u64 <= COPIED.end && entry + COPY_LEN <= COPY_LIST.end;
+        if len > LONGEST || !has_room || self.stack.lacks(&(address..address + len as u64)) {
             return None;
         }
         let [to, from] = ends(kept);

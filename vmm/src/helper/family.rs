@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use hindsight_translator::layout::{CACHE, DATA};
+use hindsight_translator::layout::{CACHE, DATA, DIRECTORY};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
-use super::control::{PLATFORM, SHARED, STACK_TOP};
+use super::control::{CONTROL_PAGE, PLATFORM, REPLY, SETTINGS_PAGE, SHARED, TABLE_SUM, WRITABLE};
 use super::mailbox::Spinning;
 use super::shared::Shared;
 use crate::error::{Doing, VmmError};
@@ -18,6 +18,11 @@ use crate::index;
 /// Killed helpers that are not yet waited for. Their memory is freed on another core meanwhile.
 const MOST_DYING: usize = 8;
 const MOST_SPARE: usize = 8;
+/// Under a lower limit on the address space, most of the cache is written through its file.
+const ROOM_FOR_CACHE: u64 = 2 << 30;
+
+/// The memory of a helper, and whether it was checked after the guest last ran.
+type Used = (Rc<Shared>, bool);
 
 pub struct Family {
     /// The memory of the code cache.
@@ -26,9 +31,9 @@ pub struct Family {
     pub(super) socket: OwnedFd,
     pub(super) far_end: OwnedFd,
     pub(super) spinning: RefCell<Spinning>,
-    dying: RefCell<VecDeque<(Pid, Rc<Shared>)>>,
+    dying: RefCell<VecDeque<(Pid, Used)>>,
     /// The memory of helpers that are gone, whose pages need not be faulted in again.
-    spare: RefCell<Vec<Rc<Shared>>>,
+    spare: RefCell<Vec<Used>>,
 }
 
 impl Family {
@@ -36,26 +41,55 @@ impl Family {
         let (socket, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
                 .doing("connect to a helper process")?;
-        let (cache, (spinning, dying, spare)) = (Rc::new(Shared::new(CACHE)?), Default::default());
+        let is_tight = getrlimit(Resource::As).current.is_some_and(|limit| limit < ROOM_FOR_CACHE);
+        let mapped = if is_tight { CACHE.start..DIRECTORY.start } else { CACHE };
+        let (cache, (spinning, dying, spare)) =
+            (Rc::new(Shared::new(mapped, CACHE.end)?), Default::default());
         Ok(Rc::new(Self { cache, socket, far_end, spinning, dying, spare }))
     }
 
-    /// Memory for a new helper. Its control words and its platform's part are zeros.
+    /// Memory for a new helper. Its settings, control words and platform's part are zeros.
     pub(super) fn memory(&self) -> Result<Rc<Shared>, VmmError> {
         self.reap(MOST_DYING);
-        let Some(shared) = self.spare.borrow_mut().pop() else {
-            return Ok(Rc::new(Shared::new(SHARED)?));
+        let Some((shared, is_checked)) = self.spare.borrow_mut().pop() else {
+            return Ok(Rc::new(Shared::new(DATA, SHARED.end)?));
         };
-        shared.write(DATA.start, &vec![0; index(STACK_TOP - DATA.start)]);
+        if !is_checked {
+            shared.discard(WRITABLE)?;
+        }
+        let table_sum = shared.get(TABLE_SUM);
+        for range in [SETTINGS_PAGE, REPLY, CONTROL_PAGE] {
+            shared.write(range.start, &vec![0; index(range.end - range.start)]);
+        }
+        shared.set(TABLE_SUM, table_sum);
         shared.discard(PLATFORM)?;
         Ok(shared)
     }
 
-    pub(super) fn bury(&self, pid: Pid, shared: Rc<Shared>) {
+    /// Unless the memory `is_checked` for wild stores, the next helper gets none of what was writable.
+    pub(super) fn bury(&self, pid: Pid, shared: Rc<Shared>, is_checked: bool) {
         // Until it is reaped, the pid is still our child's.
         let _ = kill_process(pid, Signal::KILL);
-        self.dying.borrow_mut().push_back((pid, shared));
+        self.dying.borrow_mut().push_back((pid, (shared, is_checked)));
         self.reap(MOST_DYING);
+    }
+
+    /// Runs `start`, which makes a task. Helpers that are dying count against a limit on those, so if
+    /// it is refused, it gets another chance when they are gone.
+    pub(super) fn with_room<T>(
+        &self,
+        start: impl Fn() -> Result<T, VmmError>,
+    ) -> Result<T, VmmError> {
+        let has_dying = !self.dying.borrow().is_empty();
+        match start() {
+            Err(VmmError::Host { source, .. })
+                if has_dying && source.raw_os_error() == Some(libc::EAGAIN) =>
+            {
+                self.reap(0);
+                start()
+            }
+            result => result,
+        }
     }
 
     /// Takes in the helpers that have ended, and waits for as many as leaves `most`.
@@ -67,7 +101,7 @@ impl Family {
                 break;
             }
             let room = MOST_SPARE - spare.len();
-            spare.extend(dying.pop_front().into_iter().map(|(_, shared)| shared).take(room));
+            spare.extend(dying.pop_front().into_iter().map(|(_, used)| used).take(room));
         }
     }
 }

@@ -161,8 +161,12 @@ impl Mailbox {
             if woken.is_err_and(|error| error != Errno::AGAIN) && has_ended(pid) {
                 return Err(VmmError::HelperDied);
             }
-            if turn.load(Relaxed) > VMMS_TURN {
-                return Err(VmmError::Corrupted(TURN));
+            if !matches!(turn.load(Relaxed), HELPERS_TURN | VMMS_TURN) {
+                return Err(VmmError::WildStore(TURN..TURN + 4));
+            }
+            // A store that has reached the counters too may keep the run from ending.
+            if woken == Err(Errno::TIMEDOUT) {
+                super::wild::check_unused(&self.shared)?;
             }
         }
         self.shared.flag(VMM_ASLEEP).store(0, Relaxed);

@@ -7,16 +7,18 @@
 mod confine;
 pub mod control;
 mod copies;
+mod executable;
 mod family;
 mod mailbox;
+mod own_memory;
 mod remote;
 pub mod runtime;
 mod shared;
+mod stack;
+pub mod wild;
 
-use std::fs::File;
-use std::io::{self, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
@@ -24,16 +26,21 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use hindsight_translator::VectorState;
 use hindsight_translator::layout::{self, RUNTIME};
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
+use zerocopy::IntoBytes;
 
-use self::control::{Command, SCRATCH, SHARED, SYSCALL};
+use self::control::{Command, REPLY, SCRATCH, SYSCALL};
 use self::copies::Copies;
+pub use self::executable::helper_file;
 pub use self::family::Family;
 use self::mailbox::Mailbox;
+use self::own_memory::OwnMemory;
 pub use self::shared::Shared;
+use self::stack::Stack;
+use self::wild::Expected;
 use crate::error::{Doing, VmmError};
 use crate::regions::USER_RANGE;
 
@@ -51,18 +58,28 @@ pub struct Helper {
     family: Rc<Family>,
     mailbox: Mailbox,
     copies: Copies,
+    own: OwnMemory,
+    stack: Stack,
+    expected: Expected,
 }
 
 impl Helper {
     fn new(pid: Pid, family: &Rc<Family>, mailbox: Mailbox) -> Self {
-        Self { pid, family: family.clone(), mailbox, copies: Copies::default() }
+        let (copies, own, stack, expected) = Default::default();
+        Self { pid, family: family.clone(), mailbox, copies, own, stack, expected }
     }
 
     /// Starts a helper with nothing mapped but the runtime and its data.
     pub fn spawn(family: &Rc<Family>) -> Result<Self, VmmError> {
+        let helper = family.with_room(|| Self::execute(family))?.emptied()?;
+        helper.prepare_for_limit()?;
+        Ok(helper)
+    }
+
+    fn execute(family: &Rc<Family>) -> Result<Self, VmmError> {
         const ACTION: &str = "start a helper process";
         let mailbox = Mailbox::new(family.memory()?);
-        let executable = executable().doing(ACTION)?;
+        let executable = executable::open()?;
         // A group of its own keeps the terminal's signals from it.
         let child = std::process::Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))
             .arg0("hindsight-guest")
@@ -86,14 +103,35 @@ impl Helper {
             libc::SYS_rt_sigprocmask,
             &[arg(libc::SIG_SETMASK), blocked, 0, 8],
         )?;
+        Ok(helper)
+    }
+
+    /// Gets rid of the stack and the vDSO that Linux gave it.
+    fn emptied(self) -> Result<Self, VmmError> {
+        const ACTION: &str = "empty a helper process";
+        let mut is_sealed = false;
         for (start, end) in [
             (0, RUNTIME.start),
             (RUNTIME.end, layout::DATA.start),
-            (layout::UNDO_LOG.end, USER_RANGE.end.0),
+            (layout::DATA.end, USER_RANGE.end.0),
         ] {
-            helper.require("empty a helper process", libc::SYS_munmap, &[start, end - start])?;
+            let is_refused = |result: &io::Result<u64>| {
+                result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EPERM))
+            };
+            let result = self.plain_syscall(libc::SYS_munmap, &[start, end - start])?;
+            if !is_refused(&result) {
+                result.doing(ACTION)?;
+                continue;
+            }
+            // A sealed mapping (mseal(2)) stays, but a child can be made without it. The advice is
+            // taken although the holes in the range make the call fail.
+            let advice = [start, end - start, arg(libc::MADV_DONTFORK)];
+            if is_refused(&self.plain_syscall(libc::SYS_madvise, &advice)?) {
+                return Err(VmmError::SealedVdso);
+            }
+            is_sealed = true;
         }
-        Ok(helper)
+        if is_sealed { self.fork() } else { Ok(self) }
     }
 
     /// Makes a helper with a copy of this one's memory, and no VM.
@@ -101,14 +139,22 @@ impl Helper {
         let mailbox = Mailbox::new(self.family.memory()?);
         let memory = self.lend(mailbox.shared.file())?;
         let arguments = [arg(libc::CLONE_PARENT | libc::SIGCHLD), 0, 0, 0, 0, memory];
-        let child = self.require("fork a helper process", libc::SYS_clone, &arguments);
+        let child =
+            self.with_room(|| self.require("fork a helper process", libc::SYS_clone, &arguments));
         let child = child.and_then(|pid| {
             let pid = i32::try_from(pid).ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
-            let pid = pid.ok_or(VmmError::Corrupted(SYSCALL))?;
-            Ok(Self::new(pid, &self.family, mailbox))
+            let mut child =
+                Self::new(pid.ok_or(VmmError::Corrupted(SYSCALL))?, &self.family, mailbox);
+            (child.own, child.stack) = (self.own.fork(), self.stack.clone());
+            Ok(child)
         });
         self.close(memory)?;
         child
+    }
+
+    /// Runs `start`, which makes a task, with all the room for one that we can give it.
+    pub fn with_room<T>(&self, start: impl Fn() -> Result<T, VmmError>) -> Result<T, VmmError> {
+        self.family.with_room(start)
     }
 
     /// Another helper is about to run, so this one should give up its core.
@@ -135,6 +181,26 @@ impl Helper {
         self.mailbox.call(command, self.pid, &self.family.spinning)
     }
 
+    /// Enters the cache with [`control::REGISTERS`], and gives its [`Self::exit`].
+    pub fn run(&self) -> Result<u32, VmmError> {
+        self.count_run()?;
+        self.call(Command::Run)?;
+        self.accept_signal_frame()?;
+        Ok(self.exit())
+    }
+
+    /// What `xsave` makes of the guest side's registers.
+    pub fn save_vector(&self) -> Result<[u8; VectorState::HARDWARE_LEN], VmmError> {
+        const HEADER: u64 = 512;
+        let mut area = [0; VectorState::HARDWARE_LEN];
+        self.with_reply(&mut area, || {
+            // `xsave` leaves most of the header as it finds it.
+            self.shared().write(REPLY.start + HEADER, &[0; 64]);
+            self.call(Command::SaveVector)
+        })?;
+        Ok(area)
+    }
+
     /// How the guest side last stopped: an exit of the cache, or a value from [`control`].
     pub fn exit(&self) -> u32 {
         self.shared().flag(layout::Slot::Exit.address()).load(Relaxed)
@@ -142,6 +208,14 @@ impl Helper {
 
     /// Makes a system call in the helper. The inner result is the call's.
     pub fn syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
+        use libc::{SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
+        match [SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise].contains(&number) {
+            true => self.memory_call(number, arguments),
+            false => self.plain_syscall(number, arguments),
+        }
+    }
+
+    fn plain_syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
         let mut words = [0; 7];
         words[0] = arg(number);
         words[1..=arguments.len()].copy_from_slice(arguments);
@@ -164,29 +238,10 @@ impl Helper {
         self.syscall(number, arguments)?.doing(action)
     }
 
-    /// Puts a structure where a system call can see it, and gives its address.
+    /// Puts a structure where a system call can read it, and gives its address.
     pub fn scratch(&self, offset: u64, bytes: &[u8]) -> u64 {
         self.shared().write(SCRATCH.start + offset, bytes);
         SCRATCH.start + offset
-    }
-
-    /// Maps the code cache. A forked helper has it already.
-    pub fn map_cache(&self, protection: i32) -> Result<(), VmmError> {
-        let descriptor = self.lend(self.family.cache.file())?;
-        self.map(layout::CACHE, protection, descriptor, 0)?;
-        self.close(descriptor)
-    }
-
-    /// Maps more of its own shared memory, for reading and writing.
-    pub fn map_shared(&self, range: Range<u64>) -> Result<(), VmmError> {
-        let offset = range.start - SHARED.start;
-        self.map(range, libc::PROT_READ | libc::PROT_WRITE, SHARED_FD, offset)
-    }
-
-    fn map(&self, range: Range<u64>, access: i32, file: u64, offset: u64) -> Result<(), VmmError> {
-        let flags = arg(libc::MAP_SHARED | libc::MAP_FIXED);
-        let arguments = [range.start, range.end - range.start, arg(access), flags, file, offset];
-        self.require("map the code cache", libc::SYS_mmap, &arguments).map(drop)
     }
 
     /// Gives the helper a copy of a descriptor, and says what number it has there.
@@ -204,14 +259,17 @@ impl Helper {
         .doing(ACTION)?;
 
         // A msghdr, its iovec, the byte, and a cmsghdr with one descriptor.
-        let [header, vector, byte, control] = [0, 64, 80, 96].map(|offset| SCRATCH.start + offset);
-        self.shared().set_all(header, &[0, 0, vector, 1, control, 24, 0]);
-        self.shared().set_all(vector, &[byte, 1]);
-        self.shared().set_all(control, &[0; 3]);
-        self.require(ACTION, libc::SYS_recvmsg, &[SOCKET_FD, header, arg(libc::MSG_DONTWAIT)])?;
-        match self.shared().get_all(control) {
-            [0, _, _] => Err(rustix::io::Errno::MFILE).doing(ACTION),
-            [_, _, number] => Ok(number & 0xffff_ffff),
+        let [header, vector, byte, control] = [0, 64, 80, 96].map(|offset| REPLY.start + offset);
+        let mut reply = [0u64; 15];
+        self.with_reply(reply.as_mut_bytes(), || {
+            self.shared().set_all(header, &[0, 0, vector, 1, control, 24, 0]);
+            self.shared().set_all(vector, &[byte, 1]);
+            self.shared().set_all(control, &[0; 3]);
+            self.require(ACTION, libc::SYS_recvmsg, &[SOCKET_FD, header, arg(libc::MSG_DONTWAIT)])
+        })?;
+        match reply {
+            [.., 0, _, _] => Err(rustix::io::Errno::MFILE).doing(ACTION),
+            [.., number] => Ok(number & 0xffff_ffff),
         }
     }
 
@@ -222,15 +280,43 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        self.family.bury(self.pid, self.shared().clone());
+        self.family.bury(self.pid, self.shared().clone(), self.expected.is_checked());
     }
 }
 
-fn executable() -> io::Result<File> {
-    // Kernels that know MFD_EXEC may require it, and the others refuse it.
-    let create = |flags| memfd_create("hindsight-guest", flags | MemfdFlags::CLOEXEC);
-    let mut file = File::from(create(MemfdFlags::EXEC).or_else(|_| create(MemfdFlags::empty()))?);
-    file.write_all(&runtime::executable())?;
-    // The child's first descriptors are replaced before it runs the file.
-    Ok(rustix::io::fcntl_dupfd_cloexec(file, 3)?.into())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_helper_loses_a_sealed_vdso() {
+        const SYS_MSEAL: i64 = 462;
+        let mappings = |helper: &Helper| {
+            let path = format!("/proc/{}/maps", helper.pid.as_raw_nonzero());
+            let range = |line: &str| {
+                let mut ends = line.split(['-', ' ']).map(|it| u64::from_str_radix(it, 16));
+                (ends.next().unwrap().unwrap()..ends.next().unwrap().unwrap(), line.to_owned())
+            };
+            std::fs::read_to_string(path).unwrap().lines().map(range).collect::<Vec<_>>()
+        };
+        let helper = Helper::execute(&Family::new().unwrap()).unwrap();
+        for (range, line) in mappings(&helper) {
+            let arguments = [range.start, range.end - range.start, 0];
+            let is_system = line.contains("[vdso") || line.contains("[vvar");
+            if is_system && helper.syscall(SYS_MSEAL, &arguments).unwrap().is_err() {
+                return eprintln!("skipping: this kernel has no mseal");
+            }
+        }
+        let helper = match helper.emptied() {
+            Err(VmmError::SealedVdso) => return eprintln!("skipping: this needs Linux 6.17"),
+            helper => helper.unwrap(),
+        };
+        helper.require("answer", libc::SYS_getppid, &[]).unwrap();
+        for (range, line) in mappings(&helper) {
+            assert!(
+                layout::RESERVED.contains(&range.start) || line.contains("[vsyscall]"),
+                "{line}"
+            );
+        }
+    }
 }

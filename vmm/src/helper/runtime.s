@@ -126,6 +126,20 @@ hindsight_runtime:
     syscall
 .endm
 
+// Maps part of the shared memory, whose descriptor is 0.
+.macro hindsight_map start, len, protection, failed
+    lea rdi, [rip + .Lbase + \start]
+    mov esi, \len
+    mov edx, \protection
+    mov r10d, {shared_fixed}
+    xor r8d, r8d
+    mov r9d, \start - {data}
+    mov eax, {sys_mmap}
+    syscall
+    cmp rax, rdi
+    jne \failed
+.endm
+
 // Makes room for a routine that returns to translated code: saves the flags, rax, rcx and rdx.
 .macro hindsight_borrow
     mov [rip + .Lbase + {saved}], rax
@@ -144,6 +158,13 @@ hindsight_runtime:
     sahf
     mov rax, [rip + .Lbase + {saved}]
     mov rdx, [rip + .Lbase + {saved} + 16]
+.endm
+
+// Exchanges a register with a word of memory. `xchg` would take a lock.
+.macro hindsight_replace register, address:vararg
+    xor \register, [\address]
+    xor [\address], \register
+    xor \register, [\address]
 .endm
 
 // Searches the directory for the guest address that is sought, among the units that this space may run.
@@ -180,8 +201,17 @@ hindsight_runtime:
     movzx edx, word ptr [rip + .Lbase + {sought}]
     lea rdx, [8 * rdx + \table]
     add rdx, [rip + .Lruntime_address]
-    mov [rdx], rcx
-    mov [rdx + {table_len}], rax
+    .if \mode == {normal}
+        add [rip + .Lbase + {table_sum}], rcx
+        add [rip + .Lbase + {table_sum}], rax
+        hindsight_replace rcx, rdx
+        hindsight_replace rax, rdx + {table_len}
+        add rax, rcx
+        sub [rip + .Lbase + {table_sum}], rax
+    .else
+        mov [rdx], rcx
+        mov [rdx + {table_len}], rax
+    .endif
     jmp .Lreturn
 .endm
 
@@ -224,6 +254,7 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
 
 // The process platform, on the signal stack.
 .Lsignal:
+    mov [rip + .Lbase + {signal_frame}], rsp
     cmp dword ptr [rsi + {si_code}], 0
     jle 1f // somebody sent it
     mov rax, [rdx + {uc_trapno}]
@@ -259,14 +290,10 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     syscall
     lea rdi, [rip + .Lbase + {data}]
     mov esi, {data_len}
-    mov edx, {read_write}
-    mov r10d, {shared_fixed}
-    xor r8d, r8d
-    mov r9d, {data}
-    mov eax, {sys_mmap}
+    mov eax, {sys_munmap}
     syscall
-    cmp rax, rdi
-    jne 1f
+    hindsight_map {data}, {read_only_len}, {read_only}, 1f
+    hindsight_map {writable}, {writable_len}, {read_write}, 1f
     // The VMM may have died before the signal was asked for.
     mov eax, {sys_getppid}
     syscall
@@ -384,7 +411,11 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     hindsight_begin .Lreply
     cmp dword ptr [rip + .Lbase + {command}], {do_run}
     je 1f
-    hindsight_vector xsave64, {vector}
+    cmp dword ptr [rip + .Lbase + {command}], {do_load_vector}
+    je 4f
+    hindsight_vector xsave64, {reply}
+    jmp .Lreply
+4:  hindsight_vector xrstor64, {vector}
     jmp .Lreply
 1:  cmp qword ptr [rip + .Lbase + {load_vector}], 0
     je 2f
@@ -445,6 +476,8 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     seta byte ptr [rip + .Lbase + {is_late}]
     ja 6f
 5:  mov rax, [rip + .Lbase + {ticks}]
+    cmp rax, [rip + .Lbase + {budget}]
+    ja 6f // after a wild store
     test rax, rax
     jnz 1f
     .set .Lat, 0
@@ -572,7 +605,15 @@ hindsight_entries .Lstart, .Ldispatch, .Lsignal
     shr rax, 30
     cmp eax, {check_zone}
     je 2b
-    mov rax, [rsi + 8]
+    cmp eax, {own_zone}
+    jne 3f
+    lea rax, [rip + .Lbase + {negated_site_rsp}]
+    cmp rdi, rax
+    je 3f
+    lea rax, [rip + .Lbase + {fuel}]
+    cmp rdi, rax
+    jne .Lexit // after a wild store; the gate of the checks writes those two
+3:  mov rax, [rsi + 8]
     movzx ecx, byte ptr [rsi + 7]
     cmp ecx, 4
     ja 5f

@@ -3,7 +3,6 @@
 //! A VM belongs to the address space that made it, so every ioctl is made by the helper, with its
 //! argument in shared memory. That is why this uses kvm-bindings and not kvm-ioctls.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -18,13 +17,15 @@ use kvm_bindings::{kvm_cpuid_entry2, kvm_regs, kvm_sregs, kvm_xcrs};
 use rustix::ioctl::opcode;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::tables::{self, FIRST_PHYSICAL, MOST_WINDOWS, OWN_WINDOW, PageTables, WINDOW};
+use super::slots::{Extent, Slots};
+use super::tables::{self, IOCTL_AREA, PageTables};
 use super::{Platform, process};
 use crate::error::{Doing, VmmError};
-use crate::helper::control::{self, Command, KVM_RUN, PLATFORM, SCRATCH, VCPU};
+use crate::helper::control::{self, Command, KVM_RUN, PLATFORM, VCPU};
 use crate::helper::runtime::Entry;
 use crate::helper::{Helper, arg};
-use crate::regions::{RESERVED, Region, RegionMap, USER_RANGE};
+use crate::index;
+use crate::regions::{Region, RegionMap};
 
 const KVMIO: u8 = 0xae;
 const GET_API_VERSION: u32 = opcode::none(KVMIO, 0);
@@ -41,8 +42,7 @@ const SET_CPUID2: u32 = opcode::write::<u64>(KVMIO, 0x90);
 const ENABLE_CAP: u32 = opcode::write::<kvm_enable_cap>(KVMIO, 0xa3);
 const SET_XCRS: u32 = opcode::write::<kvm_xcrs>(KVMIO, 0xa7);
 
-const FEW_WINDOWS: usize = 12;
-const MOST_CPUID_ENTRIES: u64 = 256;
+const MOST_CPUID_ENTRIES: usize = 256;
 /// Lets ring 3 ring the doorbell. The guest never sees it, as `pushf` is emulated.
 const IOPL_3: u64 = 3 << 12;
 /// In CR0: x87, MMX and vector instructions raise #NM.
@@ -63,19 +63,18 @@ pub fn is_software() -> bool {
         || Path::new("/sys/module/kvm_pvm").exists()
 }
 
-/// Sets up what a forked helper inherits.
-pub fn prepare(helper: &Helper) -> Result<(), VmmError> {
-    // The guest's page tables keep it from writing the cache. The host's allow it, as KVM maps pages
-    // ahead of need only if they are writable.
-    helper.map_cache(libc::PROT_READ | libc::PROT_WRITE)
-}
+/// The guest's page tables keep it from writing the cache. The host's allow it, as KVM maps pages
+/// ahead of need only if they are writable.
+pub const CACHE_PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 pub struct Kvm {
     vm: u64,
+    vcpu: u64,
     tables: PageTables,
-    windows: BTreeSet<u64>,
-    most_windows: u64,
+    slots: Slots,
     software: bool,
+    /// The guest has outgrown the VM, and runs in the helper itself.
+    has_left: bool,
 }
 
 fn ioctl(
@@ -99,7 +98,8 @@ impl Kvm {
         {
             return Err(std::io::ErrorKind::Unsupported).doing("use this version of /dev/kvm");
         }
-        helper.map_shared(PLATFORM)?;
+        helper.protect_cache(CACHE_PROTECTION)?;
+        helper.map_shared(PLATFORM, libc::PROT_READ | libc::PROT_WRITE)?;
         let vm = ioctl(helper, "create a VM", device, CREATE_VM, 0)?;
         ioctl(helper, "create a VM", vm, SET_TSS_ADDR, 0xfffb_d000)?;
         let slots = ioctl(helper, "create a VM", vm, CHECK_EXTENSION, KVM_CAP_NR_MEMSLOTS.into())?;
@@ -114,16 +114,10 @@ impl Kvm {
         let physical_bits = set_cpuid(helper, device, vcpu)?;
         helper.close(device)?;
 
-        let mut kvm = Self {
-            vm,
-            tables: PageTables::new(helper.shared()),
-            windows: BTreeSet::new(),
-            most_windows: (((1 << physical_bits) - FIRST_PHYSICAL) / WINDOW)
-                .min(slots.saturating_sub(1))
-                .min(MOST_WINDOWS),
-            software: is_software(),
-        };
-        kvm.add_slot(helper, OWN_WINDOW)?;
+        let (slots, own) = Slots::new(slots, physical_bits);
+        let tables = PageTables::new(helper.shared())?;
+        let kvm = Self { vm, vcpu, tables, slots, software: is_software(), has_left: false };
+        kvm.add_slots(helper, &own)?;
         set_registers(helper, vcpu, xcr0)?;
         helper.shared().set(VCPU, vcpu);
         helper.set_patience(if kvm.software { SOFTWARE_PATIENCE } else { process::PATIENCE });
@@ -135,26 +129,41 @@ impl Kvm {
         Ok(kvm)
     }
 
-    /// Gives the guest-physical address of the window.
-    fn add_slot(&mut self, helper: &Helper, window: u64) -> Result<u64, VmmError> {
-        let slot = self.windows.len() as u64;
-        if slot >= self.most_windows {
-            return Err(VmmError::OutOfWindows(slot));
+    fn set_slot(&self, helper: &Helper, slot: [u64; 4]) -> Result<(), VmmError> {
+        let slot = helper.scratch(0, slot.as_bytes());
+        ioctl(helper, "change a VM's memory", self.vm, SET_USER_MEMORY_REGION, slot).map(drop)
+    }
+
+    fn add_slots(&self, helper: &Helper, extent: &Extent) -> Result<(), VmmError> {
+        extent.slots().try_for_each(|slot| self.set_slot(helper, slot))
+    }
+
+    /// Makes room by deleting all slots but the first. Those that are needed again will fault.
+    fn delete_slots(&mut self, helper: &Helper, regions: &RegionMap) -> Result<(), VmmError> {
+        let deleted = self.slots.clear(regions);
+        self.tables.clear(helper.shared())?;
+        for Extent { range, physical, .. } in self.slots.extents() {
+            self.tables.map(helper.shared(), range.clone(), *physical)?;
         }
-        let (physical, len) =
-            (FIRST_PHYSICAL + slot * WINDOW, WINDOW.min(USER_RANGE.end.0 - window));
-        let set = |slot: [u64; 4]| {
-            helper.shared().set_all(SCRATCH.start, &slot);
-            ioctl(helper, "add memory to a VM", self.vm, SET_USER_MEMORY_REGION, SCRATCH.start)
-        };
-        set([slot, physical, len, window])?;
-        if len < WINDOW {
-            // No process has the last page of the lower half. With no slot it would be a device to
-            // KVM, so it stands for another page that is never mapped.
-            set([self.most_windows, physical + len, WINDOW - len, RESERVED.start.0])?;
-        }
-        self.windows.insert(window);
-        Ok(physical)
+        deleted.into_iter().try_for_each(|number| self.set_slot(helper, [number, 0, 0, 0]))
+    }
+
+    /// Goes on as the process platform does, which the guest cannot tell.
+    fn leave(&mut self, helper: &Helper) -> Result<(), VmmError> {
+        let vector = helper.save_vector()?;
+        helper.require("end a VM", libc::SYS_munmap, &[KVM_RUN, PAGE_SIZE])?;
+        helper.require(
+            "end a VM",
+            libc::SYS_munmap,
+            &[PLATFORM.start, PLATFORM.end - PLATFORM.start],
+        )?;
+        helper.shared().set(VCPU, 0);
+        [self.vcpu, self.vm].into_iter().try_for_each(|descriptor| helper.close(descriptor))?;
+        helper.protect_cache(process::CACHE_PROTECTION)?;
+        helper.set_patience(process::PATIENCE);
+        helper.shared().write(control::VECTOR, &vector);
+        self.has_left = true;
+        helper.call(Command::LoadVector)
     }
 }
 
@@ -165,25 +174,28 @@ impl Platform for Kvm {
         regions: &RegionMap,
         address: u64,
     ) -> Result<bool, VmmError> {
-        let window = address / WINDOW * WINDOW;
-        let is_usable =
-            regions.find(UserAddr(address)).is_some_and(|region| region.protection.allows_loads());
-        if !is_usable || self.windows.contains(&window) {
-            return Ok(false);
+        let region = regions.find(UserAddr(address)).filter(|it| it.protection.allows_loads());
+        let Some(region) = region.filter(|_| !self.has_admitted(address)) else { return Ok(false) };
+        if self.slots.is_full() {
+            // Each access would soon cost a slot, which is thousands of times its own time.
+            if self.slots.is_thrashing() {
+                return self.leave(helper).map(|()| true);
+            }
+            self.delete_slots(helper, regions)?;
         }
-        let physical = self.add_slot(helper, window)?;
-        self.tables.map_window(helper.shared(), window, physical);
+        let extent = self.slots.add(address, region.range);
+        self.add_slots(helper, &extent)?;
+        self.tables.map(helper.shared(), extent.range, extent.physical)?;
         Ok(true)
     }
 
     fn has_admitted(&self, address: u64) -> bool {
-        let window = address / WINDOW * WINDOW;
-        window != OWN_WINDOW && self.windows.contains(&window)
+        self.has_left || self.slots.covers(address)
     }
 
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError> {
         let advice = match (region.range.len(), region.backing) {
-            _ if !self.software || !region.protection.write => return Ok(()),
+            _ if !self.software || self.has_left || !region.protection.write => return Ok(()),
             (..=POPULATE_UP_TO, Backing::Anonymous) => libc::MADV_POPULATE_WRITE,
             (..=HUGE_PAGES_UP_TO, Backing::Anonymous) => libc::MADV_HUGEPAGE,
             _ => return Ok(()),
@@ -194,25 +206,26 @@ impl Platform for Kvm {
             .map(drop)
     }
 
-    /// Windows are never given back.
     fn is_reusable(&self) -> bool {
-        self.windows.len() <= FEW_WINDOWS
+        !self.has_left && self.slots.has_windows_left()
     }
 }
 
 /// Runs the vCPU, and says whether it can use its vector registers. KVM starts a thread of its own
 /// now, which a limit on tasks may refuse.
 fn first_run(helper: &Helper) -> Result<bool, VmmError> {
-    helper.shared().set(Slot::Exit.address(), 0);
-    helper.call(Command::SaveVector)?;
-    let [reason, result] = helper.shared().get_all(control::FAULT_VECTOR);
-    match (helper.exit(), i32::try_from(result.wrapping_neg())) {
-        (control::KVM_FAILED, Ok(errno @ 1..)) => {
-            Err(std::io::Error::from_raw_os_error(errno)).doing("start a VM")
+    helper.with_room(|| {
+        helper.shared().set(Slot::Exit.address(), 0);
+        helper.save_vector()?;
+        let [reason, result] = helper.shared().get_all(control::FAULT_VECTOR);
+        match (helper.exit(), i32::try_from(result.wrapping_neg())) {
+            (control::KVM_FAILED, Ok(errno @ 1..)) => {
+                Err(std::io::Error::from_raw_os_error(errno)).doing("start a VM")
+            }
+            (control::KVM_FAILED, _) => Err(VmmError::Kvm { reason, result: result.cast_signed() }),
+            (exit, _) => Ok(exit != control::FAULTED),
         }
-        (control::KVM_FAILED, _) => Err(VmmError::Kvm { reason, result: result.cast_signed() }),
-        (exit, _) => Ok(exit != control::FAULTED),
-    }
+    })
 }
 
 /// Software KVM answers a general protection fault by emulating the instruction. Its emulator lacks
@@ -227,8 +240,8 @@ fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> 
     // Before Linux 5.14 it raises #UD instead.
     let _ = helper.syscall(libc::SYS_ioctl, &[vm, ENABLE_CAP.into(), request])?;
     let flip = || {
-        ioctl(helper, ACTION, vcpu, GET_SREGS, SCRATCH.start)?;
-        let mut system: kvm_sregs = fetch(helper, 0);
+        ioctl(helper, ACTION, vcpu, GET_SREGS, IOCTL_AREA)?;
+        let mut system: kvm_sregs = fetch(helper, 0)?;
         system.cr0 ^= TASK_SWITCHED;
         ioctl(helper, ACTION, vcpu, SET_SREGS, helper.scratch(0, system.as_bytes())).map(drop)
     };
@@ -240,22 +253,20 @@ fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> 
 /// guest-physical address has.
 fn set_cpuid(helper: &Helper, device: u64, vcpu: u64) -> Result<u32, VmmError> {
     const ACTION: &str = "set a vCPU's features";
-    helper.shared().set(SCRATCH.start, MOST_CPUID_ENTRIES);
-    ioctl(helper, ACTION, device, GET_SUPPORTED_CPUID, SCRATCH.start)?;
-    ioctl(helper, ACTION, vcpu, SET_CPUID2, SCRATCH.start)?;
-    let count = helper.shared().get(SCRATCH.start).min(MOST_CPUID_ENTRIES);
-    let entry = |number: u64| {
-        fetch::<kvm_cpuid_entry2>(helper, 8 + number * size_of::<kvm_cpuid_entry2>() as u64)
-    };
-    let sizes = (0..count).map(entry).find(|entry| entry.function == 0x8000_0008);
+    helper.shared().fill(IOCTL_AREA, MOST_CPUID_ENTRIES.as_bytes()).doing(ACTION)?;
+    ioctl(helper, ACTION, device, GET_SUPPORTED_CPUID, IOCTL_AREA)?;
+    ioctl(helper, ACTION, vcpu, SET_CPUID2, IOCTL_AREA)?;
+    let count = index(fetch(helper, 0)?);
+    let entries: [kvm_cpuid_entry2; MOST_CPUID_ENTRIES] = fetch(helper, 8)?;
+    let sizes = entries.iter().take(count).find(|entry| entry.function == 0x8000_0008);
     Ok(sizes.map_or(36, |entry| (entry.eax & 0xff).clamp(36, 46)))
 }
 
 fn set_registers(helper: &Helper, vcpu: u64, xcr0: u64) -> Result<(), VmmError> {
     const ACTION: &str = "set a vCPU's registers";
-    ioctl(helper, ACTION, vcpu, GET_SREGS, SCRATCH.start)?;
-    let mut system: kvm_sregs = fetch(helper, 0);
-    tables::describe_system(helper.shared(), &mut system);
+    ioctl(helper, ACTION, vcpu, GET_SREGS, IOCTL_AREA)?;
+    let mut system: kvm_sregs = fetch(helper, 0)?;
+    tables::describe_system(helper.shared(), &mut system)?;
     let mut extended = kvm_xcrs { nr_xcrs: 1, ..kvm_xcrs::default() };
     extended.xcrs[0].value = xcr0;
     let general = kvm_regs {
@@ -274,9 +285,9 @@ fn set_registers(helper: &Helper, vcpu: u64, xcr0: u64) -> Result<(), VmmError> 
     Ok(())
 }
 
-/// Reads what an ioctl left in the scratch area.
-fn fetch<T: FromBytes + IntoBytes>(helper: &Helper, offset: u64) -> T {
+/// Reads what an ioctl has written.
+fn fetch<T: FromBytes + IntoBytes>(helper: &Helper, offset: u64) -> Result<T, VmmError> {
     let mut value = T::new_zeroed();
-    helper.shared().read(SCRATCH.start + offset, value.as_mut_bytes());
-    value
+    helper.shared().fetch(IOCTL_AREA + offset, value.as_mut_bytes()).doing("read KVM's answer")?;
+    Ok(value)
 }

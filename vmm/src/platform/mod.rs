@@ -2,13 +2,14 @@
 
 mod kvm;
 mod process;
+mod slots;
 mod tables;
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::error::VmmError;
-use crate::helper::control::{Command, XCR0};
+use crate::helper::control::XCR0;
 use crate::helper::{Family, Helper};
 use crate::regions::{Region, RegionMap};
 
@@ -81,7 +82,7 @@ impl PlatformKind {
         let mut times = [Duration::ZERO; 9];
         for time in &mut times {
             let start = Instant::now();
-            helper.call(Command::SaveVector)?;
+            helper.save_vector()?;
             *time = start.elapsed();
         }
         times.sort();
@@ -106,10 +107,11 @@ impl PlatformKind {
     ) -> Result<(Helper, Box<dyn Platform>), VmmError> {
         let start = || -> Result<(Helper, Box<dyn Platform>), VmmError> {
             let helper = Helper::spawn(family)?;
-            match self {
-                Self::Kvm => kvm::prepare(&helper)?,
-                Self::Process => process::prepare(&helper)?,
-            }
+            helper.map_cache(match self {
+                Self::Kvm => kvm::CACHE_PROTECTION,
+                Self::Process => process::CACHE_PROTECTION,
+            })?;
+            process::catch_faults(&helper)?;
             helper.confine()?;
             let platform = self.install(&helper, xcr0)?;
             Ok((helper, platform))

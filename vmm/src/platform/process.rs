@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Platform;
 use crate::error::VmmError;
-use crate::helper::control::{SCRATCH, SIGNAL_STACK};
+use crate::helper::control::{REPLY, SCRATCH};
 use crate::helper::runtime::Entry;
 use crate::helper::{Helper, arg};
 use crate::regions::{Region, RegionMap};
@@ -16,12 +16,13 @@ const SA_RESTORER: u64 = 0x0400_0000;
 
 pub struct Process;
 
-/// Sets up what a forked helper inherits.
-pub fn prepare(helper: &Helper) -> Result<(), VmmError> {
+pub const CACHE_PROTECTION: i32 = libc::PROT_READ | libc::PROT_EXEC;
+
+/// A forked helper inherits this.
+pub fn catch_faults(helper: &Helper) -> Result<(), VmmError> {
     const ACTION: &str = "set up a helper's fault handlers";
-    helper.map_cache(libc::PROT_READ | libc::PROT_EXEC)?;
     let (at, handler) = (SCRATCH.start, Entry::SignalHandler.address());
-    helper.shared().set_all(at, &[SIGNAL_STACK.start, 0, SIGNAL_STACK.end - SIGNAL_STACK.start]);
+    helper.shared().set_all(at, &[REPLY.start, 0, REPLY.end - REPLY.start]);
     helper.require(ACTION, libc::SYS_sigaltstack, &[at])?;
     // The handler makes its own sigreturn, but Linux wants a restorer all the same.
     let flags = arg(libc::SA_SIGINFO | libc::SA_ONSTACK) | SA_RESTORER;

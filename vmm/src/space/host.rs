@@ -8,7 +8,8 @@ use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 use super::Tallies;
 use crate::checks::Checks;
 use crate::error::VmmError;
-use crate::helper::{Family, Helper, Shared};
+use crate::helper::control::NORMAL_TABLE;
+use crate::helper::{Family, Helper, Shared, wild};
 use crate::platform::{Platform, PlatformKind};
 
 /// Every exec needs a helper a moment before it gives one back.
@@ -45,7 +46,10 @@ impl Written {
 
 impl CacheMemory for Written {
     fn write(&mut self, address: u64, bytes: &[u8]) {
-        self.shared.write(address, bytes);
+        match NORMAL_TABLE.contains(&address) {
+            true => wild::write_to_table(&self.shared, address, bytes),
+            false => self.shared.write(address, bytes),
+        }
         self.writes += 1;
     }
 }

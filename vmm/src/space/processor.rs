@@ -5,13 +5,13 @@ use hindsight_translator::layout::Slot;
 use hindsight_translator::{
     Access, Arrival, Covered, Decoded, Exit, ExitKind, GuestState, Mode, Outcome, Phase, Raise,
 };
-use hindsight_translator::{Registers, Step, Unfetchable, VectorState, emulate, flags};
+use hindsight_translator::{MemoryUse, Registers, Step, Unfetchable, VectorState, emulate, flags};
 
 use super::Space;
 use super::fault::Fault;
 use super::memory::Memory;
 use crate::error::VmmError;
-use crate::helper::control::{self, Command};
+use crate::helper::control;
 use crate::objects::Objects;
 
 /// Why the guest is out of the cache. Its registers are those before the instruction at `rip`.
@@ -75,7 +75,9 @@ impl Space {
             (now, left, _) = self.enter_as_is(objects, registers, (now, None), step)?;
         }
         // Guards come and go with the host's speed, so a step must end where it would without them.
-        while self.unguard_stores(objects, registers, left)? {
+        while self.unguard_stores(objects, registers, left)?
+            || self.grow_stack(objects, registers, left)?
+        {
             let rest = match way {
                 Way::Once(step) => {
                     Step { before: Some(covered.end), first_check: u16::MAX, ..step }
@@ -112,6 +114,7 @@ impl Space {
         })?;
         match entry {
             Ok((entry, covered)) => {
+                self.map_what_may_run(mode)?;
                 self.execute(registers, entry).map(|(mode, left)| (mode, left, covered))
             }
             Err(unfetchable) => Ok((mode, Left::Unfetchable(unfetchable), Covered::default())),
@@ -147,6 +150,40 @@ impl Space {
         Ok(was_guarded)
     }
 
+    /// Whether the instruction at `rip` has faulted for lack of stack, which the helper now has.
+    fn grow_stack(
+        &mut self,
+        objects: &Objects,
+        registers: &Registers,
+        left: Left,
+    ) -> Result<bool, VmmError> {
+        /// A fast string operation may stop this far short of the element that faults.
+        const REACH: u64 = 64 << 10;
+        let is_guests = matches!(left, Left::Exception { phase: Phase::Guest, .. });
+        if !is_guests || self.memory.helper.is_stack_whole() {
+            return Ok(false);
+        }
+        let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(false) };
+        let uses = decoded.memory_uses(registers, &self.vector_state()?);
+        let mut has_grown = false;
+        for MemoryUse { address, len, .. } in uses.into_iter().chain(decoded.stack_probe(registers))
+        {
+            let range = address.saturating_sub(REACH)..address.saturating_add(len.max(REACH));
+            has_grown |= self.memory.helper.grow_stack(range)?;
+        }
+        Ok(has_grown)
+    }
+
+    /// Has the helper map all of ours that code entered in `mode` can reach.
+    fn map_what_may_run(&self, mode: Mode) -> Result<(), VmmError> {
+        let (Memory { helper, view, .. }, cache) = (&self.memory, self.memory.host.cache.borrow());
+        helper.extend_cache(cache.area_ends())?;
+        if mode == Mode::Body || cache.has_bodies() {
+            helper.map_body_data()?;
+        }
+        if view.is_watched() { helper.map_watch_data() } else { Ok(()) }
+    }
+
     fn execute(&mut self, registers: &mut Registers, entry: u64) -> Result<(Mode, Left), VmmError> {
         let real = Registers {
             rip: entry,
@@ -164,8 +201,7 @@ impl Space {
             if let Some(state) = self.pending_vector.take() {
                 shared.write(control::VECTOR, &state.to_hardware());
             }
-            self.memory.helper.call(Command::Run)?;
-            let exit = self.memory.helper.exit();
+            let exit = self.memory.helper.run()?;
             let [vector, address] = self.memory.shared().get_all(control::FAULT_VECTOR);
             // The registers that the fault left are the very ones to try again with.
             let is_access = matches!(vector, control::PAGE_FAULT | control::REFUSED_ACCESS);
@@ -234,8 +270,7 @@ impl Space {
         if let Some(state) = &self.pending_vector {
             return Ok(state.clone());
         }
-        self.memory.helper.call(Command::SaveVector)?;
-        Ok(self.vector_state_at(control::VECTOR))
+        Ok(VectorState::from_hardware(self.cpu(), &self.memory.helper.save_vector()?))
     }
 
     /// What the runtime's `xsave` wrote at `address`.

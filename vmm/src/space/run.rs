@@ -111,7 +111,8 @@ impl Space {
         let nanos = time
             .map_or(0, |time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).clamp(1, 1 << 40));
         let counts = nanos * u64::from(control::COUNTS_PER_NANOSECOND);
-        shared.set_all(control::MOST_SHARE, &[most_share, counts, 0, 0]);
+        shared.set_all(control::MOST_SHARE, &[most_share, counts, budget]);
+        shared.set_all(control::DEADLINE, &[0, 0]);
         let share = (budget / (2 * counters)).min(most_share);
         shared.set_all(counter(0), &[(share + 1) * 0x1_0000_0001; COUNTERS as usize / 2]);
         shared.set(Slot::Ticks.address(), budget - counters * share);
@@ -123,7 +124,7 @@ impl Space {
         let held: u64 = pairs.iter().map(|pair| (pair >> 32) + (pair & 0xffff_ffff)).sum();
         let left =
             shared.get(Slot::Ticks.address()).wrapping_add(held).wrapping_sub(COUNTERS.into());
-        budget.checked_sub(left).ok_or(VmmError::Corrupted(Slot::Ticks.address()))
+        budget.checked_sub(left).ok_or(VmmError::WildStore(control::CONTROL_PAGE))
     }
 
     fn run_within(

@@ -1,0 +1,162 @@
+//! Hosts with limits and with hardening, and the guest's wild accesses to Hindsight's own memory.
+
+mod harness;
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use harness::{HINDSIGHT, Outcome, Program, guest, platforms, run, scratch};
+
+const OWN_FAILURE: i32 = 125;
+
+round_trips! { "hosts/memory.c":
+    a_program_may_touch_ever_new_addresses => "scattered_in_turn",
+    a_program_may_use_more_addresses_at_once_than_a_vm_holds => "scattered_at_once",
+}
+
+fn skip(reason: &str) {
+    // Not `eprintln!`, which the test runner hides when tests pass.
+    let _ = writeln!(std::io::stderr(), "skipping a test: {reason}");
+}
+
+/// Runs `words` from a shell, after the commands `setup`. `shell` is a command that starts one.
+fn after(shell: &[&str], setup: &str, words: &[&str]) -> Outcome {
+    let (mut command, cache) = (Command::new(shell[0]), scratch());
+    command.args(&shell[1..]).args(["-c", &format!(r#"{setup} && exec "$@""#), "-"]).args(words);
+    run(command.env("XDG_CACHE_HOME", cache.path()))
+}
+
+/// A case of `memory.c` passes after `setup`: natively, recorded and replayed.
+fn round_trip_after(shell: &[&str], setup: &str, case: &str) {
+    let guest = guest("hosts/memory.c");
+    let program = guest.path().to_str().unwrap();
+    after(shell, setup, &[program, case]).expect_code(0);
+    for platform in platforms() {
+        let home = scratch();
+        let path = home.path().join("recording");
+        let path = path.to_str().unwrap();
+        let record = [HINDSIGHT, "record", "--platform", platform, "-o", path, "--", program, case];
+        after(shell, setup, &record).expect_code(0);
+        after(shell, setup, &[HINDSIGHT, "replay", "--platform", platform, path]).expect_code(0);
+    }
+}
+
+#[test]
+fn many_processes_fit_a_limit_on_addresses() {
+    round_trip_after(&["sh"], "ulimit -v 1000000", "many_processes");
+}
+
+#[test]
+fn a_program_goes_on_when_it_has_used_up_a_small_limit_on_addresses() {
+    round_trip_after(&["sh"], "ulimit -v 200000", "exhaustion");
+}
+
+fn can_lift_stack_limit() -> bool {
+    let can = after(&["sh"], "ulimit -s unlimited", &["true"]).status.success();
+    if !can {
+        skip("the stack has a hard limit");
+    }
+    can
+}
+
+#[test]
+fn only_the_used_stack_counts_against_a_limit_on_data() {
+    if can_lift_stack_limit() {
+        round_trip_after(&["sh"], "ulimit -s unlimited && ulimit -d 1048576", "deep_stack");
+    }
+}
+
+/// Each limit refuses another task: a thread of ours, a helper, or the thread that KVM has for a VM.
+#[test]
+fn a_limit_on_tasks_is_an_error_or_a_failed_fork() {
+    let home = scratch();
+    let binary = home.path().join("hindsight");
+    std::fs::copy(HINDSIGHT, &binary).unwrap();
+    std::fs::set_permissions(home.path(), PermissionsExt::from_mode(0o777)).unwrap();
+    let user = (3_000_000 + std::process::id()).to_string();
+    // The capability is for /dev/kvm.
+    let mut shell = vec!["setpriv", "--reuid", &user, "--regid", &user, "--clear-groups"];
+    shell.extend(["--inh-caps=+dac_override", "--ambient-caps=+dac_override", "bash"]);
+    if !after(&shell, "true", &["true"]).status.success() {
+        return skip("a user with no other tasks needs root");
+    }
+    for platform in platforms() {
+        let has_room = (1..20).any(|limit| {
+            let path = home.path().join(format!("{platform}-{limit}"));
+            let (binary, path) = (binary.to_str().unwrap(), path.to_str().unwrap());
+            let record = [binary, "record", "--platform", platform, "-o", path];
+            let words = [&record[..], &["sh", "-c", "(echo child); echo parent"]].concat();
+            let outcome = after(&shell, &format!("ulimit -u {limit}"), &words);
+            match outcome.status.code() {
+                Some(0) => assert_eq!(outcome.stdout, "child\nparent\n"),
+                Some(OWN_FAILURE) => assert!(outcome.stderr.contains("os error 11"), "{outcome}"),
+                _ => assert!(outcome.stderr.contains("fork"), "{outcome}"),
+            }
+            outcome.status.success()
+        });
+        assert!(has_room);
+    }
+}
+
+/// The pages of the sample where the access does not fault.
+fn reached(outcome: &Outcome) -> Vec<u64> {
+    let lines = outcome.expect_code(0).stdout.lines();
+    lines.map(|line| u64::from_str_radix(line, 16).unwrap()).collect()
+}
+
+/// What translated code and the runtime write: the replies, the control page and the lookup table.
+const WRITABLE: std::ops::Range<u64> = 0x7e80_f027_b000..0x7e80_f038_0000;
+const CONTROL_PAGE: u64 = 0x7e80_f027_f000;
+
+fn wild(how: &str, address: u64, words: u64) -> Program {
+    guest("hosts/reserved.c").args([how, &format!("{address:x}"), &words.to_string()])
+}
+
+#[test]
+fn a_wild_store_faults_wherever_translated_code_does_not_write() {
+    let program = guest("hosts/reserved.c").arg("stores");
+    for platform in platforms() {
+        let recording = program.record(platform);
+        assert_eq!(reached(&recording.outcome), Vec::from_iter(WRITABLE.step_by(4096)));
+        recording.replay(platform, &["--no-asserts"]).outcome.expect_code(0);
+    }
+}
+
+#[test]
+fn a_wild_load_faults_wherever_nothing_is_in_use() {
+    let program = guest("hosts/reserved.c").arg("loads");
+    for platform in platforms() {
+        let pages = reached(&program.record(platform).outcome);
+        // The runtime, its settings, and the first pages of the cache's three areas.
+        let others = pages.iter().filter(|page| !WRITABLE.contains(page)).count();
+        assert!(others <= 20, "{pages:x?}");
+    }
+}
+
+#[track_caller]
+fn expect_wild_store(outcome: &Outcome) {
+    assert!(outcome.expect_code(OWN_FAILURE).stderr.contains("wild pointer"), "{outcome}");
+}
+
+#[test]
+fn wild_stores_over_the_counters_cannot_keep_a_run_from_ending() {
+    let program = wild("spin", CONTROL_PAGE, 512);
+    for platform in platforms() {
+        expect_wild_store(&program.record(platform).outcome);
+    }
+}
+
+#[test]
+fn a_wild_store_in_an_assertion_does_not_pass() {
+    for platform in platforms() {
+        let replay = |words| {
+            let recording = wild("assert", CONTROL_PAGE + 0x9000, words).record(platform);
+            run(recording.command("replay").args(["--platform", platform]))
+        };
+        let single = replay(1);
+        assert!(single.expect_code(2).stderr.contains("wild pointer"), "{single}");
+        let repeated = replay(2);
+        assert!(repeated.expect_code(1).stderr.contains("SIGSEGV writing"), "{repeated}");
+    }
+}

@@ -1,0 +1,153 @@
+//! What a helper maps in the reserved range: only what is in use, with no more access than it needs.
+//!
+//! So a wild access of the guest's faults nearly everywhere in the range, and little counts against
+//! a limit on the address space.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use hindsight_translator::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, WATCH_DATA};
+use rustix::process::{Resource, getrlimit};
+
+use super::control::SHARED;
+use super::{Helper, SHARED_FD, arg};
+use crate::error::{Doing, VmmError};
+
+const ACTION: &str = "map the code cache and its data";
+/// The areas of the cache are mapped in multiples of this.
+const CACHE_STEP: u64 = 256 << 10;
+/// Under a limit on the address space, this much is held back from the guest, with no access. It
+/// is given up as our own mappings need it, so a guest that has taken all it can get still runs.
+const SPARE: Range<u64> = RESERVED.start + (1 << 30)..RESERVED.start + (1 << 30) + (16 << 20);
+
+/// What a fork inherits.
+#[derive(Clone, Copy, Default)]
+pub struct Inherited {
+    /// How much of each of the [`CACHE_AREAS`] is mapped.
+    cache_lens: [u64; 3],
+    cache_protection: i32,
+    spare_len: u64,
+}
+
+#[derive(Default)]
+pub struct OwnMemory {
+    inherited: Cell<Inherited>,
+    has_body_data: Cell<bool>,
+    has_watch_data: Cell<bool>,
+}
+
+impl OwnMemory {
+    pub fn fork(&self) -> Self {
+        Self { inherited: self.inherited.clone(), ..Self::default() }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Inherited)) {
+        let mut inherited = self.inherited.get();
+        change(&mut inherited);
+        self.inherited.set(inherited);
+    }
+}
+
+impl Helper {
+    /// The guest's own soft limit on its address space is its kernel's to enforce.
+    pub(super) fn prepare_for_limit(&self) -> Result<(), VmmError> {
+        let limit = getrlimit(Resource::As);
+        if limit.current != limit.maximum {
+            let new = [limit.maximum.unwrap_or(u64::MAX); 2].map(u64::to_le_bytes);
+            let new = self.scratch(0, new.as_flattened());
+            self.require(ACTION, libc::SYS_setrlimit, &[libc::RLIMIT_AS.into(), new])?;
+        }
+        if limit.maximum.is_some() {
+            let flags = arg(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
+            let len = SPARE.end - SPARE.start;
+            self.require(ACTION, libc::SYS_mmap, &[SPARE.start, len, 0, flags, u64::MAX, 0])?;
+            self.own.update(|own| own.spare_len = len);
+        }
+        Ok(())
+    }
+
+    /// Maps the start of each area of the cache. A forked helper has them already.
+    pub fn map_cache(&self, protection: i32) -> Result<(), VmmError> {
+        let descriptor = self.lend(self.family.cache.file())?;
+        for start in CACHE_AREAS {
+            self.map(start..start + CACHE_STEP, protection, descriptor, start - CACHE.start)?;
+        }
+        self.own.update(|own| {
+            (own.cache_lens, own.cache_protection) = ([CACHE_STEP; 3], protection);
+        });
+        self.close(descriptor)
+    }
+
+    /// Extends the mapping of each area of the cache to its end in `ends`.
+    pub fn extend_cache(&self, ends: [u64; 3]) -> Result<(), VmmError> {
+        let lens = self.own.inherited.get().cache_lens;
+        for (area, (start, len)) in CACHE_AREAS.into_iter().zip(lens).enumerate() {
+            if ends[area] > start + len {
+                let wanted = (ends[area] - start).next_multiple_of(CACHE_STEP);
+                self.take_room(ACTION, wanted - len, libc::SYS_mremap, &[start, len, wanted, 0])?;
+                self.own.update(|own| own.cache_lens[area] = wanted);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn protect_cache(&self, protection: i32) -> Result<(), VmmError> {
+        let Inherited { cache_lens, cache_protection, .. } = self.own.inherited.get();
+        if protection != cache_protection {
+            for (start, len) in CACHE_AREAS.into_iter().zip(cache_lens) {
+                self.require(ACTION, libc::SYS_mprotect, &[start, len, arg(protection)])?;
+            }
+            self.own.update(|own| own.cache_protection = protection);
+        }
+        Ok(())
+    }
+
+    /// The body of an assertion may be about to run.
+    pub fn map_body_data(&self) -> Result<(), VmmError> {
+        if !self.own.has_body_data.get() {
+            self.map_shared(BODY_DATA, libc::PROT_READ | libc::PROT_WRITE)?;
+            self.own.has_body_data.set(true);
+        }
+        Ok(())
+    }
+
+    /// Code that tests its accesses may be about to run.
+    pub fn map_watch_data(&self) -> Result<(), VmmError> {
+        if !self.own.has_watch_data.get() {
+            self.map_shared(WATCH_DATA, libc::PROT_READ)?;
+            self.own.has_watch_data.set(true);
+        }
+        Ok(())
+    }
+
+    /// Maps more of its own shared memory.
+    pub fn map_shared(&self, range: Range<u64>, protection: i32) -> Result<(), VmmError> {
+        let offset = range.start - SHARED.start;
+        self.map(range, protection, SHARED_FD, offset)
+    }
+
+    fn map(&self, range: Range<u64>, access: i32, file: u64, offset: u64) -> Result<(), VmmError> {
+        let (len, flags) = (range.end - range.start, arg(libc::MAP_SHARED | libc::MAP_FIXED));
+        let arguments = [range.start, len, arg(access), flags, file, offset];
+        self.take_room(ACTION, len, libc::SYS_mmap, &arguments)
+    }
+
+    /// Makes a call that maps `len` more bytes, and that cannot be refused to the guest.
+    pub(super) fn take_room(
+        &self,
+        action: &'static str,
+        len: u64,
+        number: i64,
+        arguments: &[u64],
+    ) -> Result<(), VmmError> {
+        let spare_len = self.own.inherited.get().spare_len;
+        let mut result = self.plain_syscall(number, arguments)?;
+        if result.is_err() && len <= spare_len {
+            let given_up = [SPARE.start + spare_len - len, len];
+            self.require(action, libc::SYS_munmap, &given_up)?;
+            self.own.update(|own| own.spare_len -= len);
+            result = self.plain_syscall(number, arguments)?;
+        }
+        result.map(drop).doing(action)
+    }
+}
