@@ -59,6 +59,10 @@ impl Totals {
                     content: Content::Fixed(hash) | Content::Copy(hash),
                     ..
                 } => drop(self.files.insert(hash, len)),
+                Effect::FillObject { hash, ref runs, .. } => {
+                    self.files
+                        .insert(hash, runs.iter().fold(0, |sum, run| sum.saturating_add(run.1)));
+                }
                 Effect::Digest { digest, .. } | Effect::EndSpace { digest, .. } => {
                     self.digests.add(digest);
                 }

@@ -29,6 +29,14 @@ impl Inventory {
         (inventory, read)
     }
 
+    /// Gives its place in `self.files`.
+    fn need(&mut self, places: &mut BTreeMap<FileHash, usize>, hash: FileHash) -> usize {
+        *places.entry(hash).or_insert_with(|| {
+            self.files.push(NeededFile { hash, names: BTreeSet::new(), is_program: false });
+            self.files.len() - 1
+        })
+    }
+
     fn read(&mut self, recording: &Recording) -> Result<()> {
         let (mut events, mut digests) = (recording.events()?, DigestChain::default());
         // Places in `self.files`.
@@ -36,17 +44,14 @@ impl Inventory {
         for event in &mut events {
             for effect in event?.effects {
                 match effect {
+                    Effect::FillObject { hash, .. } => drop(self.need(&mut by_hash, hash)),
                     Effect::CreateObject {
                         object,
                         name,
                         content: Content::Fixed(hash) | Content::Copy(hash),
                         ..
                     } => {
-                        let index = *by_hash.entry(hash).or_insert_with(|| {
-                            let names = BTreeSet::new();
-                            self.files.push(NeededFile { hash, names, is_program: false });
-                            self.files.len() - 1
-                        });
+                        let index = self.need(&mut by_hash, hash);
                         self.files[index].names.insert(name.into_vec());
                         by_object.insert(object, index);
                     }

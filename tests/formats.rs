@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::process::Command;
 
-use harness::{Replayed, checkout, hindsight, platforms, run, scratch};
+use harness::{Replayed, checkout, guest, hindsight, platform, platforms, run, scratch};
 use hindsight_replay_log::{Backing, Cause, Content, Effect, Exception, ExitStatus, Instruction};
 use hindsight_replay_log::{Recording, Register, Stream};
 use hindsight_vmm::VirtualCpu;
@@ -155,8 +155,10 @@ impl Seen {
 #[test]
 fn frozen_recordings_hold_every_kind_of_event_and_effect() {
     let mut seen = Seen::default();
-    for Frozen { name, .. } in FROZEN {
-        for event in Recording::open(&path(name)).unwrap().events().unwrap() {
+    // Format 2 is not frozen yet, so a new recording stands for it.
+    let new = guest("mappings/cost.c").arg("growing_window").record(platform());
+    for path in FROZEN.iter().map(|it| path(it.name)).chain([new.path().into()]) {
+        for event in Recording::open(&path).unwrap().events().unwrap() {
             let event = event.unwrap();
             seen.add(&event.cause);
             match &event.cause {
@@ -190,5 +192,10 @@ fn frozen_recordings_hold_every_kind_of_event_and_effect() {
         seen.lacks::<ExitStatus>(),
         seen.lacks::<Stream>(),
     ];
-    assert_eq!(lacking.concat(), ["Effect::WriteTail"], "add a recording: see docs/format.md");
+    // The reader gives format 1's output as today's.
+    assert_eq!(
+        lacking.concat(),
+        ["Effect::UncheckedOutput"],
+        "add a recording: see docs/format.md"
+    );
 }

@@ -252,3 +252,32 @@ fn blame_puts_the_culprit_first() {
         assert_eq!(first_writer("read", level, platform).0, Writer::Syscall(0), "{level}");
     }
 }
+
+/// The anonymous memory of this thread's helpers, in MiB.
+fn memory_of_helpers() -> u64 {
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let kibibytes = |pid| -> Option<u64> {
+        let text = read(&format!("/proc/{pid}/smaps_rollup"));
+        text.split("Pss_Anon:").nth(1)?.split_whitespace().next()?.parse().ok()
+    };
+    read("/proc/thread-self/children").split_whitespace().filter_map(kibibytes).sum::<u64>() >> 10
+}
+
+#[test]
+fn checkpoints_and_bookmarks_stay_within_their_cap_as_the_heap_is_rewritten() {
+    const HEAP: u64 = 32;
+    const CAP: u64 = 80;
+    let recording = harness::guest("timeline/heap.c").record("process");
+    let (mut timeline, mut most) = (open(&recording, "process"), 0);
+    timeline.cap_checkpoints(CAP << 20);
+    timeline.seek(Moment::END, &mut || false).unwrap();
+    let (end, bookmark) = (state(&mut timeline), timeline.bookmark().unwrap());
+    timeline.catch_syscalls(true);
+    for _ in 0..12 {
+        timeline.reverse(Reverse::Continue, &mut || false).unwrap();
+        most = most.max(memory_of_helpers());
+    }
+    assert!((2 * HEAP..=HEAP + CAP).contains(&most), "{most} MiB");
+    timeline.return_to(&bookmark).unwrap();
+    assert_eq!(state(&mut timeline), end);
+}

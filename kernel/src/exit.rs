@@ -87,7 +87,6 @@ impl Kernel {
     /// Ends the space unless a process still lives in it.
     pub fn leave_space(&mut self, space: SpaceId) -> Result<(), RunError> {
         if self.processes.values().all(|process| process.space != space) {
-            self.log_cleared_tails(space)?;
             self.spaces.remove(&space);
             self.io_contexts.retain(|&(owner, _), _| owner != space);
             self.machine.end_space(space)?;

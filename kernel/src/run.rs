@@ -128,10 +128,8 @@ impl Task<'_> {
     /// Runs the thread to its next stop and answers that. Gives the ticks that it used.
     fn run_slice(&mut self, slice: Slice) -> Result<Ticks, RunError> {
         let (start, start_ticks) = (self.kernel.now(), self.kernel.machine.total_ticks());
-        self.kernel.log_cleared_tails(self.space)?;
         let stop = self.kernel.machine.run(self.id, slice)?;
         self.kernel.beat();
-        self.kernel.log_changed_tails(self.space)?;
         let now = self.kernel.now();
         self.answer_stop(stop, now.saturating_sub(start), syscall::dispatch)?;
         self.kernel.attend(now);

@@ -49,6 +49,18 @@ pub struct Event {
     pub effects: Vec<Effect>,
 }
 
+impl Event {
+    /// Gives what only an earlier format holds the form that it has today.
+    pub(crate) fn upgraded(mut self) -> Self {
+        for effect in &mut self.effects {
+            if let Effect::UncheckedOutput { stream, space, range } = *effect {
+                *effect = Effect::Output { stream, space, range, checksum: None };
+            }
+        }
+        self
+    }
+}
+
 /// Why a thread stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
@@ -202,8 +214,8 @@ pub enum Effect {
         pid: Pid,
         status: ExitStatus,
     },
-    /// These bytes of guest memory went to the recorder's own output.
-    Output {
+    /// Format 1's [`Effect::Output`]. The reader turns it into that, so nothing else meets it.
+    UncheckedOutput {
         stream: Stream,
         space: SpaceId,
         range: AddrRange,
@@ -248,6 +260,33 @@ pub enum Effect {
         object: ObjectId,
         offset: u64,
         bytes: ByteBuf,
+    },
+    /// These bytes of guest memory went to the recorder's own output.
+    Output {
+        stream: Stream,
+        space: SpaceId,
+        range: AddrRange,
+        /// Only output from format 1 has none.
+        checksum: Option<u64>,
+    },
+    /// Writes a stored file into the object, in runs that each have an offset and a length.
+    FillObject {
+        object: ObjectId,
+        hash: FileHash,
+        runs: Vec<(u64, u64)>,
+    },
+    /// The digest that these pages of the object have now.
+    ObjectDigest {
+        object: ObjectId,
+        offset: u64,
+        len: u64,
+        digest: Digest,
+    },
+    /// Whether the host should back the range with huge pages. No content changes.
+    HugePages {
+        space: SpaceId,
+        range: AddrRange,
+        wanted: bool,
     },
 }
 
@@ -315,6 +354,8 @@ pub enum Content {
     Fixed(FileHash),
     /// A copy of a stored file, which may change.
     Copy(FileHash),
+    /// Zeros that stand for a file. Later effects bring the parts that are mapped.
+    Blank,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

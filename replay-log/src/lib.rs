@@ -38,6 +38,7 @@ pub use outline::Outline;
 pub use pack::{Attachment, is_attachable, unpack, write_pack};
 pub use reader::{Events, Recording};
 pub use serde_bytes::ByteBuf;
+pub use signal_mask::spawn_with_signals_blocked;
 pub use stock::Stock;
 pub use store::StoredFile;
 pub use user_cache::user_cache;

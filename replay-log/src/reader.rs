@@ -136,7 +136,7 @@ impl Iterator for Events {
         if self.ended {
             return None;
         }
-        let item = self.read().transpose();
+        let item = self.read().map(|event| event.map(Event::upgraded)).transpose();
         self.ended = !matches!(item, Some(Ok(_)));
         self.count += 1;
         item

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
 /// The thread inherits its mask, so there is no instant at which a signal could reach it.
-pub(crate) fn spawn_with_signals_blocked<T: Send + 'static>(
+pub fn spawn_with_signals_blocked<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {

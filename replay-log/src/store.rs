@@ -8,11 +8,11 @@ use std::path::PathBuf;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::FileHash;
 use crate::budget::Budget;
 use crate::directory::Directory;
 use crate::error::{FileDamage, LogError};
 use crate::limits::Limit;
+use crate::{FileHash, Writer};
 
 /// Where a copy lies until its hash is known.
 pub(crate) const INCOMING: &str = "incoming";
@@ -53,10 +53,13 @@ pub(crate) fn put(
         let (hash, _) = hash_blocks(source, len, |_, _| Ok(())).map_err(failed)?;
         return open(files, hash).map_err(|_| full);
     }
-    let hash = copy(source, len, &files.create_file(INCOMING)?).map_err(|cause| {
-        let _ = files.remove_file(INCOMING);
-        failed(cause)
-    })?;
+    let incoming = files.create_file(INCOMING)?;
+    let copied = copy(source, len, &incoming);
+    let hash =
+        copied.and_then(|hash| Writer::close_file(incoming).map(|()| hash)).map_err(|cause| {
+            let _ = files.remove_file(INCOMING);
+            failed(cause)
+        })?;
     let name = hash.to_string();
     if files.has(&name) {
         files.remove_file(INCOMING)?;

@@ -1,10 +1,10 @@
-//! The two checks by which replay knows that it has not diverged. Both are part of the format.
+//! The checks by which replay knows that it has not diverged. All are part of the format.
 
 use std::ops::Range;
 
 use hindsight_replay_log::{Digest, PAGE_SIZE};
 use hindsight_translator::{Registers, flags};
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 use zerocopy::IntoBytes;
 
 use crate::error::VmmError;
@@ -23,6 +23,23 @@ const BATCH: u64 = 64 * PAGE_SIZE;
 pub fn register_check(registers: &Registers) -> u32 {
     let registers = Registers { rflags: registers.rflags & !flags::ARITHMETIC, ..*registers };
     (xxh3_64(registers.to_array().as_bytes()) & 0xffff_ffff) as u32
+}
+
+pub fn output_checksum(bytes: &[u8]) -> u64 {
+    xxh3_64(bytes)
+}
+
+/// As [`memory_digest`], with offsets for addresses. Also gives the entries.
+pub fn object_digest(
+    object: &Object,
+    pages: Range<u64>,
+) -> Result<(Digest, Vec<[u64; 2]>), VmmError> {
+    let mut entries = Vec::new();
+    object.each_page(pages, |offset, page| {
+        entries.push([offset, xxh3_64(page)]);
+        Ok(())
+    })?;
+    Ok((Digest(xxh3_128(entries.as_bytes())), entries))
 }
 
 /// XXH3-64 of a page, or `None` if it is all zeros.
@@ -90,9 +107,15 @@ impl Digester {
         range: Range<u64>,
     ) -> Result<(), VmmError> {
         let (mut next, end) = (offset, offset + (range.end - range.start));
+        if !object.is_fixed() {
+            return object.each_page(offset..end, |at, page| {
+                self.add(range.start + (at - offset), &[Some(xxh3_64(page))]);
+                Ok(())
+            });
+        }
         while next < end {
             let is_known = object.hashes.borrow().contains_key(&(next - next % BATCH));
-            let Some(start) = (if is_known { Some(next) } else { object.next_data(next) }) else {
+            let Some(start) = (if is_known { Some(next) } else { object.next_data(next)? }) else {
                 break;
             };
             if start >= end {
@@ -109,9 +132,7 @@ impl Digester {
                 range.start + (start - offset),
                 &hashes[index(start - batch) / PAGE..index(next - batch) / PAGE],
             );
-            if object.is_fixed() {
-                known.insert(batch, hashes);
-            }
+            known.insert(batch, hashes);
         }
         Ok(())
     }

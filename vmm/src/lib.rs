@@ -34,9 +34,9 @@ pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
 };
 pub use machine::{Program, ThreadInfo};
-pub use objects::ObjectInfo;
+pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
+pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Console, Divergence, Pause, Replay, ReplayError, ReplayOptions, Resume};
 pub use replay::{Hit, Silence, WORK_PER_EVENT, Watch, WatchKind, Writer};

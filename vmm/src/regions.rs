@@ -1,6 +1,7 @@
 //! The table of one address space's mappings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
 use hindsight_translator::{Access, layout};
@@ -46,6 +47,11 @@ impl Region {
         }
     }
 
+    /// The object that it shows, and which bytes of it.
+    pub fn offsets(&self) -> Option<(ObjectId, Range<u64>)> {
+        self.object().map(|(object, offset)| (object, offset..offset + self.range.len()))
+    }
+
     pub fn allows(&self, access: Access) -> bool {
         match access {
             Access::Read => self.protection.allows_loads(),
@@ -83,11 +89,19 @@ impl Region {
 #[derive(Clone, Debug, Default)]
 pub struct RegionMap {
     by_start: BTreeMap<UserAddr, Region>,
+    /// The starts of the regions that show an object.
+    by_object: BTreeSet<(ObjectId, UserAddr)>,
 }
 
 impl RegionMap {
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = Region> + '_ {
         self.by_start.values().copied()
+    }
+
+    /// The regions that show the object.
+    pub fn of(&self, object: ObjectId) -> impl Iterator<Item = Region> + '_ {
+        let starts = self.by_object.range((object, UserAddr(0))..=(object, UserAddr(u64::MAX)));
+        starts.map(|(_, start)| self.by_start[start])
     }
 
     pub fn count(&self) -> usize {
@@ -158,14 +172,14 @@ impl RegionMap {
         self.remove(region.range);
         if let Some(next) = self.find(region.range.end).filter(|next| region.is_continued_by(next))
         {
-            self.by_start.remove(&next.range.start);
+            self.take(next);
             region.range.end = next.range.end;
         }
         match self.by_start.range_mut(..region.range.start).next_back() {
             Some((_, previous)) if previous.is_continued_by(&region) => {
                 previous.range.end = region.range.end
             }
-            _ => drop(self.by_start.insert(region.range.start, region)),
+            _ => self.put(region),
         }
     }
 
@@ -174,17 +188,24 @@ impl RegionMap {
         let removed: Vec<Region> = self.within(range).collect();
         for part in &removed {
             let whole = self.find(part.range.start).expect("the part came from a region");
-            self.by_start.remove(&whole.range.start);
+            self.take(whole);
             let sides =
                 [AddrRange::new(0, part.range.start.0), AddrRange::new(part.range.end.0, u64::MAX)];
-            self.by_start.extend(
-                sides
-                    .into_iter()
-                    .filter_map(|side| whole.clipped(side))
-                    .map(|r| (r.range.start, r)),
-            );
+            sides.into_iter().filter_map(|side| whole.clipped(side)).for_each(|it| self.put(it));
         }
         removed
+    }
+
+    fn put(&mut self, region: Region) {
+        self.by_start.insert(region.range.start, region);
+        self.by_object.extend(region.object().map(|(object, _)| (object, region.range.start)));
+    }
+
+    fn take(&mut self, region: Region) {
+        self.by_start.remove(&region.range.start);
+        if let Some((object, _)) = region.object() {
+            self.by_object.remove(&(object, region.range.start));
+        }
     }
 }
 
@@ -215,7 +236,9 @@ mod tests {
             [file(pages(100, 102), 0), file(pages(104, 110), 4 * PAGE_SIZE)]
         );
         assert_eq!(map.accessible(pages(100, 101).start, 1 << 20, Access::Read), 2 * PAGE_SIZE);
+        assert_eq!((map.of(ObjectId(1)).count(), map.of(ObjectId(2)).count()), (2, 0));
         map.insert(hole[0]);
+        assert!(map.of(ObjectId(1)).eq(map.iter()));
         assert_eq!(map.iter().collect::<Vec<_>>(), [file(pages(100, 110), 0)]);
     }
 

@@ -132,7 +132,7 @@ impl Kernel {
             Some(elf.span).filter(|&span| regions.is_free(span))
         };
         let bias = range.ok_or(Errno::ENOMEM)?.start.0.wrapping_sub(elf.span.start.0);
-        let object = self.private_object(contents)?;
+        let object = self.copy_of(contents, 0..contents.version.len)?;
         for segment in &elf.segments {
             self.map_segment(space, object, segment, bias)?;
         }

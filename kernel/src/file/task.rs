@@ -9,7 +9,7 @@ use super::{Files, OpenFile};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::task::Task;
-use crate::world::{Caller, Opened, World};
+use crate::world::{Caller, Kind, Location, Opened, Stat, World};
 
 impl Task<'_> {
     pub fn world(&self) -> &dyn World {
@@ -35,6 +35,16 @@ impl Task<'_> {
     /// Takes ownership of a handle.
     pub fn own(&self, opened: Opened) -> Rc<OpenFile> {
         Rc::new(OpenFile::new(&self.kernel.world, opened))
+    }
+
+    /// Linux lets nobody write to a program that is running. The host does not know that a guest's is.
+    pub fn check_not_running(&self, file: &Stat, at: Location) -> Result<(), Errno> {
+        let mut programs = self.kernel.processes.values().filter_map(|it| it.executable.as_ref());
+        if file.kind() == Kind::Regular && programs.any(|it| it.version.id == file.id()) {
+            self.world().access(self.caller(), at, libc::W_OK.cast_unsigned())?;
+            return Err(Errno::ETXTBSY);
+        }
+        Ok(())
     }
 
     /// Every new descriptor is below this.

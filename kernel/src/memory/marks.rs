@@ -1,8 +1,6 @@
 //! What Linux knows of a mapping and the machine does not, kept in step with the regions.
 
-use hindsight_vmm::{
-    AddrRange, Backing, Protection, Recorder, Region, SpaceId, UserAddr, VmmError,
-};
+use hindsight_vmm::{AddrRange, Backing, Protection, Recorder, SpaceId, UserAddr, VmmError};
 
 use crate::task::Task;
 
@@ -14,6 +12,8 @@ pub struct Marks {
     pub wiped_by_fork: bool,
     /// It is shared, and was mapped without the right to write.
     pub never_writable: bool,
+    /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`.
+    pub huge_pages: Option<bool>,
 }
 
 impl Task<'_> {
@@ -58,7 +58,11 @@ impl Task<'_> {
         protection: Protection,
         backing: Backing,
     ) -> Result<(), VmmError> {
-        self.replace(range, |machine, space| machine.map(space, range, protection, backing))
+        self.replace(range, |machine, space| machine.map(space, range, protection, backing))?;
+        if self.process().attributes.no_huge_pages && backing == Backing::Anonymous {
+            self.kernel.machine.advise_huge_pages(self.space, range, false)?;
+        }
+        Ok(())
     }
 
     pub fn unmap(&mut self, range: AddrRange) -> Result<(), VmmError> {
@@ -77,10 +81,15 @@ impl Task<'_> {
         range: AddrRange,
         change: impl FnOnce(&mut Recorder, SpaceId) -> Result<(), VmmError>,
     ) -> Result<(), VmmError> {
-        let is_shared = |region: Region| matches!(region.backing, Backing::Shared { .. });
-        let loses_shared = self.regions()?.within(range).any(is_shared);
         change(&mut self.kernel.machine, self.space)?;
         self.set_marks(range, Marks::default());
-        if loses_shared { self.kernel.release_unmapped_files() } else { Ok(()) }
+        self.kernel.release_unmapped_files()
+    }
+
+    /// Passes `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE` on to the host, which does the paging.
+    pub fn advise_huge_pages(&mut self, range: AddrRange, wanted: bool) -> Result<(), VmmError> {
+        let wanted = wanted && !self.process().attributes.no_huge_pages;
+        self.mark(range, |marks| marks.huge_pages = Some(wanted));
+        self.kernel.machine.advise_huge_pages(self.space, range, wanted)
     }
 }

@@ -6,8 +6,9 @@
 mod fork;
 mod marks;
 mod objects;
-mod sparse;
-mod tail;
+mod private;
+mod settled;
+mod shared;
 
 use hindsight_vmm::{
     AddrRange, Backing, NEAR_CODE, PAGE_SIZE, Protection, RESERVED, RegionMap, SpaceId, USER_RANGE,

@@ -34,6 +34,9 @@ fn sys_madvise(task: &mut Task, addr: UserAddr, len: u64, advice: i32) -> SysRes
         libc::MADV_WIPEONFORK | libc::MADV_KEEPONFORK => {
             task.mark(range, |marks| marks.wiped_by_fork = advice == libc::MADV_WIPEONFORK);
         }
+        libc::MADV_HUGEPAGE | libc::MADV_NOHUGEPAGE if !regions.is_empty() => {
+            task.advise_huge_pages(range, advice == libc::MADV_HUGEPAGE)?;
+        }
         libc::MADV_NORMAL..=libc::MADV_WILLNEED
         | libc::MADV_MERGEABLE..=libc::MADV_POPULATE_WRITE => {}
         _ => return Err(Errno::EINVAL.into()),

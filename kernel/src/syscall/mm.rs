@@ -7,10 +7,11 @@ use crate::error::{SysResult, tolerate};
 use crate::file::{Kind, OpenFile};
 use crate::memory::{self, Marks, Zone, is_mappable, page_ceil, page_floor};
 use crate::task::Task;
+use crate::world::Location;
 
 syscalls! {
     brk => sys_brk;
-    mmap => sys_mmap, partial("no huge pages or devices; MAP_GROWSDOWN does not grow; a private mapping misses later changes to its file; no mapping keeps the locks of a closed descriptor");
+    mmap => sys_mmap, partial("no huge pages or devices; MAP_GROWSDOWN does not grow; no mapping keeps the locks of a closed descriptor");
     munmap => sys_munmap;
     mprotect => sys_mprotect;
     pkey_mprotect => sys_pkey_mprotect, partial("there are no protection keys");
@@ -36,8 +37,15 @@ pub fn is_affordable(task: &Task, len: u64) -> bool {
     const TOTAL_SWAP: usize = 8;
     len <= ALWAYS_AFFORDABLE || {
         let sysinfo: [u64; 14] = zerocopy::transmute!(task.kernel.world.sysinfo());
-        len <= sysinfo[TOTAL_RAM].saturating_add(sysinfo[TOTAL_SWAP])
+        len <= sysinfo[TOTAL_RAM].saturating_add(sysinfo[TOTAL_SWAP]) || always_overcommits(task)
     }
+}
+
+/// Whether `vm.overcommit_memory` is 1, which turns the heuristic off.
+fn always_overcommits(task: &Task) -> bool {
+    let (at, mut mode) = (Location::new(b"/proc/sys/vm/overcommit_memory"), [0]);
+    let file = task.world().open(task.caller(), at, libc::O_RDONLY, 0).map(|it| task.own(it));
+    file.and_then(|file| task.world().read(file.end(None), &mut mode, 0)).is_ok() && mode == *b"1"
 }
 
 fn sys_brk(task: &mut Task, wanted: UserAddr) -> SysResult {
@@ -84,6 +92,7 @@ fn sys_mmap(
     if len == 0 {
         return Err(Errno::EINVAL.into());
     }
+    let asked = offset..offset.saturating_add(len);
     let len = page_ceil(len).filter(|_| !has(libc::MAP_HUGETLB)).ok_or(Errno::ENOMEM)?;
     let shared = match flags & libc::MAP_TYPE {
         libc::MAP_PRIVATE => false,
@@ -123,15 +132,20 @@ fn sys_mmap(
             return Ok(mapped.map(|()| range.start.0)?);
         }
         (Some(file), false) => {
-            Backing::Private { object: kernel.private_object(&file.contents()?)?, offset }
+            Backing::Private { object: kernel.private_object(&file.contents()?, asked)?, offset }
         }
-        (Some(file), true) => Backing::Shared { object: task.shared_object(&file)?, offset },
+        (Some(file), true) => {
+            Backing::Shared { object: kernel.shared_object(&file, asked)?, offset }
+        }
     };
     if let Err(error) = task.map(range, protection, backing) {
         task.kernel.release_unmapped_files()?;
         return Err(error.into());
     }
     task.set_marks(range, Marks { never_writable, ..Marks::default() });
+    if has(libc::MAP_STACK) {
+        task.advise_huge_pages(range, false)?;
+    }
     Ok(range.start.0)
 }
 

@@ -25,10 +25,16 @@ fn sys_mremap(
         [libc::MREMAP_MAYMOVE, libc::MREMAP_FIXED, libc::MREMAP_DONTUNMAP]
             .map(|flag| flags & flag != 0);
     let old = pages(addr, old_len, Errno::EINVAL)?;
+    let asked_len = new_len;
     let new_len = page_ceil(new_len).filter(|&len| len != 0).ok_or(Errno::EINVAL)?;
     let must_move = fixed || keeps_old;
     if flags & !7 != 0 || must_move && !may_move || keeps_old && old.len() != new_len {
         return Err(Errno::EINVAL.into());
+    }
+    if let Some((object, _)) = task.regions()?.find(addr).and_then(|region| region.object())
+        && new_len > old.len()
+    {
+        task.kernel.follow_growth(object)?;
     }
     let region = task.regions()?.find(addr).ok_or(Errno::EFAULT)?;
     let kept = AddrRange::new(addr.0, addr.0 + old.len().min(new_len));
@@ -53,6 +59,12 @@ fn sys_mremap(
 
     let marks = task.marks_at(addr);
     let backing = advanced(region.backing, addr.0 - region.range.start.0);
+    if let Backing::Private { object, offset } | Backing::Shared { object, offset } = backing {
+        let end =
+            offset.checked_add(new_len).filter(|end| end.cast_signed() > 0).ok_or(Errno::EINVAL)?;
+        let end = end - (new_len - asked_len);
+        task.kernel.machine.prepare_mapping(object, end.min(offset + kept.len())..end)?;
+    }
     // The new tail comes first, since that is what the host may refuse.
     let tail = AddrRange::new(target.start.0 + kept.len(), target.end.0);
     if !tail.is_empty() {
@@ -69,6 +81,9 @@ fn sys_mremap(
         }
     }
     task.set_marks(if target.start == addr { tail } else { target }, marks);
+    if let Some(wanted) = marks.huge_pages {
+        task.advise_huge_pages(target, wanted)?;
+    }
     Ok(target.start.0)
 }
 
@@ -93,8 +108,9 @@ fn sys_remap_file_pages(
         |offset: &u64| offset.checked_add(range.len()).is_some_and(|end| end.cast_signed() > 0);
     let offset = page.checked_mul(PAGE_SIZE).filter(fits);
     let offset = offset.filter(|_| regions.covers(range) && regions.within(range).all(is_alike));
-    let marks = task.marks_at(range.start);
-    task.map(range, protection, Backing::Shared { object, offset: offset.ok_or(Errno::EINVAL)? })?;
+    let (offset, marks) = (offset.ok_or(Errno::EINVAL)?, task.marks_at(range.start));
+    task.kernel.machine.prepare_mapping(object, offset..offset + range.len())?;
+    task.map(range, protection, Backing::Shared { object, offset })?;
     task.set_marks(range, marks);
     Ok(0)
 }

@@ -25,3 +25,7 @@ static inline void await(const char *step) {
     dprintf(1, "%s\n", step);
     while (!exists(step)) usleep(1000);
 }
+
+static inline void put_at(int fd, off_t offset, const char *text) {
+    CHECK_EQ(pwrite(fd, text, strlen(text), offset), strlen(text));
+}

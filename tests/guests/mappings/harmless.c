@@ -1,4 +1,4 @@
-/* Programs that never change the file `data`, while others do. */
+/* Programs that must leave a file as it is, or as others make it. */
 #include "common.h"
 
 /* Not recorded: leaves bytes past the file's end, where an append is about to land. */
@@ -42,4 +42,26 @@ static void scan_log(void) {
     dprintf(1, "%ld\n", lines);
 }
 
-MAIN(CASE(store_past_end), CASE(read_and_map), CASE(hold_writable), CASE(scan_log))
+static void overwrite_running_program(void) {
+    struct stat before, after;
+    CHECK_OK(stat(program_invocation_name, &before));
+    CHECK_ERRNO(open(program_invocation_name, O_RDWR), ETXTBSY);
+    CHECK_ERRNO(open(program_invocation_name, O_RDONLY | O_TRUNC), ETXTBSY);
+    CHECK_ERRNO(creat("/proc/self/exe", 0700), ETXTBSY);
+    CHECK_ERRNO(truncate(program_invocation_name, 0), ETXTBSY);
+    CHECK_OK(stat(program_invocation_name, &after));
+    CHECK_EQ(after.st_size, before.st_size);
+}
+
+/* Another open of the file would break the lease, and send a fatal SIGIO. */
+static void map_leased_file(void) {
+    int fd = CHECK_OK(open("leased", O_RDWR | O_CREAT, 0600));
+    put_at(fd, 0, "text");
+    if (fcntl(fd, F_SETLEASE, F_WRLCK) == -1) return;
+    CHECK_STR(map(fd, PAGE, PROT_READ, MAP_PRIVATE, 0), "text");
+    CHECK_STR(map(fd, PAGE, READ_WRITE, MAP_SHARED, 0), "text");
+    CHECK_EQ(fcntl(fd, F_GETLEASE), F_WRLCK);
+}
+
+MAIN(CASE(overwrite_running_program), CASE(map_leased_file),
+     CASE(store_past_end), CASE(read_and_map), CASE(hold_writable), CASE(scan_log))

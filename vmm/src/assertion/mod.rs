@@ -104,7 +104,8 @@ impl Assertions<'_> {
             .shared()
             .set_all(control::EVALUATES, &[self.counts, self.counts || keeps_state].map(u64::from));
         space.memory.shared().set(control::ALLOWANCE, ALLOWANCE);
-        space.memory.shared().set(control::VMM_REWINDS, self.reads.is_some().into());
+        let vmm_rewinds = self.reads.is_some() || space.memory.may_copy_changeable_pages();
+        space.memory.shared().set(control::VMM_REWINDS, vmm_rewinds.into());
     }
 }
 
@@ -163,7 +164,7 @@ pub fn finish(
 
     let Evaluation { mut undo, sandbox, .. } = evaluation;
     let fails = counts && matches!(verdict, Verdict::Failed(..));
-    undo.restore(&mut space.memory, fails)?;
+    undo.restore(&mut space.memory, objects, fails)?;
     sandbox.restore(&mut space.memory)?;
     let saved = space.registers_at(control::SITE_REGISTERS, registers.rflags);
     let (vector, fs_base, gs_base) = untouched.unwrap_or_else(|| {
@@ -171,7 +172,10 @@ pub fn finish(
     });
     space.set_vector_state(vector);
     *registers = Registers { rip: site.0, fs_base, gs_base, ..saved };
-    space.memory.shared().set(control::VMM_REWINDS, 0);
+    space
+        .memory
+        .shared()
+        .set(control::VMM_REWINDS, space.memory.may_copy_changeable_pages().into());
     undo.reads.iter_mut().for_each(Reads::close);
     context.reads = undo.reads;
     if counts && context.reads.is_none() {

@@ -14,6 +14,8 @@ use crate::checks::ZONE;
 use crate::error::VmmError;
 use crate::helper::wild::is_exposed;
 use crate::index;
+use crate::objects::Objects;
+use crate::regions::Region;
 use crate::space::Memory;
 
 /// What a page is, which for shared memory is not where it is: it may be mapped twice.
@@ -142,10 +144,40 @@ impl Undo {
     }
 
     /// What checks keep for themselves is restored only `with_model`.
-    pub fn restore(&mut self, memory: &mut Memory, with_model: bool) -> Result<(), VmmError> {
+    pub fn restore(
+        &mut self,
+        memory: &mut Memory,
+        objects: &Objects,
+        with_model: bool,
+    ) -> Result<(), VmmError> {
         self.drain_log(memory)?;
-        let mut pages =
-            self.pages.values().filter(|page| with_model || !ZONE.contains(page.address));
-        pages.try_for_each(|page| memory.write_all(page.address, &page.bytes))
+        for page in self.pages.values().filter(|page| with_model || !ZONE.contains(page.address)) {
+            match page.follows_object(memory, objects)? {
+                true => {
+                    memory.discard(AddrRange::new(page.address.0, page.address.0 + PAGE_SIZE))?
+                }
+                false => memory.write_all(page.address, &page.bytes)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Page {
+    /// Whether it lies in a private mapping of an object that can change, and showed what that holds.
+    /// The body's store has made a copy of it, which would miss the object's later changes.
+    fn follows_object(&self, memory: &Memory, objects: &Objects) -> Result<bool, VmmError> {
+        let Some(Region { range, backing: Backing::Private { object, offset }, .. }) =
+            memory.regions().find(self.address)
+        else {
+            return Ok(false);
+        };
+        let object = objects.get(object)?;
+        if object.is_fixed() {
+            return Ok(false);
+        }
+        let mut shown = vec![0; self.bytes.len()];
+        object.read(offset + (self.address.0 - range.start.0), &mut shown)?;
+        Ok(shown == self.bytes)
     }
 }

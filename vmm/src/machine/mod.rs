@@ -136,6 +136,13 @@ impl Machine {
         is_mapped(&self.seats, object)
     }
 
+    /// Every mapping of the object.
+    pub fn views(&self, object: ObjectId) -> impl Iterator<Item = (SpaceId, Region)> {
+        self.seats.iter().flat_map(move |(&id, seat)| {
+            seat.memory().regions().of(object).map(move |region| (id, region))
+        })
+    }
+
     /// Also says how many pages are not zero.
     pub fn digest(&self, id: SpaceId) -> Result<(Digest, u64), VmmError> {
         memory_digest(self.memory(id)?, &self.objects)
@@ -184,8 +191,8 @@ impl Machine {
         Ok((space, &self.objects, &mut thread.registers))
     }
 
-    /// Makes the change that `effect` describes. Those that only state a fact, and the making of an
-    /// object, which needs a file, are the caller's.
+    /// Makes the change that `effect` describes. Those that only state a fact, and those that need a
+    /// stored file, are the caller's.
     pub fn apply(&mut self, effect: &Effect) -> Result<(), VmmError> {
         match *effect {
             Effect::Registers { thread, ref values } => {
@@ -224,6 +231,9 @@ impl Machine {
                 self.replace(space, destination, |memory, _| memory.move_to(range, to))?;
             }
             Effect::Discard { space, range } => self.memory_mut(space)?.discard(range)?,
+            Effect::HugePages { space, range, wanted } => {
+                self.memory_mut(space)?.advise_huge_pages(range, wanted)?
+            }
             Effect::WriteObject { object, offset, ref bytes } => {
                 self.objects.write(object, offset, bytes)?
             }
@@ -259,6 +269,9 @@ impl Machine {
             | Effect::Exec { .. }
             | Effect::SignalInfo { .. }
             | Effect::EndProcess { .. }
+            | Effect::FillObject { .. }
+            | Effect::ObjectDigest { .. }
+            | Effect::UncheckedOutput { .. }
             | Effect::Output { .. }
             | Effect::OutputBytes { .. }
             | Effect::Digest { .. }
@@ -353,6 +366,5 @@ fn objects_of(regions: impl Iterator<Item = Region>) -> Vec<ObjectId> {
 }
 
 fn is_mapped(seats: &BTreeMap<SpaceId, Seat>, object: ObjectId) -> bool {
-    let mut regions = seats.values().flat_map(|seat| seat.memory().regions().iter());
-    regions.any(|region| region.object().is_some_and(|(shown, _)| shown == object))
+    seats.values().any(|seat| seat.memory().regions().of(object).next().is_some())
 }

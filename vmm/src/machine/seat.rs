@@ -27,8 +27,15 @@ impl Seat {
     }
 
     pub fn memory(&self) -> &Memory {
-        let live = self.live.as_ref().map(|space| &space.memory);
-        live.or(self.frozen.as_deref()).expect("a seat is live or frozen")
+        self.live_memory().or(self.frozen.as_deref()).expect("a seat is live or frozen")
+    }
+
+    pub fn live_memory(&self) -> Option<&Memory> {
+        self.live.as_ref().map(|space| &space.memory)
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.is_some()
     }
 
     /// The space, which the caller must leave equal to the frozen copy.

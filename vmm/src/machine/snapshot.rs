@@ -12,6 +12,7 @@ use hindsight_replay_log::{Backing, PAGE_SIZE, SpaceId, ThreadId};
 use super::seat::Seat;
 use super::{Machine, Program, Thread};
 use crate::error::VmmError;
+use crate::helper::Usage;
 use crate::objects::SavedObjects;
 use crate::space::Memory;
 
@@ -44,9 +45,21 @@ impl Machine {
     /// The time that a snapshot would cost afterwards, beyond what its fork suggests.
     pub fn snapshot_penalty(&self) -> Duration {
         self.host.setup.platform.refault_time().map_or(Duration::ZERO, |time| {
-            let bytes: u64 = self.seats.values().map(|seat| seat.memory().footprint()).sum();
+            let bytes: u64 =
+                self.seats.values().map(|seat| seat.memory().usage().proportional).sum();
             time.saturating_mul(u32::try_from(bytes / PAGE_SIZE).unwrap_or(u32::MAX))
         })
+    }
+
+    /// That of the live helpers.
+    pub fn usage(&self) -> Usage {
+        self.seats.values().filter_map(Seat::live_memory).map(Memory::usage).sum()
+    }
+
+    /// At least the private memory that a snapshot would hold, and earlier ones do not.
+    pub fn unsaved_bytes(&self) -> u64 {
+        let changed = self.seats.values().filter(|seat| !seat.is_frozen());
+        changed.map(|seat| seat.memory().usage().proportional).sum()
     }
 
     pub fn restore(&mut self, snapshot: &Snapshot) -> Result<(), VmmError> {

@@ -1,11 +1,15 @@
 //! Memory objects: the files and shared memory that mappings show.
 
+mod file;
+mod keeper;
+mod parking;
 mod saved;
-mod tail;
+pub mod tail;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::{Rc, Weak};
@@ -13,6 +17,7 @@ use std::rc::{Rc, Weak};
 use hindsight_replay_log::{FileHash, ObjectId, PAGE_SIZE, StoredFile, UserAddr};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+pub use self::file::ObjectFile;
 use self::saved::Contents;
 pub use self::saved::SavedObjects;
 use crate::error::{Doing, Invalid, VmmError};
@@ -43,7 +48,11 @@ pub struct Object {
     name: Rc<[u8]>,
     len: u64,
     kind: Kind,
-    file: Rc<File>,
+    file: ObjectFile,
+    /// It stands for a file, and not for anonymous memory.
+    is_file: bool,
+    /// How far guests have asked to map it.
+    asked: u64,
     stored: Option<(FileHash, Rc<Path>)>,
     /// How often the file has been made shorter.
     shrinks: Rc<Cell<u64>>,
@@ -53,50 +62,56 @@ pub struct Object {
     pub was_mapped: Cell<bool>,
 }
 
+/// An empty file in memory.
+pub fn memory_file() -> Result<File, VmmError> {
+    Ok(memfd_create("hindsight-object", MemfdFlags::CLOEXEC).doing("make shared memory")?.into())
+}
+
+/// Whether the file has no disk behind it. Its pages are then never written back, and so a store
+/// through a mapping need never change its times.
+pub fn is_in_memory(file: &File) -> bool {
+    const RAMFS_MAGIC: i64 = 0x8584_58f6;
+    let kinds = [libc::TMPFS_MAGIC, libc::HUGETLBFS_MAGIC, RAMFS_MAGIC];
+    rustix::fs::fstatfs(file).is_ok_and(|it| kinds.contains(&it.f_type))
+}
+
 impl Object {
-    fn new(name: &[u8], len: u64, kind: Kind, file: File) -> Self {
-        let (stored, shrinks, hashes, was_mapped) = Default::default();
-        Self {
-            name: name.into(),
-            len,
-            kind,
-            file: Rc::new(file),
-            stored,
-            shrinks,
-            hashes,
-            was_mapped,
-        }
+    fn new(name: &[u8], len: u64, kind: Kind, file: ObjectFile) -> Self {
+        let (name, (asked, stored, shrinks, hashes, was_mapped)) =
+            (name.into(), Default::default());
+        Self { name, len, kind, file, is_file: true, asked, stored, shrinks, hashes, was_mapped }
     }
 
     pub fn fixed(name: &[u8], StoredFile { hash, len, path, file }: StoredFile) -> Self {
-        Self { stored: Some((hash, path.into())), ..Self::new(name, len, Kind::Fixed, file) }
+        let stored = Some((hash, path.into()));
+        Self { stored, ..Self::new(name, len, Kind::Fixed, ObjectFile::own(file)) }
     }
 
-    /// `stored` is a copy of what `file` holds now.
-    pub fn host(name: &[u8], file: File, stored: StoredFile) -> Self {
-        Self { kind: Kind::Host, file: Rc::new(file), ..Self::fixed(name, stored) }
+    pub fn host(name: &[u8], len: u64, file: ObjectFile) -> Self {
+        Self::new(name, len, Kind::Host, file)
+    }
+
+    /// The file that this unchanging object is a copy of.
+    pub fn into_host(self, file: ObjectFile) -> Self {
+        Self { stored: self.stored, ..Self::host(&self.name, self.len, file) }
+    }
+
+    /// Zeros that stand for a file.
+    pub fn blank(name: &[u8], len: u64) -> Result<Self, VmmError> {
+        let file = memory_file()?;
+        file.set_len(len).map_err(VmmError::Refused)?;
+        Ok(Self::new(name, len, Kind::Memory, ObjectFile::own(file)))
     }
 
     pub fn zeros(name: &[u8], len: u64) -> Result<Self, VmmError> {
-        let file = File::from(
-            memfd_create("hindsight-object", MemfdFlags::CLOEXEC).doing("make shared memory")?,
-        );
-        file.set_len(len).map_err(VmmError::Refused)?;
-        Ok(Self::new(name, len, Kind::Memory, file))
+        Ok(Self { is_file: false, ..Self::blank(name, len)? })
     }
 
-    pub fn copy(name: &[u8], stored: StoredFile) -> Result<Self, VmmError> {
-        let (source, copy) = (Self::fixed(name, stored), Self::zeros(name, 0)?);
-        copy.file.set_len(source.len).map_err(VmmError::Refused)?;
-        let (mut buffer, mut offset) = (vec![0; 1 << 16], 0);
-        while let Some(start) = source.next_data(offset) {
-            let len = source.read(start, &mut buffer)?;
-            if buffer.iter().any(|&byte| byte != 0) {
-                copy.file.write_all_at(&buffer[..len], start).doing("copy a stored file")?;
-            }
-            offset = start + buffer.len() as u64;
-        }
-        Ok(Self { len: source.len, stored: source.stored, ..copy })
+    /// One that starts as this, and may change.
+    pub fn copy(&self) -> Result<Self, VmmError> {
+        let copy = Self::blank(&self.name, self.len)?;
+        self.each_page(0..self.len, |offset, page| copy.put_page(offset, page))?;
+        Ok(Self { stored: self.stored.clone(), ..copy })
     }
 
     pub fn info(&self) -> ObjectInfo<'_> {
@@ -114,14 +129,13 @@ impl Object {
         self.origin().filter(|_| self.is_fixed())
     }
 
-    fn set_file_len(&self, len: u64) -> std::io::Result<()> {
-        let shrinks = len < self.file.metadata()?.len();
-        self.shrinks.set(self.shrinks.get() + u64::from(shrinks));
-        self.file.set_len(len)
+    fn set_file_len(&self, len: u64) -> Result<(), VmmError> {
+        self.shrinks.set(self.shrinks.get() + u64::from(len < self.file.size()?));
+        self.file()?.set_len(len).map_err(VmmError::Refused)
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    pub fn file(&self) -> Result<Rc<File>, VmmError> {
+        self.file.get()
     }
 
     pub fn is_fixed(&self) -> bool {
@@ -133,38 +147,43 @@ impl Object {
         self.len.checked_next_multiple_of(PAGE_SIZE).unwrap_or(u64::MAX)
     }
 
+    /// The end of the bytes that count. An outsider may append to a file of the host's, which matters
+    /// only to a guest that has asked to map that far.
+    fn counted_len(&self) -> u64 {
+        if self.kind == Kind::Host { self.len.max(self.asked) } else { self.len }
+    }
+
     /// Fills `bytes`, with zeros past the end, and says how many were the object's.
     pub fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
-        let mut done = 0;
-        while done < bytes.len() {
-            match self
-                .file
-                .read_at(&mut bytes[done..], offset + done as u64)
-                .doing("read a mapped file")?
-            {
-                0 => break,
-                len => done += len,
-            }
-        }
-        bytes[done..].fill(0);
-        Ok(done)
+        let len = bytes.len().min(crate::index(self.counted_len().saturating_sub(offset)));
+        bytes[len..].fill(0);
+        self.file.read(offset, &mut bytes[..len])
     }
 
     /// The first page from `offset` on that may not be a hole.
-    pub fn next_data(&self, offset: u64) -> Option<u64> {
-        use rustix::fs::{SeekFrom, seek};
-        if offset >= self.len {
-            return None;
+    pub fn next_data(&self, offset: u64) -> Result<Option<u64>, VmmError> {
+        if offset < self.counted_len() { self.file.next_data(offset) } else { Ok(None) }
+    }
+
+    /// Shows each of the pages that is not all zeros.
+    pub fn each_page(
+        &self,
+        pages: Range<u64>,
+        show: impl FnMut(u64, &[u8]) -> Result<(), VmmError>,
+    ) -> Result<(), VmmError> {
+        self.file.each_page(pages.start..pages.end.min(self.counted_len()), show)
+    }
+
+    /// Whether the file has its length and its content.
+    pub fn equals(&self, file: &ObjectFile) -> Result<bool, VmmError> {
+        const BATCH: usize = 1 << 16;
+        let (mut own, mut other) = (vec![0; BATCH], vec![0; BATCH]);
+        for offset in (0..=self.len).step_by(BATCH) {
+            if self.read(offset, &mut own)? != file.read(offset, &mut other)? || own != other {
+                return Ok(false);
+            }
         }
-        // The guest may share the descriptor's position.
-        let position = seek(self.file(), SeekFrom::Current(0));
-        let found = seek(self.file(), SeekFrom::Data(offset));
-        let _ = position.and_then(|position| seek(self.file(), SeekFrom::Start(position)));
-        match found {
-            Ok(found) => Some((found - found % PAGE_SIZE).max(offset)),
-            Err(rustix::io::Errno::NXIO) => None,
-            Err(_) => Some(offset),
-        }
+        Ok(true)
     }
 }
 
@@ -195,11 +214,10 @@ impl Objects {
         self.all.iter().map(|(&id, object)| (id, object, self.released.contains(&id)))
     }
 
-    /// The names of the objects that stand for a file mapped shared.
-    pub fn shared_files(&self) -> impl Iterator<Item = &[u8]> {
-        let shared =
-            self.all.values().filter(|object| !object.is_fixed() && object.stored.is_some());
-        shared.map(|object| &*object.name)
+    /// The objects that stand for a file that has content and can change, with their names.
+    pub fn changeable_files(&self) -> impl Iterator<Item = (ObjectId, &[u8])> {
+        let files = self.all.iter().filter(|(_, it)| it.is_file && !it.is_fixed() && it.len != 0);
+        files.map(|(&id, object)| (id, &*object.name))
     }
 
     fn changeable(&mut self, id: ObjectId) -> Result<&mut Object, Invalid> {
@@ -220,8 +238,15 @@ impl Objects {
         }
     }
 
-    pub fn reopen(&mut self, id: ObjectId, file: File) -> Result<(), Invalid> {
-        self.changeable(id)?.file = Rc::new(file);
+    pub fn reopen(&mut self, id: ObjectId, file: ObjectFile) -> Result<(), Invalid> {
+        self.changeable(id)?.file = file;
+        Ok(())
+    }
+
+    /// A guest asks to map it as far as `end`.
+    pub fn ask_for(&mut self, id: ObjectId, end: u64) -> Result<(), Invalid> {
+        let object = self.changeable(id)?;
+        object.asked = object.asked.max(end);
         Ok(())
     }
 
@@ -230,7 +255,7 @@ impl Objects {
         let end = offset.checked_add(bytes.len() as u64).filter(|&end| i64::try_from(end).is_ok());
         object.len = object.len.max(end.ok_or(Invalid::ObjectChange(id))?);
         if object.kind == Kind::Memory {
-            object.file.write_all_at(bytes, offset).doing("write to shared memory")?;
+            object.file()?.write_all_at(bytes, offset).doing("write to shared memory")?;
         }
         Ok(())
     }
@@ -241,7 +266,7 @@ impl Objects {
         let start = rest.get_mut(..bytes.len()).filter(|_| offset < object.end());
         start.ok_or(Invalid::ObjectChange(id))?.copy_from_slice(bytes);
         if object.kind == Kind::Memory {
-            tail::write(&object.file, offset, &rest).doing("write to shared memory")?;
+            tail::write(&*object.file()?, offset, &rest).doing("write to shared memory")?;
         }
         Ok(())
     }
@@ -249,7 +274,7 @@ impl Objects {
     pub fn resize(&mut self, id: ObjectId, len: u64) -> Result<(), VmmError> {
         let object = self.changeable(id)?;
         if object.kind == Kind::Memory {
-            object.set_file_len(len).map_err(|_| Invalid::ObjectChange(id))?;
+            object.set_file_len(len)?;
         }
         object.len = len;
         Ok(())

@@ -10,10 +10,8 @@ use hindsight_replay_log::{ObjectId, PAGE_SIZE};
 
 use super::{Object, Objects, tail};
 use crate::error::{Doing, VmmError};
-use crate::index;
 
-const BATCH: u64 = 64 * PAGE_SIZE;
-const RESTORE: &str = "restore shared memory";
+const WRITE: &str = "write to shared memory";
 const ZEROS: [u8; 4096] = [0; 4096];
 
 /// The pages that are not all zeros, by offset.
@@ -39,6 +37,12 @@ impl SavedObjects {
         let pages = self.contents.values().flat_map(Pages::values);
         pages.map(|page| PAGE_SIZE / Rc::strong_count(page) as u64).sum()
     }
+
+    /// The bytes that no other snapshot has.
+    pub fn exclusive_bytes(&self) -> u64 {
+        let pages = self.contents.values().flat_map(Pages::values);
+        pages.filter(|page| Rc::strong_count(page) == 1).count() as u64 * PAGE_SIZE
+    }
 }
 
 impl Objects {
@@ -50,7 +54,7 @@ impl Objects {
         let (last, mut contents) = (self.last_saved.upgrade().unwrap_or_default(), Contents::new());
         for (&id, object) in self.all.iter().filter(|(_, object)| !object.is_fixed()) {
             let mut pages = Pages::new();
-            object.each_page(|offset, page| {
+            object.each_whole_page(|offset, page| {
                 let same =
                     last.get(&id).and_then(|old| old.get(&offset)).filter(|old| ***old == *page);
                 pages.insert(offset, same.cloned().unwrap_or_else(|| page.into()));
@@ -83,42 +87,33 @@ impl Objects {
 }
 
 impl Object {
-    /// Shows each page that is not all zeros.
-    fn each_page(
+    /// Shows each page that is not all zeros, with what has been stored past the end.
+    fn each_whole_page(
         &self,
         mut show: impl FnMut(u64, &[u8]) -> Result<(), VmmError>,
     ) -> Result<(), VmmError> {
-        let (mut buffer, mut next) = (vec![0; index(BATCH)], 0);
-        while let Some(start) = self.next_data(next) {
-            let len = self.read(start, &mut buffer)?;
-            if !len.is_multiple_of(ZEROS.len()) {
-                let last = len - len % ZEROS.len();
-                tail::read(&self.file, start + last as u64, &mut buffer[last..])
-                    .doing("read shared memory")?;
-            }
-            for (offset, page) in (start..).step_by(ZEROS.len()).zip(buffer.chunks(ZEROS.len())) {
-                if page != ZEROS {
-                    show(offset, page)?;
-                }
-            }
-            next = start + BATCH;
+        let last = self.len - self.len % PAGE_SIZE;
+        self.each_page(0..last, &mut show)?;
+        if last == self.len {
+            return Ok(());
         }
-        Ok(())
+        let page = tail::read(&*self.file()?, last).doing("read shared memory")?;
+        if page == ZEROS { Ok(()) } else { show(last, &page) }
     }
 
-    fn put_page(&self, offset: u64, page: &[u8]) -> Result<(), VmmError> {
+    pub(super) fn put_page(&self, offset: u64, page: &[u8]) -> Result<(), VmmError> {
         match self.len.saturating_sub(offset) {
             0 => Ok(()),
-            1..PAGE_SIZE => tail::write(&self.file, offset, page).doing(RESTORE),
-            _ => self.file.write_all_at(page, offset).doing(RESTORE),
+            1..PAGE_SIZE => tail::write(&*self.file()?, offset, page).doing(WRITE),
+            _ => self.file()?.write_all_at(page, offset).doing(WRITE),
         }
     }
 
     fn put_back(&self, pages: &Pages) -> Result<(), VmmError> {
-        self.set_file_len(self.len).doing(RESTORE)?;
+        self.set_file_len(self.len)?;
         let write = |offset: u64, page: &[u8]| self.put_page(offset, page);
         let mut right = BTreeSet::new();
-        self.each_page(|offset, page| {
+        self.each_whole_page(|offset, page| {
             match pages.get(&offset) {
                 Some(saved) if **saved == *page => drop(right.insert(offset)),
                 Some(_) => {}

@@ -1,18 +1,17 @@
 //! What a kernel can see of the machine, and do to it.
 
-use std::fs::File;
-
 use hindsight_replay_log::{
     AddrRange, Backing, ByteBuf, Content, Effect, ExitStatus, ObjectId, Pid,
 };
-use hindsight_replay_log::{FileHash, Protection, Register, SpaceId, Stream, ThreadId, UserAddr};
+use hindsight_replay_log::{Protection, Register, SpaceId, Stream, ThreadId, UserAddr};
 use hindsight_translator::{Registers, VectorState, flags};
 
 use super::Recorder;
 use crate::error::VmmError;
+use crate::fingerprint::output_checksum;
 use crate::machine::REGISTERS;
 use crate::objects::{Object, ObjectInfo};
-use crate::regions::RegionMap;
+use crate::regions::{RegionMap, USER_RANGE};
 
 /// The most bytes in one effect.
 const MOST_BYTES: usize = 1 << 20;
@@ -24,7 +23,7 @@ enum Numbered {
 }
 
 /// `bytes` in pieces that fit an effect, each with its offset.
-fn pieces(bytes: &[u8]) -> impl Iterator<Item = (u64, ByteBuf)> {
+pub(super) fn pieces(bytes: &[u8]) -> impl Iterator<Item = (u64, ByteBuf)> {
     (0..).step_by(MOST_BYTES).zip(bytes.chunks(MOST_BYTES).map(ByteBuf::from))
 }
 
@@ -50,7 +49,7 @@ impl Recorder {
     /// Its threads must have ended.
     pub fn end_space(&mut self, space: SpaceId) -> Result<(), VmmError> {
         let (digest, _) = self.digest(space)?;
-        self.change(Effect::EndSpace { space, digest })?;
+        self.take_away(space, USER_RANGE, Effect::EndSpace { space, digest })?;
         self.digests.add(digest);
         Ok(())
     }
@@ -177,8 +176,13 @@ impl Recorder {
         if let Some((space, addr)) = from {
             let mut held = vec![0; bytes.len()];
             if self.read(space, addr, &mut held)? == bytes.len() && held == bytes {
-                let range = AddrRange::new(addr.0, addr.0 + bytes.len() as u64);
-                return self.note(Effect::Output { stream, space, range });
+                return (addr.0..).step_by(MOST_BYTES).zip(bytes.chunks(MOST_BYTES)).try_for_each(
+                    |(start, piece)| {
+                        let range = AddrRange::new(start, start + piece.len() as u64);
+                        let checksum = Some(output_checksum(piece));
+                        self.note(Effect::Output { stream, space, range, checksum })
+                    },
+                );
             }
         }
         pieces(bytes).try_for_each(|(_, bytes)| self.note(Effect::OutputBytes { stream, bytes }))
@@ -192,12 +196,13 @@ impl Recorder {
         protection: Protection,
         backing: Backing,
     ) -> Result<(), VmmError> {
-        self.change(Effect::Map { space, range, protection, backing })
+        self.take_away(space, range, Effect::Map { space, range, protection, backing })?;
+        self.watch_tails(space, range)
     }
 
     /// The range may have holes, and may reach where nothing can be mapped.
     pub fn unmap(&mut self, space: SpaceId, range: AddrRange) -> Result<(), VmmError> {
-        self.change(Effect::Unmap { space, range })
+        self.take_away(space, range, Effect::Unmap { space, range })
     }
 
     /// The range must be all mapped.
@@ -207,7 +212,8 @@ impl Recorder {
         range: AddrRange,
         protection: Protection,
     ) -> Result<(), VmmError> {
-        self.change(Effect::Protect { space, range, protection })
+        self.change(Effect::Protect { space, range, protection })?;
+        self.watch_tails(space, range)
     }
 
     /// The range must be all mapped, and must not overlap its destination.
@@ -217,70 +223,39 @@ impl Recorder {
         range: AddrRange,
         to: UserAddr,
     ) -> Result<(), VmmError> {
-        self.change(Effect::Move { space, range, to })
+        self.watch_tails(space, range)?;
+        let replaced = AddrRange::new(to.0, to.0.saturating_add(range.len()));
+        self.take_away(space, replaced, Effect::Move { space, range, to })
     }
 
     /// `MADV_DONTNEED`. The range may have holes.
     pub fn discard(&mut self, space: SpaceId, range: AddrRange) -> Result<(), VmmError> {
         self.change(Effect::Discard { space, range })
     }
+
+    /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`. The range may have holes.
+    pub fn advise_huge_pages(
+        &mut self,
+        space: SpaceId,
+        range: AddrRange,
+        wanted: bool,
+    ) -> Result<(), VmmError> {
+        self.change(Effect::HugePages { space, range, wanted })
+    }
 }
 
 /// Memory objects.
 impl Recorder {
-    fn add_object(&mut self, made: Object, content: Content) -> Result<ObjectId, VmmError> {
+    pub(super) fn add_object(
+        &mut self,
+        made: Object,
+        content: Content,
+    ) -> Result<ObjectId, VmmError> {
         let (object, ObjectInfo { name, len, .. }) =
             (ObjectId(self.next_number(Numbered::Object)), made.info());
         self.note(Effect::CreateObject { object, name: ByteBuf::from(name), len, content })?;
         self.machine.objects.insert(object, made)?;
         Ok(object)
-    }
-
-    /// An unchanging object with the file's present content, for private mappings. Every call reads
-    /// the whole file.
-    pub fn store_file(&mut self, name: &[u8], file: &File) -> Result<ObjectId, VmmError> {
-        let stored = self.log.store_file(file)?;
-        let content = Content::Fixed(stored.hash);
-        self.add_object(Object::fixed(name, stored), content)
-    }
-
-    /// An object that is this very file, for shared mappings. Every change that does not go through
-    /// a mapping must be reported with [`Self::object_written`] or [`Self::object_resized`].
-    pub fn share_file(&mut self, name: &[u8], file: File) -> Result<ObjectId, VmmError> {
-        let stored = self.log.store_file(&file)?;
-        let content = Content::Copy(stored.hash);
-        self.add_object(Object::host(name, file, stored), content)
-    }
-
-    /// Later mappings of a shared file use this descriptor for it: a writable one, say.
-    pub fn reopen_object(&mut self, object: ObjectId, file: File) -> Result<(), VmmError> {
-        Ok(self.machine.objects.reopen(object, file)?)
-    }
-
-    /// Extends the object if need be.
-    pub fn object_written(
-        &mut self,
-        object: ObjectId,
-        start: u64,
-        bytes: &[u8],
-    ) -> Result<(), VmmError> {
-        pieces(bytes).try_for_each(|(offset, bytes)| {
-            self.change(Effect::WriteObject { object, offset: start.saturating_add(offset), bytes })
-        })
-    }
-
-    /// The page that holds `offset` shows `bytes` from there, and then zeros.
-    pub fn tail_changed(
-        &mut self,
-        object: ObjectId,
-        offset: u64,
-        bytes: &[u8],
-    ) -> Result<(), VmmError> {
-        self.change(Effect::WriteTail { object, offset, bytes: ByteBuf::from(bytes) })
-    }
-
-    pub fn object_resized(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
-        self.change(Effect::ResizeObject { object, len })
     }
 
     /// Zeros, for anonymous shared mappings.
@@ -292,12 +267,11 @@ impl Recorder {
         Ok(self.machine.objects.get(object)?.info())
     }
 
-    /// Whether a shared file still holds what its stored copy does. This reads all of it.
-    pub fn is_as_stored(&self, object: ObjectId) -> bool {
-        self.machine.objects.get(object).is_ok_and(|object| {
-            let mut bytes = vec![0; crate::index(object.info().len)];
-            object.read(0, &mut bytes).is_ok() && object.origin() == Some(FileHash::of(&bytes))
-        })
+    /// Whether it is the executable of some space.
+    pub fn is_program(&self, object: ObjectId) -> bool {
+        self.machine
+            .views(object)
+            .any(|(space, _)| self.machine.program(space).is_some_and(|it| it.object == object))
     }
 
     pub fn is_mapped(&self, object: ObjectId) -> bool {
@@ -306,6 +280,8 @@ impl Recorder {
 
     /// The kernel is done with the object. It lives on, and can be named, for as long as it is mapped.
     pub fn release_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
+        self.followed.remove(&object);
+        self.tails.forget(object);
         self.change(Effect::ReleaseObject { object })
     }
 }

@@ -4,23 +4,28 @@
 //! not. Changes join the open event, which goes to the log before anything runs again.
 
 mod changes;
+mod files;
 mod questions;
 mod start_up;
+mod tails;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
 use hindsight_replay_log::{
-    ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header,
+    ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
 };
 use hindsight_replay_log::{Instruction, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
 use hindsight_translator::{External, Registers, VirtualCpu, flags};
 
+pub use self::files::Follow;
+use self::files::Followed;
 use self::start_up::Passage;
 pub use self::start_up::StartUp;
+use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::register_check;
 use crate::machine::Machine;
@@ -96,7 +101,11 @@ pub struct Recorder {
     logged_clock: u64,
     work_before_digest: u64,
     digests: DigestChain,
-    before_digest: Box<dyn Fn()>,
+    regain_rights: Box<dyn Fn()>,
+    followed: BTreeMap<ObjectId, Followed>,
+    tails: Tails,
+    /// The objects that have lost their last mapping.
+    unmapped: BTreeSet<ObjectId>,
     /// The last number given to a thread, a space and an object.
     numbers: [u32; 3],
 }
@@ -167,7 +176,10 @@ impl Recorder {
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
             digests: DigestChain::default(),
-            before_digest: Box::new(|| ()),
+            regain_rights: Box::new(|| ()),
+            followed: BTreeMap::new(),
+            tails: Tails::default(),
+            unmapped: BTreeSet::new(),
             numbers: [0; 3],
         })
     }
@@ -183,7 +195,7 @@ impl Recorder {
 
     /// A digest can come with any run, and needs the rights that the recorder started with.
     pub fn before_digests(&mut self, prepare: Box<dyn Fn()>) {
-        self.before_digest = prepare;
+        self.regain_rights = prepare;
     }
 
     /// Ticks retired by all threads so far.
@@ -197,11 +209,22 @@ impl Recorder {
     }
 
     pub fn run(&mut self, thread: ThreadId, slice: Slice) -> Result<Stop, VmmError> {
-        self.run_for(thread, Some(slice.ticks.0), slice.instructions)
+        self.run_watching_tails(thread, Some(slice.ticks.0), slice.instructions)
     }
 
     pub fn step(&mut self, thread: ThreadId, instructions: u32) -> Result<Stop, VmmError> {
-        self.run_for(thread, None, instructions)
+        self.run_watching_tails(thread, None, instructions)
+    }
+
+    fn run_watching_tails(
+        &mut self,
+        thread: ThreadId,
+        ticks: Option<u64>,
+        instructions: u32,
+    ) -> Result<Stop, VmmError> {
+        self.log_cleared_tails()?;
+        let stop = self.run_for(thread, ticks, instructions)?;
+        self.log_changed_tails(self.machine.thread(thread)?.info.space).map(|()| stop)
     }
 
     fn run_for(

@@ -1,6 +1,6 @@
 //! All that the recorder learns from the guest. During a [`StartUp`], the answers may come from memory.
 
-use hindsight_replay_log::{Digest, SpaceId, ThreadId, UserAddr};
+use hindsight_replay_log::{AddrRange, Digest, SpaceId, ThreadId, UserAddr};
 use serde::Serialize;
 
 use super::Recorder;
@@ -15,6 +15,7 @@ enum Question {
     Write(SpaceId, UserAddr, usize),
     VectorState(ThreadId),
     Digest(SpaceId),
+    WrittenPages(SpaceId, AddrRange),
 }
 
 impl Recorder {
@@ -66,6 +67,7 @@ impl Recorder {
             return Ok(len);
         }
         let len = self.machine.memory_mut(space)?.write(addr, bytes)?;
+        self.take_tripped(space)?;
         self.learn(|| Answer::Count(len)).map(|()| len)
     }
 
@@ -78,12 +80,32 @@ impl Recorder {
         self.learn(|| Answer::Bytes(image.clone())).map(|()| image)
     }
 
+    /// The private pages in `range` that have been written, in runs.
+    pub(super) fn written_pages(
+        &mut self,
+        space: SpaceId,
+        range: AddrRange,
+    ) -> Result<Vec<(UserAddr, Vec<u8>)>, VmmError> {
+        if let Some(Answer::Pages(pages)) = self.recall(Question::WrittenPages(space, range))? {
+            return Ok(pages);
+        }
+        (self.regain_rights)();
+        let (memory, mut pages) = (self.machine.memory(space)?, Vec::new());
+        let regions = memory.written_runs_in(memory.regions().within(range))?;
+        for run in regions.into_iter().flat_map(|(_, runs)| runs) {
+            let mut bytes = vec![0; crate::index(run.end - run.start)];
+            memory.read_protected(run.start, &mut bytes)?;
+            pages.push((UserAddr(run.start), bytes));
+        }
+        self.learn(|| Answer::Pages(pages.clone())).map(|()| pages)
+    }
+
     /// Also says how many pages are not zero.
     pub(super) fn digest(&mut self, space: SpaceId) -> Result<(Digest, u64), VmmError> {
         if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
             return Ok((digest, pages));
         }
-        (self.before_digest)();
+        (self.regain_rights)();
         let (digest, pages) = self.machine.digest(space)?;
         self.learn(|| Answer::Digest(digest, pages)).map(|()| (digest, pages))
     }

@@ -12,13 +12,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use hindsight_replay_log::{Backing, Digest, Effect};
+use hindsight_replay_log::{Backing, Digest, Effect, UserAddr};
 use hindsight_translator::Registers;
 use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::VmmError;
 use crate::machine::{Machine, Snapshot};
+use crate::objects::Object;
+use crate::regions::Region;
 use crate::space::Halt;
 
 const MOST_NOTED_BYTES: usize = 32 << 20;
@@ -31,6 +33,7 @@ pub(super) enum Answer {
     Bytes(Vec<u8>),
     Count(usize),
     Digest(Digest, u64),
+    Pages(Vec<(UserAddr, Vec<u8>)>),
 }
 
 /// What the runs of one thread's search have in common. That thread must be a [`crate::Worker`].
@@ -114,11 +117,18 @@ impl Passage {
             return;
         }
         self.hash(effect);
-        // The kernel can read what a guest stores in a shared file, without asking the machine.
+        // The kernel can read what a guest stores in a shared file, without asking the machine. And a
+        // private page would go on following the object of the run that made the snapshot.
+        let spoils = |region: Region| match region.backing {
+            Backing::Anonymous => false,
+            Backing::Private { object, .. } => {
+                !machine.objects.get(object).is_ok_and(Object::is_fixed)
+            }
+            Backing::Shared { .. } => region.protection.write,
+        };
         if let Effect::Map { space, range, .. } | Effect::Protect { space, range, .. } = *effect
             && let (Role::Noting, Ok(memory)) = (self.role, machine.memory(space))
-            && (memory.regions().within(range))
-                .any(|it| it.protection.write && matches!(it.backing, Backing::Shared { .. }))
+            && memory.regions().within(range).any(spoils)
         {
             self.stop();
         }

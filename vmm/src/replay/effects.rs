@@ -1,15 +1,20 @@
 //! Applying an event's effects: what replay does beyond [`crate::machine::Machine::apply`].
 
+use std::ops::Range;
+
 use hindsight_replay_log::{
-    AddrRange, Content, Digest, Effect, Event, ObjectId, SpaceId, Stream, UserAddr,
+    AddrRange, Content, Digest, Effect, Event, FileHash, ObjectId, SpaceId, Stream,
 };
 
+use super::error::{outside_write, quoted};
 use super::{Replay, ReplayError};
 use crate::error::{Invalid, VmmError};
+use crate::fingerprint::{object_digest, output_checksum};
 use crate::index;
 use crate::objects::Object;
 
-const OUTPUT_BATCH: u64 = 1 << 20;
+/// The most that is copied at a time, and the longest output that has a checksum.
+const BATCH: u64 = 1 << 20;
 
 impl Replay {
     /// Applies the next event, whose number is `number`, and moves past it.
@@ -22,9 +27,23 @@ impl Replay {
         let failed = |error: VmmError| ReplayError::at(number, error);
         for effect in &event.effects {
             match *effect {
-                Effect::Output { stream, space, range } if prints => {
-                    self.output(stream, space, range).map_err(failed)?
+                Effect::Output { stream, space, range, checksum: None } if prints => {
+                    self.print_unchecked(stream, space, range).map_err(failed)?
                 }
+                Effect::Output { stream, space, range, checksum: Some(recorded) } => {
+                    let bytes = self.output(space, range).map_err(failed)?;
+                    let actual = output_checksum(&bytes);
+                    if actual != recorded {
+                        let expected = format!("output with the checksum {recorded:016x}");
+                        return Err(self.mismatch(expected, format!("it is {actual:016x}"), event));
+                    }
+                    if prints {
+                        self.console.output(stream, &bytes);
+                    }
+                }
+                Effect::ObjectDigest { object, offset, len, digest } => self
+                    .check_object(object, offset..offset.saturating_add(len), digest, event)
+                    .map_err(failed)??,
                 Effect::OutputBytes { stream, ref bytes } if prints => {
                     self.console.output(stream, bytes)
                 }
@@ -54,6 +73,7 @@ impl Replay {
             Effect::CreateObject { object, ref name, len, content } => {
                 self.create_object(object, name, len, content)
             }
+            Effect::FillObject { object, hash, ref runs } => self.fill_object(object, hash, runs),
             _ => self.machine.apply(effect),
         }
     }
@@ -68,7 +88,8 @@ impl Replay {
         let object = match content {
             Content::Zeros => Object::zeros(name, len)?,
             Content::Fixed(hash) => Object::fixed(name, self.recording.open_file(hash)?),
-            Content::Copy(hash) => Object::copy(name, self.recording.open_file(hash)?)?,
+            Content::Copy(hash) => Object::fixed(name, self.recording.open_file(hash)?).copy()?,
+            Content::Blank => Object::blank(name, len)?,
         };
         if object.info().len != len {
             return Err(Invalid::ObjectChange(id).into());
@@ -76,13 +97,68 @@ impl Replay {
         Ok(self.machine.objects.insert(id, object)?)
     }
 
-    fn output(&mut self, stream: Stream, space: SpaceId, range: AddrRange) -> Result<(), VmmError> {
-        for start in (range.start.0..range.end.0).step_by(index(OUTPUT_BATCH)) {
-            let mut bytes = vec![0; index(OUTPUT_BATCH.min(range.end.0 - start))];
-            self.machine.memory(space)?.read_exact(UserAddr(start), &mut bytes)?;
+    fn fill_object(
+        &mut self,
+        id: ObjectId,
+        hash: FileHash,
+        runs: &[(u64, u64)],
+    ) -> Result<(), VmmError> {
+        let (source, mut done) = (Object::fixed(b"", self.recording.open_file(hash)?), 0);
+        for &(offset, len) in runs {
+            for start in (0..len).step_by(index(BATCH)) {
+                let mut bytes = vec![0; index(BATCH.min(len - start))];
+                if source.read(done, &mut bytes)? != bytes.len() {
+                    return Err(Invalid::ObjectChange(id).into());
+                }
+                self.machine.objects.write(id, offset.saturating_add(start), &bytes)?;
+                done += bytes.len() as u64;
+            }
+        }
+        Ok(())
+    }
+
+    fn output(&self, space: SpaceId, range: AddrRange) -> Result<Vec<u8>, VmmError> {
+        if range.len() > BATCH {
+            return Err(Invalid::Range(range).into());
+        }
+        let mut bytes = vec![0; index(range.len())];
+        self.machine.memory(space)?.read_exact(range.start, &mut bytes).map(|()| bytes)
+    }
+
+    fn print_unchecked(
+        &mut self,
+        stream: Stream,
+        space: SpaceId,
+        range: AddrRange,
+    ) -> Result<(), VmmError> {
+        for start in (range.start.0..range.end.0).step_by(index(BATCH)) {
+            let piece = AddrRange::new(start, range.end.0.min(start.saturating_add(BATCH)));
+            let bytes = self.output(space, piece)?;
             self.console.output(stream, &bytes);
         }
         Ok(())
+    }
+
+    /// The inner result is the verdict.
+    fn check_object(
+        &self,
+        id: ObjectId,
+        pages: Range<u64>,
+        recorded: Digest,
+        event: &Event,
+    ) -> Result<Result<(), ReplayError>, VmmError> {
+        let object = self.machine.objects.get(id)?;
+        let (actual, _) = object_digest(object, pages)?;
+        if actual == recorded {
+            return Ok(Ok(()));
+        }
+        let name = object.info().name;
+        let expected = format!("the digest {recorded} for part of {}", quoted(name));
+        let mut error = self.mismatch(expected, format!("it is {actual}"), event);
+        if let ReplayError::Diverged(divergence) = &mut error {
+            divergence.suspect_first(outside_write(&quoted(name)));
+        }
+        Ok(Err(error))
     }
 
     fn check_digest(
@@ -96,12 +172,20 @@ impl Replay {
             self.place.memory_checked = self.place.event + 1;
             return Ok(());
         }
-        let mut error =
-            self.divergence(format!("the memory digest {recorded}"), format!("it is {actual}"));
+        Err(self.mismatch(
+            format!("the memory digest {recorded}"),
+            format!("it is {actual}"),
+            event,
+        ))
+    }
+
+    /// A divergence that one of the event's effects shows.
+    fn mismatch(&self, expected: String, actual: String, event: &Event) -> ReplayError {
+        let mut error = self.divergence(expected, actual);
         if let ReplayError::Diverged(divergence) = &mut error {
             // The event may have ended its thread by now.
             divergence.at.rip = event.rip;
         }
-        Err(error)
+        error
     }
 }

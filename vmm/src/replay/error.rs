@@ -1,11 +1,14 @@
 //! The ways in which a replay cannot go on.
 
-use hindsight_replay_log::{Cause, LogError, Moment};
+use hindsight_replay_log::{Backing, Cause, LogError, Moment};
 use hindsight_translator::VirtualCpu;
 
 use super::Replay;
 use super::place::Stage;
 use crate::error::{VmmError, is_shortage};
+
+/// The most files that one message names.
+const MOST_SUSPECTS: usize = 16;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
@@ -20,6 +23,21 @@ pub struct Divergence {
     pub last_good: String,
     /// The likeliest first.
     pub likely_causes: Vec<String>,
+}
+
+impl Divergence {
+    pub(super) fn suspect_first(&mut self, cause: String) {
+        self.likely_causes.retain(|other| *other != cause);
+        self.likely_causes.insert(0, cause);
+    }
+}
+
+pub(super) fn quoted(name: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(name))
+}
+
+pub(super) fn outside_write(files: &str) -> String {
+    format!("a write to {files} by a process outside the recording")
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -94,11 +112,14 @@ impl Replay {
                     .to_owned(),
             );
         }
-        let quoted = |name| format!("{:?}", String::from_utf8_lossy(name));
-        let names = Vec::from_iter(self.machine.objects.shared_files().map(quoted));
+        let is_shared = |object| {
+            self.machine.views(object).any(|(_, it)| matches!(it.backing, Backing::Shared { .. }))
+        };
+        let shared =
+            self.machine.objects.changeable_files().filter(|&(object, _)| is_shared(object));
+        let names = Vec::from_iter(shared.map(|(_, name)| quoted(name)).take(MOST_SUSPECTS));
         if !names.is_empty() {
-            let names = names.join(" or ");
-            causes.push(format!("a write to {names} by a process outside the recording"));
+            causes.push(outside_write(&names.join(" or ")));
         }
         causes.push(format!(
             "a fault in Hindsight, so please report it: release {} recorded on {} with {:?}, and \

@@ -43,7 +43,7 @@ impl Memory {
     pub(super) fn make_deferred(&self) -> Result<bool, VmmError> {
         let Some((range, object, offset)) = self.deferred.0.take() else { return Ok(false) };
         let (flags, file) =
-            (libc::MAP_SHARED | libc::MAP_FIXED, self.helper.lend(object.file().as_fd())?);
+            (libc::MAP_SHARED | libc::MAP_FIXED, self.helper.lend(object.file()?.as_fd())?);
         let arguments =
             [range.start.0, range.len(), arg(libc::PROT_READ), arg(flags), file, offset];
         self.helper.require("map a shared file", libc::SYS_mmap, &arguments)?;

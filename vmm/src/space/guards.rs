@@ -3,15 +3,18 @@
 //! Such code starts out comparing its source bytes as it runs, and reports now and then where it is.
 //! A private page that reports often enough is made read-only in the helper and translated again with
 //! no checks. The first write to it, by the guest or by us, undoes that, and doubles the wait.
+//!
+//! A tripwire is the same protection on a shared page. It only tells the recorder of the first write.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use hindsight_replay_log::{AddrRange, PAGE_SIZE, UserAddr};
+use hindsight_replay_log::{AddrRange, ObjectId, PAGE_SIZE, UserAddr};
 use hindsight_translator::layout::Slot;
 
 use super::Memory;
 use crate::error::VmmError;
-use crate::helper::arg;
+use crate::helper::{Helper, arg};
 
 /// Each splits a mapping of the helper's in three, and Linux allows about 65,000.
 const MOST_GUARDED: usize = 4096;
@@ -30,10 +33,18 @@ struct Page {
 pub struct Guards {
     pages: BTreeMap<u64, Page>,
     guarded: usize,
+    /// By page, with the object that it shows.
+    tripwires: BTreeMap<u64, ObjectId>,
+    tripped: RefCell<Vec<ObjectId>>,
 }
 
 fn page_of(address: u64) -> u64 {
     address - address % PAGE_SIZE
+}
+
+/// Says whether the host has done it.
+fn write_protect(helper: &Helper, page: u64) -> Result<bool, VmmError> {
+    Ok(helper.syscall(libc::SYS_mprotect, &[page, PAGE_SIZE, arg(libc::PROT_READ)])?.is_ok())
 }
 
 impl Guards {
@@ -56,7 +67,7 @@ impl Guards {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.guarded == 0
+        self.guarded == 0 && self.tripwires.is_empty()
     }
 }
 
@@ -77,10 +88,7 @@ impl Memory {
         if is_due
             && is_writable
             && self.guards.guarded < MOST_GUARDED
-            && self
-                .helper
-                .syscall(libc::SYS_mprotect, &[start, PAGE_SIZE, arg(libc::PROT_READ)])?
-                .is_ok()
+            && write_protect(&self.helper, start)?
         {
             page.is_guarded = true;
             self.guards.guarded += 1;
@@ -89,12 +97,27 @@ impl Memory {
         Ok(())
     }
 
+    /// The writable page at `addr` shows `object`. Says whether its next write will be noticed.
+    pub fn set_tripwire(&mut self, addr: UserAddr, object: ObjectId) -> Result<bool, VmmError> {
+        let page = page_of(addr.0);
+        let is_set =
+            self.guards.tripwires.contains_key(&page) || write_protect(&self.helper, page)?;
+        self.guards.tripwires.extend(is_set.then_some((page, object)));
+        Ok(is_set)
+    }
+
+    /// The objects that have lost a tripwire since this was last asked.
+    pub fn take_tripped(&self) -> Vec<ObjectId> {
+        self.guards.tripped.take()
+    }
+
     /// Makes the pages that `range` touches writable again. Says whether one was not.
     pub(super) fn unguard(&mut self, range: AddrRange) -> Result<bool, VmmError> {
         if self.guards.is_empty() || range.is_empty() {
             return Ok(false);
         }
-        let touched = self.guards.pages.range_mut(page_of(range.start.0)..range.end.0);
+        let pages = page_of(range.start.0)..range.end.0;
+        let touched = self.guards.pages.range_mut(pages.clone());
         let mut starts = Vec::new();
         for (&start, page) in touched.filter(|(_, page)| page.is_guarded) {
             *page = Page { is_guarded: false, reports: 0, writes: page.writes + 1 };
@@ -103,12 +126,14 @@ impl Memory {
         for &start in &starts {
             self.guards.guarded -= 1;
             self.forget_code(AddrRange::new(start, start + PAGE_SIZE));
-            let writable = arg(libc::PROT_READ | libc::PROT_WRITE);
-            self.helper.require(
-                "unprotect a page of code",
-                libc::SYS_mprotect,
-                &[start, PAGE_SIZE, writable],
-            )?;
+        }
+        for (start, object) in self.guards.tripwires.extract_if(pages, |_, _| true) {
+            self.guards.tripped.get_mut().push(object);
+            starts.push(start);
+        }
+        for &start in &starts {
+            let arguments = [start, PAGE_SIZE, arg(libc::PROT_READ | libc::PROT_WRITE)];
+            self.helper.require("make a page writable again", libc::SYS_mprotect, &arguments)?;
         }
         Ok(!starts.is_empty())
     }

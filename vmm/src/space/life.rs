@@ -77,6 +77,8 @@ impl Memory {
             writable_once,
             guards: self.guards.clone(),
             files_may_shrink: self.files_may_shrink,
+            may_copy_changeable_pages: self.may_copy_changeable_pages,
+            small_pages: self.small_pages.clone(),
             ..Self::with(&self.host, helper, platform)
         }
     }
@@ -109,6 +111,8 @@ impl Memory {
             deferred,
             read_pages,
             files_may_shrink: false,
+            may_copy_changeable_pages: false,
+            small_pages: Default::default(),
         };
         memory.restart_checks();
         memory

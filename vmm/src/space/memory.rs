@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
 use hindsight_translator::{CodeCache, View};
+use rangemap::RangeSet;
 
 use super::access::{ReadPages, whole};
 use super::code::Code;
@@ -19,7 +20,7 @@ use super::host::{Host, Written};
 use super::tallies::Entries;
 use crate::checks::{GATE, ZONE};
 use crate::error::{Invalid, VmmError};
-use crate::helper::{Helper, Shared, arg};
+use crate::helper::{Helper, Shared, Usage, arg};
 use crate::objects::Objects;
 use crate::platform::Platform;
 use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_parts};
@@ -44,8 +45,12 @@ pub struct Memory {
     pub(super) lent: Option<(ObjectId, u64)>,
     pub(super) deferred: Deferred,
     pub(super) read_pages: ReadPages,
-    /// It has had a private mapping of an object that can change, which only a strange log asks for.
+    /// It has had a private mapping of an object that can change.
     pub(super) files_may_shrink: bool,
+    /// Such a mapping may have been writable.
+    pub(super) may_copy_changeable_pages: bool,
+    /// The addresses that must not have huge pages.
+    pub(super) small_pages: RangeSet<u64>,
 }
 
 impl Memory {
@@ -62,8 +67,8 @@ impl Memory {
         self.helper.shared()
     }
 
-    pub fn footprint(&self) -> u64 {
-        self.helper.footprint()
+    pub fn usage(&self) -> Usage {
+        self.helper.usage()
     }
 
     /// Runs `change` on the cache and this space's view of it.
@@ -116,7 +121,7 @@ impl Memory {
             offset = start;
             descriptor = match self.lent {
                 Some((lent, descriptor)) if lent == id => descriptor,
-                _ => self.helper.lend(object.file().as_fd())?,
+                _ => self.helper.lend(object.file()?.as_fd())?,
             };
             // A library is mapped in several pieces, one after the other.
             to_close = match object.is_fixed() {
@@ -141,6 +146,7 @@ impl Memory {
             objects.get(id)?.was_mapped.set(true);
         }
         self.writable_once.remove(range);
+        self.small_pages.remove(range.start.0..range.end.0);
         self.insert(region);
         self.rebind_checks(&[region])?;
         if self.host.is_hollow.get() { Ok(()) } else { self.platform.mapped(&self.helper, &region) }
@@ -186,6 +192,7 @@ impl Memory {
             let removed = self.regions.remove(part);
             self.rebind_checks(&removed)?;
             self.writable_once.remove(part);
+            self.small_pages.remove(part.start.0..part.end.0);
         }
         Ok(())
     }
@@ -217,8 +224,13 @@ impl Memory {
             return Err(Invalid::Range(destination).into());
         }
         self.forget(destination)?;
+        let small = self.small_pages_in(range);
+        self.small_pages.remove(range.start.0..range.end.0);
+        self.small_pages.remove(destination.start.0..destination.end.0);
+        let carried = |addr: UserAddr| addr.0 - range.start.0 + to.0;
+        self.small_pages.extend(small.iter().map(|part| carried(part.start)..carried(part.end)));
         for region in moved {
-            let start = region.range.start.0 - range.start.0 + to.0;
+            let start = carried(region.range.start);
             self.remap(region.range, start)?;
             let written = !self.writable_once.remove(region.range).is_empty();
             self.regions.remove(region.range);
@@ -258,16 +270,52 @@ impl Memory {
         Ok(())
     }
 
+    /// The range may have holes.
+    pub fn advise_huge_pages(&mut self, range: AddrRange, wanted: bool) -> Result<(), VmmError> {
+        self.occupied_parts(range)?;
+        let advice = arg(if wanted { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE });
+        for Region { range, .. } in self.regions.within(range).collect::<Vec<_>>() {
+            match wanted {
+                true => self.small_pages.remove(range.start.0..range.end.0),
+                false => self.small_pages.insert(range.start.0..range.end.0),
+            }
+            if !self.host.is_hollow.get() {
+                // A host that has no huge pages refuses the advice.
+                let _ = self
+                    .helper
+                    .syscall(libc::SYS_madvise, &[range.start.0, range.len(), advice])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The parts of `range` that must not have huge pages.
+    pub fn small_pages_in(&self, range: AddrRange) -> Vec<AddrRange> {
+        let parts = self.small_pages.overlapping(range.start.0..range.end.0);
+        parts.map(|part| AddrRange::new(part.start, part.end).intersection(range)).collect()
+    }
+
+    /// Whether a store, even of what is there already, can keep a page from following its object.
+    pub fn may_copy_changeable_pages(&self) -> bool {
+        self.may_copy_changeable_pages
+    }
+
     /// Each of the program's regions, with the runs of its pages that may no longer be as they were mapped.
     pub fn written_runs(&self) -> Result<Vec<(Region, Runs)>, VmmError> {
+        self.written_runs_in(self.regions.iter().filter(|region| !region.range.overlaps(ZONE)))
+    }
+
+    pub fn written_runs_in(
+        &self,
+        regions: impl Iterator<Item = Region>,
+    ) -> Result<Vec<(Region, Runs)>, VmmError> {
         let private = self.helper.private_pages()?;
         let runs = |Region { range, backing, .. }| match backing {
             Backing::Shared { .. } => Ok(Vec::new()),
             _ if self.writable_once.within(range).next().is_none() => Ok(Vec::new()),
             _ => private.within(range.start.0..range.end.0),
         };
-        let own = self.regions.iter().filter(|region| !region.range.overlaps(ZONE));
-        own.map(|region| Ok((region, runs(region)?))).collect()
+        regions.map(|region| Ok((region, runs(region)?))).collect()
     }
 
     /// Makes a system call whose first arguments are `range`, and which may change what is there.
@@ -300,6 +348,8 @@ impl Memory {
         self.regions.insert(region);
         if region.protection.write {
             self.note_writable(region.range);
+            let is_private = matches!(region.backing, Backing::Private { .. });
+            self.may_copy_changeable_pages |= is_private && self.files_may_shrink;
         }
     }
 

@@ -18,7 +18,7 @@ use std::time::Instant;
 use hindsight_replay_log::{Moment, Recording};
 
 pub use self::blame::Blame;
-use self::checkpoints::Checkpoints;
+use self::checkpoints::{Checkpoints, Held};
 use self::disk::Disk;
 pub use self::disk::cached_checkpoints;
 use self::diversion::Diversion;
@@ -26,7 +26,7 @@ use self::failures::Failures;
 pub use self::failures::Found;
 pub use self::reverse::Reverse;
 use crate::replay::{
-    Console, Course, Pause, Replay, ReplayError, ReplayOptions, Resume, Saved, Spot,
+    Console, Course, Pause, Place, Replay, ReplayError, ReplayOptions, Resume, Spot,
 };
 use crate::space::Site;
 
@@ -61,7 +61,12 @@ impl<F: FnMut() -> bool> Observer for F {
 }
 
 /// A state to come back to, exactly.
-pub struct Bookmark(Rc<Saved>);
+pub struct Bookmark {
+    spot: Spot,
+    place: Place,
+    /// Emptied if it comes to take too much memory.
+    saved: Rc<Held>,
+}
 
 pub struct Timeline {
     replay: Replay,
@@ -132,18 +137,27 @@ impl Timeline {
 
     pub fn bookmark(&mut self) -> Result<Bookmark, ReplayError> {
         self.end_diversion()?;
-        Ok(Bookmark(Rc::new(self.replay.save()?)))
+        let (spot, place) = (self.replay.spot(), self.replay.place.clone());
+        Ok(Bookmark { spot, place, saved: self.checkpoints.hold(&mut self.replay)? })
     }
 
-    pub fn return_to(&mut self, Bookmark(saved): &Bookmark) -> Result<(), ReplayError> {
+    pub fn return_to(
+        &mut self,
+        Bookmark { spot, place, saved }: &Bookmark,
+    ) -> Result<(), ReplayError> {
         self.diversion = None;
-        if saved.machine.objects.is_intact() {
+        if let Some(saved) = saved.borrow().as_ref().filter(|it| it.machine.objects.is_intact()) {
             return self.replay.restore(saved);
         }
-        self.restore_before(saved.spot.moment, &|_| true, &mut || false)?;
-        self.go_quietly(saved.spot.moment, None, &mut || false)?;
-        self.replay.place.clone_from(&saved.place);
+        self.restore_before(spot.moment, &|_| true, &mut || false)?;
+        self.go_quietly(spot.moment, None, &mut || false)?;
+        self.replay.place.clone_from(place);
         Ok(())
+    }
+
+    /// Sets the most memory that checkpoints and bookmarks may hold.
+    pub fn cap_checkpoints(&mut self, bytes: u64) {
+        self.checkpoints.cap = bytes;
     }
 
     /// Keeps a checkpoint here for good.

@@ -27,7 +27,7 @@ syscalls! {
     utimensat => sys_utimensat;
     truncate => sys_truncate;
     ftruncate => sys_ftruncate;
-    fallocate => sys_fallocate, partial("cannot insert or collapse a range of a file that is mapped shared");
+    fallocate => sys_fallocate, partial("cannot insert or collapse a range of a file that is mapped");
     umask => sys_umask;
 }
 
@@ -137,6 +137,7 @@ fn sys_truncate(task: &mut Task, path: UserAddr, len: i64) -> SysResult {
     let len = u64::try_from(len).or(Err(Errno::EINVAL))?;
     let target = resolve(task, AT_FDCWD, path, 0)?;
     let before = task.world().stat(task.caller(), target.location())?;
+    task.check_not_running(&before, target.location())?;
     if before.kind() == Kind::Regular && len > before.len {
         sink::check_size(task, len)?;
     }

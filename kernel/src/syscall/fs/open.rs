@@ -37,12 +37,19 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
     let at_flags = if exclusive || flags & libc::O_NOFOLLOW != 0 { NO_FOLLOW } else { 0 };
     let path = GuestPath::new(task, dirfd, path, at_flags)?;
     let may_wait = flags & (O_NONBLOCK | O_PATH) == 0;
+    let changes = flags & (O_ACCMODE | O_TRUNC) != 0 && flags & O_DIRECTORY == 0 && !exclusive;
     let mut opened = None;
     persist(task, Patience::AsFile, move |task| {
         let file = match opened.take() {
             Some(file) => file,
             None => {
                 task.free_descriptor(0)?;
+                if changes
+                    && let Ok(target) = path.clone().resolve(task)
+                    && let Ok(found) = task.world().stat(task.caller(), target.location())
+                {
+                    task.check_not_running(&found, target.location())?;
+                }
                 match open(task, &path, flags, mode) {
                     // Someone holds a lease on the file, or nobody reads the FIFO yet.
                     Err(Errno::EAGAIN) if may_wait => return Ok(Attempt::Busy),

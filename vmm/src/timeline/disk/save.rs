@@ -97,6 +97,12 @@ impl Saving<'_, '_> {
             memory.written_runs().map_err(invalid)?
         {
             self.manifest.before.push(Effect::Map { space, range, protection, backing });
+            let small = memory.small_pages_in(range).into_iter();
+            self.manifest.before.extend(small.map(|range| Effect::HugePages {
+                space,
+                range,
+                wanted: false,
+            }));
             for run in runs {
                 if !protection.write {
                     let range = AddrRange::new(run.start, run.end);

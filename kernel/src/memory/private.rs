@@ -1,0 +1,215 @@
+//! Files that are mapped privately.
+//!
+//! Such a mapping usually shows a stored copy that never changes, which is what lets processes share
+//! translations and page hashes. On Linux its untouched pages follow the file. So when a guest changes
+//! the file, the mappings move to an object that follows it, or to the file itself if a guest can
+//! store to that. A small part of a large file is mapped from such an object from the start.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
+
+use super::objects::{Origin, is_program, is_stored_whole};
+use super::settled::is_settled;
+use crate::error::{SysResult, tolerate};
+use crate::file::{Contents, FileId};
+use crate::kernel::Kernel;
+
+/// How many stored copies are remembered for reuse while they are not mapped.
+const MOST_REMEMBERED: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Copies {
+    all: BTreeMap<(FileId, ObjectId), PrivateCopy>,
+    remembered: BTreeSet<(ObjectId, FileId)>,
+}
+
+enum PrivateCopy {
+    Stored {
+        /// Held while the copy is mapped, so that no other file is given its inode.
+        file: Option<ObjectFile>,
+        /// The file cannot differ from the copy unless its version does.
+        is_trusted: bool,
+    },
+    Following {
+        /// A guest has changed the file since.
+        has_changed: bool,
+    },
+}
+
+impl Copies {
+    pub fn of(&self, id: FileId) -> impl Iterator<Item = ObjectId> {
+        self.all.range((id, ObjectId(0))..=(id, ObjectId(u32::MAX))).map(|(&(_, object), _)| object)
+    }
+}
+
+impl Kernel {
+    /// An object that shows the file as it is now, ready for a private mapping of these bytes.
+    pub fn private_object(
+        &mut self,
+        contents: &Contents,
+        bytes: Range<u64>,
+    ) -> Result<ObjectId, VmmError> {
+        let id = contents.version.id;
+        match self.objects.shared.writable_object(id).filter(|&it| self.machine.is_mapped(it)) {
+            Some(object) => self.prepare_shared(id, object, bytes).map(|()| object),
+            None => self.copy_of(contents, bytes),
+        }
+    }
+
+    /// The same, but never the file itself.
+    pub fn copy_of(
+        &mut self,
+        contents: &Contents,
+        bytes: Range<u64>,
+    ) -> Result<ObjectId, VmmError> {
+        let object = match self.reuse_copy(contents)? {
+            Some(object) => object,
+            None => self.make_copy(contents, &bytes)?,
+        };
+        self.objects.requested.insert(object);
+        self.machine.prepare_mapping(object, bytes).map(|()| object)
+    }
+
+    fn reuse_copy(&mut self, contents: &Contents) -> Result<Option<ObjectId>, VmmError> {
+        let id = contents.version.id;
+        for object in Vec::from_iter(self.objects.copies.of(id)) {
+            let Origin { path, version, .. } = &self.objects.origins[&object];
+            if *path != contents.path {
+                continue;
+            }
+            let Some(PrivateCopy::Stored { file, is_trusted }) =
+                self.objects.copies.all.get_mut(&(id, object))
+            else {
+                if is_program(&contents.file) {
+                    continue;
+                }
+                return Ok(Some(object));
+            };
+            if *version == contents.version {
+                let own =
+                    file.clone().map_or_else(|| ObjectFile::reopen(&contents.file, false), Ok)?;
+                // Stores through a mapping need not change the version.
+                let will_be_trusted = *is_trusted || is_settled(&contents.file);
+                if *is_trusted || self.machine.is_copy_of(object, &own) {
+                    (*file, *is_trusted) = (Some(own), will_be_trusted);
+                    self.objects.copies.remembered.remove(&(object, id));
+                    return Ok(Some(object));
+                }
+            }
+            if file.is_none() {
+                self.forget_copy(id, object)?;
+            }
+        }
+        Ok(None)
+    }
+
+    fn make_copy(&mut self, contents: &Contents, bytes: &Range<u64>) -> Result<ObjectId, VmmError> {
+        let file = ObjectFile::reopen(&contents.file, false)?;
+        let (object, copy) = if is_stored_whole(contents, bytes) {
+            let is_trusted = is_settled(&contents.file);
+            let object = self.machine.store_file(&contents.path, &contents.file)?;
+            (object, PrivateCopy::Stored { file: Some(file), is_trusted })
+        } else {
+            let object = self.machine.follow_file(&contents.path, file, Follow::Copy, false)?;
+            (object, PrivateCopy::Following { has_changed: false })
+        };
+        self.objects.copies.all.insert((contents.version.id, object), copy);
+        self.objects.origins.insert(object, Origin::of(contents));
+        Ok(object)
+    }
+
+    /// A mapping of the object is about to grow, perhaps because an outsider has appended to the file.
+    pub fn follow_growth(&mut self, object: ObjectId) -> SysResult<()> {
+        if let Some(id) = self.objects.file_of(object)
+            && let Some(PrivateCopy::Stored { file: Some(file), .. }) =
+                self.objects.copies.all.get(&(id, object))
+            && file.size()? > self.machine.object(object)?.len
+        {
+            self.copies_that_follow(id)?;
+        }
+        Ok(())
+    }
+
+    /// The file has changed. Gives the objects of its private mappings, which can all follow it now.
+    pub(super) fn copies_that_follow(&mut self, id: FileId) -> SysResult<Vec<ObjectId>> {
+        let mut following = Vec::new();
+        for old in self.mapped_copies(id)? {
+            let object = match &self.objects.copies.all[&(id, old)] {
+                PrivateCopy::Following { has_changed: true } => old,
+                PrivateCopy::Following { has_changed: false } => {
+                    let file = self.present_file(old, self.machine.followed_file(old)?)?;
+                    self.machine.reopen_object(old, file).map(|()| old)?
+                }
+                PrivateCopy::Stored { file: None, .. } => continue,
+                PrivateCopy::Stored { file: Some(file), .. } => {
+                    let new = self.machine.thaw(old, self.present_file(old, file)?)?;
+                    self.objects.origins.insert(new, self.objects.origins[&old].clone());
+                    self.machine.replace_object(old, new)?;
+                    self.forget_copy(id, old).map(|()| new)?
+                }
+            };
+            self.objects
+                .copies
+                .all
+                .insert((id, object), PrivateCopy::Following { has_changed: true });
+            following.push(object);
+        }
+        Ok(following)
+    }
+
+    /// A simulated file moves out of the host's when it is first changed. A real one stays where it is.
+    fn present_file(&self, object: ObjectId, old: &ObjectFile) -> SysResult<ObjectFile> {
+        let contents = tolerate(self.open_origin(object, old).and_then(|it| Ok(it.contents()?)))?;
+        Ok(contents.map_or_else(|| Ok(old.clone()), |it| ObjectFile::reopen(&it.file, false))?)
+    }
+
+    /// Guests can now store to the file through `shared`, so private mappings must show that.
+    pub(super) fn replace_copies(&mut self, id: FileId, shared: ObjectId) -> Result<(), VmmError> {
+        self.mapped_copies(id)?.into_iter().try_for_each(|old| {
+            self.machine.replace_object(old, shared)?;
+            self.forget_copy(id, old)
+        })
+    }
+
+    /// Forgets the other copies of a file that is changing. That of a running program is left alone,
+    /// as Linux lets nobody write to one.
+    fn mapped_copies(&mut self, id: FileId) -> Result<Vec<ObjectId>, VmmError> {
+        let mut mapped = Vec::new();
+        for object in Vec::from_iter(self.objects.copies.of(id)) {
+            if !self.machine.is_mapped(object) {
+                self.forget_copy(id, object)?;
+            } else if let Some(PrivateCopy::Stored { is_trusted, .. }) =
+                self.objects.copies.all.get_mut(&(id, object))
+                && self.machine.is_program(object)
+            {
+                *is_trusted = false;
+            } else {
+                mapped.push(object);
+            }
+        }
+        Ok(mapped)
+    }
+
+    pub(super) fn copy_unmapped(&mut self, id: FileId, object: ObjectId) -> Result<(), VmmError> {
+        let Copies { all, remembered } = &mut self.objects.copies;
+        let Some(PrivateCopy::Stored { file, .. }) = all.get_mut(&(id, object)) else {
+            return self.forget_copy(id, object);
+        };
+        *file = None;
+        remembered.insert((object, id));
+        match remembered.first() {
+            Some(&(oldest, its_file)) if remembered.len() > MOST_REMEMBERED => {
+                self.forget_copy(its_file, oldest)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn forget_copy(&mut self, id: FileId, object: ObjectId) -> Result<(), VmmError> {
+        self.objects.copies.all.remove(&(id, object));
+        self.objects.copies.remembered.remove(&(object, id));
+        self.release_file_object(object)
+    }
+}

@@ -1,0 +1,31 @@
+//! When a file's times can vouch for its content.
+//!
+//! A store through a shared mapping sets the times only if its page was clean. Later stores go unseen
+//! until Linux writes the page back, which it does within a period that two sysctls give.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+/// Twice that period, or `None` if periodic write-back is off.
+static SETTLING_TIME: LazyLock<Option<Duration>> = LazyLock::new(|| {
+    let centiseconds = |name, default: u64| {
+        let text = std::fs::read_to_string(format!("/proc/sys/vm/dirty_{name}_centisecs"));
+        text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(default)
+    };
+    let (expiry, interval) = (centiseconds("expire", 3000), centiseconds("writeback", 500));
+    (interval != 0)
+        .then(|| Duration::from_millis(expiry.saturating_add(interval).saturating_mul(20)))
+});
+
+/// Whether any change to the file from now on will show in its times. The answer only saves a
+/// comparison, so the host's clock cannot affect a simulation.
+pub fn is_settled(file: &File) -> bool {
+    let age = file.metadata().ok().and_then(|it| {
+        let changed = Duration::from_secs(it.ctime().try_into().ok()?);
+        SystemTime::UNIX_EPOCH.checked_add(changed)?.elapsed().ok()
+    });
+    age.zip(*SETTLING_TIME).is_some_and(|(age, needed)| age > needed)
+        && !hindsight_vmm::is_in_memory(file)
+}

@@ -1,0 +1,122 @@
+//! The file behind a memory object.
+
+#![allow(unsafe_code)] // an fcntl that has no safe wrapper
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::rc::Rc;
+
+use hindsight_replay_log::PAGE_SIZE;
+use rustix::fs::{SeekFrom, seek};
+
+use super::parking::Parkable;
+use crate::error::{Doing, VmmError};
+use crate::{PAGE, index};
+
+/// How much is read at a time.
+const BATCH: u64 = 64 * PAGE_SIZE;
+
+/// Clones have the same open file description.
+#[derive(Clone)]
+pub struct ObjectFile {
+    descriptor: Rc<Parkable>,
+    /// If not, its position is never moved, even for a moment, as someone's write may depend on it.
+    is_own: bool,
+}
+
+/// Whether the description holds a lease that any open of the file would break.
+fn has_lease(file: &File) -> bool {
+    // SAFETY: the command takes no argument.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == libc::F_WRLCK }
+}
+
+impl ObjectFile {
+    /// Nobody else depends on the position of `file`.
+    pub(crate) fn own(file: File) -> Self {
+        Self { descriptor: Parkable::new(file), is_own: true }
+    }
+
+    /// Another description of the file, which holds none of the locks that `file` may. If the host
+    /// refuses one, it is the same description. `file` must be writable if this is to be.
+    pub fn reopen(file: &File, writable: bool) -> Result<Self, VmmError> {
+        let mut options = File::options();
+        // Someone else's lease would block.
+        options.read(true).write(writable).custom_flags(libc::O_NONBLOCK);
+        let open = || options.open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
+        Ok(match (!has_lease(file)).then(open).flatten() {
+            Some(own) => Self::own(own),
+            None => {
+                Self { is_own: false, ..Self::own(file.try_clone().map_err(VmmError::Refused)?) }
+            }
+        })
+    }
+
+    /// Whether holding it keeps neither a guest's locks nor a file that has been removed.
+    pub fn is_harmless_to_keep(&self) -> bool {
+        self.is_own && self.get().is_ok_and(|file| file.metadata().is_ok_and(|it| it.nlink() != 0))
+    }
+
+    pub fn get(&self) -> Result<Rc<File>, VmmError> {
+        self.descriptor.get().doing("fetch the descriptor of a mapped file")
+    }
+
+    /// Its length now.
+    pub fn size(&self) -> Result<u64, VmmError> {
+        Ok(self.get()?.metadata().doing("find the length of a mapped file")?.len())
+    }
+
+    /// Fills `bytes`, with zeros past the end, and says how many were the file's.
+    pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        let (file, mut done) = (self.get()?, 0);
+        while done < bytes.len() {
+            let read = file.read_at(&mut bytes[done..], offset + done as u64);
+            match read.doing("read a mapped file")? {
+                0 => break,
+                len => done += len,
+            }
+        }
+        bytes[done..].fill(0);
+        Ok(done)
+    }
+
+    /// The first page from `offset` on that may not be a hole.
+    pub(crate) fn next_data(&self, offset: u64) -> Result<Option<u64>, VmmError> {
+        if !self.is_own {
+            return Ok(Some(offset));
+        }
+        Ok(match seek(&*self.get()?, SeekFrom::Data(offset)) {
+            Ok(found) => Some((found - found % PAGE_SIZE).max(offset)),
+            Err(rustix::io::Errno::NXIO) => None,
+            Err(_) => Some(offset),
+        })
+    }
+
+    /// Shows each page of `range` that is not all zeros. The range starts at a page, and the bytes
+    /// past its end count as zeros.
+    pub(crate) fn each_page(
+        &self,
+        range: Range<u64>,
+        mut show: impl FnMut(u64, &[u8]) -> Result<(), VmmError>,
+    ) -> Result<(), VmmError> {
+        let most = range.end.saturating_sub(range.start).min(BATCH);
+        let mut buffer = vec![0; index(most.next_multiple_of(PAGE_SIZE))];
+        let mut next = range.start;
+        while next < range.end {
+            let start = if range.end - next > BATCH { self.next_data(next)? } else { Some(next) };
+            let Some(start) = start.filter(|&start| start < range.end) else { break };
+            let wanted = index(most.min(range.end - start));
+            let len = self.read(start, &mut buffer[..wanted])?;
+            buffer[wanted..].fill(0);
+            let pages = buffer[..len.next_multiple_of(PAGE)].chunks(PAGE);
+            for (offset, page) in (start..).step_by(PAGE).zip(pages) {
+                if page != [0; PAGE] {
+                    show(offset, page)?;
+                }
+            }
+            next = if len < wanted { range.end } else { start + most };
+        }
+        Ok(())
+    }
+}

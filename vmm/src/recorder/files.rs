@@ -1,0 +1,387 @@
+//! Objects that follow a file of the host's, and keeping replay's copies of them in step.
+//!
+//! Replay's copy is right wherever the object is mapped, and may be stale elsewhere. A page is logged
+//! when it comes to be mapped, if it differs from what replay has. So the cost is that of what is
+//! mapped, and not of the file.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+
+use hindsight_replay_log::{
+    AddrRange, Backing, ByteBuf, Content, Effect, FileHash, ObjectId, PAGE_SIZE, Protection,
+    SpaceId,
+};
+use rangemap::RangeSet;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Recorder;
+use super::changes::pieces;
+use crate::error::{Doing, Invalid, VmmError};
+use crate::fingerprint::object_digest;
+use crate::objects::{Object, ObjectFile, memory_file};
+use crate::regions::Region;
+use crate::{PAGE, index};
+
+/// Fewer changed bytes than this go into the log itself, and more into stored files.
+const FEWEST_STORED: usize = 4 << 20;
+const MOST_STORED: usize = 32 << 20;
+
+/// How an object follows its file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Follow {
+    /// It is the file, as shared mappings need. What an outsider writes shows at once, and is not logged.
+    Itself,
+    /// It is a copy, for private mappings. It changes only in ways that are logged.
+    Copy,
+}
+
+pub(super) struct Followed {
+    pub file: ObjectFile,
+    how: Follow,
+    /// The hashes of the pages of replay's copy that are not zeros, or `None` where that is unknown.
+    /// An entry may be out of date while its page is mapped from the file itself.
+    pages: BTreeMap<u64, Option<u64>>,
+}
+
+/// Pages on their way into the log.
+#[derive(Default)]
+struct Changes {
+    /// The offset and the length of each run.
+    runs: Vec<(u64, u64)>,
+    bytes: Vec<u8>,
+}
+
+impl Changes {
+    fn add(&mut self, offset: u64, bytes: &[u8]) {
+        match self.runs.last_mut() {
+            Some((start, len)) if *start + *len == offset => *len += bytes.len() as u64,
+            _ => self.runs.push((offset, bytes.len() as u64)),
+        }
+        self.bytes.extend_from_slice(bytes);
+    }
+}
+
+fn page_floor(offset: u64) -> u64 {
+    offset - offset % PAGE_SIZE
+}
+
+/// The pages that hold the bytes.
+fn pages_of(bytes: Range<u64>) -> Range<u64> {
+    page_floor(bytes.start)..page_floor(bytes.end.saturating_add(PAGE_SIZE - 1))
+}
+
+impl Recorder {
+    /// An unchanging object with the file's present content. Every call reads the whole file.
+    pub fn store_file(&mut self, name: &[u8], file: &File) -> Result<ObjectId, VmmError> {
+        let stored = self.log.store_file(file)?;
+        let content = Content::Fixed(stored.hash);
+        self.add_object(Object::fixed(name, stored), content)
+    }
+
+    /// Whether the file has the content of the object. This reads all of both.
+    pub fn is_copy_of(&self, object: ObjectId, file: &ObjectFile) -> bool {
+        self.machine.objects.get(object).is_ok_and(|it| it.equals(file).is_ok_and(|same| same))
+    }
+
+    /// An object that follows the file. Call [`Self::prepare_mapping`] before each mapping of it, and
+    /// report the guests' other changes with [`Self::object_written`] and [`Self::object_resized`].
+    /// A file that is stored `whole` can give a debugger its symbols.
+    pub fn follow_file(
+        &mut self,
+        name: &[u8],
+        file: ObjectFile,
+        how: Follow,
+        whole: bool,
+    ) -> Result<ObjectId, VmmError> {
+        let stored = whole.then(|| Ok::<_, VmmError>(self.log.store_file(&*file.get()?)?));
+        let start = stored.transpose()?.map(|stored| Object::fixed(name, stored));
+        self.follow(name, start, file, how)
+    }
+
+    /// An object that starts as the unchanging one, and is a [`Follow::Copy`] of the file.
+    pub fn thaw(&mut self, fixed: ObjectId, file: ObjectFile) -> Result<ObjectId, VmmError> {
+        let start = self.machine.objects.get(fixed)?.clone();
+        self.follow(start.info().name, Some(start.clone()), file, Follow::Copy)
+    }
+
+    fn follow(
+        &mut self,
+        name: &[u8],
+        start: Option<Object>,
+        file: ObjectFile,
+        how: Follow,
+    ) -> Result<ObjectId, VmmError> {
+        let (mut pages, origin) = (BTreeMap::new(), start.as_ref().and_then(Object::origin));
+        if let Some(start) = &start {
+            start.each_page(0..u64::MAX, |offset, page| {
+                pages.insert(offset, Some(xxh3_64(page)));
+                Ok(())
+            })?;
+        }
+        let made = match (how, start) {
+            (Follow::Itself, Some(start)) => start.into_host(file.clone()),
+            (Follow::Itself, None) => Object::host(name, file.size()?, file.clone()),
+            (Follow::Copy, Some(start)) => start.copy()?,
+            (Follow::Copy, None) => Object::blank(name, file.size()?)?,
+        };
+        let object = self.add_object(made, origin.map_or(Content::Blank, Content::Copy))?;
+        self.followed.insert(object, Followed { file, how, pages });
+        Ok(object)
+    }
+
+    /// The object now reaches its file through this description.
+    pub fn reopen_object(&mut self, object: ObjectId, file: ObjectFile) -> Result<(), VmmError> {
+        let followed = self.followed.get_mut(&object).ok_or(Invalid::NoObject(object))?;
+        followed.file = file.clone();
+        if followed.how == Follow::Itself {
+            self.machine.objects.reopen(object, file)?;
+        }
+        Ok(())
+    }
+
+    /// The file that the object follows.
+    pub fn followed_file(&self, object: ObjectId) -> Result<&ObjectFile, VmmError> {
+        Ok(&self.followed.get(&object).ok_or(Invalid::NoObject(object))?.file)
+    }
+
+    /// A guest is about to map these bytes of the object. If it follows a file, this logs what replay
+    /// lacks of them.
+    pub fn prepare_mapping(&mut self, object: ObjectId, bytes: Range<u64>) -> Result<(), VmmError> {
+        let Some(Followed { file, how, .. }) = self.followed.get(&object) else { return Ok(()) };
+        let (how, len, old_len) = (*how, file.size()?, self.object(object)?.len);
+        if len != old_len {
+            // A guest may already have seen what an outsider has appended.
+            if how == Follow::Itself && len > old_len {
+                for last_page in self.mapped_parts(object, pages_of(old_len..old_len)) {
+                    self.log_object_digest(object, last_page)?;
+                }
+            }
+            self.log_length(object, len)?;
+        }
+        self.machine.objects.ask_for(object, bytes.end)?;
+        let pages = pages_of(bytes);
+        let new = match how {
+            Follow::Itself => self.unmapped_parts(object, pages),
+            Follow::Copy => vec![pages],
+        };
+        for part in new {
+            let has_tail = how == Follow::Itself && part.contains(&len);
+            self.log_pages(object, part)?;
+            if has_tail {
+                self.log_tail_for_mapping(object)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A guest has written the bytes to the object's file.
+    pub fn object_written(
+        &mut self,
+        object: ObjectId,
+        start: u64,
+        bytes: &[u8],
+    ) -> Result<(), VmmError> {
+        let (end, old_len) = (start.saturating_add(bytes.len() as u64), self.object(object)?.len);
+        for part in self.mapped_parts(object, start..end.min(old_len)) {
+            let written = &bytes[index(part.start - start)..index(part.end - start)];
+            self.write_object(object, part.start, written)?;
+            self.forget_hashes(object, part);
+        }
+        if end > old_len { self.object_resized(object, end) } else { Ok(()) }
+    }
+
+    /// A guest has given the object's file this length.
+    pub fn object_resized(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
+        if self.is_mapped(object) { self.log_length(object, len) } else { Ok(()) }
+    }
+
+    /// Makes the private mappings of one object show another. Their written pages stay as they are.
+    pub fn replace_object(&mut self, old: ObjectId, new: ObjectId) -> Result<(), VmmError> {
+        let views: Vec<_> = self.machine.views(old).collect();
+        for (space, Region { range, protection, backing }) in views {
+            let Backing::Private { offset, .. } = backing else { continue };
+            let written = self.written_pages(space, range)?;
+            self.prepare_mapping(new, offset..offset + range.len())?;
+            let backing = Backing::Private { object: new, offset };
+            if written.is_empty() {
+                self.map(space, range, protection, backing)?;
+                continue;
+            }
+            self.map(space, range, Protection::READ_WRITE, backing)?;
+            for (addr, bytes) in written {
+                // What lies past the new end is lost, as it is on Linux.
+                self.write(space, addr, &bytes)?;
+            }
+            self.protect(space, range, protection)?;
+        }
+        Ok(())
+    }
+
+    /// The objects that have lost their last mapping since this was last asked.
+    pub fn take_unmapped(&mut self) -> impl Iterator<Item = ObjectId> + use<> {
+        std::mem::take(&mut self.unmapped).into_iter()
+    }
+
+    /// Makes a change that takes away what is mapped in `range`.
+    ///
+    /// No memory digest will see those pages again, so a file itself gets a digest of its own. Without
+    /// it, an outsider's write would go unnoticed, and replay would pass with other data.
+    pub(super) fn take_away(
+        &mut self,
+        space: SpaceId,
+        range: AddrRange,
+        effect: Effect,
+    ) -> Result<(), VmmError> {
+        let lost: Vec<_> =
+            self.regions(space)?.within(range).filter_map(|it| it.offsets()).collect();
+        self.change(effect)?;
+        for (object, offsets) in lost {
+            if self.followed.get(&object).is_some_and(|it| it.how == Follow::Itself) {
+                for part in self.unmapped_parts(object, offsets) {
+                    self.log_object_digest(object, part)?;
+                }
+            }
+            if !self.is_mapped(object) {
+                self.unmapped.insert(object);
+            }
+        }
+        Ok(())
+    }
+
+    fn mapped_offsets(&self, object: ObjectId) -> RangeSet<u64> {
+        self.machine.views(object).filter_map(|(_, region)| Some(region.offsets()?.1)).collect()
+    }
+
+    fn mapped_parts(&self, object: ObjectId, range: Range<u64>) -> Vec<Range<u64>> {
+        let mapped = self.mapped_offsets(object);
+        let parts = mapped.iter().map(|it| it.start.max(range.start)..it.end.min(range.end));
+        parts.filter(|part| !part.is_empty()).collect()
+    }
+
+    fn unmapped_parts(&self, object: ObjectId, range: Range<u64>) -> Vec<Range<u64>> {
+        self.mapped_offsets(object).gaps(&range).collect()
+    }
+
+    fn hashes(&mut self, object: ObjectId) -> Result<&mut BTreeMap<u64, Option<u64>>, Invalid> {
+        Ok(&mut self.followed.get_mut(&object).ok_or(Invalid::NoObject(object))?.pages)
+    }
+
+    fn forget_hashes(&mut self, object: ObjectId, bytes: Range<u64>) {
+        if let Ok(hashes) = self.hashes(object) {
+            hashes.extend(pages_of(bytes).step_by(PAGE).map(|page| (page, None)));
+        }
+    }
+
+    fn log_object_digest(&mut self, object: ObjectId, pages: Range<u64>) -> Result<(), VmmError> {
+        let (digest, found) = object_digest(self.machine.objects.get(object)?, pages.clone())?;
+        let hashes = self.hashes(object)?;
+        hashes.extract_if(pages.clone(), |_, _| true).for_each(drop);
+        hashes.extend(found.into_iter().map(|[offset, hash]| (offset, Some(hash))));
+        let (offset, len) = (pages.start, pages.end - pages.start);
+        self.note(Effect::ObjectDigest { object, offset, len, digest })
+    }
+
+    /// Logs a new length, and what mappings show of the part that has come or gone.
+    fn log_length(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
+        let old_len = self.object(object)?.len;
+        let edge = len.min(old_len);
+        let last_page = pages_of(edge..edge);
+        if len != old_len {
+            self.change(Effect::ResizeObject { object, len })?;
+            self.hashes(object)?.split_off(&edge);
+            self.forget_hashes(object, last_page.clone());
+        }
+        if !self.mapped_parts(object, last_page.clone()).is_empty() {
+            self.log_rest_of_page(object, edge)?;
+        }
+        for part in self.mapped_parts(object, last_page.end..pages_of(len..len).end) {
+            self.log_pages(object, part)?;
+        }
+        self.watch_tail(object);
+        Ok(())
+    }
+
+    /// Logs the pages of the file that differ from replay's.
+    fn log_pages(&mut self, object: ObjectId, pages: Range<u64>) -> Result<(), VmmError> {
+        let (file, len) = (self.followed_file(object)?.clone(), self.object(object)?.len);
+        let in_file = |offset: u64| index(len.saturating_sub(offset).min(PAGE_SIZE));
+        let mut old: BTreeMap<_, _> =
+            self.hashes(object)?.extract_if(pages.clone(), |_, _| true).collect();
+        let mut changes = Changes::default();
+        file.each_page(pages.start..pages.end.min(len), |offset, page| {
+            let hash = Some(xxh3_64(page));
+            self.hashes(object)?.insert(offset, hash);
+            match old.remove(&offset) == Some(hash) {
+                true => Ok(()),
+                false => self.add_change(object, &mut changes, offset, &page[..in_file(offset)]),
+            }
+        })?;
+        for offset in old.into_keys().filter(|&offset| offset < len) {
+            self.add_change(object, &mut changes, offset, &[0; PAGE][..in_file(offset)])?;
+        }
+        self.log_changes(object, changes)
+    }
+
+    fn add_change(
+        &mut self,
+        object: ObjectId,
+        changes: &mut Changes,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), VmmError> {
+        changes.add(offset, bytes);
+        match changes.bytes.len() {
+            ..MOST_STORED => Ok(()),
+            _ => self.log_changes(object, std::mem::take(changes)),
+        }
+    }
+
+    fn log_changes(
+        &mut self,
+        object: ObjectId,
+        Changes { runs, bytes }: Changes,
+    ) -> Result<(), VmmError> {
+        let is_stored = bytes.len() >= FEWEST_STORED;
+        let mut rest = &bytes[..];
+        for &(offset, len) in &runs {
+            let run = rest.split_off(..index(len)).expect("the runs add up to the bytes");
+            match is_stored {
+                true => self.machine.objects.write(object, offset, run)?,
+                false => self.write_object(object, offset, run)?,
+            }
+        }
+        if is_stored {
+            let hash = self.store_bytes(&bytes)?;
+            self.note(Effect::FillObject { object, hash, runs })?;
+        }
+        Ok(())
+    }
+
+    fn store_bytes(&mut self, bytes: &[u8]) -> Result<FileHash, VmmError> {
+        (self.regain_rights)();
+        let mut file = memory_file()?;
+        file.write_all(bytes).doing("copy part of a mapped file")?;
+        Ok(self.log.store_file(&file)?.hash)
+    }
+
+    fn write_object(&mut self, object: ObjectId, start: u64, bytes: &[u8]) -> Result<(), VmmError> {
+        pieces(bytes).try_for_each(|(offset, bytes): (u64, ByteBuf)| {
+            self.change(Effect::WriteObject { object, offset: start + offset, bytes })
+        })
+    }
+
+    /// Logs what the file shows from `offset` to the end of that page.
+    fn log_rest_of_page(&mut self, object: ObjectId, offset: u64) -> Result<(), VmmError> {
+        let Followed { file, how, .. } =
+            self.followed.get(&object).ok_or(Invalid::NoObject(object))?;
+        if *how == Follow::Itself {
+            return self.log_tail_from(object, offset);
+        }
+        let end = self.object(object)?.len.min(pages_of(offset..offset).end);
+        let mut bytes = vec![0; index(end - offset)];
+        file.read(offset, &mut bytes)?;
+        self.write_object(object, offset, &bytes)
+    }
+}
