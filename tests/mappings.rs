@@ -134,9 +134,14 @@ fn record_with_change(
 #[test]
 fn an_outsiders_write_to_a_shared_mapping_never_lets_replay_pass() {
     let program = guest("mappings/outsiders.c");
-    for (name, offset) in
-        [("print", 0), ("unmap", 0), ("unmap", 4), ("map_over", 0), ("move_over", 0)]
-    {
+    for (name, offset) in [
+        ("print", 0),
+        ("unmap", 0),
+        ("unmap", 4),
+        ("cut_off", 0),
+        ("map_over", 0),
+        ("move_over", 0),
+    ] {
         let change = |file: File| file.write_all_at(b"evil", offset).unwrap();
         let recording = record_with_change(&program, name, platform(), change);
         for platform in platforms() {

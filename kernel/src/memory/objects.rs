@@ -71,7 +71,7 @@ pub(super) fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
 }
 
 impl Kernel {
-    /// Whether changes to the file must be reported with the two methods below.
+    /// Whether changes to the file must be reported with the methods below.
     pub fn is_shared(&self, id: FileId) -> bool {
         self.objects.shared.object(id).is_some() || self.objects.copies.of(id).next().is_some()
     }
@@ -82,6 +82,11 @@ impl Kernel {
 
     pub fn file_resized(&mut self, id: FileId, len: u64) -> SysResult<()> {
         self.file_changed(id, |machine, object| machine.object_resized(object, len))
+    }
+
+    /// Call before a guest truncates the file or punches a hole in it.
+    pub fn file_will_lose(&mut self, id: FileId, bytes: Range<u64>) -> Result<(), VmmError> {
+        self.objects.shared.object(id).map_or(Ok(()), |it| self.machine.object_will_lose(it, bytes))
     }
 
     fn file_changed(

@@ -14,8 +14,10 @@ static void pass_datagram(void) {
     int ends[2], room = 2 * LEN;
     CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
     if (setsockopt(ends[0], SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof room) == 0 &&
-        send(ends[0], record, LEN, 0) == LEN)
+        send(ends[0], record, LEN, 0) == LEN) {
         CHECK_EQ(recv(ends[1], record, LEN, 0), LEN);
+        if (send(ends[0], record, LEN, 0) == LEN) CHECK_EQ(read(ends[1], record, LEN), LEN);
+    }
 }
 
 int main(int argc, char **argv) {

@@ -51,6 +51,11 @@ static char *asserted_view(void) {
 
 static void unmap(void) { CHECK_OK(munmap(asserted_view(), PAGE)); }
 
+static void cut_off(void) {
+    asserted_view();
+    CHECK_OK(truncate("data", 0));
+}
+
 static void map_over(void) {
     CHECK_OK(mmap(asserted_view(), PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
 }
@@ -85,4 +90,5 @@ static void write_back(void) {
 }
 
 MAIN(CASE(keep_storing), CASE(map_privately), CASE(map_shared), CASE(print), CASE(unmap),
-     CASE(map_over), CASE(move_over), CASE(follow_privately), CASE(follow_shared), CASE(write_back))
+     CASE(cut_off), CASE(map_over), CASE(move_over), CASE(follow_privately), CASE(follow_shared),
+     CASE(write_back))

@@ -197,6 +197,19 @@ impl Recorder {
         if self.is_mapped(object) { self.log_length(object, len) } else { Ok(()) }
     }
 
+    /// A guest is about to cut these bytes out of the object's file. Those that are mapped get a digest,
+    /// as they would if they were unmapped.
+    pub fn object_will_lose(
+        &mut self,
+        object: ObjectId,
+        bytes: Range<u64>,
+    ) -> Result<(), VmmError> {
+        let lost = bytes.start..bytes.end.min(self.object(object)?.len);
+        let parts =
+            if lost.is_empty() { Vec::new() } else { self.mapped_parts(object, pages_of(lost)) };
+        parts.into_iter().try_for_each(|part| self.log_object_digest(object, part))
+    }
+
     /// Makes the private mappings of one object show another. Their written pages stay as they are.
     pub fn replace_object(&mut self, old: ObjectId, new: ObjectId) -> Result<(), VmmError> {
         let views: Vec<_> = self.machine.views(old).collect();

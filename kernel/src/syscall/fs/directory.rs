@@ -95,7 +95,7 @@ fn sys_getdents(task: &mut Task, fd: i32, out: UserAddr, room: u32) -> SysResult
 fn list(task: &mut Task, fd: i32, out: UserAddr, room: u32, convert: fn(&mut [u8])) -> SysResult {
     let file = task.file(fd)?;
     let mut out = Buffers::single(out, room as usize)?;
-    let room = Room::of(task, &out)?;
+    let room = Room::of(task, &file, &out)?;
     let mut records = match read_records(task, &file, room.writable) {
         // The next record does not fit before the bad page. That is a fault if it fits in the buffer.
         Err(Errno::EINVAL) if !room.is_whole() => {

@@ -49,6 +49,9 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
                     && let Ok(found) = task.world().stat(task.caller(), target.location())
                 {
                     task.check_not_running(&found, target.location())?;
+                    if flags & O_TRUNC != 0 {
+                        task.kernel.file_will_lose(found.id(), 0..u64::MAX)?;
+                    }
                 }
                 match open(task, &path, flags, mode) {
                     // Someone holds a lease on the file, or nobody reads the FIFO yet.

@@ -104,7 +104,7 @@ fn read_chunk(
     buffers: &mut Buffers,
     place: Placement,
 ) -> SysResult<usize> {
-    let room = Room::of(task, buffers)?;
+    let room = Room::of(task, file, buffers)?;
     let offset = place.offset_after(buffers.done());
     task.check_terminal_access(file, TerminalUse::Read)?;
     let read = |task: &mut Task, offset, bytes: &mut [u8]| match &file.proc_node {

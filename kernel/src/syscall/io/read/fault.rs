@@ -8,7 +8,7 @@ use hindsight_vmm::{Access, AddrRange, Backing, PAGE_SIZE, UserAddr};
 
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::buffers::{Buffers, CHUNK, Scratch};
+use crate::file::buffers::{Buffers, Scratch};
 use crate::file::{Kind, OpenFile};
 use crate::task::Task;
 use crate::world::{Answer, Transfer};
@@ -27,8 +27,8 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn of(task: &mut Task, buffers: &Buffers) -> SysResult<Self> {
-        let wanted = buffers.remaining().min(CHUNK);
+    pub fn of(task: &mut Task, file: &OpenFile, buffers: &Buffers) -> SysResult<Self> {
+        let wanted = buffers.remaining().min(file.read_chunk_len(buffers.remaining()));
         for (addr, range) in buffers.pieces(wanted) {
             let len = writable_len(task, addr, range.len())?;
             if len < range.len() {
