@@ -78,7 +78,7 @@ fn a_replay_that_only_reports_is_confined() {
         let (mut output, writer) = io::pipe().unwrap();
         let mut command = recording.command("replay");
         command.args(["--platform", platform]).env("DEBUGINFOD_URLS", "file:///nonexistent");
-        command.stdout(writer);
+        command.arg("--debuginfod").stdout(writer);
         let replay = Child::start_uncaptured(&mut command);
         drop(command);
         output.read_exact(&mut [0]).unwrap();

@@ -110,8 +110,8 @@ impl Request<'_> {
     fn carry_out(&self) -> Result<Status> {
         let recording = Recording::open(self.path)?;
         let search = attachments::search_in(&recording, self.arguments.debug_info.search())?;
-        // gdb and curl need what confinement takes away.
-        if matches!(self.on_failure(), OnFailure::Report) && search.debuginfod.is_none() {
+        // gdb needs what confinement takes away.
+        if matches!(self.on_failure(), OnFailure::Report) {
             confine(&self.writable(&recording)).context("cannot confine the replay")?;
         }
         let checks = crate::checks::prepare(&self.arguments.settings.checks, &recording, &search)?;
