@@ -26,6 +26,8 @@ struct Table {
     slots: BTreeMap<i32, Slot>,
     /// Every descriptor below this one is in use.
     first_free: i32,
+    /// The highest descriptor that has ever been in use.
+    highest_ever: i32,
     /// The description that holds the process's record locks on each file. The host's own
     /// per-process locks would not do: all guests are one process there.
     lock_owners: BTreeMap<FileId, Rc<LockOwner>>,
@@ -56,8 +58,9 @@ impl FdTable {
         self.0.borrow().slots.keys().copied().collect()
     }
 
-    pub fn highest(&self) -> Option<i32> {
-        self.0.borrow().slots.keys().next_back().copied()
+    /// The length of Linux's table, which grows by doubling and never shrinks.
+    pub fn capacity(&self) -> usize {
+        (self.0.borrow().highest_ever.cast_unsigned() as usize + 1).next_power_of_two().max(64)
     }
 
     /// The lowest unused descriptor that is at least `from` and below `limit`.
@@ -82,6 +85,7 @@ impl FdTable {
         if let Some(old) = table.slots.get(&fd) {
             file.take_place_of(&old.file);
         }
+        table.highest_ever = table.highest_ever.max(fd);
         if let Some(old) = table.slots.insert(fd, Slot { file, close_on_exec }) {
             let _ = table.close_slot(old);
         }
@@ -165,6 +169,7 @@ impl Clone for Table {
         Self {
             slots: self.slots.clone(),
             first_free: self.first_free,
+            highest_ever: self.slots.keys().next_back().copied().unwrap_or(0),
             lock_owners: BTreeMap::new(),
         }
     }

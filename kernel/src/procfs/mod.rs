@@ -279,15 +279,7 @@ impl Subject<'_> {
             ("TracerPid", thread.and_then(|it| it.trace).map_or(0, |it| it.tracer.0).to_string()),
             ("Uid", ids(credentials.uid)),
             ("Gid", ids(credentials.gid)),
-            (
-                "FDSize",
-                (thread
-                    .and_then(|it| it.files.table.highest())
-                    .map_or(0, |fd| u64::from(fd.cast_unsigned()) + 1))
-                .next_power_of_two()
-                .max(64)
-                .to_string(),
-            ),
+            ("FDSize", thread.map_or(0, |it| it.files.table.capacity()).to_string()),
             ("Groups", spaced(credentials.groups.iter().map(|&group| group.into())) + " "),
             ("VmPeak", size(self.bytes(|_| true))),
             ("VmSize", size(self.bytes(|_| true))),

@@ -112,6 +112,16 @@ static void polling(void) {
     /* Microseconds may be negative, if the sum is not. */
     CHECK_EQ(syscall(SYS_select, 0, NULL, NULL, NULL, &(struct timeval){1, -1000000}), 0);
     FAILS(EINVAL, select, 0, NULL, NULL, NULL, &(struct timeval){1, -1});
+
+    /* select ignores a descriptor that the table has never had room for, and refuses a closed one. */
+    fd_set set;
+    FD_ZERO(&set);
+    FD_SET(700, &set);
+    CHECK_EQ(select(701, &set, NULL, NULL, &(struct timeval){0, 0}), 0);
+    CHECK_OK(close(CHECK_OK(dup2(epoll, 600))));
+    FD_SET(700, &set);
+    CHECK_ERRNO(select(701, &set, NULL, NULL, &(struct timeval){0, 0}), EBADF);
+    CHECK_ERRNO(pselect(701, NULL, &set, NULL, &(struct timespec){0, 0}, NULL), EBADF);
 }
 
 int main(void) {

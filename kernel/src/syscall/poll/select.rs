@@ -30,9 +30,8 @@ struct Select {
 
 impl Select {
     fn read(task: &mut Task, count: i32, pointers: [UserPtr<u64>; 3]) -> SysResult<Self> {
-        // Linux looks no further than its table of descriptors, which grows by doubling.
-        let highest = task.files().table.highest().unwrap_or(0);
-        let table_len = (highest.cast_unsigned() as usize + 1).next_power_of_two().max(64);
+        // Linux looks no further than its table of descriptors.
+        let table_len = task.files().table.capacity();
         let count = usize::try_from(count).or(Err(Errno::EINVAL))?.min(table_len);
         let mut sets = [const { Vec::new() }; 3];
         for (set, pointer) in
