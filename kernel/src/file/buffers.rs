@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
-use hindsight_vmm::{Access, UserAddr};
+use hindsight_vmm::UserAddr;
 use zerocopy::FromZeros;
 
 use crate::errno::Errno;
@@ -96,19 +96,6 @@ impl Buffers {
             }
         }
         Ok(bytes)
-    }
-
-    /// Room for up to `limit` of the next bytes, stopping where the guest could not write, so that
-    /// nothing is taken from a file and then lost.
-    pub fn room(&self, task: &Task, limit: usize) -> SysResult<Scratch> {
-        let room = Scratch::try_new(self.remaining().min(limit))?;
-        for (addr, range) in self.pieces(room.len()) {
-            let writable = task.accessible(addr, range.len() as u64, Access::Write)?;
-            if let Some(len) = usize::try_from(writable).ok().filter(|&len| len < range.len()) {
-                return room.cut_by_fault(range.start + len);
-            }
-        }
-        Ok(room)
     }
 
     /// Copies `bytes` out, and moves past them.

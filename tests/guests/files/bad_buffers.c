@@ -118,7 +118,12 @@ static void pipes(void) {
 static void sockets(void) {
     int ends[2];
     CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    CHECK_ERRNO(recv(ends[0], bad_pointer, 10, MSG_DONTWAIT), EAGAIN);
+    put(ends[1], "received");
+    CHECK_ERRNO(recv(ends[0], room_for(4), 10, 0), EFAULT);
+    CHECK_EQ(recv(ends[0], room_for(8), 10, 0), 8);
     stream(ends);
+    CHECK_EQ(recv(ends[0], bad_pointer, 10, 0), 0);
 
     /* A datagram that cannot be stored is dropped whole. */
     CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0, ends));
@@ -127,6 +132,9 @@ static void sockets(void) {
     put(ends[1], "fits");
     CHECK_ERRNO(read(ends[0], room_for(4), 10), EFAULT);
     CHECK_EQ(read(ends[0], room_for(4), 10), 4);
+    put(ends[1], "dropped");
+    CHECK_ERRNO(recv(ends[0], room_for(4), 10, 0), EFAULT);
+    CHECK_ERRNO(recv(ends[0], room_for(4), 10, 0), EAGAIN);
 }
 
 static void counters_and_events(void) {

@@ -11,6 +11,7 @@ use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
 use crate::file::buffers::{Buffers, CHUNK, MAX_VECTORS, Scratch};
+use crate::syscall::io::read::fault::{Room, socket_read_len};
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
@@ -103,12 +104,12 @@ impl Receiving {
         let discards = self.flags & libc::MSG_TRUNC != 0
             && self.socket.socket_property(libc::SO_PROTOCOL) == Some(libc::IPPROTO_TCP)
             && self.socket.is_stream_socket();
-        let mut room = match discards {
-            true => Scratch::new(self.buffers.remaining().min(CHUNK)),
-            false => {
-                self.buffers.room(task, self.socket.read_chunk_len(self.buffers.remaining()))?
-            }
-        };
+        let mut room = Scratch::new(if discards {
+            self.buffers.remaining().min(CHUNK)
+        } else {
+            let room = Room::of(task, &self.socket, &self.buffers)?;
+            socket_read_len(task, &self.socket, room, self.flags)?
+        });
         let control_len = self.header.filter(|(_, header)| header.control != 0);
         let control_len =
             control_len.map_or(0, |(_, header)| header.control_len.min(control::MAX_LEN));
