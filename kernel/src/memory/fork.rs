@@ -2,6 +2,7 @@
 
 use hindsight_vmm::{SpaceId, USER_RANGE};
 
+use super::Marks;
 use crate::error::SysResult;
 use crate::task::Task;
 
@@ -10,7 +11,11 @@ impl Task<'_> {
     pub fn fork_memory(&mut self) -> SysResult<SpaceId> {
         let space = self.kernel.machine.fork_space(self.space)?;
         let mut layout = self.address_space().clone();
+        layout.locks_new_mappings = false;
         for (range, marks) in self.marks(USER_RANGE) {
+            if marks.locked {
+                layout.marks.insert(range.start.0..range.end.0, Marks { locked: false, ..marks });
+            }
             if marks.omitted_by_fork {
                 self.kernel.machine.unmap(space, range)?;
                 layout.marks.remove(range.start.0..range.end.0);

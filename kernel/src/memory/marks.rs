@@ -14,6 +14,8 @@ pub struct Marks {
     pub never_writable: bool,
     /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`.
     pub huge_pages: Option<bool>,
+    /// `mlock`. The host may still page it out, but no advice may drop it.
+    pub locked: bool,
 }
 
 impl Task<'_> {
@@ -30,6 +32,12 @@ impl Task<'_> {
     pub fn marks_at(&self, addr: UserAddr) -> Marks {
         let space = self.kernel.spaces.get(&self.space);
         space.and_then(|space| space.marks.get(&addr.0)).copied().unwrap_or_default()
+    }
+
+    /// Where the first locked page of the range is.
+    pub fn first_locked(&self, range: AddrRange) -> Option<UserAddr> {
+        let mut marked = self.marks(range).into_iter();
+        marked.find(|(part, marks)| marks.locked && !part.is_empty()).map(|(part, _)| part.start)
     }
 
     /// Changes the marks of what is mapped in the range.
@@ -62,6 +70,8 @@ impl Task<'_> {
         if self.process().attributes.no_huge_pages && backing == Backing::Anonymous {
             self.kernel.machine.advise_huge_pages(self.space, range, false)?;
         }
+        let locked = self.address_space().locks_new_mappings;
+        self.set_marks(range, Marks { locked, ..Marks::default() });
         Ok(())
     }
 

@@ -44,6 +44,8 @@ pub struct AddressSpace {
     pub auxv: Vec<(u64, u64)>,
     /// Only of the pages that have any.
     pub marks: RangeMap<u64, Marks>,
+    /// `MCL_FUTURE`.
+    pub locks_new_mappings: bool,
 }
 
 /// Where a mapping goes when the guest leaves that to the kernel.

@@ -5,7 +5,7 @@ use hindsight_vmm::{Access, AddrRange, Backing, PAGE_SIZE, Protection, Region, U
 use super::mm::pages;
 use super::paging::check_mapped;
 use crate::errno::Errno;
-use crate::error::SysResult;
+use crate::error::{SysResult, tolerate};
 use crate::file::buffers::CHUNK;
 use crate::task::Task;
 
@@ -14,7 +14,19 @@ syscalls! {
 }
 
 fn sys_madvise(task: &mut Task, addr: UserAddr, len: u64, advice: i32) -> SysResult {
+    use libc::{MADV_COLD, MADV_DONTNEED, MADV_FREE, MADV_PAGEOUT, MADV_REMOVE};
     let range = pages(addr, len, Errno::EINVAL)?;
+    // As on Linux, the pages before the first that is locked take the advice.
+    if matches!(advice, MADV_DONTNEED | MADV_FREE | MADV_REMOVE | MADV_COLD | MADV_PAGEOUT)
+        && let Some(end) = task.first_locked(range)
+    {
+        tolerate(advise(task, AddrRange { end, ..range }, advice))?;
+        return Err(Errno::EINVAL.into());
+    }
+    advise(task, range, advice)
+}
+
+fn advise(task: &mut Task, range: AddrRange, advice: i32) -> SysResult {
     let regions: Vec<_> = task.regions()?.within(range).collect();
     let anonymous = regions.iter().all(|region| region.backing == Backing::Anonymous);
     let allow = |access| regions.iter().all(|region| region.allows(access));

@@ -142,7 +142,8 @@ fn sys_mmap(
         task.kernel.release_unmapped_files()?;
         return Err(error.into());
     }
-    task.set_marks(range, Marks { never_writable, ..Marks::default() });
+    let locked = has(libc::MAP_LOCKED) || task.address_space().locks_new_mappings;
+    task.set_marks(range, Marks { never_writable, locked, ..Marks::default() });
     if has(libc::MAP_STACK) {
         task.advise_huge_pages(range, false)?;
     }

@@ -1,6 +1,6 @@
 //! The residency of pages. The host does the paging, so most of these calls only check their arguments.
 
-use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, UserAddr};
+use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, USER_RANGE, UserAddr};
 
 use super::mm::pages;
 use crate::errno::Errno;
@@ -11,10 +11,10 @@ use crate::task::Task;
 syscalls! {
     msync => sys_msync;
     mincore => sys_mincore, partial("every mapped page counts as resident");
-    mlock => sys_mlock, partial("locks nothing");
-    mlock2 => sys_mlock2, partial("locks nothing");
-    munlock => sys_mlock;
-    mlockall => sys_mlockall, partial("locks nothing");
+    mlock => sys_mlock, partial("locked pages may still be swapped out; no limit applies");
+    mlock2 => sys_mlock2, partial("locked pages may still be swapped out; no limit applies");
+    munlock => sys_munlock;
+    mlockall => sys_mlockall, partial("locked pages may still be swapped out; no limit applies");
     munlockall => sys_munlockall;
     membarrier => sys_membarrier;
 }
@@ -33,6 +33,9 @@ fn sys_msync(task: &mut Task, addr: UserAddr, len: u64, flags: i32) -> SysResult
         return Err(Errno::EINVAL.into());
     }
     let range = pages(addr, len, Errno::ENOMEM)?;
+    if flags & libc::MS_INVALIDATE != 0 && task.first_locked(range).is_some() {
+        return Err(Errno::EBUSY.into());
+    }
     for region in task.regions()?.within(range).filter(|_| flags & libc::MS_SYNC != 0) {
         if let Backing::Shared { object, .. } = region.backing {
             task.kernel.sync_object(object)?;
@@ -54,8 +57,24 @@ fn sys_mincore(task: &mut Task, addr: UserAddr, len: u64, out: UserAddr) -> SysR
 }
 
 fn sys_mlock(task: &mut Task, addr: UserAddr, len: u64) -> SysResult {
+    set_locked(task, addr, len, true)
+}
+
+fn sys_munlock(task: &mut Task, addr: UserAddr, len: u64) -> SysResult {
+    set_locked(task, addr, len, false)
+}
+
+/// As on Linux, the pages before the first hole are changed.
+fn set_locked(task: &mut Task, addr: UserAddr, len: u64, locked: bool) -> SysResult {
     let len = len.checked_add(addr.0 % PAGE_SIZE).ok_or(Errno::EINVAL)?;
-    check_mapped(task, pages(UserAddr(page_floor(addr.0)), len, Errno::EINVAL)?)
+    let range = pages(UserAddr(page_floor(addr.0)), len, Errno::EINVAL)?;
+    let end = task.regions()?.within(range).fold(range.start, |end, region| {
+        if region.range.start == end { region.range.end } else { end }
+    });
+    if end != range.start {
+        task.mark(AddrRange { end, ..range }, |marks| marks.locked = locked);
+    }
+    check_mapped(task, range)
 }
 
 fn sys_mlock2(task: &mut Task, addr: UserAddr, len: u64, flags: u32) -> SysResult {
@@ -66,16 +85,21 @@ fn sys_mlock2(task: &mut Task, addr: UserAddr, len: u64, flags: u32) -> SysResul
     }
 }
 
-fn sys_mlockall(_: &mut Task, flags: i32) -> SysResult {
+fn sys_mlockall(task: &mut Task, flags: i32) -> SysResult {
     const WHICH: i32 = libc::MCL_CURRENT | libc::MCL_FUTURE;
-    if flags & WHICH != 0 && flags & !(WHICH | libc::MCL_ONFAULT) == 0 {
-        Ok(0)
-    } else {
-        Err(Errno::EINVAL.into())
+    if flags & WHICH == 0 || flags & !(WHICH | libc::MCL_ONFAULT) != 0 {
+        return Err(Errno::EINVAL.into());
     }
+    task.address_space().locks_new_mappings = flags & libc::MCL_FUTURE != 0;
+    if flags & libc::MCL_CURRENT != 0 {
+        task.mark(USER_RANGE, |marks| marks.locked = true);
+    }
+    Ok(0)
 }
 
-fn sys_munlockall(_: &mut Task) -> SysResult {
+fn sys_munlockall(task: &mut Task) -> SysResult {
+    task.address_space().locks_new_mappings = false;
+    task.mark(USER_RANGE, |marks| marks.locked = false);
     Ok(0)
 }
 

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/select.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "common.h"
@@ -124,6 +125,41 @@ static void polling(void) {
     CHECK_ERRNO(pselect(701, NULL, &set, NULL, &(struct timespec){0, 0}, NULL), EBADF);
 }
 
+static char *new_pages(int count, int flags) {
+    return CHECK_OK(mmap(0, count * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0));
+}
+
+static void locked_pages(void) {
+    char *first = new_pages(2, 0), *second = first + 4096;
+    *first = *second = 1;
+    CHECK_OK(mlock(second, 1));
+    CHECK_ERRNO(madvise(first, 8192, MADV_DONTNEED), EINVAL);
+    CHECK(*first == 0 && *second == 1);
+    CHECK_ERRNO(madvise(second, 4096, MADV_FREE), EINVAL);
+    CHECK_ERRNO(madvise(second, 4096, MADV_PAGEOUT), EINVAL);
+    CHECK_ERRNO(msync(second, 4096, MS_INVALIDATE), EBUSY);
+    CHECK_OK(madvise(second, 0, MADV_DONTNEED));
+
+    /* A lock moves with its page, and a child has none. */
+    second = CHECK_OK(mremap(second, 4096, 4096, MREMAP_MAYMOVE | MREMAP_FIXED, first));
+    CHECK_ERRNO(madvise(second, 4096, MADV_DONTNEED), EINVAL);
+    int status;
+    if (CHECK_OK(fork()) == 0)
+        _exit(madvise(second, 4096, MADV_DONTNEED));
+    CHECK_OK(wait(&status));
+    CHECK_EQ(status, 0);
+    CHECK_OK(munlock(second, 4096));
+    CHECK_OK(madvise(second, 4096, MADV_DONTNEED));
+
+    CHECK_ERRNO(madvise(new_pages(1, MAP_LOCKED), 4096, MADV_DONTNEED), EINVAL);
+    CHECK_OK(mlockall(MCL_FUTURE));
+    char *later = new_pages(1, 0);
+    CHECK_ERRNO(madvise(later, 4096, MADV_DONTNEED), EINVAL);
+    CHECK_OK(munlockall());
+    CHECK_OK(madvise(later, 4096, MADV_DONTNEED));
+    CHECK_OK(madvise(new_pages(1, 0), 4096, MADV_DONTNEED));
+}
+
 int main(void) {
     affinity_and_priorities();
     scheduling_attributes();
@@ -132,4 +168,5 @@ int main(void) {
         setting_clocks();
     waiting_on_clocks();
     polling();
+    locked_pages();
 }
