@@ -80,7 +80,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     let is_wanted = match ended {
         Ok(ExitStatus::Exited(0)) => arguments.keep == Keep::All || crash.get().is_some(),
         Ok(_) => true,
-        Err(_) => !never_ran(&path),
+        Err(_) => path.exists() && !never_ran(&path),
     };
     if !is_wanted {
         discard(&path);
