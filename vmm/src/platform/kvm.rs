@@ -60,7 +60,12 @@ pub fn is_software() -> bool {
     !["kvm_intel", "kvm_amd"]
         .iter()
         .any(|module| Path::new("/sys/module").join(module).join("parameters").exists())
-        || Path::new("/sys/module/kvm_pvm").exists()
+        || is_pvm()
+}
+
+/// Unlike [`is_software`], this is no guess: it is false where `/sys` is hidden.
+fn is_pvm() -> bool {
+    Path::new("/sys/module/kvm_pvm").exists()
 }
 
 /// The guest's page tables keep it from writing the cache. The host's allow it, as KVM maps pages
@@ -121,7 +126,7 @@ impl Kvm {
         set_registers(helper, vcpu, xcr0)?;
         helper.shared().set(VCPU, vcpu);
         helper.set_patience(if kvm.software { SOFTWARE_PATIENCE } else { process::PATIENCE });
-        if kvm.software {
+        if kvm.software && is_pvm() {
             disarm_emulator(helper, vm, vcpu)?;
         } else {
             first_run(helper)?;
@@ -228,10 +233,10 @@ fn first_run(helper: &Helper) -> Result<bool, VmmError> {
     })
 }
 
-/// Software KVM answers a general protection fault by emulating the instruction. Its emulator lacks
+/// PVM answers a general protection fault by emulating the instruction. Its emulator lacks
 /// most instructions, and its MMX changes the x87 state before it faults. So the emulator is to say
 /// when it gives up, and to refuse every x87, MMX and vector instruction: it obeys CR0.TS, which
-/// such a KVM does not pass on to the processor. Makes the [`first_run`].
+/// PVM does not pass on to the processor. Makes the [`first_run`], which shows if one does.
 fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> {
     const ACTION: &str = "set a vCPU's registers";
     let mut request = [0u64; size_of::<kvm_enable_cap>() / 8];

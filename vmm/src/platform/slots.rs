@@ -133,3 +133,37 @@ impl Slots {
         numbers
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Touches small mappings, each in a GiB of its own, and gives how many got a slot.
+    fn fill(slots: &mut Slots, most_slots: u64, physical_bits: u32) -> u64 {
+        let mut count = 0;
+        while !slots.is_full() {
+            let start = (count + 1) * WINDOW + LARGE_PAGE;
+            let extent = slots.add(start, AddrRange::new(start, start + (256 << 10)));
+            for [number, physical, len, _] in extent.slots() {
+                assert!(number < most_slots && physical + len <= 1 << physical_bits);
+            }
+            assert!(slots.covers(start));
+            count += 1;
+        }
+        count
+    }
+
+    #[test]
+    fn small_mappings_fit_narrow_physical_addresses() {
+        assert_eq!(fill(&mut Slots::new(32764, 36).0, 32764, 36), MOST_WINDOWS - 2);
+    }
+
+    #[test]
+    fn deleting_slots_keeps_the_whole_windows() {
+        let (mut slots, _) = Slots::new(509, 39);
+        assert_eq!(fill(&mut slots, 509, 39), 507);
+        assert_eq!(slots.clear(&RegionMap::default()), 17..508);
+        assert!(slots.covers(16 * WINDOW) && !slots.covers(17 * WINDOW + LARGE_PAGE));
+        assert!(!slots.is_full());
+    }
+}
