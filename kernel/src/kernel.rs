@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hindsight_vmm::{ExitStatus, Pid, Recorder, SpaceId, UserAddr};
 
+use crate::credential_cache::CredentialCache;
 use crate::errno::Errno;
 use crate::file::OpenFile;
 use crate::file::locks::LockWait;
@@ -31,6 +32,7 @@ const ID_LIMIT: i32 = 1 << 28;
 pub struct Kernel {
     pub machine: Recorder,
     pub world: Rc<dyn World>,
+    pub credential_cache: CredentialCache,
     pub processes: BTreeMap<Pid, Process>,
     pub zombies: BTreeMap<Pid, Zombie>,
     pub threads: BTreeMap<Pid, Thread>,
@@ -60,9 +62,8 @@ impl Kernel {
     pub fn new(mut machine: Recorder, world: Rc<dyn World>) -> Self {
         let mut seed = [0; 8];
         world.fill_random(&mut seed);
-        let host = Rc::clone(&world);
-        machine.before_digests(Box::new(move || host.let_rights_linger(false)));
         Self {
+            credential_cache: CredentialCache::new(&world, &mut machine),
             machine,
             processes: BTreeMap::new(),
             zombies: BTreeMap::new(),

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Recorder, ThreadId};
+use hindsight_vmm::ThreadId;
 
 use crate::errno::Errno;
 use crate::error::{RunError, SysError};
@@ -16,13 +16,8 @@ use crate::exec::{Invocation, Program, Unfit};
 use crate::file::{Contents, Files};
 use crate::kernel::Kernel;
 use crate::process::{Attributes, Family, Hints, Process, Thread, Watchers};
-use crate::scheduler::Chaos;
 use crate::signal::{ProcessSignals, SigSet};
-use crate::time_limit::OnTimeout;
-use crate::world::{Alarm, Caller, Clock, FileSystem, HostWorld, Inherited, Location, World};
-
-/// Where the C library looks when `PATH` is not set.
-const DEFAULT_PATH: &str = "/bin:/usr/bin";
+use crate::world::{Clock, Inherited, Kind, Location, World};
 
 /// Why a command cannot be started.
 #[derive(Debug, thiserror::Error)]
@@ -50,98 +45,68 @@ impl LaunchError {
     }
 }
 
-/// A command whose program has been found, opened and checked.
-pub struct Launch {
-    world: HostWorld,
-    program: Program,
-    /// The seed of a schedule that is unfair on purpose, if one is wanted.
-    pub chaos: Option<u64>,
-    time_limit: Option<(Duration, OnTimeout)>,
-}
-
-impl Launch {
-    /// The program gets the recorder's environment, directory and inheritable descriptors, less the
-    /// variables whose names are `unset`.
-    pub fn prepare(
-        command: &[OsString],
-        unset: impl Fn(&OsStr) -> bool,
-    ) -> Result<Self, LaunchError> {
-        let name = command.first().ok_or(LaunchError::NoCommand)?;
-        let world = HostWorld::new()?;
-        let inherited = world.inherited();
-        let who = Caller { credentials: &inherited.credentials, umask: inherited.umask };
-        let mut open = |path: &[u8]| world.open_executable(who, Location::new(path));
-
-        let (path, file) = search(name, open)?;
-        let environment = std::env::vars_os()
-            .filter(|(name, _)| !unset(name))
-            .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
-            .collect();
-        let arguments = command.iter().map(|argument| argument.as_bytes().to_vec()).collect();
-        let program =
-            Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
-                .map_err(|cause| LaunchError::Unfit { program: name.clone(), cause })?;
-        Ok(Self { world, program, chaos: None, time_limit: None })
-    }
-
-    /// After this much real time, `on_timeout` sees the threads and all processes are killed.
-    pub fn limit_time(&mut self, limit: Duration, on_timeout: OnTimeout) {
-        self.time_limit = Some((limit, on_timeout));
-    }
-}
-
-/// Finds a program as `execvp` does.
-fn search(
+/// Opens and checks a program. As in `execvp`, a `name` without a slash is looked for in `directories`.
+pub fn find_program(
+    world: &dyn World,
     name: &OsStr,
-    open: impl Fn(&[u8]) -> Result<Contents, Errno>,
-) -> Result<(Vec<u8>, Contents), LaunchError> {
-    let unopened = |errno: Errno| LaunchError::Unfit { program: name.into(), cause: errno.into() };
+    directories: impl IntoIterator<Item = PathBuf>,
+    arguments: &[OsString],
+    environment: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Program, LaunchError> {
+    let program = || arguments.first().map_or(name, |it| it).to_owned();
+    let (path, file) = search_path(world, name, directories).map_err(|errno| match errno {
+        Some(errno) => LaunchError::Unfit { program: program(), cause: errno.into() },
+        None => LaunchError::NotInPath { program: program() },
+    })?;
+    let arguments = arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
+    let environment = environment
+        .into_iter()
+        .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
+        .collect();
+    let mut open =
+        |path: &[u8]| world.open_executable(world.inherited().caller(), Location::new(path));
+    Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
+        .map_err(|cause| LaunchError::Unfit { program: program(), cause })
+}
+
+/// Fails with `None` if no directory has a file of that name.
+fn search_path(
+    world: &dyn World,
+    name: &OsStr,
+    directories: impl IntoIterator<Item = PathBuf>,
+) -> Result<(Vec<u8>, Contents), Option<Errno>> {
+    let who = world.inherited().caller();
     if name.is_empty() {
-        return Err(unopened(Errno::ENOENT));
+        return Err(Some(Errno::ENOENT));
     }
     if name.as_bytes().contains(&b'/') {
-        return Ok((name.as_bytes().to_vec(), open(name.as_bytes()).map_err(unopened)?));
+        return Ok((
+            name.as_bytes().to_vec(),
+            world.open_executable(who, Location::new(name.as_bytes()))?,
+        ));
     }
-    let mut error = LaunchError::NotInPath { program: name.into() };
-    let directories = std::env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-    for candidate in std::env::split_paths(&directories).map(|directory| directory.join(name)) {
-        let path = candidate.as_os_str().as_bytes();
-        match open(path) {
-            Ok(file) => return Ok((path.to_vec(), file)),
+    let mut error = None;
+    for candidate in directories.into_iter().map(|directory| directory.join(name)) {
+        let at = Location::new(candidate.as_os_str().as_bytes());
+        match world.open_executable(who, at) {
+            Ok(file) => return Ok((at.path.to_vec(), file)),
             // A directory that cannot be searched says nothing about the program.
-            Err(errno) if candidate.is_file() => error = unopened(errno),
+            Err(errno) if world.stat(who, at).is_ok_and(|it| it.kind() == Kind::Regular) => {
+                error = Some(errno)
+            }
             Err(_) => {}
         }
     }
     Err(error)
 }
 
-/// Runs the command against the host until it has ended, and finishes the recording.
-///
-/// From here on, signals sent to this process go to the guest. `notice` gets one-line warnings.
-pub fn record(
-    launch: Launch,
-    recorder: Recorder,
-    notice: &mut dyn FnMut(&str),
-) -> Result<ExitStatus, RunError> {
-    launch.world.catch_signals();
-    let mut kernel = Kernel::new(recorder, Rc::new(launch.world));
-    if let Some(seed) = launch.chaos {
-        kernel.scheduler.policy = Box::new(Chaos::new(seed));
-    }
-    let (limit, on_timeout) = launch.time_limit.unzip();
-    kernel.on_timeout = on_timeout;
-    let alarm = limit.map(Alarm::start).transpose();
-    let _alarm =
-        alarm.map_err(|it| RunError::World { action: "start a timer", errno: it.into() })?;
-    kernel.stamp_clock();
-    kernel.start_process(launch.program, kernel.world.inherited().clone())?;
-    let status = kernel.run(notice)?;
-    kernel.machine.finish(status)?;
-    Ok(status)
-}
-
 impl Kernel {
+    /// Starts the program that the user named, with all that the world has it inherit.
+    pub fn start_first_process(&mut self, program: Program) -> Result<(), RunError> {
+        self.stamp_clock();
+        self.start_process(program, self.world.inherited().clone())
+    }
+
     /// Starts a process whose parent is no guest.
     pub fn start_process(
         &mut self,

@@ -1,5 +1,6 @@
-//! Linux as Hindsight's guests see it.
+//! Linux as Hindsight's guests see it, over a [`world`] that another crate supplies.
 
+mod credential_cache;
 mod credentials;
 mod errno;
 mod error;
@@ -7,7 +8,7 @@ mod exec;
 mod exit;
 mod file;
 mod futex;
-mod heartbeat;
+pub mod heartbeat;
 mod ipc;
 mod kernel;
 mod launch;
@@ -15,6 +16,7 @@ mod memory;
 mod notice;
 mod process;
 mod procfs;
+mod real_time;
 mod run;
 mod scheduler;
 mod signal;
@@ -28,15 +30,17 @@ mod timer;
 mod user;
 mod vsyscall;
 mod wait;
-mod world;
+pub mod world;
 
-pub use errno::errno_name;
+pub use errno::{Errno, errno_name};
 pub use error::RunError;
 /// For `fuzz/`.
 #[doc(hidden)]
 pub use exec::Elf;
+pub use exec::Program;
 pub use heartbeat::{EndRequest, Heartbeat};
-pub use launch::{Launch, LaunchError, record};
+pub use launch::{LaunchError, find_program};
+pub use real_time::{RealTimeOptions, run_in_real_time};
 pub use signal::signal_name;
 pub use simulation::{
     CHECKER_NAME, Decision, Ending, Fault, Fork, Injected, MOST_NODES, NodeCommand, NodeExit,
@@ -44,4 +48,4 @@ pub use simulation::{
 };
 pub use syscall::{SyscallInfo, describe_syscall};
 pub use time_limit::{LiveThread, OnTimeout};
-pub use world::{Streams, User};
+pub use world::User;

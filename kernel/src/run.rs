@@ -1,108 +1,76 @@
 //! The main loop: give a thread its turn, answer its stops, and sleep when all threads do.
+//!
+//! It serves both worlds. A [`Driver`] makes the choices that differ between them.
 
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Occasion, Pid, Query, RawSyscall, Registers, Slice, Stop, Ticks};
+use hindsight_vmm::{Occasion, Pid, Query, RawSyscall, Stop};
 
 use crate::errno::Errno;
 use crate::error::{RunError, SysError, SysResult};
 use crate::kernel::Kernel;
-use crate::scheduler::{Arrival, Juncture, LONGEST_TURN};
+use crate::scheduler::Juncture;
 use crate::signal::Next;
-use crate::syscall;
 use crate::task::Task;
 use crate::wait::Wake;
 
-/// What a stop takes from a turn, so that a loop of system calls does not starve other threads.
-const STOP_COST: u64 = 256;
-/// A turn at least this long ends with a look at whether the thread is only spinning.
-const WATCHED_TURN: u64 = 1 << 13;
-/// The ticks of that look. A loop of up to six is back where it was after them.
-const SPIN_PROBE: u64 = 60;
 const SYSCALL_INSTRUCTION_LEN: u64 = 2;
 
-/// A thread whose registers come round unchanged is taken to be waiting for another.
-#[derive(Clone, Copy)]
-enum Probe {
-    Due,
-    Running(Registers),
-    Over(Arrival),
+/// Decides who runs, how far, and when the run is over.
+pub trait Driver {
+    /// How a run can end.
+    type Ending;
+
+    /// Shows the user a one-line warning.
+    fn notice(&mut self, text: &str);
+    /// Asked before every step of the loop.
+    fn ending(&mut self, kernel: &mut Kernel) -> Option<Self::Ending>;
+    /// Starts any processes that are due. Called between two turns.
+    fn start_processes(&mut self, _kernel: &mut Kernel) -> Result<(), RunError> {
+        Ok(())
+    }
+    /// Gives a thread the turn, unless all of them wait.
+    fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError>;
+    /// Runs the thread that has the turn to its next stop, and answers that with
+    /// [`Task::answer_stop`]. Says whether the turn goes on.
+    fn advance(&mut self, task: &mut Task) -> Result<bool, RunError>;
+    /// Called after each step of a turn, even one in which the thread could not run.
+    fn after_step(&mut self, _kernel: &mut Kernel, _turn_goes_on: bool) {}
+    /// No thread can run. Waits until one may, or ends the run.
+    fn idle(&mut self, kernel: &mut Kernel) -> Result<Option<Self::Ending>, RunError>;
 }
 
 impl Kernel {
-    /// Runs until the last process has ended, and says how the first one did.
-    pub fn run(&mut self, notice: &mut dyn FnMut(&str)) -> Result<ExitStatus, RunError> {
+    pub fn run<D: Driver>(&mut self, driver: &mut D) -> Result<D::Ending, RunError> {
+        let mut running = None;
         loop {
-            self.notices.send(notice);
-            if let Some(status) = self.status.filter(|_| self.processes.is_empty()) {
-                return Ok(status);
+            self.notices.send(&mut |text| driver.notice(text));
+            if let Some(ending) = driver.ending(self) {
+                return Ok(ending);
             }
-            self.world.let_rights_linger(false);
-            self.notice_hangups();
-            self.follow_job(false)?;
-            match self.next_turn() {
-                Some((tid, ticks)) => self.take_turn(tid, ticks, notice)?,
-                None if self.follow_job(true)? => {}
-                None => self.idle()?,
-            }
-        }
-    }
-
-    fn take_turn(
-        &mut self,
-        tid: Pid,
-        Ticks(mut left): Ticks,
-        notice: &mut dyn FnMut(&str),
-    ) -> Result<(), RunError> {
-        let is_watched = left >= WATCHED_TURN && self.threads.len() > 1;
-        let mut probe = if is_watched { Probe::Due } else { Probe::Over(Arrival::Spent) };
-        let mut unopposed = 0;
-        while self.make_ready(tid)? {
-            let Some(mut task) = self.task(tid) else { break };
-            if std::mem::take(&mut task.thread_mut().scheduling.yielding) {
-                self.enqueue_as(tid, Arrival::Yielded);
-                break;
-            }
-            if task.kernel.scheduler.policy.is_uncontested()
-                && matches!(probe, Probe::Due | Probe::Over(_))
-            {
-                let slice = task.kernel.free_slice();
-                let used = task.run_slice(slice)?.0 + STOP_COST;
-                self.notices.send(notice);
-                // The main loop has things to see to, now and then.
-                unopposed += used;
-                if unopposed >= LONGEST_TURN && self.scheduler.policy.is_uncontested() {
-                    self.enqueue_as(tid, Arrival::Spent);
-                    break;
+            if let Some(tid) = running {
+                let goes_on = self.make_ready(tid)?
+                    && self.task(tid).map_or(Ok(false), |mut task| driver.advance(&mut task))?;
+                if !goes_on {
+                    running = None;
+                    self.credential_cache.flush();
                 }
+                driver.after_step(self, goes_on);
                 continue;
             }
-            let slice = match probe {
-                Probe::Over(why) if left == 0 => {
-                    self.enqueue_as(tid, why);
-                    break;
-                }
-                Probe::Due if left == 0 => {
-                    probe = Probe::Running(task.registers()?);
-                    Slice { ticks: Ticks(SPIN_PROBE), instructions: 0 }
-                }
-                Probe::Due => Slice { instructions: 0, ..task.kernel.next_slice(Ticks(left)) },
-                Probe::Running(before) => {
-                    let spins = task.registers()? == before;
-                    probe = Probe::Over(if spins { Arrival::Spinning } else { Arrival::Spent });
-                    // The turn itself must be able to end between two ticks.
-                    task.kernel.next_slice(Ticks(1))
-                }
-                Probe::Over(_) => task.kernel.next_slice(Ticks(left)),
-            };
-            left = left.saturating_sub(task.run_slice(slice)?.0 + STOP_COST);
-            self.notices.send(notice);
+            driver.start_processes(self)?;
+            self.notice_hangups();
+            running = driver.next_turn(self)?;
+            if running.is_none()
+                && let Some(ending) = driver.idle(self)?
+            {
+                return Ok(ending);
+            }
         }
-        Ok(())
     }
 
     /// Ends the thread's wait if that is due, and acts on its signals. False if it cannot run.
-    pub fn make_ready(&mut self, tid: Pid) -> Result<bool, RunError> {
+    fn make_ready(&mut self, tid: Pid) -> Result<bool, RunError> {
         while let Some(mut task) = self.task(tid)
             && task.process().stopped.is_none()
             && task.thread().trace.is_none()
@@ -125,17 +93,6 @@ impl Kernel {
 }
 
 impl Task<'_> {
-    /// Runs the thread to its next stop and answers that. Gives the ticks that it used.
-    fn run_slice(&mut self, slice: Slice) -> Result<Ticks, RunError> {
-        let (start, start_ticks) = (self.kernel.now(), self.kernel.machine.total_ticks());
-        let stop = self.kernel.machine.run(self.id, slice)?;
-        self.kernel.beat();
-        let now = self.kernel.now();
-        self.answer_stop(stop, now.saturating_sub(start), syscall::dispatch)?;
-        self.kernel.attend(now);
-        Ok(Ticks(self.kernel.machine.total_ticks().0 - start_ticks.0))
-    }
-
     /// Deals with the stop of a thread that has run for `time`.
     pub fn answer_stop(
         &mut self,
@@ -174,7 +131,7 @@ impl Task<'_> {
 
     fn continue_call(&mut self, wake: Wake) -> Result<(), RunError> {
         let Some(then) = self.kernel.unblock(self.tid) else { return Ok(()) };
-        self.world().let_rights_linger(false);
+
         self.kernel.machine.begin(self.id, Occasion::SyscallEnd)?;
         let result = match then(self, wake) {
             Err(SysError::Block(_)) if wake == Wake::Interrupted => Err(Errno::EINTR.into()),
@@ -198,6 +155,7 @@ impl Task<'_> {
             }
             Err(SysError::Guest(errno)) => errno.as_result(),
             Err(SysError::Block(wait)) => {
+                self.kernel.credential_cache.flush();
                 self.kernel.block(self.tid, wait);
                 return Ok(());
             }

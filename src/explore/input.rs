@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
-use hindsight_kernel::Streams;
+use hindsight_model_world::Streams;
 use hindsight_vmm::Stream;
 
 use crate::interrupt::Deadline;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Supervisor};
+use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Supervisor};
 use hindsight_replay_log::{Content, Effect, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
@@ -160,7 +160,7 @@ impl<'a> Laboratory<'a> {
         let deadline = Deadline::after(patience);
         let input = SharedInput::new(&self.input, deadline);
         let scenario = Scenario { plan: plan.clone(), ..self.scenario.clone() };
-        let simulation = Simulation::prepare(scenario, Rc::new(input))?;
+        let simulation = hindsight_model_world::prepare(scenario, Rc::new(input))?;
         let (_, mut recorder) = create_recording(self.options, self.platform, Some(path))?;
         if let Some(Bench { start_up, stock, .. }) = bench {
             recorder.share(start_up);

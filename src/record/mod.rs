@@ -13,7 +13,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use hindsight_kernel::{Launch, LaunchError};
+use hindsight_host_world::Launch;
+use hindsight_kernel::LaunchError;
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
@@ -75,7 +76,8 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
             }),
         );
     }
-    let ended = hindsight_kernel::record(launch, recorder, &mut |notice| terminal::warn(notice));
+    let ended =
+        hindsight_host_world::record(launch, recorder, &mut |notice| terminal::warn(notice));
     let ended = ended.map(|it| if timed_out.get() { ExitStatus::Exited(TIMED_OUT) } else { it });
     let is_wanted = match ended {
         Ok(ExitStatus::Exited(0)) => arguments.keep == Keep::All || crash.get().is_some(),

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Simulation, Supervisor};
+use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Supervisor};
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
 use serde_json::{Value, json};
@@ -43,7 +43,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
     let deadline = Deadline::after(model.timeout);
     watchdog::start(model.timeout);
     let streams = Rc::new(RealStreams::new(deadline));
-    let simulation = Simulation::prepare(scenario, streams.clone())?;
+    let simulation = hindsight_model_world::prepare(scenario, streams.clone())?;
     let (path, recorder) = create_recording(model, model.platform.resolve()?, output.as_deref())?;
     let report = report.as_deref().map(Output::afresh).transpose();
     let report = report.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use hindsight_kernel::{Ending, Fault, LiveThread, Plan, Scenario, Simulation};
-use hindsight_kernel::{Streams, Supervisor, User};
+use hindsight_kernel::{Ending, Fault, LiveThread, Plan, Scenario, Supervisor, User};
+use hindsight_model_world::Streams;
 use hindsight_replay_log::{Event, Recording};
 use hindsight_vmm::{CpuLevel, PlatformKind, Recorder, StartUp, Stream, VirtualCpu, Worker};
 
@@ -52,8 +52,9 @@ fn events(
     let path = home.path().join("recording");
     let mut recorder = Recorder::create(&path, &[], platform, cpu).unwrap();
     start_up.inspect(|start_up| recorder.share(start_up));
-    let outcome =
-        Simulation::prepare(scenario, Rc::new(Nobody)).unwrap().run(recorder, &mut Nobody);
+    let outcome = hindsight_model_world::prepare(scenario, Rc::new(Nobody))
+        .unwrap()
+        .run(recorder, &mut Nobody);
     if start_up.is_some_and(StartUp::take_strayed) {
         return None;
     }

@@ -23,8 +23,8 @@ pub use self::proc_node::ProcNode;
 pub use self::root::Root;
 pub use self::table::FdTable;
 use crate::errno::Errno;
-use crate::world::{Caller, Location, World};
 pub use crate::world::{Contents, FileId, FileVersion, Kind};
+use crate::world::{Location, World};
 
 /// A thread's descriptors, directories and umask. Other threads, of any process, may share the
 /// first or the rest.
@@ -48,7 +48,7 @@ impl Files {
             table.replace(fd, Rc::new(OpenFile::foreign(world, opened)), false);
         }
         let inherited = world.inherited();
-        let who = Caller { credentials: &inherited.credentials, umask: inherited.umask };
+        let who = inherited.caller();
         // Unlike `.`, this needs no right to search the directory.
         let cwd = world.open(who, Location::new(b"/proc/self/cwd"), libc::O_PATH, 0)?;
         let context =

@@ -21,6 +21,7 @@ static SETTLING_TIME: LazyLock<Option<Duration>> = LazyLock::new(|| {
 
 /// Whether any change to the file from now on will show in its times. The answer only saves a
 /// comparison, so the host's clock cannot affect a simulation.
+#[expect(clippy::disallowed_methods, reason = "no guest can see the answer")]
 pub fn is_settled(file: &File) -> bool {
     let age = file.metadata().ok().and_then(|it| {
         let changed = Duration::from_secs(it.ctime().try_into().ok()?);

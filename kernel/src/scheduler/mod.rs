@@ -203,7 +203,6 @@ impl Kernel {
         }
         self.expire_timers(now);
         if self.world.has_signal() {
-            self.world.let_rights_linger(false);
             self.take_outside_signals();
         }
     }

@@ -4,14 +4,16 @@ use std::fmt;
 use std::rc::Rc;
 
 use hindsight_vmm::{RawSyscall, UserAddr};
-use syscalls::Sysno::{self, *};
+use syscalls::Sysno;
 
 use super::plan::Fault;
 use crate::file::{Kind, OpenFile};
+use crate::syscall::class::{Class, Payload};
+use crate::syscall::class_of;
 use crate::syscall::table::Argument;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Handle, ModelWorld};
+use crate::world::{Handle, SimulatedWorld};
 
 /// A failure to read these says nothing about the program.
 const SYSTEM_DIRECTORIES: [&[u8]; 6] =
@@ -22,6 +24,7 @@ const LEAST_HEAP_GROWTH: u64 = 1 << 14;
 pub struct Call {
     pub raw: RawSyscall,
     name: Sysno,
+    class: Class,
     /// The file that it reads, writes, syncs or connects.
     file: Option<Rc<OpenFile>>,
 }
@@ -29,49 +32,27 @@ pub struct Call {
 /// `follows_refusal` takes in the further steps of an allocator whose first has been refused.
 pub fn is_allocation(task: &mut Task, raw: RawSyscall, follows_refusal: bool) -> bool {
     let [first, second, third, fourth, ..] = raw.args;
-    match usize::try_from(raw.number).ok().and_then(Sysno::new) {
-        Some(brk) => first >= task.address_space().heap.end.0 + LEAST_HEAP_GROWTH,
-        Some(mmap) => {
+    match class_of(raw.number) {
+        Class::MovesBreak => first >= task.address_space().heap.end.0 + LEAST_HEAP_GROWTH,
+        Class::Maps => {
             i32::decode(fourth) & (libc::MAP_ANONYMOUS | libc::MAP_FIXED) == libc::MAP_ANONYMOUS
         }
-        Some(mremap) => third > second,
-        Some(mprotect) => follows_refusal && i32::decode(third) & libc::PROT_WRITE != 0,
+        Class::Remaps => third > second,
+        Class::Protects => follows_refusal && i32::decode(third) & libc::PROT_WRITE != 0,
         _ => false,
     }
 }
 
 impl Call {
     pub fn new(task: &Task, raw: RawSyscall) -> Option<Self> {
-        let mut call =
-            Self { raw, name: Sysno::new(usize::try_from(raw.number).ok()?)?, file: None };
-        if call.reads() || call.writes() || call.syncs() || matches!(call.name, connect | fallocate)
-        {
-            let fd = raw.args[if matches!(call.name, copy_file_range | splice) { 2 } else { 0 }];
-            call.file = task.file(i32::decode(fd)).ok();
-        }
-        Some(call)
-    }
-
-    fn reads(&self) -> bool {
-        matches!(
-            self.name,
-            read | pread64 | readv | preadv | preadv2 | recvfrom | recvmsg | recvmmsg
-        )
-    }
-
-    fn writes(&self) -> bool {
-        matches!(
-            self.name,
-            write | pwrite64 | writev | pwritev | pwritev2 | sendto | sendmsg | sendmmsg
-        ) || matches!(self.name, sendfile | copy_file_range | splice)
-    }
-
-    fn syncs(&self) -> bool {
-        matches!(self.name, fsync | fdatasync)
+        let (name, class) = (Sysno::new(usize::try_from(raw.number).ok()?)?, class_of(raw.number));
+        let file =
+            class.descriptor_argument().and_then(|at| task.file(i32::decode(raw.args[at])).ok());
+        Some(Self { raw, name, class, file })
     }
 
     pub fn takes_vectors(&self) -> bool {
-        matches!(self.name, readv | preadv | preadv2 | writev | pwritev | pwritev2)
+        self.class.payload() == Some(Payload::Vectors)
     }
 
     pub fn handle_of(&self, kind: Kind) -> Option<Handle> {
@@ -79,28 +60,31 @@ impl Call {
     }
 
     /// Whether its file is on the disk, and is not part of the system.
-    fn uses_disk(&self) -> bool {
+    fn uses_disk(&self, world: &dyn SimulatedWorld) -> bool {
         self.file.as_ref().is_some_and(|file| {
             let is_system =
                 |path: Vec<u8>| SYSTEM_DIRECTORIES.iter().any(|it| path.starts_with(it));
-            ModelWorld::is_on_disk(file.id())
+            world.is_on_disk(file.id())
                 && matches!(file.kind(), Kind::Regular | Kind::Directory)
                 && (file.writable() || !file.path().is_ok_and(is_system))
         })
     }
 
     fn sends(&self) -> bool {
-        self.handle_of(Kind::Socket).is_some() && (self.writes() || self.name == connect)
+        self.handle_of(Kind::Socket).is_some()
+            && (self.class.is_output() || self.class == Class::Connects)
     }
 
     /// Whether Linux may do less than the third argument asks for.
-    fn may_be_short(&self, task: &mut Task) -> bool {
+    fn may_be_short(&self, task: &mut Task, world: &dyn SimulatedWorld) -> bool {
         let ([_, buffer, count, flags, ..], Some(file)) = (self.raw.args, &self.file) else {
             return false;
         };
-        let least_done = match self.name {
-            read | pread64 | write | pwrite64 | sendto => 1,
-            recvfrom => u64::from(i32::decode(flags) & libc::MSG_WAITALL == 0),
+        let least_done = match self.class {
+            Class::Reads(Payload::Buffer) | Class::Writes(Payload::Buffer) => 1,
+            Class::Receives(Payload::Buffer) => {
+                u64::from(i32::decode(flags) & libc::MSG_WAITALL == 0)
+            }
             _ if self.takes_vectors() => {
                 task.read(UserPtr::<[u64; 2]>::new(UserAddr(buffer))).map_or(0, |[_, len]| len)
             }
@@ -109,55 +93,49 @@ impl Call {
         let is_divisible = match file.kind() {
             Kind::Socket => file.is_stream_socket(),
             // A short write to a pipe is whole, but the output could be anything.
-            Kind::Pipe => self.reads() || count > libc::PIPE_BUF as u64 || file.stream().is_some(),
-            _ => self.uses_disk(),
+            Kind::Pipe => {
+                self.class.is_input() || count > libc::PIPE_BUF as u64 || file.stream().is_some()
+            }
+            _ => self.uses_disk(world),
         };
         count > 1 && least_done != 0 && is_divisible
     }
 
-    /// Whether stopping before it differs from stopping at the last such call.
+    /// Whether killing the node before this call differs from killing it at the previous milestone.
     fn is_milestone(&self) -> bool {
-        let changes_names = matches!(
-            self.name,
-            rename | renameat | renameat2 | unlink | unlinkat | link | linkat | mkdir | mkdirat
-        );
-        let waits = matches!(
-            self.name,
-            nanosleep | clock_nanosleep | pause | rt_sigsuspend | wait4 | accept | accept4 | futex
-        ) || matches!(
-            self.name,
-            poll | ppoll | select | pselect6 | epoll_wait | epoll_pwait
-        );
-        let talks = self.reads() && self.file.as_ref().is_some_and(|it| it.kind() != Kind::Regular);
-        changes_names
-            || waits
-            || talks
-            || self.writes()
-            || self.syncs()
-            || matches!(self.name, ftruncate | connect | sync | syncfs | exit_group)
+        use Class::*;
+        match self.class {
+            Reads(_) | Receives(_) => {
+                self.file.as_ref().is_some_and(|it| it.kind() != Kind::Regular)
+            }
+            Writes(_) | Copies { .. } | SyncsFile | SyncsFileSystem | Truncates | Connects => true,
+            ChangesName | MakesDirectory | Waits | EndsProcess => true,
+            _ => false,
+        }
     }
 
-    pub fn is_chance_of(&self, fault: Fault, task: &mut Task, world: &ModelWorld) -> bool {
+    pub fn is_chance_of(&self, fault: Fault, task: &mut Task, world: &dyn SimulatedWorld) -> bool {
         match fault {
             Fault::Alloc => is_allocation(task, self.raw, false),
-            Fault::Eio => self.uses_disk(),
+            Fault::Eio => self.uses_disk(world),
             Fault::Enospc => {
-                matches!(self.name, mkdir | mkdirat)
-                    || (self.writes() || self.name == fallocate) && self.uses_disk()
+                self.class == Class::MakesDirectory
+                    || (self.class.is_output() || self.class == Class::AllocatesDisk)
+                        && self.uses_disk(world)
             }
-            Fault::ShortIo => self.may_be_short(task),
-            Fault::Delay => self.sends() || self.syncs() && self.uses_disk(),
+            Fault::ShortIo => self.may_be_short(task, world),
+            Fault::Delay => self.sends() || self.class == Class::SyncsFile && self.uses_disk(world),
             Fault::Reset => {
-                self.name != connect
+                self.class != Class::Connects
                     && self.handle_of(Kind::Socket).is_some_and(|it| world.is_tcp_connection(it))
             }
             Fault::Partition => self.sends(),
-            Fault::Clock => match self.name {
-                clock_gettime => matches!(
+            Fault::Clock => match self.class {
+                Class::ReadsClock => matches!(
                     i32::decode(self.raw.args[0]),
                     libc::CLOCK_REALTIME | libc::CLOCK_REALTIME_COARSE
                 ),
-                name => matches!(name, gettimeofday | time),
+                class => class == Class::ReadsWallClock,
             },
             Fault::Kill | Fault::PowerLoss => self.is_milestone(),
         }

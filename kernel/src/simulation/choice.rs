@@ -6,7 +6,7 @@
 use hindsight_vmm::{RawSyscall, UserAddr};
 use syscalls::Sysno;
 
-use super::Driver;
+use super::Simulator;
 use super::plan::Purpose;
 use crate::error::SysResult;
 use crate::task::Task;
@@ -20,7 +20,7 @@ pub fn is_choice(call: RawSyscall) -> bool {
     call.number == Sysno::getrandom as u64 && matches!(call.args, [_, WORD_LEN, 0, MARK, ..])
 }
 
-impl Driver {
+impl Simulator {
     /// A thread's choices do not depend on when those of others are made.
     pub(super) fn choose(&mut self, task: &mut Task, call: RawSyscall) -> SysResult {
         let [out, _, _, _, count, _] = call.args;

@@ -4,15 +4,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hindsight_vmm::{RawSyscall, UserAddr};
-use syscalls::Sysno;
 
 use super::chances::{Call, is_allocation};
 use super::choice::is_choice;
 use super::plan::{Decision, Fault, log_uniform, some_time};
-use super::{Driver, Injected};
+use super::{Injected, Simulator};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::Kind;
+use crate::syscall::class::Class;
+use crate::syscall::class_of;
 use crate::task::Task;
 use crate::world::Node;
 use crate::{syscall, wait};
@@ -40,7 +41,7 @@ pub fn is_in_loader(task: &mut Task) -> bool {
 
 /// `brk` fails by giving the old break.
 fn refuse_memory(raw: RawSyscall) -> Effect {
-    match raw.number == Sysno::brk as u64 {
+    match class_of(raw.number) == Class::MovesBreak {
         true => Effect::GoesOn(RawSyscall { args: [0; 6], ..raw }),
         false => Effect::Fails(Errno::ENOMEM),
     }
@@ -50,7 +51,7 @@ fn rounded(time: Duration) -> String {
     format!("{:.3} s", time.as_secs_f64())
 }
 
-impl Driver {
+impl Simulator {
     pub(super) fn system_call(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult {
         self.system_calls += 1;
         if is_choice(raw) {
@@ -87,7 +88,7 @@ impl Driver {
             if self.plan.allows(fault)
                 && self.nodes.count() >= fault.needed_nodes()
                 && !(fault == Fault::Alloc && self.nodes.is_launcher(task))
-                && call.is_chance_of(fault, task, &self.world)
+                && call.is_chance_of(fault, task, &*self.world)
             {
                 let chances = self.chances.entry((node, fault)).or_default();
                 let decision =
@@ -183,7 +184,7 @@ impl Driver {
         random: &mut fastrand::Rng,
     ) -> SysResult<String> {
         let kernel = &mut *task.kernel;
-        let damage = self.world.cut_power(node, time, random, |id| kernel.is_shared(id));
+        let damage = self.world.cut_power(node, time, random, &|id| kernel.is_shared(id));
         let action = "undo the writes that were not synced";
         let damage = damage.map_err(|errno| crate::RunError::World { action, errno })?;
         for (id, bytes) in &damage.contents {

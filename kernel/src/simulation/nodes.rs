@@ -1,21 +1,21 @@
 //! The nodes of a simulation: which processes are whose, and starting them again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::rc::Rc;
 use std::time::Duration;
 
 use hindsight_vmm::{ExitStatus, Pid, RawSyscall};
 
 use crate::error::RunError;
-use crate::exec::{Invocation, Program};
 use crate::kernel::Kernel;
-use crate::launch::LaunchError;
+use crate::launch::find_program;
 use crate::signal::Signal;
+use crate::syscall::class::Class;
+use crate::syscall::class_of;
 use crate::syscall::table::Argument;
 use crate::task::Task;
-use crate::world::{FileSystem, Location, ModelWorld, Node};
+use crate::world::{Node, SimulatedWorld};
 
 /// The host name of the node that runs the user's program.
 pub const CHECKER_NAME: &str = "checker";
@@ -42,7 +42,7 @@ pub struct NodeExit {
 }
 
 pub struct Nodes {
-    world: Rc<ModelWorld>,
+    world: Rc<dyn SimulatedWorld>,
     commands: Vec<NodeCommand>,
     environment: BTreeMap<OsString, OsString>,
     /// The node of each process that has been seen.
@@ -57,7 +57,7 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(
-        world: &Rc<ModelWorld>,
+        world: &Rc<dyn SimulatedWorld>,
         commands: Vec<NodeCommand>,
         environment: BTreeMap<OsString, OsString>,
     ) -> Self {
@@ -108,28 +108,11 @@ impl Nodes {
         members.map(|(_, command)| &command.name[..]).collect::<Vec<_>>().join(", ")
     }
 
-    /// The program at `path`, as `node` starts it.
-    pub fn program(
-        &self,
-        node: Node,
-        path: &OsStr,
-        arguments: &[&OsStr],
-    ) -> Result<Program, LaunchError> {
+    /// The variables that the node's first process gets.
+    pub fn environment(&self, node: Node) -> BTreeMap<OsString, OsString> {
         let mut environment = self.environment.clone();
         environment.entry("HINDSIGHT_NODE".into()).or_insert(self.name(node).into());
-        let variables = environment
-            .iter()
-            .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
-        let invocation = Invocation {
-            path: path.as_bytes().to_vec(),
-            arguments: arguments.iter().map(|word| word.as_bytes().to_vec()).collect(),
-            environment: variables.collect(),
-        };
-        let mut open =
-            |path: &[u8]| self.world.open_executable(self.world.user(), Location::new(path));
-        let file = open(&invocation.path).map_err(Into::into);
-        file.and_then(|file| Program::resolve(file, invocation, &mut open))
-            .map_err(|cause| LaunchError::Unfit { program: arguments[0].into(), cause })
+        environment
     }
 
     /// Starts the nodes whose time has come.
@@ -140,11 +123,10 @@ impl Nodes {
             self.starts.pop_first();
             let Some(NodeCommand { command, .. }) = self.command(node) else { continue };
             self.world.enter(node);
-            let program = match self.program(
-                node,
-                SHELL.as_ref(),
-                &["sh".as_ref(), "-c".as_ref(), command],
-            ) {
+            let arguments = ["sh".into(), "-c".into(), command.clone()];
+            let found =
+                find_program(&*self.world, SHELL.as_ref(), [], &arguments, self.environment(node));
+            let program = match found {
                 Ok(program) => program,
                 Err(error) => {
                     kernel
@@ -167,10 +149,9 @@ impl Nodes {
     /// Sees each system call before it is made.
     pub fn note_call(&mut self, task: &Task, RawSyscall { number, args }: RawSyscall) {
         let process_of = |id: u64| Pid(i32::decode(id));
-        let (target, signal) = match number.cast_signed() {
-            libc::SYS_kill | libc::SYS_rt_sigqueueinfo => (process_of(args[0]), args[1]),
-            libc::SYS_tgkill => (process_of(args[0]), args[2]),
-            libc::SYS_pidfd_send_signal => match task.process_of_descriptor(i32::decode(args[0])) {
+        let (target, signal) = match class_of(number) {
+            Class::SignalsPid { signal } => (process_of(args[0]), args[signal]),
+            Class::SignalsPidfd => match task.process_of_descriptor(i32::decode(args[0])) {
                 Ok(pid) => (pid, args[1]),
                 Err(_) => return,
             },

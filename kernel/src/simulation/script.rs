@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
-use super::Driver;
+use super::Simulator;
 use super::preemption::look_ahead;
 use super::turn::{STRETCH_TICKS, Stride};
 use crate::error::RunError;
@@ -43,7 +43,7 @@ fn synchronises(instruction: &Instruction) -> bool {
     instruction.has_lock_prefix() || swaps_memory || instruction.mnemonic() == Mnemonic::Syscall
 }
 
-impl Driver {
+impl Simulator {
     /// The way to take, of `ways`.
     pub(super) fn fork(&mut self, ways: u32, preempts: bool) -> u32 {
         let Some(script) = self.plan.script.as_ref().filter(|_| ways > 1) else { return 0 };

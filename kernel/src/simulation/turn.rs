@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::{Pid, Slice, Stop, Ticks};
+use hindsight_vmm::{Slice, Stop, Ticks};
 
-use super::Driver;
+use super::Simulator;
 use super::faults::is_in_loader;
 use super::plan::Decision;
 use super::preemption::{STRETCH_BITS, Search};
 use crate::error::RunError;
-use crate::kernel::Kernel;
 use crate::scheduler::Arrival;
 use crate::task::Task;
 
@@ -62,16 +61,13 @@ pub struct Progress {
     search: Option<Search>,
 }
 
-impl Driver {
+impl Simulator {
     /// Runs the thread to its next stop, and says whether its turn goes on.
-    pub(super) fn advance(&mut self, kernel: &mut Kernel, tid: Pid) -> Result<bool, RunError> {
-        let mut progress = self.progress.remove(&tid).unwrap_or_default();
-        let goes_on = match kernel.task(tid) {
-            Some(mut task) => self.advance_task(&mut task, &mut progress)?,
-            None => false,
-        };
-        if kernel.threads.contains_key(&tid) {
-            self.progress.insert(tid, progress);
+    pub(super) fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
+        let mut progress = self.progress.remove(&task.tid).unwrap_or_default();
+        let goes_on = self.advance_task(task, &mut progress)?;
+        if task.kernel.threads.contains_key(&task.tid) {
+            self.progress.insert(task.tid, progress);
         }
         Ok(goes_on)
     }
@@ -99,7 +95,7 @@ impl Driver {
             task.thread_mut().scheduling.yielding = false;
         }
         task.kernel.attend(task.kernel.now());
-        if self.world.take_stirred() {
+        if self.world.take_readiness_changed() {
             task.kernel.poll(Some(Duration::ZERO));
         }
         Ok(true)

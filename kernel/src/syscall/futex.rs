@@ -14,7 +14,7 @@ use crate::user::UserPtr;
 use crate::world::Clock;
 
 syscalls! {
-    futex => sys_futex, partial("priority-inheriting locks pass on no priority, as none decides anything");
+    futex => sys_futex, class(Waits), partial("priority-inheriting locks pass on no priority, as none decides anything");
 }
 
 const TIMED_BY_EITHER_CLOCK: [i32; 3] =

@@ -10,10 +10,10 @@ use crate::task::Task;
 use crate::user::UserPtr;
 
 syscalls! {
-    kill => sys_kill, partial("a signal to a group, or to all, reaches only guests");
+    kill => sys_kill, class(SignalsPid { signal: 1 }), partial("a signal to a group, or to all, reaches only guests");
     tkill => sys_tkill;
-    tgkill => sys_tgkill;
-    rt_sigqueueinfo => sys_rt_sigqueueinfo, partial("guests only");
+    tgkill => sys_tgkill, class(SignalsPid { signal: 2 });
+    rt_sigqueueinfo => sys_rt_sigqueueinfo, class(SignalsPid { signal: 1 }), partial("guests only");
     rt_tgsigqueueinfo => sys_rt_tgsigqueueinfo;
 }
 

@@ -10,10 +10,10 @@ use crate::task::Task;
 use crate::world::Location;
 
 syscalls! {
-    brk => sys_brk;
-    mmap => sys_mmap, partial("no huge pages or devices; MAP_GROWSDOWN does not grow; no mapping keeps the locks of a closed descriptor");
+    brk => sys_brk, class(MovesBreak);
+    mmap => sys_mmap, class(Maps), partial("no huge pages or devices; MAP_GROWSDOWN does not grow; no mapping keeps the locks of a closed descriptor");
     munmap => sys_munmap;
-    mprotect => sys_mprotect;
+    mprotect => sys_mprotect, class(Protects);
     pkey_mprotect => sys_pkey_mprotect, partial("there are no protection keys");
     pkey_alloc => sys_pkey_alloc, partial("there are no protection keys");
     pkey_free => sys_pkey_free, partial("there are no protection keys");

@@ -4,6 +4,7 @@
 pub mod table;
 
 mod advice;
+pub mod class;
 mod clone;
 mod credentials;
 mod exec;
@@ -39,6 +40,7 @@ pub use self::io::asynchronous::IoContext;
 use self::table::Row;
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::syscall::class::Class;
 use crate::task::Task;
 
 const FAMILIES: &[&[Row]] = &[
@@ -121,18 +123,17 @@ pub fn describe_syscall(number: u64) -> Option<SyscallInfo> {
     })
 }
 
+/// A call that Hindsight lacks is [`Class::Plain`].
+pub fn class_of(number: u64) -> Class {
+    row(number).map_or(Class::Plain, |row| row.class)
+}
+
 pub fn dispatch(task: &mut Task, call: RawSyscall) -> SysResult {
-    // These come in runs, and do nothing in the recorder's own name.
-    let looks_up_path = matches!(
-        call.number.cast_signed(),
-        libc::SYS_openat
-            | libc::SYS_newfstatat
-            | libc::SYS_statx
-            | libc::SYS_readlink
-            | libc::SYS_access
-    );
-    task.world().let_rights_linger(looks_up_path);
-    if let Some(row) = row(call.number) {
+    let row = row(call.number);
+    task.kernel
+        .credential_cache
+        .enter_syscall(row.is_some_and(|row| row.class == Class::LooksUpPath));
+    if let Some(row) = row {
         return (row.handler)(task, call.args);
     }
     let name = describe_syscall(call.number)

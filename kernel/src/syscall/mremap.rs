@@ -9,7 +9,7 @@ use crate::memory::{self, Zone, advanced, is_mappable, page_ceil, page_floor};
 use crate::task::Task;
 
 syscalls! {
-    mremap => sys_mremap;
+    mremap => sys_mremap, class(Remaps);
     remap_file_pages => sys_remap_file_pages;
 }
 

@@ -14,7 +14,7 @@ use crate::user::UserPtr;
 
 syscalls! {
     pidfd_open => sys_pidfd_open, partial("guest processes only; fstat shows a pipe");
-    pidfd_send_signal => sys_pidfd_send_signal, partial("no flags");
+    pidfd_send_signal => sys_pidfd_send_signal, class(SignalsPidfd), partial("no flags");
     pidfd_getfd => sys_pidfd_getfd;
     process_vm_readv => sys_process_vm_readv, partial("guests only");
     process_vm_writev => sys_process_vm_writev, partial("guests only");

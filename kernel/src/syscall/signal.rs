@@ -13,10 +13,10 @@ syscalls! {
     rt_sigprocmask => sys_rt_sigprocmask;
     rt_sigpending => sys_rt_sigpending;
     rt_sigreturn => sys_rt_sigreturn;
-    rt_sigsuspend => sys_rt_sigsuspend;
+    rt_sigsuspend => sys_rt_sigsuspend, class(Waits);
     rt_sigtimedwait => sys_rt_sigtimedwait;
     sigaltstack => sys_sigaltstack;
-    pause => sys_pause;
+    pause => sys_pause, class(Waits);
     signalfd => sys_signalfd, partial("fstat shows a pipe; cannot be passed over a socket");
     signalfd4 => sys_signalfd4, partial("fstat shows a pipe; cannot be passed over a socket");
 }

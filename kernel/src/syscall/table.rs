@@ -4,6 +4,7 @@ use hindsight_vmm::{Pid, UserAddr};
 use syscalls::Sysno;
 
 use crate::error::SysResult;
+use crate::syscall::class::Class;
 use crate::task::Task;
 use crate::user::UserPtr;
 
@@ -11,20 +12,29 @@ use crate::user::UserPtr;
 pub struct Row {
     pub number: Sysno,
     pub arguments: usize,
+    pub class: Class,
     pub handler: fn(&mut Task, [u64; 6]) -> SysResult,
     /// How the call falls short of Linux's.
     pub partial: Option<&'static str>,
 }
 
-/// Declares the module's `CALLS`, from rows of the form `name => handler, partial("how");`.
+/// Declares the module's `CALLS`, from rows of the form `name => handler, class(Waits), partial("how");`.
+/// The [`Class`] is `Plain` unless one is given, and a call that is complete has no `partial`.
 macro_rules! syscalls {
+    (@class) => { Plain };
+    (@class $class:expr) => { $class };
     (@partial) => { None };
     (@partial $how:literal) => { Some($how) };
-    ($($name:ident => $handler:path $(, partial($how:literal))?;)*) => {
+    ($($name:ident => $handler:path $(, class($class:expr))? $(, partial($how:literal))?;)*) => {
         pub const CALLS: &[$crate::syscall::table::Row] = &[$(
             $crate::syscall::table::Row {
                 number: ::syscalls::Sysno::$name,
                 arguments: $crate::syscall::table::arguments_of(&$handler),
+                class: {
+                    #[allow(unused_imports)]
+                    use $crate::syscall::class::{Class::*, Payload::*};
+                    syscalls!(@class $($class)?)
+                },
                 handler: |task, args| $crate::syscall::table::Handler::call(&$handler, task, args),
                 partial: syscalls!(@partial $($how)?),
             },

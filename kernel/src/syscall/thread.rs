@@ -10,7 +10,7 @@ use crate::user::UserPtr;
 
 syscalls! {
     exit => sys_exit;
-    exit_group => sys_exit_group;
+    exit_group => sys_exit_group, class(EndsProcess);
     set_tid_address => sys_set_tid_address;
     set_robust_list => sys_set_robust_list;
     get_robust_list => sys_get_robust_list;

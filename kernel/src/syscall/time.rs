@@ -12,14 +12,14 @@ use crate::wait::{self, Wake};
 use crate::world::Clock;
 
 syscalls! {
-    clock_gettime => sys_clock_gettime;
+    clock_gettime => sys_clock_gettime, class(ReadsClock);
     clock_getres => sys_clock_getres;
-    gettimeofday => sys_gettimeofday;
-    time => sys_time;
+    gettimeofday => sys_gettimeofday, class(ReadsWallClock);
+    time => sys_time, class(ReadsWallClock);
     clock_settime => sys_clock_settime, partial("fails with EPERM");
     settimeofday => sys_settimeofday, partial("fails with EPERM");
-    nanosleep => sys_nanosleep;
-    clock_nanosleep => sys_clock_nanosleep;
+    nanosleep => sys_nanosleep, class(Waits);
+    clock_nanosleep => sys_clock_nanosleep, class(Waits);
     times => sys_times, partial("all CPU time counts as user time");
     getrusage => sys_getrusage, partial("only user time and an estimate of memory");
 }

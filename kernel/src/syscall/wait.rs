@@ -13,7 +13,7 @@ use crate::user::UserPtr;
 use crate::wait::{self, Wake};
 
 syscalls! {
-    wait4 => sys_wait4, partial("usage is only user time and an estimate of memory");
+    wait4 => sys_wait4, class(Waits), partial("usage is only user time and an estimate of memory");
     waitid => sys_waitid, partial("usage is only user time and an estimate of memory");
 }
 

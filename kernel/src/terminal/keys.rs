@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{query, recorder};
+use super::query;
 use crate::file::OpenFile;
 use crate::kernel::Kernel;
 use crate::signal::Signal;
@@ -77,7 +77,7 @@ impl Kernel {
     /// Linux takes in keys on another thread, and a signal key flushes the terminal. That must not
     /// swallow what a handler writes. Polling the slave waits for that thread.
     fn await_line_discipline(&self, master: &OpenFile) {
-        let who = recorder(&*self.world);
+        let who = self.world.inherited().caller();
         if let Ok(slave) = self.world.open_terminal_peer(who, master.handle(), libc::O_RDONLY) {
             let slave = OpenFile::new(&self.world, slave);
             self.world.wait(&mut [slave.interest(libc::POLLIN)], Some(Duration::ZERO));

@@ -20,7 +20,7 @@ use crate::errno::Errno;
 use crate::file::OpenFile;
 use crate::kernel::Kernel;
 use crate::signal::{SigInfo, Signal};
-use crate::world::{Answer, Caller, Location, World};
+use crate::world::{Answer, Location, World};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TerminalId {
@@ -53,12 +53,6 @@ pub struct Terminals {
     hung_up: BTreeMap<Pid, Pid>,
 }
 
-/// The recorder itself, as one who calls the world.
-fn recorder(world: &dyn World) -> Caller<'_> {
-    let inherited = world.inherited();
-    Caller { credentials: &inherited.credentials, umask: inherited.umask }
-}
-
 /// Makes a request that fills in a `T`, and that needs no rights.
 pub fn query<T: FromBytes + IntoBytes>(
     world: &dyn World,
@@ -66,7 +60,13 @@ pub fn query<T: FromBytes + IntoBytes>(
     request: u64,
 ) -> Answer<T> {
     let (mut value, request) = (T::new_zeroed(), request.try_into().or(Err(Errno::ENOTTY))?);
-    world.device_control(recorder(world), file.handle(), request, 0, value.as_mut_bytes())?;
+    world.device_control(
+        world.inherited().caller(),
+        file.handle(),
+        request,
+        0,
+        value.as_mut_bytes(),
+    )?;
     Ok(value)
 }
 
@@ -82,7 +82,8 @@ impl Terminals {
 
     /// False if the recorder has no terminal.
     fn open_recorders(&mut self, world: &Rc<dyn World>) -> bool {
-        let opened = world.open(recorder(&**world), Location::new(b"/dev/tty"), libc::O_RDWR, 0);
+        let opened =
+            world.open(world.inherited().caller(), Location::new(b"/dev/tty"), libc::O_RDWR, 0);
         self.recorders = opened.ok().map(|opened| OpenFile::new(world, opened));
         self.recorders.is_some()
     }

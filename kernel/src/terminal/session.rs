@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use hindsight_vmm::Pid;
 
-use super::{Terminal, TerminalId, recorder};
+use super::{Terminal, TerminalId};
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::file::OpenFile;
@@ -63,7 +63,7 @@ impl Task<'_> {
         let node = self.kernel.terminals.controlling.get(&id).and_then(|it| it.node.as_ref());
         let at = node.map_or(Location::new(b"/dev/tty"), |node| Location::of(node.handle()));
         let flags = flags & !(libc::O_NOFOLLOW | libc::O_CREAT);
-        Ok(self.own(self.world().open(recorder(self.world()), at, flags, 0)?))
+        Ok(self.own(self.world().open(self.world().inherited().caller(), at, flags, 0)?))
     }
 
     /// `TIOCNOTTY`.
@@ -78,7 +78,7 @@ impl Task<'_> {
 
 impl Kernel {
     fn node_of(&self, file: &OpenFile) -> Answer<OpenFile> {
-        let who = recorder(&*self.world);
+        let who = self.world.inherited().caller();
         let opened = if file.is_terminal_master() {
             self.world.open_terminal_peer(who, file.handle(), libc::O_PATH)
         } else {
@@ -96,7 +96,13 @@ impl Kernel {
             files.any(|it| it.is_terminal_master() && self.terminal_of(&it) == Some(id))
         });
         let take = |request| {
-            self.world.device_control(recorder(&*self.world), file.handle(), request, 0, &mut [])
+            self.world.device_control(
+                self.world.inherited().caller(),
+                file.handle(),
+                request,
+                0,
+                &mut [],
+            )
         };
         !holds_master
             && libc::TIOCSCTTY.try_into().is_ok_and(|request| take(request).is_ok())
@@ -125,7 +131,8 @@ impl Kernel {
     /// Hangs up each pseudo-terminal whose master has been closed, which unlinks its slave.
     pub fn notice_hangups(&mut self) {
         let is_unlinked = |node: &OpenFile| {
-            let stat = self.world.stat(recorder(&*self.world), Location::of(node.handle()));
+            let stat =
+                self.world.stat(self.world.inherited().caller(), Location::of(node.handle()));
             stat.is_ok_and(|stat| stat.links == 0)
         };
         let terminals = self.terminals.controlling.iter();

@@ -61,3 +61,10 @@ pub struct Inherited {
     /// The mask that `sched_getaffinity` gives.
     pub cpus: Vec<u8>,
 }
+
+impl Inherited {
+    /// The user who started the run, as one who calls the world.
+    pub fn caller(&self) -> Caller<'_> {
+        Caller { credentials: &self.credentials, umask: self.umask }
+    }
+}

@@ -6,11 +6,10 @@
 
 mod descriptors;
 mod file_system;
-mod host;
 mod identity;
 pub mod ioctl;
-mod model;
 mod network;
+mod simulated;
 
 use std::time::Duration;
 
@@ -18,11 +17,12 @@ use hindsight_vmm::Pid;
 
 pub use self::descriptors::*;
 pub use self::file_system::*;
-pub use self::host::{Alarm, HostWorld};
 pub use self::identity::*;
-pub use self::model::{ModelSettings, ModelWorld, Node, Streams, User};
 pub use self::network::*;
+pub use self::simulated::*;
+pub use crate::credentials::ALL_CAPABILITIES;
 use crate::errno::Errno;
+pub use crate::time::{Timespec, clock_ticks};
 
 /// What the world answers. Its errors are the guest's to handle.
 pub type Answer<T> = Result<T, Errno>;
@@ -66,8 +66,9 @@ pub trait World: FileSystem + Descriptors + Network {
     /// A `struct sysinfo`.
     fn sysinfo(&self) -> [u8; 112];
     fn inherited(&self) -> &Inherited;
-    /// While this is on, the recorder may keep the rights of the last [`Caller`] between calls.
-    fn let_rights_linger(&self, _on: bool) {}
+    /// While this is on, the recorder's thread may keep the credentials of the last [`Caller`] between
+    /// calls. Turning it off gives the thread its own again, as does [`Self::take_signal`].
+    fn keep_credentials(&self, _on: bool) {}
 
     /// Whether a signal from outside may be waiting. Cheap enough to ask at every stop.
     fn has_signal(&self) -> bool;

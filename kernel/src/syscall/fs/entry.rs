@@ -10,20 +10,20 @@ use crate::task::Task;
 use crate::world::NewEntry;
 
 syscalls! {
-    mkdir => sys_mkdir;
-    mkdirat => sys_mkdirat;
+    mkdir => sys_mkdir, class(MakesDirectory);
+    mkdirat => sys_mkdirat, class(MakesDirectory);
     mknod => sys_mknod;
     mknodat => sys_mknodat;
     symlink => sys_symlink;
     symlinkat => sys_symlinkat;
-    link => sys_link;
-    linkat => sys_linkat;
-    rename => sys_rename;
-    renameat => sys_renameat;
-    renameat2 => sys_renameat2;
-    unlink => sys_unlink;
+    link => sys_link, class(ChangesName);
+    linkat => sys_linkat, class(ChangesName);
+    rename => sys_rename, class(ChangesName);
+    renameat => sys_renameat, class(ChangesName);
+    renameat2 => sys_renameat2, class(ChangesName);
+    unlink => sys_unlink, class(ChangesName);
     rmdir => sys_rmdir;
-    unlinkat => sys_unlinkat;
+    unlinkat => sys_unlinkat, class(ChangesName);
 }
 
 fn create(task: &mut Task, dirfd: i32, path: UserAddr, entry: NewEntry) -> SysResult {

@@ -26,8 +26,8 @@ syscalls! {
     futimesat => sys_futimesat;
     utimensat => sys_utimensat;
     truncate => sys_truncate;
-    ftruncate => sys_ftruncate;
-    fallocate => sys_fallocate, partial("cannot insert or collapse a range of a file that is mapped");
+    ftruncate => sys_ftruncate, class(Truncates);
+    fallocate => sys_fallocate, class(AllocatesDisk), partial("cannot insert or collapse a range of a file that is mapped");
     umask => sys_umask;
 }
 

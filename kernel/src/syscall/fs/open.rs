@@ -16,7 +16,7 @@ use crate::world::{Answer, Opened, Stat};
 
 syscalls! {
     open => sys_open;
-    openat => sys_openat;
+    openat => sys_openat, class(LooksUpPath);
     creat => sys_creat;
 }
 

@@ -21,14 +21,14 @@ syscalls! {
     stat => sys_stat;
     lstat => sys_lstat;
     fstat => sys_fstat;
-    newfstatat => sys_newfstatat;
-    statx => sys_statx;
+    newfstatat => sys_newfstatat, class(LooksUpPath);
+    statx => sys_statx, class(LooksUpPath);
     statfs => sys_statfs;
     fstatfs => sys_fstatfs;
-    access => sys_access;
+    access => sys_access, class(LooksUpPath);
     faccessat => sys_faccessat;
     faccessat2 => sys_faccessat2;
-    readlink => sys_readlink;
+    readlink => sys_readlink, class(LooksUpPath);
     readlinkat => sys_readlinkat;
 }
 

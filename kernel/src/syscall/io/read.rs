@@ -18,11 +18,11 @@ use crate::terminal::TerminalUse;
 use crate::user::UserPtr;
 
 syscalls! {
-    read => sys_read;
-    pread64 => sys_pread64;
-    readv => sys_readv;
-    preadv => sys_preadv;
-    preadv2 => sys_preadv2;
+    read => sys_read, class(Reads(Buffer));
+    pread64 => sys_pread64, class(Reads(Buffer));
+    readv => sys_readv, class(Reads(Vectors));
+    preadv => sys_preadv, class(Reads(Vectors));
+    preadv2 => sys_preadv2, class(Reads(Vectors));
     lseek => sys_lseek;
 }
 

@@ -5,10 +5,10 @@ use crate::task::Task;
 use crate::world::Upkeep;
 
 syscalls! {
-    sync => sys_sync;
-    syncfs => sys_syncfs;
-    fsync => sys_fsync;
-    fdatasync => sys_fdatasync;
+    sync => sys_sync, class(SyncsFileSystem);
+    syncfs => sys_syncfs, class(SyncsFileSystem);
+    fsync => sys_fsync, class(SyncsFile);
+    fdatasync => sys_fdatasync, class(SyncsFile);
     sync_file_range => sys_sync_file_range;
     fadvise64 => sys_fadvise64;
     readahead => sys_readahead;

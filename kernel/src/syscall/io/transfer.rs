@@ -20,9 +20,9 @@ use crate::user::UserPtr;
 use crate::world::{Answer, Transfer};
 
 syscalls! {
-    sendfile => sys_sendfile;
-    copy_file_range => sys_copy_file_range;
-    splice => sys_splice;
+    sendfile => sys_sendfile, class(Copies { to: 0 });
+    copy_file_range => sys_copy_file_range, class(Copies { to: 2 });
+    splice => sys_splice, class(Copies { to: 2 });
     tee => sys_tee;
     vmsplice => sys_vmsplice, partial("copies the pages");
 }

@@ -20,11 +20,11 @@ use crate::terminal::TerminalUse;
 use crate::user::UserPtr;
 
 syscalls! {
-    write => sys_write;
-    pwrite64 => sys_pwrite64;
-    writev => sys_writev;
-    pwritev => sys_pwritev;
-    pwritev2 => sys_pwritev2;
+    write => sys_write, class(Writes(Buffer));
+    pwrite64 => sys_pwrite64, class(Writes(Buffer));
+    writev => sys_writev, class(Writes(Vectors));
+    pwritev => sys_pwritev, class(Writes(Vectors));
+    pwritev2 => sys_pwritev2, class(Writes(Vectors));
 }
 
 /// What a pipe holds by default. Bytes that do not fit are copied in again at the next attempt.

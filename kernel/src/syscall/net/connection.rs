@@ -15,10 +15,10 @@ syscalls! {
     socket => sys_socket, partial("Unix, IPv4, IPv6, netlink and packet sockets");
     socketpair => sys_socketpair;
     bind => sys_bind;
-    connect => sys_connect;
+    connect => sys_connect, class(Connects);
     listen => sys_listen;
-    accept => sys_accept;
-    accept4 => sys_accept4;
+    accept => sys_accept, class(Waits);
+    accept4 => sys_accept4, class(Waits);
     shutdown => sys_shutdown;
     getsockname => sys_getsockname;
     getpeername => sys_getpeername;

@@ -18,9 +18,9 @@ use crate::user::UserPtr;
 use crate::world::Incoming;
 
 syscalls! {
-    recvfrom => sys_recvfrom;
-    recvmsg => sys_recvmsg;
-    recvmmsg => sys_recvmmsg;
+    recvfrom => sys_recvfrom, class(Receives(Buffer));
+    recvmsg => sys_recvmsg, class(Receives(Message));
+    recvmmsg => sys_recvmmsg, class(Receives(Messages));
 }
 
 /// Where the parts of a message go, and how much of it has come.

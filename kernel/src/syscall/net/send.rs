@@ -18,9 +18,9 @@ use crate::user::UserPtr;
 use crate::world::{Answer, Outgoing};
 
 syscalls! {
-    sendto => sys_sendto;
-    sendmsg => sys_sendmsg;
-    sendmmsg => sys_sendmmsg;
+    sendto => sys_sendto, class(Writes(Buffer));
+    sendmsg => sys_sendmsg, class(Writes(Message));
+    sendmmsg => sys_sendmmsg, class(Writes(Messages));
 }
 
 const STREAM_CHUNK: usize = 256 << 10;

@@ -22,8 +22,8 @@ syscalls! {
     epoll_create => sys_epoll_create;
     epoll_create1 => sys_epoll_create1;
     epoll_ctl => sys_epoll_ctl;
-    epoll_wait => sys_epoll_wait;
-    epoll_pwait => sys_epoll_pwait;
+    epoll_wait => sys_epoll_wait, class(Waits);
+    epoll_pwait => sys_epoll_pwait, class(Waits);
     epoll_pwait2 => sys_epoll_pwait2;
 }
 

@@ -11,8 +11,8 @@ use crate::time::Timespec;
 use crate::user::UserPtr;
 
 syscalls! {
-    poll => sys_poll;
-    ppoll => sys_ppoll;
+    poll => sys_poll, class(Waits);
+    ppoll => sys_ppoll, class(Waits);
 }
 
 /// Linux's default `fs.nr_open`, for a guest whose own limit is higher still.

@@ -12,8 +12,8 @@ use crate::time::{Timespec, Timeval};
 use crate::user::UserPtr;
 
 syscalls! {
-    select => sys_select;
-    pselect6 => sys_pselect6;
+    select => sys_select, class(Waits);
+    pselect6 => sys_pselect6, class(Waits);
 }
 
 /// For each of the three sets, the event that it asks for and those that satisfy it.

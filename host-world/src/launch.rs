@@ -1,0 +1,70 @@
+//! Recording a command against the real machine.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::rc::Rc;
+use std::time::Duration;
+
+use hindsight_kernel::{
+    LaunchError, OnTimeout, Program, RealTimeOptions, RunError, find_program, run_in_real_time,
+};
+use hindsight_vmm::{ExitStatus, Recorder};
+
+use crate::HostWorld;
+use crate::alarm::Alarm;
+
+/// Where the C library looks when `PATH` is not set.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
+
+/// A command whose program has been found, opened and checked.
+pub struct Launch {
+    world: HostWorld,
+    program: Program,
+    /// The seed of a schedule that is unfair on purpose, if one is wanted.
+    pub chaos: Option<u64>,
+    time_limit: Option<(Duration, OnTimeout)>,
+}
+
+impl Launch {
+    /// The program gets the recorder's environment, directory and inheritable descriptors, less the
+    /// variables whose names are `unset`.
+    pub fn prepare(
+        command: &[OsString],
+        unset: impl Fn(&OsStr) -> bool,
+    ) -> Result<Self, LaunchError> {
+        let name = command.first().ok_or(LaunchError::NoCommand)?;
+        let world = HostWorld::new()?;
+        let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+        let environment = env::vars_os().filter(|(name, _)| !unset(name));
+        let program = find_program(&world, name, env::split_paths(&path), command, environment)?;
+        Ok(Self { world, program, chaos: None, time_limit: None })
+    }
+
+    /// After this much real time, `on_timeout` sees the threads and all processes are killed.
+    pub fn limit_time(&mut self, limit: Duration, on_timeout: OnTimeout) {
+        self.time_limit = Some((limit, on_timeout));
+    }
+}
+
+/// Runs the command against the host until it has ended, and finishes the recording.
+///
+/// From here on, signals sent to this process go to the guest. `notice` gets one-line warnings.
+pub fn record(
+    launch: Launch,
+    recorder: Recorder,
+    notice: &mut dyn FnMut(&str),
+) -> Result<ExitStatus, RunError> {
+    let Launch { world, program, chaos, time_limit } = launch;
+    world.catch_signals();
+    let (limit, on_timeout) = time_limit.unzip();
+    let alarm = limit.map(Alarm::start).transpose();
+    let _alarm =
+        alarm.map_err(|it| RunError::World { action: "start a timer", errno: it.into() })?;
+    run_in_real_time(
+        Rc::new(world),
+        program,
+        recorder,
+        RealTimeOptions { chaos, on_timeout },
+        notice,
+    )
+}

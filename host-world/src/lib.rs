@@ -1,0 +1,204 @@
+//! The real machine as a world.
+//!
+//! A [`Handle`](hindsight_kernel::world::Handle) is a descriptor of the recorder. The crate wraps host calls,
+//! so all of it may use `unsafe`.
+
+#![allow(unsafe_code)]
+
+mod acting;
+mod alarm;
+mod descriptors;
+mod file_system;
+mod launch;
+mod network;
+mod outputs;
+mod raw;
+mod signals;
+mod startup;
+mod table;
+mod transfer;
+mod witness;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::time::Duration;
+
+use hindsight_vmm::Pid;
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::time::Timespec;
+
+use self::acting::Actor;
+pub use self::launch::{Launch, record};
+use self::outputs::Outputs;
+use self::raw::syscall;
+use self::signals::Inbox;
+use self::table::Table;
+use self::witness::Witness;
+use hindsight_kernel::Errno;
+use hindsight_kernel::heartbeat;
+use hindsight_kernel::world::{
+    Answer, Caller, Clock, Credentials, FileId, Handle, Inherited, Interest, World,
+};
+
+struct HostWorld {
+    inherited: Inherited,
+    inherited_descriptors: Cell<Vec<i32>>,
+    /// The files on which the recorder has inherited POSIX locks.
+    locked_files: Vec<FileId>,
+    outputs: Outputs,
+    actor: Actor,
+    table: Table,
+    inbox: Inbox,
+    witness: OnceCell<Option<Witness>>,
+    /// The array for `ppoll`, kept to save an allocation at every wait.
+    poll_set: RefCell<Vec<Interest>>,
+}
+
+impl HostWorld {
+    /// Notes what the first process will inherit. It changes nothing about the recorder.
+    fn new() -> io::Result<Self> {
+        let inherited = startup::inherited()?;
+        let descriptors = startup::inheritable_descriptors()?;
+        Ok(Self {
+            locked_files: startup::locked_files(&descriptors),
+            outputs: Outputs::new(&descriptors),
+            inherited_descriptors: Cell::new(descriptors),
+            actor: Actor::new(inherited.credentials.clone(), inherited.umask),
+            table: Table::new()?,
+            inbox: Inbox::new()?,
+            witness: OnceCell::new(),
+            poll_set: RefCell::default(),
+            inherited,
+        })
+    }
+
+    /// From now on, signals sent to the recorder are kept for the guest.
+    fn catch_signals(&self) {
+        // Without one, a signal for the group is taken to be for the recorder alone.
+        self.witness.get_or_init(|| Witness::start().ok());
+        heartbeat::note_ignored(self.inherited.ignored_signals);
+        self.inbox.open();
+    }
+}
+
+/// Asks `clock_gettime` or `clock_getres`.
+fn ask_clock(
+    ask: unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> i32,
+    clock: Clock,
+) -> Duration {
+    let id = match clock {
+        Clock::Realtime => libc::CLOCK_REALTIME,
+        Clock::Monotonic => libc::CLOCK_MONOTONIC,
+        Clock::MonotonicRaw => libc::CLOCK_MONOTONIC_RAW,
+        Clock::Boottime => libc::CLOCK_BOOTTIME,
+        Clock::Tai => libc::CLOCK_TAI,
+    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both functions write one `timespec`.
+    unsafe { ask(id, &raw mut time) };
+    Timespec { tv_sec: time.tv_sec, tv_nsec: time.tv_nsec }.try_into().unwrap_or_default()
+}
+
+impl World for HostWorld {
+    fn now(&self, clock: Clock) -> Duration {
+        ask_clock(libc::clock_gettime, clock)
+    }
+
+    fn resolution(&self, clock: Clock) -> Duration {
+        ask_clock(libc::clock_getres, clock)
+    }
+
+    fn timestamp(&self) -> u64 {
+        // SAFETY: every x86-64 processor has `rdtsc`, and it touches no memory.
+        unsafe { std::arch::x86_64::_rdtsc() }
+    }
+
+    fn fill_random(&self, mut buf: &mut [u8]) {
+        while !buf.is_empty() {
+            match getrandom(&mut *buf, GetRandomFlags::empty()) {
+                Ok(len) => buf = &mut buf[len..],
+                Err(rustix::io::Errno::INTR) => {}
+                Err(error) => panic!("Linux has had getrandom since 3.17, but it says: {error}"),
+            }
+        }
+    }
+
+    fn uname(&self) -> [u8; 390] {
+        let mut name = [0; 390];
+        // SAFETY: the buffer is as long as `struct utsname`, so the call cannot fail either.
+        let _ = unsafe { syscall!(SYS_uname, name.as_mut_ptr()) };
+        name
+    }
+
+    fn sysinfo(&self) -> [u8; 112] {
+        let mut info = [0; 112];
+        // SAFETY: the buffer is as long as `struct sysinfo`, so the call cannot fail either.
+        let _ = unsafe { syscall!(SYS_sysinfo, info.as_mut_ptr()) };
+        info
+    }
+
+    fn inherited(&self) -> &Inherited {
+        &self.inherited
+    }
+
+    fn keep_credentials(&self, on: bool) {
+        self.actor.keep_credentials(on);
+    }
+
+    fn has_signal(&self) -> bool {
+        self.inbox.has_signal()
+    }
+
+    fn take_signal(&self) -> Option<[u8; 128]> {
+        // A signal from outside is dealt with in the recorder's own name.
+        self.actor.keep_credentials(false);
+        self.inbox.take()
+    }
+
+    fn was_sent_to_group(&self, signal: u8) -> bool {
+        self.witness.get().and_then(Option::as_ref).is_some_and(|witness| witness.saw(signal))
+    }
+
+    fn is_recorders_own(&self, id: Pid) -> bool {
+        let (recorder, none) = (self.inherited.pid.0, std::ptr::null::<u8>());
+        let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+        // SAFETY: the only pointers are null. Neither call has an effect.
+        unsafe {
+            syscall!(SYS_tgkill, recorder, id.0, 0).is_ok()
+                || syscall!(SYS_waitid, libc::P_PID, id.0, none, peek, none).is_ok()
+        }
+    }
+
+    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> Answer<()> {
+        if pid.0 <= 0 || self.is_recorders_own(pid) {
+            return Err(Errno::ESRCH);
+        }
+        let who = Caller { credentials: sender, umask: self.inherited.umask };
+        // SAFETY: `kill` takes no pointers.
+        self.actor.signalling(who, || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) })?;
+        Ok(())
+    }
+
+    fn suspend(&self, signal: u8) {
+        signals::suspend(signal.into());
+    }
+
+    fn mute_terminal_signals(&self, input: bool, output: bool) {
+        self.inbox.mute_terminal(input, output);
+    }
+
+    fn wait(&self, interests: &mut [Interest], timeout: Option<Duration>) {
+        if timeout == Some(Duration::ZERO) {
+            if !interests.is_empty() {
+                raw::poll(interests, Some(Timespec::default()));
+            }
+            return;
+        }
+        let mut set = self.poll_set.borrow_mut();
+        set.clear();
+        set.extend_from_slice(interests);
+        set.push(Interest::new(Handle(self.inbox.descriptor()), libc::POLLIN));
+        heartbeat::waiting(|| raw::poll(&mut set, timeout.and_then(|it| it.try_into().ok())));
+        interests.copy_from_slice(&set[..interests.len()]);
+    }
+}

@@ -1,0 +1,151 @@
+//! Drives the main loop in a world whose clock runs by itself, as the host's does.
+
+use std::rc::Rc;
+
+use hindsight_vmm::{ExitStatus, Pid, Recorder, Registers, Slice, Ticks};
+
+use crate::error::RunError;
+use crate::exec::Program;
+use crate::kernel::Kernel;
+use crate::run::Driver;
+use crate::scheduler::{Arrival, Chaos, LONGEST_TURN};
+use crate::syscall;
+use crate::task::Task;
+use crate::time_limit::OnTimeout;
+use crate::world::World;
+
+/// What a stop takes from a turn, so that a loop of system calls does not starve other threads.
+const STOP_COST: u64 = 256;
+
+/// A turn at least this long ends with a look at whether the thread is only spinning.
+const WATCHED_TURN: u64 = 1 << 13;
+
+/// The ticks of that look. A loop of up to six is back where it was after them.
+const SPIN_PROBE: u64 = 60;
+
+/// A thread whose registers come round unchanged is taken to be waiting for another.
+#[derive(Clone, Copy)]
+enum Probe {
+    Due,
+    Running(Registers),
+    Over(Arrival),
+}
+
+pub struct RealTimeOptions {
+    /// The seed of a schedule that is unfair on purpose, if one is wanted.
+    pub chaos: Option<u64>,
+    /// Sees the threads when the world signals that the time is up.
+    pub on_timeout: Option<OnTimeout>,
+}
+
+/// Runs until the last process has ended, finishes the recording, and says how the first one ended.
+pub fn run_in_real_time(
+    world: Rc<dyn World>,
+    program: Program,
+    recorder: Recorder,
+    options: RealTimeOptions,
+    notice: &mut dyn FnMut(&str),
+) -> Result<ExitStatus, RunError> {
+    let mut kernel = Kernel::new(recorder, world);
+    if let Some(seed) = options.chaos {
+        kernel.scheduler.policy = Box::new(Chaos::new(seed));
+    }
+    kernel.on_timeout = options.on_timeout;
+    kernel.start_first_process(program)?;
+    let status =
+        kernel.run(&mut RealTime { notice, left: 0, uncontested: 0, probe: Probe::Due })?;
+    kernel.machine.finish(status)?;
+    Ok(status)
+}
+
+struct RealTime<'a> {
+    notice: &'a mut dyn FnMut(&str),
+    /// The ticks that are left of the turn.
+    left: u64,
+    /// The ticks that the turn has run for while no other thread was ready, which are free.
+    uncontested: u64,
+    probe: Probe,
+}
+
+impl Driver for RealTime<'_> {
+    type Ending = ExitStatus;
+
+    fn notice(&mut self, text: &str) {
+        (self.notice)(text);
+    }
+
+    fn ending(&mut self, kernel: &mut Kernel) -> Option<ExitStatus> {
+        kernel.status.filter(|_| kernel.processes.is_empty())
+    }
+
+    fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError> {
+        kernel.follow_job(false)?;
+        let Some((tid, Ticks(ticks))) = kernel.next_turn() else { return Ok(None) };
+        let is_watched = ticks >= WATCHED_TURN && kernel.threads.len() > 1;
+        self.probe = if is_watched { Probe::Due } else { Probe::Over(Arrival::Spent) };
+        (self.left, self.uncontested) = (ticks, 0);
+        Ok(Some(tid))
+    }
+
+    fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
+        let ending = self.run_on(task)?;
+        ending.inspect(|&why| task.kernel.enqueue_as(task.tid, why));
+        Ok(ending.is_none())
+    }
+
+    fn idle(&mut self, kernel: &mut Kernel) -> Result<Option<ExitStatus>, RunError> {
+        if !kernel.follow_job(true)? {
+            kernel.idle()?;
+        }
+        Ok(None)
+    }
+}
+
+impl RealTime<'_> {
+    /// Runs one more slice, or says why the turn is over.
+    fn run_on(&mut self, task: &mut Task) -> Result<Option<Arrival>, RunError> {
+        if std::mem::take(&mut task.thread_mut().scheduling.yielding) {
+            return Ok(Some(Arrival::Yielded));
+        }
+        if task.kernel.scheduler.policy.is_uncontested() && !matches!(self.probe, Probe::Running(_))
+        {
+            let slice = task.kernel.free_slice();
+            self.uncontested += task.run_slice(slice)?.0 + STOP_COST;
+            // Hangups and job control are seen to between turns, so even this turn must end.
+            let is_spent =
+                self.uncontested >= LONGEST_TURN && task.kernel.scheduler.policy.is_uncontested();
+            return Ok(is_spent.then_some(Arrival::Spent));
+        }
+        let left = Ticks(self.left);
+        let slice = match self.probe {
+            Probe::Over(why) if self.left == 0 => return Ok(Some(why)),
+            Probe::Due if self.left == 0 => {
+                self.probe = Probe::Running(task.registers()?);
+                Slice { ticks: Ticks(SPIN_PROBE), instructions: 0 }
+            }
+            Probe::Due => Slice { instructions: 0, ..task.kernel.next_slice(left) },
+            Probe::Running(before) => {
+                let spins = task.registers()? == before;
+                self.probe = Probe::Over(if spins { Arrival::Spinning } else { Arrival::Spent });
+                // The turn itself must be able to end between two ticks.
+                task.kernel.next_slice(Ticks(1))
+            }
+            Probe::Over(_) => task.kernel.next_slice(left),
+        };
+        self.left = self.left.saturating_sub(task.run_slice(slice)?.0 + STOP_COST);
+        Ok(None)
+    }
+}
+
+impl Task<'_> {
+    /// Runs the thread to its next stop and answers that. Gives the ticks that it used.
+    fn run_slice(&mut self, slice: Slice) -> Result<Ticks, RunError> {
+        let (start, start_ticks) = (self.kernel.now(), self.kernel.machine.total_ticks());
+        let stop = self.kernel.machine.run(self.id, slice)?;
+        self.kernel.beat();
+        let now = self.kernel.now();
+        self.answer_stop(stop, now.saturating_sub(start), syscall::dispatch)?;
+        self.kernel.attend(now);
+        Ok(Ticks(self.kernel.machine.total_ticks().0 - start_ticks.0))
+    }
+}
