@@ -6,6 +6,7 @@ use iced_x86::{Mnemonic as M, OpKind};
 use crate::cpu::VirtualCpu;
 use crate::exit::Hypercall;
 
+pub const LONGEST_INSTRUCTION: usize = 15;
 /// The length of an assertion's site, and of a hypercall.
 pub const SITE_LEN: u64 = 9;
 /// NOPs that no compiler emits. A 32-bit operand follows each.
@@ -28,22 +29,36 @@ pub enum Class {
         offset: u8,
         len: u8,
     },
-    Nothing,
+    /// Left out of the translation.
+    Nop,
+    /// The site of an assertion.
     Site {
         body: u64,
     },
     Hypercall(Hypercall),
     Syscall,
+    /// Leaves the cache, for [`crate::emulate()`].
     Emulated,
     Jump,
     Call,
     /// `jcc`
     Conditional,
     /// `loop` and `jrcxz`, which have no long form.
-    Counted,
+    Loop,
     IndirectJump,
     IndirectCall,
     Return,
+}
+
+impl Class {
+    pub fn is_indirect_branch(self) -> bool {
+        matches!(self, Self::IndirectJump | Self::IndirectCall | Self::Return)
+    }
+}
+
+/// The virtual CPU has 48-bit addresses, whatever the host has.
+pub fn is_canonical(address: u64) -> bool {
+    address.wrapping_add(1 << 47) >> 48 == 0
 }
 
 /// With AMD's rules a 16-bit branch decodes as one, so that it can be refused.
@@ -70,7 +85,7 @@ pub fn classify(instruction: &Instruction, bytes: &[u8], cpu: &VirtualCpu) -> Cl
             Class::X87Environment { offset, len }
         }
         code if code.is_jcc_short_or_near() => Class::Conditional,
-        code if code.is_loop() || code.is_loopcc() || code.is_jcx_short() => Class::Counted,
+        code if code.is_loop() || code.is_loopcc() || code.is_jcx_short() => Class::Loop,
         _ if instruction.flow_control() == FlowControl::Next => Class::Plain,
         _ => Class::Emulated,
     }
@@ -135,7 +150,7 @@ fn hint(instruction: &Instruction, bytes: &[u8]) -> Option<Class> {
             Some((head, &operand)) if head == HYPERCALL => {
                 Class::Hypercall(u32::from_le_bytes(operand).into())
             }
-            _ => Class::Nothing,
+            _ => Class::Nop,
         }),
         M::Reservednop
         | M::Pause
@@ -146,7 +161,7 @@ fn hint(instruction: &Instruction, bytes: &[u8]) -> Option<Class> {
         | M::Cldemote
         | M::Prefetchit0
         | M::Prefetchit1
-        | M::Prefetchwt1 => Some(Class::Nothing),
+        | M::Prefetchwt1 => Some(Class::Nop),
         _ => None,
     }
 }
@@ -231,8 +246,8 @@ mod tests {
 
     #[test]
     fn hints_stay_nops_and_missing_features_do_not_run() {
-        assert_eq!(class(&[0xf3, 0x0f, 0x1e, 0xfa]), Class::Nothing); // endbr64
-        assert_eq!(class(&[0xf3, 0x48, 0x0f, 0x1e, 0xc8]), Class::Nothing); // rdsspq rax
+        assert_eq!(class(&[0xf3, 0x0f, 0x1e, 0xfa]), Class::Nop); // endbr64
+        assert_eq!(class(&[0xf3, 0x48, 0x0f, 0x1e, 0xc8]), Class::Nop); // rdsspq rax
         assert_eq!(class(&[0xc5, 0xf8, 0x77]), Class::Emulated); // vzeroupper
         assert_eq!(class(&[0xf3, 0x0f, 0xbc, 0xc0]), Class::Replaced(Code::Bsf_r32_rm32));
     }

@@ -7,24 +7,17 @@ use std::ops::Range;
 use iced_x86::{CodeSize, FlowControl, Mnemonic as M, Register, UsedMemory};
 use iced_x86::{DecoderError, Instruction, InstructionInfoFactory, OpAccess, OpKind};
 
-use crate::cache::{GuestCode, Unfetchable};
-use crate::classify::decoder;
+use crate::classify::{LONGEST_INSTRUCTION, decoder};
+use crate::guest::{GuestCode, Unfetchable};
 use crate::registers::{Registers, flags};
 use crate::stores::{has_bit_offset, is_load, is_repeated, is_store};
 use crate::vector::VectorState;
-
-pub const LONGEST_INSTRUCTION: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
     Write,
     Execute,
-}
-
-/// The virtual CPU has 48-bit addresses, whatever the host has.
-pub fn is_canonical(address: u64) -> bool {
-    address.wrapping_add(1 << 47) >> 48 == 0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,8 +6,9 @@
 
 use iced_x86::{EncodingKind, Mnemonic as M};
 
+use crate::classify::is_canonical;
 use crate::emulate::Raise;
-use crate::operands::{Decoded, MemoryUse, is_canonical};
+use crate::operands::{Decoded, MemoryUse};
 
 impl Decoded {
     /// The exception that the virtual CPU raises before it looks for the pages of `uses`, if it raises

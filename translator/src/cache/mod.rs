@@ -1,89 +1,67 @@
 //! The code cache, which all the address spaces of a machine share.
 //!
-//! Its blocks fall into units: one for each [`Image`], and one for all the other code of each space.
-//! Memory is reused only by a flush, and the cache is changed only while every guest is out of it.
+//! Its blocks fall into units: one for each [`crate::Image`], and a private one for all the other code
+//! of each space. Memory is reused only by a flush, and the cache is changed only while every guest is
+//! out of it.
 
-mod chain;
 mod directory;
+mod linking;
+mod memory;
 mod saved;
+mod side_table;
 mod unit;
+mod units;
 mod view;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
 use self::directory::Directory;
+pub use self::memory::CacheMemory;
 pub use self::saved::Worth;
+use self::side_table::SideTable;
 use self::unit::{Unit, UnitId};
-pub use self::view::{Image, Probe, View};
-use crate::block::{self, Covered, LEAVE_LEN, Output, Request, Successor};
+use self::units::Units;
+pub use self::view::View;
+use crate::block::{BlockTranslator, Covered, Probe, Request, Successor};
 use crate::cpu::VirtualCpu;
-use crate::exit::{self, Exit, ExitKind, Mode, Point, Recovery};
-use crate::layout::{self, COLD, HOT, STEP_LEN, Spot};
+use crate::exit::{Exit, Mode, Recovery};
+use crate::guest::{Fetched, GuestCode, Unfetchable};
+use crate::layout::{self, COLD, HOT, STEP_LEN};
+use crate::linkage::LEAVE_LEN;
+use crate::output::Output;
 
-/// The guest bytes that one block may come from.
+/// The most guest bytes that one block may come from.
 const WINDOW: usize = 384;
-/// More than any block needs in either area.
+/// More than any block needs, in the hot area or the cold one.
 const HEADROOM: u64 = 64 << 10;
-/// The blocks translated ahead of need at one time.
+/// The most blocks that are translated ahead of need at one time.
 const MOST_AHEAD: usize = 8;
 const MOST_AHEAD_EAGERLY: usize = 24;
-/// Exit numbers set aside for the step of each mode.
+/// The exit numbers set aside for the step of each mode. Those of blocks come after them.
 const STEP_EXITS: u32 = 512;
-
-pub trait GuestCode {
-    /// Reads executable bytes, up to the first that is not.
-    fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> Fetched;
-    /// The image that holds `address`, if one does.
-    fn image(&self, address: u64) -> Option<Image>;
-    /// Whether the code at `address` is the C library's, the C++ library's or the loader's.
-    fn is_library(&self, address: u64) -> bool;
-    /// The addresses in `range` that have checks, with their numbers, in order of number.
-    fn checks(&self, range: Range<u64>) -> Vec<(u64, u16)>;
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Fetched {
-    pub len: usize,
-    /// Some of the bytes can change with no call to [`CodeCache::invalidate`].
-    pub volatile: bool,
-    /// It is worth saying so if the code is hot.
-    pub reports: bool,
-}
-
-/// The memory of [`layout::CACHE`], or of one space's [`layout::DATA`].
-pub trait CacheMemory {
-    fn write(&mut self, address: u64, bytes: &[u8]);
-}
-
-/// An instruction runs into memory that cannot be executed, at `address`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Unfetchable {
-    pub address: u64,
-}
 
 /// Where the guest is to go on, and how it got there.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     pub mode: Mode,
     pub rip: u64,
-    /// A lookup missed `rip`, and the next one should hit.
+    /// An indirect branch failed to find `rip`, and the next one should succeed.
     pub indirect: bool,
-    /// A breakpoint at `rip` does not stop it this time.
+    /// A breakpoint at `rip` does not stop the guest this time.
     pub past_breakpoint: bool,
 }
 
-/// How far code that runs once may go. It also ends with its first branch or assertion.
+/// How far a step may go. A step is code that runs once. It also ends with its first branch or
+/// assertion.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
     pub instructions: u32,
     /// It ends before this address, unless it starts there.
     pub before: Option<u64>,
-    /// False for an instruction whose accesses the VMM has seen to: it logs and reports none.
+    /// Its accesses are logged and watched as usual. False where the VMM has seen to them.
     pub instrumented: bool,
-    /// The checks before this one have been evaluated.
+    /// The checks with lower numbers have been evaluated already.
     pub first_check: u16,
 }
 
@@ -96,24 +74,26 @@ pub struct CodeCache<M> {
     memory: M,
     cpu: VirtualCpu,
     assertions: bool,
+    translator: BlockTranslator,
     out: Output,
-    hot: u64,
-    cold: u64,
+    /// How far [`HOT`] and [`COLD`] are filled.
+    hot_end: u64,
+    cold_end: u64,
     /// The number of flushes.
     generation: u64,
-    units: Vec<Unit>,
-    images: FxHashMap<(Image, Probe), UnitId>,
+    units: Units,
     directory: Directory,
-    /// Some site is linked to a body, so any space may come to need that mode's table.
+    side_table: SideTable,
+    /// The side table of the last step in each mode.
+    steps: [SideTable; 2],
+    /// Some site is linked to a body, so any space may come to need the bodies' lookup table.
     has_bodies: bool,
-    exits: Vec<Exit>,
-    points: Vec<Point>,
-    steps: [(Vec<Exit>, Vec<Point>); 2],
     breakpoints: BTreeSet<u64>,
+    /// Unlikely successors are translated ahead of need too, and more of them.
     eager: bool,
     /// No breakpoint has ever been set, so no block of an image is ever dropped. One may then take the
     /// place of the jump to it, and nothing need be kept about its source or the branches to it.
-    images_last: bool,
+    images_are_permanent: bool,
 }
 
 impl<M: CacheMemory> CodeCache<M> {
@@ -123,20 +103,19 @@ impl<M: CacheMemory> CodeCache<M> {
             memory,
             cpu,
             assertions,
-            out: Output::new(),
-            hot: HOT.start,
-            cold: COLD.start,
+            translator: BlockTranslator::new(),
+            out: Output::default(),
+            hot_end: HOT.start,
+            cold_end: COLD.start,
             generation: 0,
-            units: Vec::new(),
-            images: FxHashMap::default(),
+            units: Units::default(),
             directory: Directory::new(),
+            side_table: SideTable::new(2 * STEP_EXITS),
+            steps: [0, STEP_EXITS].map(SideTable::new),
             has_bodies: false,
-            exits: Vec::new(),
-            points: Vec::new(),
-            steps: Default::default(),
             breakpoints: BTreeSet::new(),
             eager: false,
-            images_last: true,
+            images_are_permanent: true,
         }
     }
 
@@ -155,7 +134,7 @@ impl<M: CacheMemory> CodeCache<M> {
         self.has_bodies
     }
 
-    /// Where the space is to enter the cache.
+    /// The address at which a space is to enter the cache. The code is translated if need be.
     pub fn entry(
         &mut self,
         view: &mut View<impl CacheMemory>,
@@ -167,15 +146,16 @@ impl<M: CacheMemory> CodeCache<M> {
         }
         view.catch_up(self.generation);
         let (first, mut ahead) = (Successor { rip, indirect, likely: true }, VecDeque::new());
-        // An instruction that runs over the end of its image depends on what the space has there.
-        let shared = self
-            .image_unit(view, code, rip)
-            .and_then(|unit| Some((unit, self.provide(unit, code, mode, first, &mut ahead).ok()?)));
+        // An instruction that runs over the end of its image depends on what the space has there, so it
+        // fails in the image's unit, and goes to the private one.
+        let shared = self.image_unit(view, code, rip).and_then(|unit| {
+            Some((unit, self.find_or_translate(unit, code, mode, first, &mut ahead).ok()?))
+        });
         let (unit, block) = match shared {
             Some(found) => found,
             None => {
                 let unit = self.private_unit(view);
-                (unit, self.provide(unit, code, mode, first, &mut ahead)?)
+                (unit, self.find_or_translate(unit, code, mode, first, &mut ahead)?)
             }
         };
         self.translate_ahead(unit, code, mode, ahead);
@@ -183,7 +163,8 @@ impl<M: CacheMemory> CodeCache<M> {
         if self.has_bodies || mode == Mode::Body {
             view.prepare_table(Mode::Body);
         }
-        Ok(if past_breakpoint && self.stops(mode, rip) { block + LEAVE_LEN } else { block })
+        let skips_exit = past_breakpoint && self.has_breakpoint(mode, rip);
+        Ok(if skips_exit { block + LEAVE_LEN } else { block })
     }
 
     /// While leaving the cache is expensive, it pays to translate code that may never run.
@@ -191,7 +172,7 @@ impl<M: CacheMemory> CodeCache<M> {
         self.eager = eager;
     }
 
-    /// Code that runs once from `rip`, breakpoint or not, and the most that it runs.
+    /// The address of code that runs once from `rip`, breakpoint or not, and the most that it runs.
     /// It lasts until the next step in the same mode.
     pub fn step(
         &mut self,
@@ -202,29 +183,25 @@ impl<M: CacheMemory> CodeCache<M> {
     ) -> Result<(u64, Covered), Unfetchable> {
         let start = layout::step_area(mode);
         self.out.restart(start, start + STEP_LEN / 2, mode as u32 * STEP_EXITS);
-        let covered = self.translate(code, mode, rip..u64::MAX, view.probe, Some(step))?;
+        let covered = self.translate(code, mode, rip..u64::MAX, view.probe(), Some(step))?;
         self.write_output();
-        let (exits, points) = &mut self.steps[mode as usize];
-        exits.clone_from(&self.out.exits);
-        points.clone_from(&self.out.points);
+        self.steps[mode as usize].clear();
+        self.steps[mode as usize].append(&mut self.out);
         Ok((start, covered))
     }
 
     /// The exit whose number is in [`layout::Slot::Exit`].
     pub fn exit(&self, number: u32) -> Option<Exit> {
-        match self.steps.get((number / STEP_EXITS) as usize) {
-            Some((exits, _)) => exits.get((number % STEP_EXITS) as usize).copied(),
-            None => self.exits.get((number - 2 * STEP_EXITS) as usize).copied(),
-        }
+        self.steps.get((number / STEP_EXITS) as usize).unwrap_or(&self.side_table).exit(number)
     }
 
     /// How to undo a fault at an address in the cache.
     pub fn recover(&self, host: u64) -> Option<Recovery> {
-        if (HOT.start..self.hot).contains(&host) {
-            return exit::recover(&self.points, host);
+        if (HOT.start..self.hot_end).contains(&host) {
+            return self.side_table.recover(host);
         }
         let step = host.checked_sub(layout::step_area(Mode::Normal))? / STEP_LEN;
-        exit::recover(&self.steps.get(usize::try_from(step).ok()?)?.1, host)
+        self.steps.get(usize::try_from(step).ok()?)?.recover(host)
     }
 
     /// Takes from the space every block made from a page that `range` touches.
@@ -232,69 +209,65 @@ impl<M: CacheMemory> CodeCache<M> {
         view.catch_up(self.generation);
         if !range.is_empty() {
             view.leave_images(&range);
-            view.private.into_iter().for_each(|unit| self.drop_blocks(unit, &range));
+            if let Some(unit) = view.private_unit() {
+                self.drop_blocks(unit, &range);
+            }
         }
     }
 
+    /// Chooses the accesses that the space's code reports from now on.
     pub fn set_probe(&mut self, view: &mut View<impl CacheMemory>, probe: Probe) {
-        if std::mem::replace(&mut view.probe, probe) != probe {
+        if view.probe() != probe {
             self.release(view);
-            view.leave_all();
+            view.restart(probe);
         }
     }
 
     /// Drops the code that only this space could run.
     pub fn release(&mut self, view: &mut View<impl CacheMemory>) {
         view.catch_up(self.generation);
-        if let Some(unit) = view.private.take() {
-            view.set_member(unit, false);
-            *self.unit(unit) = Unit::default();
+        if let Some(unit) = view.leave_private_unit() {
+            self.units[unit] = Unit::default();
         }
     }
 
     /// Breakpoints stop every space, and not the bodies of assertions.
     pub fn set_breakpoints(&mut self, addresses: BTreeSet<u64>) {
-        if !addresses.is_empty() && std::mem::take(&mut self.images_last) {
+        if !addresses.is_empty() && std::mem::take(&mut self.images_are_permanent) {
             self.flush();
         }
         let old = std::mem::replace(&mut self.breakpoints, addresses);
         for address in &old ^ &self.breakpoints {
-            // A flush on the way leaves no more units.
-            for unit in (0..u16::MAX).map(UnitId) {
-                if usize::from(unit.0) >= self.units.len() {
-                    break;
-                }
+            // Dropping blocks can flush the cache, which leaves no more units.
+            let mut unit = UnitId(0);
+            while self.units.contains(unit) {
                 self.drop_blocks(unit, &(address..address.saturating_add(1)));
+                unit.0 += 1;
             }
         }
     }
 
-    fn stops(&self, mode: Mode, rip: u64) -> bool {
+    /// Drops all code.
+    pub fn flush(&mut self) {
+        (self.hot_end, self.cold_end, self.has_bodies) = (HOT.start, COLD.start, false);
+        self.generation += 1;
+        self.directory.clear(&mut self.memory);
+        self.units.clear();
+        self.side_table.clear();
+    }
+
+    fn has_breakpoint(&self, mode: Mode, rip: u64) -> bool {
         mode == Mode::Normal && self.breakpoints.contains(&rip)
     }
 
     fn is_full(&self) -> bool {
-        self.hot + HEADROOM > HOT.end
-            || self.cold + HEADROOM > COLD.end
-            || self.units.len() + 2 > UnitId::COUNT
+        self.hot_end + HEADROOM > HOT.end
+            || self.cold_end + HEADROOM > COLD.end
+            || self.units.is_full()
             || self.directory.is_full()
     }
 
-    /// Drops all code.
-    pub fn flush(&mut self) {
-        (self.hot, self.cold, self.has_bodies) = (HOT.start, COLD.start, false);
-        self.generation += 1;
-        self.directory.clear(&mut self.memory);
-        self.units.clear();
-        self.images.clear();
-        self.exits.clear();
-        self.points.clear();
-    }
-
-    fn unit(&mut self, id: UnitId) -> &mut Unit {
-        &mut self.units[usize::from(id.0)]
-    }
-
+    /// The unit of the image that holds `rip`, if one does. The space joins it.
     fn image_unit(
         &mut self,
         view: &mut View<impl CacheMemory>,
@@ -305,27 +278,25 @@ impl<M: CacheMemory> CodeCache<M> {
             let image = code.image(rip)?;
             let range = image.range.clone();
             // Branches to what used to be there would leave the cache every time.
-            let leads_there = |unit: &Unit| unit.targets.keys().any(|key| range.contains(&key.1));
-            if view.private.is_some_and(|unit| leads_there(self.unit(unit))) {
+            if view.private_unit().is_some_and(|unit| self.units[unit].has_target_in(&range)) {
                 self.release(view);
             }
-            let unit = *self.images.entry((image, view.probe)).or_insert_with(|| {
-                add_unit(&mut self.units, Unit::new(Some(range.clone()), view.probe))
-            });
-            self.unit(unit).is_used = true;
+            let unit = self.units.for_image(image, view.probe());
+            self.units[unit].is_used = true;
             view.join_image(&range, unit);
             Some(unit)
         })
     }
 
     fn private_unit(&mut self, view: &mut View<impl CacheMemory>) -> UnitId {
-        view.private.unwrap_or_else(|| {
-            let unit = add_unit(&mut self.units, Unit::new(None, view.probe));
-            view.set_member(unit, true);
-            *view.private.insert(unit)
+        view.private_unit().unwrap_or_else(|| {
+            let unit = self.units.add_private(view.probe());
+            view.join_private_unit(unit);
+            unit
         })
     }
 
+    /// Translates a few of the blocks in `ahead`, and of those that they lead to.
     fn translate_ahead(
         &mut self,
         unit: UnitId,
@@ -338,60 +309,16 @@ impl<M: CacheMemory> CodeCache<M> {
             && !self.is_full()
             && let Some(next) = ahead.pop_front()
         {
-            let before = (self.hot, self.points.len());
-            if self.is_within(unit, code, next.rip) {
+            let before = (self.hot_end, self.side_table.point_count());
+            if self.units[unit].covers(code, next.rip) {
                 // What cannot be fetched is a fault only if the guest gets there.
-                let _ = self.provide(unit, code, mode, next, &mut ahead);
+                let _ = self.find_or_translate(unit, code, mode, next, &mut ahead);
             }
-            left -= usize::from((self.hot, self.points.len()) != before);
+            left -= usize::from((self.hot_end, self.side_table.point_count()) != before);
         }
     }
 
-    /// Finds or makes a block. Where a new one can lead is added to `ahead`, the likely first.
-    fn provide(
-        &mut self,
-        unit: UnitId,
-        code: &mut impl GuestCode,
-        mode: Mode,
-        Successor { rip, indirect, .. }: Successor,
-        ahead: &mut VecDeque<Successor>,
-    ) -> Result<u64, Unfetchable> {
-        let (key, Unit { targets, image, probe, .. }) = ((mode, rip), self.unit(unit));
-        let (end, probe) = (image.as_ref().map_or(u64::MAX, |range| range.end), *probe);
-        let mut target = targets.get(&key).copied().unwrap_or_default();
-        if indirect && !target.is_listed {
-            target = self.list(unit, key);
-        }
-        if let Some((block, _)) = target.block {
-            return Ok(block.address());
-        }
-        let (lasts, last_link) = (self.blocks_last(unit), self.unit(unit).last_link(&target));
-        let jump = last_link.and_then(|link| link.jump_ending_at(self.hot)).filter(|_| lasts);
-        self.begin_at(jump.unwrap_or(self.hot));
-        if self.stops(mode, rip) {
-            self.out.leave(Exit { mode, rip, kind: ExitKind::Breakpoint });
-        }
-        let block = self.out.hot.origin();
-        let covered = self.translate(code, mode, rip..end, probe, None)?;
-        for &next in &self.out.successors {
-            match next.likely {
-                true => ahead.push_front(next),
-                false if self.eager => ahead.push_back(next),
-                false => {}
-            }
-        }
-        let replaced = jump.and(last_link);
-        self.commit(unit, |cache, rip| cache.is_within(unit, code, rip));
-        let extent = (Spot::at(block), Spot::at(self.hot));
-        self.unit(unit).targets.entry(key).or_default().block = Some(extent);
-        self.aim_all(unit, key, block, replaced);
-        if !lasts {
-            self.unit(unit).note_source(key, covered.end);
-        }
-        Ok(block)
-    }
-
-    /// Translates from the start of `source`, and reads nothing past its end.
+    /// Appends to the output a block from the start of `source`, and reads nothing past its end.
     fn translate(
         &mut self,
         code: &mut impl GuestCode,
@@ -422,28 +349,18 @@ impl<M: CacheMemory> CodeCache<M> {
             rip,
             bytes: &bytes[..len],
             volatile,
-            reports: reports && step.is_none(),
+            counts_runs: reports && step.is_none(),
             cpu: &self.cpu,
             assertions: self.assertions,
             stops_at: &stops_at,
             checks: &due,
             most_instructions: step.map_or(usize::MAX, |step| step.instructions.max(1) as usize),
-            once: step.is_some(),
+            is_step: step.is_some(),
             is_library: probe == Probe::BodyLoads && code.is_library(rip),
             logs_stores: instrumented && mode == Mode::Body,
-            probe: match (mode, probe) {
-                (Mode::Normal, Probe::BodyLoads)
-                | (Mode::Body, Probe::Stores | Probe::Accesses) => Probe::None,
-                _ if instrumented => probe,
-                _ => Probe::None,
-            },
+            probe: if instrumented { probe.in_mode(mode) } else { Probe::None },
         };
-        block::translate(&request, &mut self.out)
-            .ok_or(Unfetchable { address: rip.wrapping_add(len as u64) })
+        let covered = self.translator.translate(&request, &mut self.out);
+        covered.ok_or(Unfetchable { address: rip.wrapping_add(len as u64) })
     }
-}
-
-fn add_unit(units: &mut Vec<Unit>, unit: Unit) -> UnitId {
-    units.push(unit);
-    UnitId(u16::try_from(units.len() - 1).expect("a full cache is flushed first"))
 }

@@ -5,56 +5,56 @@
 
 use std::ops::Range;
 
-use super::unit::Unit;
-use super::{CacheMemory, CodeCache, Probe};
+use super::CodeCache;
+use super::memory::CacheMemory;
+use crate::block::Probe;
 use crate::layout::{COLD, HOT};
 
-/// How much of the cache's code belongs to images.
+/// The bytes of hot code in the cache.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Worth {
-    /// Those that a space has run since the cache was loaded.
+    /// Those of the images that a space has run since the cache was loaded.
     pub used: u64,
+    /// Those of all images.
     pub all: u64,
-    /// With the code that is of no use to a later process.
+    /// All of them, with the private units', which are of no use to a later process.
     pub written: u64,
 }
 
 impl<M: CacheMemory> CodeCache<M> {
     pub fn worth(&self) -> Worth {
-        let images = || self.units.iter().filter(|unit| unit.image.is_some());
+        let images = || self.units.iter().filter(|unit| unit.image().is_some());
         let used = images().filter(|unit| unit.is_used).map(|unit| unit.len).sum();
-        Worth { used, all: images().map(|unit| unit.len).sum(), written: self.hot - HOT.start }
+        Worth { used, all: images().map(|unit| unit.len).sum(), written: self.hot_end - HOT.start }
     }
 
     /// The parts of the cache's memory that hold anything.
     pub fn extents(&self) -> [Range<u64>; 4] {
         let [heads, records] = self.directory.extents();
-        [heads, records, HOT.start..self.hot, COLD.start..self.cold]
+        [heads, records, HOT.start..self.hot_end, COLD.start..self.cold_end]
     }
 
     /// All that is known besides the memory. Only a cache that no debugger has used can be saved.
     pub fn save(&self) -> Option<Vec<u8>> {
-        let Self { hot, cold, units, images, directory, exits, points, .. } = self;
-        let is_plain = self.images_last && !self.assertions && units.iter().all(is_unprobed);
-        let state = (hot, cold, units, images, directory, exits, points);
+        let Self { hot_end, cold_end, units, directory, side_table, .. } = self;
+        let is_unprobed = units.iter().all(|unit| unit.probe() == Probe::None);
+        let is_plain = self.images_are_permanent && !self.assertions && is_unprobed;
+        let state = (hot_end, cold_end, units, directory, side_table);
         is_plain.then(|| postcard::to_stdvec(&state).ok()).flatten()
     }
 
-    /// Takes what [`Self::save`] gave, if it is new. The caller must then fill the [`Self::extents`].
+    /// Takes what [`Self::save`] gave, and says whether it could: only a new cache can. The caller must
+    /// then fill the [`Self::extents`].
     pub fn load(&mut self, saved: &[u8]) -> bool {
-        let is_new = self.hot == HOT.start && self.images_last && self.units.is_empty();
+        let is_new =
+            self.hot_end == HOT.start && self.images_are_permanent && self.units.is_empty();
         let Some(state) = is_new.then(|| postcard::from_bytes(saved).ok()).flatten() else {
             return false;
         };
-        (self.hot, self.cold, self.units, self.images, self.directory, self.exits, self.points) =
-            state;
+        (self.hot_end, self.cold_end, self.units, self.directory, self.side_table) = state;
         if self.assertions {
-            self.images.retain(|_, unit| !self.units[usize::from(unit.0)].has_sites);
+            self.units.forget_images(|unit| unit.skips_sites);
         }
         true
     }
-}
-
-fn is_unprobed(unit: &Unit) -> bool {
-    unit.probe == Probe::None
 }

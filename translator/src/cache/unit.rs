@@ -1,7 +1,7 @@
-//! A unit: blocks that are chained to each other, and to no others.
+//! A unit: blocks that are linked to each other, and to no others.
 //!
 //! The direct branches within a unit are remembered, so that all the branches to one guest address can
-//! be aimed at a new block at once, or back at a stub when the block is dropped.
+//! be retargeted at once: to a new block, or back to a stub when the block is dropped.
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -10,10 +10,11 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Probe;
-use crate::assembler::Link;
+use crate::block::Probe;
 use crate::exit::Mode;
+use crate::guest::GuestCode;
 use crate::layout::Spot;
+use crate::link::Link;
 
 const PAGE_BITS: u32 = 12;
 
@@ -24,41 +25,59 @@ impl UnitId {
     pub const COUNT: usize = 1 << 13;
 }
 
+/// What a block is the translation of: a guest address, in one mode.
 pub type Key = (Mode, u64);
 
 /// One more than an index of [`Unit::links`].
 type LinkId = NonZero<u32>;
 
-/// All that is known of one guest address in one mode. There are millions, so it is kept small.
+/// All that a unit knows of one [`Key`]. There are millions, so it is kept small.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Target {
-    /// Where its code starts, and where it ends.
-    pub block: Option<(Spot, Spot)>,
+    /// Where its block starts, and where it ends.
+    block: Option<(Spot, Spot)>,
     /// Where branches to it go while there is no block.
-    pub stub: Option<Spot>,
+    stub: Option<Spot>,
     last_link: Option<LinkId>,
-    /// Indirect branches can find it.
-    pub is_listed: bool,
+    is_in_directory: bool,
+}
+
+impl Target {
+    /// The address of its block, if it has one.
+    pub fn block(&self) -> Option<u64> {
+        self.block.map(|(start, _)| start.address())
+    }
+
+    /// Whether indirect branches can find it.
+    pub fn is_in_directory(&self) -> bool {
+        self.is_in_directory
+    }
+
+    /// Where a branch to it goes now: its block, or else its stub, which is written when first needed.
+    pub fn destination(&mut self, write_stub: impl FnOnce() -> u64) -> u64 {
+        self.block()
+            .unwrap_or_else(|| self.stub.get_or_insert_with(|| Spot::at(write_stub())).address())
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Unit {
-    /// The guest addresses of its image. `None` for the unit that is one space's own.
-    pub image: Option<Range<u64>>,
-    pub probe: Probe,
-    pub targets: FxHashMap<Key, Target>,
-    /// Each with the one before it that has the same target.
+    /// The guest addresses of its image. `None` for the unit that is private to one space.
+    image: Option<Range<u64>>,
+    probe: Probe,
+    targets: FxHashMap<Key, Target>,
+    /// Its direct branches, each with the previous one that has the same target.
     links: Vec<(Link, Option<LinkId>)>,
-    /// The code by which direct branches look up an address in another unit.
-    pub relays: FxHashMap<Key, u64>,
-    /// The ends of the blocks that were dropped, by their starts. Their branches need no aiming.
-    pub dropped: BTreeMap<u64, u64>,
+    /// The code through which its direct branches reach an address in another unit.
+    trampolines: FxHashMap<Key, u64>,
+    /// The ends of the blocks that were dropped, by their starts. Their branches can never run again.
+    dropped: BTreeMap<u64, u64>,
     /// The blocks made from each guest page.
     pages: BTreeMap<u64, Vec<Key>>,
-    /// The length of its code, without the stubs.
+    /// The length of its hot code.
     pub len: u64,
-    /// Its code would be another if assertions were switched the other way.
-    pub has_sites: bool,
+    /// It has made an assertion's site a NOP, so it is of no use where assertions are on.
+    pub skips_sites: bool,
     /// A space has run it since the cache was loaded.
     #[serde(skip)]
     pub is_used: bool,
@@ -69,16 +88,72 @@ impl Unit {
         Self { image, probe, ..Self::default() }
     }
 
-    /// Gives the target, whose branch is remembered if it may have to be aimed again.
-    pub fn add_link(&mut self, key: Key, link: Link, blocks_last: bool) -> &mut Target {
+    pub fn image(&self) -> Option<&Range<u64>> {
+        self.image.as_ref()
+    }
+
+    pub fn probe(&self) -> Probe {
+        self.probe
+    }
+
+    /// Whether the code at `rip` belongs in this unit.
+    pub fn covers(&self, code: &impl GuestCode, rip: u64) -> bool {
+        match &self.image {
+            Some(range) => range.contains(&rip),
+            None => code.image(rip).is_none(),
+        }
+    }
+
+    /// Whether it has a block in `range`, or a branch to one.
+    pub fn has_target_in(&self, range: &Range<u64>) -> bool {
+        self.targets.keys().any(|(_, rip)| range.contains(rip))
+    }
+
+    pub fn target(&self, key: Key) -> Target {
+        self.targets.get(&key).copied().unwrap_or_default()
+    }
+
+    pub fn target_mut(&mut self, key: Key) -> &mut Target {
+        self.targets.entry(key).or_default()
+    }
+
+    /// Notes that the directory has a record for `key`.
+    pub fn set_in_directory(&mut self, key: Key) -> Target {
+        let target = self.target_mut(key);
+        target.is_in_directory = true;
+        *target
+    }
+
+    /// The address of the trampoline to `key`, which is written when first needed.
+    pub fn trampoline(&mut self, key: Key, write: impl FnOnce() -> u64) -> u64 {
+        *self.trampolines.entry(key).or_insert_with(write)
+    }
+
+    /// Notes that the block for `key` lies at `code` in the cache.
+    pub fn add_block(&mut self, key: Key, code: Range<u64>) {
+        self.target_mut(key).block = Some((Spot::at(code.start), Spot::at(code.end)));
+    }
+
+    /// Drops the block for `key`, and says whether there was one that a branch may lead to.
+    pub fn drop_block(&mut self, key: Key) -> bool {
+        let Some(target) = self.targets.get_mut(&key) else { return false };
+        let Some((start, end)) = target.block.take() else { return false };
+        self.dropped.insert(start.address(), end.address());
+        target.last_link.is_some()
+    }
+
+    /// Gives the target of a new branch. The branch is remembered, unless it leads to a block and
+    /// blocks are permanent.
+    pub fn add_link(&mut self, key: Key, link: Link, blocks_are_permanent: bool) -> &mut Target {
         let target = self.targets.entry(key).or_default();
-        if target.block.is_none() || !blocks_last {
+        if target.block.is_none() || !blocks_are_permanent {
             self.links.push((link, target.last_link));
             target.last_link = u32::try_from(self.links.len()).ok().and_then(NonZero::new);
         }
         target
     }
 
+    /// The branch to `target` that was last added or visited.
     pub fn last_link(&self, target: &Target) -> Option<Link> {
         Some(self.links[index(target.last_link?)].0)
     }
@@ -98,7 +173,7 @@ impl Unit {
         }
     }
 
-    /// The block at `key` was made from the bytes up to `end`.
+    /// Notes that the block for `key` was made from the guest's bytes up to `end`.
     pub fn note_source(&mut self, key: Key, end: u64) {
         for page in key.1 >> PAGE_BITS..=end.wrapping_sub(1).max(key.1) >> PAGE_BITS {
             self.pages.entry(page).or_default().push(key);

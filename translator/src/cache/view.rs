@@ -7,55 +7,32 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
-use super::CacheMemory;
+use super::memory::CacheMemory;
 use super::unit::UnitId;
+use crate::block::Probe;
 use crate::exit::Mode;
 use crate::layout::{self, MEMBERS, TABLE_LEN};
-
-/// A mapping of a file whose bytes cannot change. Spaces with equal images share their translations.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Image {
-    pub range: Range<u64>,
-    /// A hash of the whole file.
-    pub content: [u8; 32],
-    pub offset: u64,
-}
-
-/// The memory accesses that translated code reports.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Probe {
-    #[default]
-    None,
-    /// The guest's stores to watched memory.
-    Stores,
-    /// The guest's loads from it too.
-    Accesses,
-    /// Every load of an assertion's body goes to the undo log, marked with [`layout::LOAD_MARK`].
-    BodyLoads,
-}
 
 pub struct View<M> {
     /// The space's own [`layout::DATA`].
     memory: M,
-    /// The flushes that it has caught up with. `None` while `memory` may hold anything.
+    /// The cache's count of flushes when the space last used it. `None` while `memory` may hold anything.
     generation: Option<u64>,
-    pub(super) probe: Probe,
-    /// The end and the unit of each image that it has run, by start.
+    probe: Probe,
+    /// The end and the unit of each image that the space has run, by start.
     images: BTreeMap<u64, (u64, UnitId)>,
-    /// The unit of all its other code.
-    pub(super) private: Option<UnitId>,
-    /// Whether each mode's table holds only what the space may reach.
-    sound_tables: [bool; 2],
+    /// The unit of the space's code that lies in no image.
+    private: Option<UnitId>,
+    /// Whether each mode's lookup table holds only what the space may reach.
+    valid_tables: [bool; 2],
 }
 
 const _: () = assert!(UnitId::COUNT as u64 <= MEMBERS.end - MEMBERS.start);
 
 impl<M: CacheMemory> View<M> {
     pub fn new(memory: M) -> Self {
-        let (probe, images, private, sound_tables) = Default::default();
-        Self { memory, generation: None, probe, images, private, sound_tables }
+        let (probe, images, private, valid_tables) = Default::default();
+        Self { memory, generation: None, probe, images, private, valid_tables }
     }
 
     /// Whether its code reads [`layout::WATCH_DATA`].
@@ -63,15 +40,25 @@ impl<M: CacheMemory> View<M> {
         matches!(self.probe, Probe::Stores | Probe::Accesses)
     }
 
-    /// Forgets units that a flush has taken.
+    pub(super) fn probe(&self) -> Probe {
+        self.probe
+    }
+
+    /// Leaves every unit, since their code was made for another probe.
+    pub(super) fn restart(&mut self, probe: Probe) {
+        self.probe = probe;
+        self.leave_all();
+    }
+
+    /// Leaves every unit if the cache has been flushed since the space last used it.
     pub(super) fn catch_up(&mut self, generation: u64) {
         if self.generation.replace(generation) != Some(generation) {
             self.leave_all();
         }
     }
 
-    pub(super) fn leave_all(&mut self) {
-        (self.private, self.sound_tables) = Default::default();
+    fn leave_all(&mut self) {
+        (self.private, self.valid_tables) = Default::default();
         self.images.clear();
         self.memory.write(MEMBERS.start, &[0; UnitId::COUNT]);
     }
@@ -96,15 +83,29 @@ impl<M: CacheMemory> View<M> {
         }
     }
 
-    pub(super) fn set_member(&mut self, unit: UnitId, is_member: bool) {
+    pub(super) fn private_unit(&self) -> Option<UnitId> {
+        self.private
+    }
+
+    pub(super) fn join_private_unit(&mut self, unit: UnitId) {
+        self.private = Some(unit);
+        self.set_member(unit, true);
+    }
+
+    pub(super) fn leave_private_unit(&mut self) -> Option<UnitId> {
+        self.private.take().inspect(|&unit| self.set_member(unit, false))
+    }
+
+    fn set_member(&mut self, unit: UnitId, is_member: bool) {
         self.memory.write(MEMBERS.start + u64::from(unit.0), &[is_member.into()]);
         if !is_member {
-            self.sound_tables = [false; 2];
+            self.valid_tables = [false; 2];
         }
     }
 
+    /// Empties a lookup table if it may lead to code that the space must not run.
     pub(super) fn prepare_table(&mut self, mode: Mode) {
-        if !std::mem::replace(&mut self.sound_tables[mode as usize], true) {
+        if !std::mem::replace(&mut self.valid_tables[mode as usize], true) {
             let tags = layout::table(mode) + TABLE_LEN;
             for offset in (0..TABLE_LEN).step_by(4096) {
                 self.memory.write(tags + offset, &[0; 4096]);

@@ -9,9 +9,9 @@ mod state;
 
 use iced_x86::{Mnemonic as M, OpKind, Register};
 
-use crate::classify::is_undefined;
+use crate::classify::{is_canonical, is_undefined};
 use crate::cpu::VirtualCpu;
-use crate::operands::{Access, Decoded, is_canonical};
+use crate::operands::{Access, Decoded};
 use crate::registers::{Registers, flags};
 use crate::vector::VectorState;
 

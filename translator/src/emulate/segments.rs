@@ -6,7 +6,7 @@
 use iced_x86::{Mnemonic as M, Register};
 
 use super::{Emulation, External, Flow, GuestState, Raise};
-use crate::operands::is_canonical;
+use crate::classify::is_canonical;
 use crate::registers::flags;
 
 const USER_CODE: u64 = 0x33;

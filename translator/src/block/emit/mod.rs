@@ -1,0 +1,167 @@
+//! The third pass: writes the code for a block that has been decoded and analysed.
+//!
+//! Two rules keep translation invisible. Instrumentation changes no flag, except where the analysis
+//! found them dead, and spills every register that it uses. And whatever can fault comes after a
+//! recovery point, which says how to get the guest's state back.
+
+mod accesses;
+mod assertions;
+mod branches;
+mod copy;
+mod ticks;
+mod validate;
+
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use iced_x86::InstructionInfoFactory;
+
+use self::ticks::Tick;
+pub use self::ticks::TickCounters;
+use super::analyse::{Analysis, segments};
+use super::decode::Op;
+use super::request::Request;
+use crate::assembler::Label;
+use crate::classify::Class;
+use crate::exit::{Exit, ExitKind, Hypercall, Phase, Point, Recovery, Spilled};
+use crate::layout::{Routine, Spot};
+use crate::linkage;
+use crate::output::Output;
+use crate::stores::Stores;
+
+/// It is `Break` once the code that has been written cannot fall through.
+type Flow = ControlFlow<()>;
+
+struct Emitter<'a> {
+    request: &'a Request<'a>,
+    analysis: &'a Analysis,
+    counters: &'a mut TickCounters,
+    info: &'a mut InstructionInfoFactory,
+    out: &'a mut Output,
+    tick: Tick,
+    /// A return address that is too wide for an immediate. It goes after the block.
+    literal: Option<(Label, u64)>,
+}
+
+pub fn emit(
+    request: &Request<'_>,
+    ops: &[Op],
+    analysis: &Analysis,
+    counters: &mut TickCounters,
+    info: &mut InstructionInfoFactory,
+    out: &mut Output,
+) {
+    let mut emitter =
+        Emitter { request, analysis, counters, info, out, tick: Tick::Due, literal: None };
+    if let (Continue(()), Some(last)) = (emitter.block(ops), ops.last()) {
+        emitter.go_to(last.instruction.next_ip());
+    }
+    if let Some((label, value)) = emitter.literal {
+        out.hot.bind(label);
+        out.hot.bytes(&value.to_le_bytes());
+    }
+}
+
+impl Emitter<'_> {
+    fn block(&mut self, ops: &[Op]) -> Flow {
+        let Analysis { saves_vector_state, early_tick, probed, .. } = self.analysis;
+        if *saves_vector_state {
+            self.save_vector_state();
+        }
+        let mut index = 0;
+        for segment in segments(ops) {
+            if let (true, [first, ..], [.., last]) = (self.request.volatile, segment, segment) {
+                self.validate_source(first.rip(), last.instruction.next_ip());
+            }
+            for op in segment {
+                if let Some(probed) = probed.get(index) {
+                    self.probe(op.rip(), probed)?;
+                }
+                if let Some(early_tick) = early_tick
+                    && early_tick.before == index
+                {
+                    self.charge_early(ops, early_tick);
+                }
+                self.instruction(op)?;
+                index += 1;
+            }
+        }
+        Continue(())
+    }
+
+    fn instruction(&mut self, op: &Op) -> Flow {
+        let rip = op.rip();
+        if self.request.has_checks_at(rip) {
+            self.checks(op);
+        }
+        match &op.stores {
+            _ if !self.request.logs_stores => {}
+            Stores::None => {}
+            Stores::Exact(memory) => self.log_bytes(rip, memory, 0),
+            Stores::Irregular => return self.leave(rip, ExitKind::Unlogged),
+        }
+        match op.class {
+            Class::Nop => {}
+            Class::Plain => self.copy(op),
+            Class::Replaced(code) => self.replace(&op.instruction, code),
+            Class::X87Environment { offset, len } => self.store_x87_environment(op, offset, len),
+            Class::Site { body } => self.site(rip, body, Routine::BeginAssertion),
+            Class::Hypercall(call) => return self.hypercall(rip, call),
+            Class::Syscall => {
+                let len = u8::try_from(op.instruction.len()).expect("an instruction is short");
+                return self.leave(rip, ExitKind::Syscall { len });
+            }
+            Class::Emulated => return self.leave(rip, ExitKind::Emulate),
+            Class::Jump | Class::Call | Class::Conditional | Class::Loop => {
+                return self.direct_branch(op);
+            }
+            Class::IndirectJump | Class::IndirectCall | Class::Return => {
+                self.indirect_branch(op);
+                return Break(());
+            }
+        }
+        Continue(())
+    }
+
+    fn hypercall(&mut self, rip: u64, call: Hypercall) -> Flow {
+        let routine = match call {
+            Hypercall::Held => Routine::Rewind,
+            Hypercall::Happened => Routine::RewindHappened,
+            _ => Routine::Exit,
+        };
+        self.out.leave(self.exit(rip, ExitKind::Hypercall(call)), routine);
+        Break(())
+    }
+
+    fn exit(&self, rip: u64, kind: ExitKind) -> Exit {
+        Exit { mode: self.request.mode, rip, kind }
+    }
+
+    /// Leaves the cache from the hot code.
+    fn leave(&mut self, rip: u64, kind: ExitKind) -> Flow {
+        self.out.leave(self.exit(rip, kind), Routine::Exit);
+        Break(())
+    }
+
+    /// Writes cold code that leaves the cache, and gives its address.
+    fn stub(&mut self, rip: u64, kind: ExitKind) -> u64 {
+        self.out.stub(self.exit(rip, kind))
+    }
+
+    /// Writes cold code that restores registers and leaves the cache, and gives its address.
+    fn restoring_stub(&mut self, spilled: Spilled, rip: u64, kind: ExitKind) -> u64 {
+        let start = self.out.cold.here();
+        linkage::restore(&mut self.out.cold, spilled);
+        self.stub(rip, kind);
+        start
+    }
+
+    /// Says how to get back to the guest's instruction at `rip` from a fault in the hot code that
+    /// follows.
+    fn recovery_point(&mut self, rip: u64, phase: Phase, spilled: Spilled) -> &mut Point {
+        let ticked = self.tick != Tick::Due;
+        let spilled = if self.tick == Tick::ChargedAndLookedUp { Spilled::Rcx } else { spilled };
+        let recovery = Recovery { mode: self.request.mode, rip, phase, ticked, spilled };
+        let host = Spot::at(self.out.hot.here());
+        self.out.points.push_mut(Point { host, recovery, copied: false })
+    }
+}

@@ -1,0 +1,44 @@
+//! Guest code, as the translator's user supplies it.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// The executable memory of one address space.
+pub trait GuestCode {
+    /// Reads executable bytes, up to the first that is not.
+    fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> Fetched;
+    /// The image that holds `address`, if one does.
+    fn image(&self, address: u64) -> Option<Image>;
+    /// Whether the code at `address` is the C library's, the C++ library's or the loader's.
+    fn is_library(&self, address: u64) -> bool;
+    /// The addresses in `range` that have checks, with their numbers, in order of number.
+    fn checks(&self, range: Range<u64>) -> Vec<(u64, u16)>;
+}
+
+/// What [`GuestCode::fetch`] read.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetched {
+    pub len: usize,
+    /// Some of the bytes can change with no call to [`crate::CodeCache::invalidate`], so their
+    /// translation must validate them as it runs.
+    pub volatile: bool,
+    /// The bytes are volatile but could be write-protected, so their translation should count its
+    /// runs, and take [`crate::ExitKind::Hot`] after many.
+    pub reports: bool,
+}
+
+/// A mapping of a file whose bytes cannot change. Spaces with equal images share their translations.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Image {
+    pub range: Range<u64>,
+    /// A hash of the whole file.
+    pub content: [u8; 32],
+    pub offset: u64,
+}
+
+/// An instruction runs into memory that cannot be executed, at `address`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unfetchable {
+    pub address: u64,
+}
