@@ -9,9 +9,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use harness::{Child, HINDSIGHT, Program, Recording, Replayed, TempDir};
+use harness::{Build, Child, HINDSIGHT, Program, Recording, Replayed, TempDir};
 use harness::{guest, hindsight, platform, platforms, run, scratch};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use serde_json::json;
 
 /// A directory on a disk, as the temporary one may be in memory, with a file named `data`.
 fn directory_with(data: &str) -> TempDir {
@@ -79,6 +80,7 @@ round_trips! { "mappings/harmless.c":
 
 round_trips! { "mappings/private.c":
     a_private_mapping_follows_writes => "writes",
+    a_private_mapping_follows_a_write_that_declines_to_append => "no_append",
     a_private_mapping_follows_growth_and_truncation => "lengths",
     a_private_mapping_follows_stores_through_a_shared_one => "stores",
     a_private_mapping_follows_another_process => "other_process",
@@ -90,7 +92,7 @@ round_trips! { "mappings/private.c":
 #[test]
 fn private_mappings_follow_their_files_in_a_simulation_too() {
     let program = guest("mappings/private.c");
-    for name in ["writes", "lengths", "stores", "other_process", "code"] {
+    for name in ["writes", "no_append", "lengths", "stores", "other_process", "code"] {
         let (home, native) = (scratch(), program.clone().arg(name).native());
         let (path, mut command) = (home.path().join("recording"), hindsight());
         command.args(["run", "--platform", platform(), "-o"]).arg(&path).arg("--");
@@ -139,6 +141,8 @@ fn an_outsiders_write_to_a_shared_mapping_never_lets_replay_pass() {
         ("unmap", 0),
         ("unmap", 4),
         ("cut_off", 0),
+        ("write_over", 0),
+        ("append", 4),
         ("map_over", 0),
         ("move_over", 0),
     ] {
@@ -181,9 +185,13 @@ fn a_recording_holds_only_what_is_mapped_of_a_file() {
         info["file_bytes"].as_u64().unwrap() + info["log_bytes"].as_u64().unwrap()
     };
     let libraries = size(&program.clone().arg("no such case").record(platform()));
-    for (name, most) in
-        [("one_page_often", 1 << 20), ("holes", 1 << 20), ("growing_window", 7 << 20)]
-    {
+    for (name, most) in [
+        ("one_page_often", 1 << 20),
+        ("all_privately", 13 << 20),
+        ("all_shared", 13 << 20),
+        ("holes", 1 << 20),
+        ("growing_window", 7 << 20),
+    ] {
         for recording in program.clone().arg(name).round_trip_varying() {
             assert!(size(&recording) < libraries + most, "{name}: {}", recording.info());
         }
@@ -263,4 +271,23 @@ fn children_of(parent: u32) -> impl Iterator<Item = String> {
     let names =
         fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().into_string().ok());
     names.filter(move |pid| read_proc(pid, "status").contains(&format!("\nPPid:\t{parent}\n")))
+}
+
+#[test]
+fn assertions_and_checks_reach_a_library_whose_file_can_change() {
+    let library = Build::new("mappings/library.c").flags(["-shared", "-fPIC"]).finish();
+    let (loader, path) = (guest("mappings/loader.c"), library.path().to_str().unwrap());
+    for how in ["stored", "written"] {
+        let recording = loader.clone().args([how, path]).record(platform());
+        recording.outcome.expect_code(0);
+        let options = ["--keep-going", "--check-lib", path, "--check-at", "twice=is_small"];
+        let Replayed { outcome, report } = recording.replay(platform(), &options);
+        assert_eq!(report["assertions"], json!({ "evaluated": 6, "failed": 3, "skipped": 0 }));
+        assert!(outcome.expect_code(1).stderr.contains("number < 5"), "{outcome}");
+
+        let (home, mut command) = (scratch(), hindsight());
+        command.args(["explore", "--runs", "1", "--platform", platform(), "--"]).arg(loader.path());
+        run(command.args([how, path]).current_dir(&home).env("XDG_DATA_HOME", home.path()))
+            .expect_code(1);
+    }
 }

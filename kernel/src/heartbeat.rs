@@ -12,6 +12,8 @@ use crate::signal::{SigSet, Signal};
 /// The signals that ask a program to end.
 const ENDING: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
 
+const FEW_PROCESSES: u64 = 16;
+
 static BEATS: AtomicU64 = AtomicU64::new(0);
 static IS_WAITING: AtomicBool = AtomicBool::new(false);
 /// Those of `ENDING` that have come from outside, and that the guests have yet to take and outlive.
@@ -81,7 +83,10 @@ impl Kernel {
     /// Call when a thread has run.
     pub fn beat(&self) {
         Heartbeat::beat();
-        self.publish_dispositions();
+        // With many processes this is done less often, so that its cost does not grow.
+        if BEATS.load(Relaxed).is_multiple_of(1 + self.processes.len() as u64 / FEW_PROCESSES) {
+            self.publish_dispositions();
+        }
         if UNANSWERED.load(Relaxed) != 0 {
             // Taking them first keeps one that comes in between.
             let mut signals = SigSet(UNANSWERED.swap(0, SeqCst));
@@ -93,16 +98,16 @@ impl Kernel {
         }
     }
 
-    /// What the signals would do to the first process, or to the oldest once that is gone.
+    /// What the signals would do to the first process, or to the oldest once that is gone. One for the
+    /// whole group may reach any other, so every handler counts.
     fn publish_dispositions(&self) {
         let Some((&pid, process)) = self.processes.first_key_value() else { return };
         let mut deferred = self.first_thread(pid).map_or(SigSet::EMPTY, |it| it.signals.mask);
         let mut ignored = SigSet::EMPTY;
         for signal in ENDING {
-            let action = process.signals.action(signal);
-            if action.is_ignore() {
+            if process.signals.action(signal).is_ignore() {
                 ignored = ignored | signal.into();
-            } else if action.is_handler() {
+            } else if self.processes.values().any(|it| it.signals.action(signal).is_handler()) {
                 deferred = deferred | signal.into();
             }
         }

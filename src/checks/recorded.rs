@@ -28,7 +28,12 @@ impl Recorded {
         // Damage is for the replay to report, when it gets there.
         for effect in recording.events()?.map_while(Result::ok).flat_map(|event| event.effects) {
             match effect {
-                Effect::CreateObject { object, name, content: Content::Fixed(hash), .. } => {
+                Effect::CreateObject {
+                    object,
+                    name,
+                    content: Content::Fixed(hash) | Content::Copy(hash),
+                    ..
+                } => {
                     objects.insert(object, hash);
                     if files.iter().any(|file| file.hash == hash) {
                         continue;

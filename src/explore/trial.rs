@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Simulation, Supervisor};
-use hindsight_replay_log::{Content, Effect, FileHash, Recording, Stock};
+use hindsight_replay_log::{Backing, Content, Effect, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
     Resume, Silence, StartUp, UserAddr, may_hold_site,
@@ -195,19 +195,35 @@ impl<'a> Laboratory<'a> {
 
     /// A failed assertion counts before a crash, and that before the run's end, as likelier causes.
     fn examine(&self, recording: &Recording, trial: &mut Trial) -> Result<()> {
-        let mut asserting = BTreeSet::new();
+        let (mut asserting, mut changeable) = (BTreeSet::new(), BTreeSet::new());
+        // No stored file says what such code holds.
+        let mut runs_changeable_file = false;
         for event in recording.events()? {
             for effect in event?.effects {
-                if let Effect::CreateObject { content: Content::Fixed(hash), .. } = effect {
-                    asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
-                } else if let (Some(Crash { pid, signal }), None) =
-                    (Crash::of(&effect), trial.victim)
-                {
+                match effect {
+                    Effect::CreateObject { object, content, .. } => {
+                        if let Content::Fixed(hash) | Content::Copy(hash) = content {
+                            asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
+                        }
+                        changeable.extend(
+                            matches!(content, Content::Copy(_) | Content::Blank).then_some(object),
+                        );
+                    }
+                    Effect::Map {
+                        protection,
+                        backing: Backing::Private { object, .. } | Backing::Shared { object, .. },
+                        ..
+                    } => {
+                        runs_changeable_file |= protection.execute && changeable.contains(&object);
+                    }
+                    _ => {}
+                }
+                if let (Some(Crash { pid, signal }), None) = (Crash::of(&effect), trial.victim) {
                     (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
                 }
             }
         }
-        if !asserting.is_empty() {
+        if !asserting.is_empty() || runs_changeable_file {
             let (platform, assertion_limit) = (self.platform, DEFAULT_ASSERTION_LIMIT);
             let options =
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };

@@ -24,13 +24,13 @@ impl<'a> Sink<'a> {
         task: &Task,
         file: &'a OpenFile,
         offset: Option<i64>,
-        append: bool,
+        flags: u32,
     ) -> SysResult<Self> {
         let is_mapped = is_mapped(task, file);
         let is_limited = file.kind() == Kind::Regular && size_limit(task) != u64::MAX;
         let position = if !is_mapped && !is_limited {
             None
-        } else if appends(task, file, append)? {
+        } else if appends(task, file, flags)? {
             Some(stat(task, file)?.len)
         } else if let Some(offset) = offset {
             Some(offset.cast_unsigned())
@@ -50,6 +50,12 @@ impl<'a> Sink<'a> {
         let Some(position) = self.position.filter(|_| len != 0) else { return Ok(len) };
         check_size(task, position.saturating_add(1))?;
         Ok(len.min(usize::try_from(size_limit(task) - position).unwrap_or(usize::MAX)))
+    }
+
+    /// Call just before up to `len` bytes are written.
+    pub fn will_write(&self, task: &mut Task, len: usize) -> SysResult<()> {
+        let Some(start) = self.position.filter(|_| self.is_mapped) else { return Ok(()) };
+        Ok(task.kernel.file_will_change(self.file.id(), start..start.saturating_add(len as u64))?)
     }
 
     /// Reports `bytes` as written. They are the next ones of `source`, if there is one, which moves
@@ -87,9 +93,12 @@ impl<'a> Sink<'a> {
     }
 }
 
-/// Whether a write goes to the file's end. `is_asked` says that the call itself wants that.
-pub fn appends(task: &Task, file: &OpenFile, is_asked: bool) -> Result<bool, Errno> {
-    Ok(is_asked || task.world().status_flags(file.handle())? & libc::O_APPEND != 0)
+/// Whether a write with these flags of `pwritev2` goes to the file's end.
+pub fn appends(task: &Task, file: &OpenFile, flags: u32) -> Result<bool, Errno> {
+    let has = |flag: i32| flags & flag.cast_unsigned() != 0;
+    Ok(has(libc::RWF_APPEND)
+        || !has(libc::RWF_NOAPPEND)
+            && task.world().status_flags(file.handle())? & libc::O_APPEND != 0)
 }
 
 /// Raises the signal that goes with a failed write.

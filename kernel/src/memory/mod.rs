@@ -7,6 +7,7 @@ mod fork;
 mod marks;
 mod objects;
 mod private;
+mod remembered;
 mod settled;
 mod shared;
 

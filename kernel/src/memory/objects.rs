@@ -11,6 +11,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use hindsight_vmm::{ObjectFile, ObjectId, Recorder, VmmError};
 
 use super::private::Copies;
+use super::remembered::Remembered;
 use super::shared::SharedFiles;
 use crate::errno::Errno;
 use crate::error::SysResult;
@@ -27,9 +28,10 @@ const BLOCK_LEN: u64 = 512;
 pub struct Objects {
     pub(super) copies: Copies,
     pub(super) shared: SharedFiles,
+    pub(super) remembered: Remembered,
     pub(super) origins: BTreeMap<ObjectId, Origin>,
     /// Objects that were wanted for a mapping, which may have failed.
-    pub(super) requested: BTreeSet<ObjectId>,
+    requested: BTreeSet<ObjectId>,
 }
 
 /// The file that an object stands for, as it was when last mapped.
@@ -38,17 +40,27 @@ pub(super) struct Origin {
     pub path: Vec<u8>,
     pub version: FileVersion,
     mode: u32,
-}
-
-impl Origin {
-    pub fn of(contents: &Contents) -> Self {
-        Self { path: contents.path.clone(), version: contents.version, mode: contents.mode }
-    }
+    /// The length of that mapping.
+    mapped: u64,
 }
 
 impl Objects {
     pub fn file_of(&self, object: ObjectId) -> Option<FileId> {
         self.origins.get(&object).map(|origin| origin.version.id)
+    }
+
+    /// The object is about to be mapped.
+    pub(super) fn request(&mut self, object: ObjectId, contents: &Contents, bytes: &Range<u64>) {
+        let Contents { ref path, version, mode, .. } = *contents;
+        let mapped = bytes.end - bytes.start;
+        self.origins.insert(object, Origin { path: path.clone(), version, mode, mapped });
+        self.remembered.remove(object);
+        self.requested.insert(object);
+    }
+
+    /// The object that is the file itself, if it is mapped.
+    fn mapped_itself(&self, id: FileId) -> Option<ObjectId> {
+        self.shared.object(id).filter(|&object| !self.remembered.contains(object))
     }
 }
 
@@ -73,7 +85,8 @@ pub(super) fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
 impl Kernel {
     /// Whether changes to the file must be reported with the methods below.
     pub fn is_shared(&self, id: FileId) -> bool {
-        self.objects.shared.object(id).is_some() || self.objects.copies.of(id).next().is_some()
+        let mut all = self.objects.copies.of(id).chain(self.objects.shared.object(id));
+        all.any(|object| !self.objects.remembered.contains(object))
     }
 
     pub fn file_written(&mut self, id: FileId, offset: u64, bytes: &[u8]) -> SysResult<()> {
@@ -84,9 +97,11 @@ impl Kernel {
         self.file_changed(id, |machine, object| machine.object_resized(object, len))
     }
 
-    /// Call before a guest truncates the file or punches a hole in it.
-    pub fn file_will_lose(&mut self, id: FileId, bytes: Range<u64>) -> Result<(), VmmError> {
-        self.objects.shared.object(id).map_or(Ok(()), |it| self.machine.object_will_lose(it, bytes))
+    /// Call before a guest overwrites these bytes of the file or cuts them off, or lengthens it to reach them.
+    pub fn file_will_change(&mut self, id: FileId, bytes: Range<u64>) -> Result<(), VmmError> {
+        self.objects
+            .mapped_itself(id)
+            .map_or(Ok(()), |it| self.machine.object_will_change(it, bytes))
     }
 
     fn file_changed(
@@ -94,36 +109,41 @@ impl Kernel {
         id: FileId,
         report: impl Fn(&mut Recorder, ObjectId) -> Result<(), VmmError>,
     ) -> SysResult<()> {
-        self.release_if_idle(id)?;
         let copies = self.copies_that_follow(id)?;
-        let mut objects = copies.into_iter().chain(self.objects.shared.object(id));
+        let mut objects = copies.into_iter().chain(self.objects.mapped_itself(id));
         Ok(objects.try_for_each(|object| report(&mut self.machine, object))?)
     }
 
-    /// Lets go of the files that are no longer mapped, and so of their descriptors, but for a few.
+    /// Closes the files that are no longer mapped, and remembers their objects for a while.
     pub fn release_unmapped_files(&mut self) -> Result<(), VmmError> {
         let mut candidates = std::mem::take(&mut self.objects.requested);
         candidates.extend(self.machine.take_unmapped());
         for object in candidates {
-            match self.objects.file_of(object).filter(|_| !self.machine.is_mapped(object)) {
-                Some(id) if self.objects.shared.object(id) == Some(object) => {
-                    self.shared_file_unmapped(id)?
-                }
-                Some(id) => self.copy_unmapped(id, object)?,
-                None => {}
+            let origin =
+                self.objects.origins.get(&object).filter(|_| !self.machine.is_mapped(object));
+            let Some(&Origin { version, mapped, .. }) = origin else { continue };
+            self.objects.shared.unmapped(version.id, object);
+            self.objects.copies.unmapped(version.id, object);
+            let bytes = self.machine.close_object(object)?;
+            for evicted in self.objects.remembered.insert(object, bytes, mapped) {
+                self.release_file_object(evicted)?;
             }
         }
-        self.release_closed_files()
+        Ok(())
     }
 
     pub(super) fn release_file_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
-        self.objects.origins.remove(&object);
+        if let Some(Origin { version, .. }) = self.objects.origins.remove(&object) {
+            self.objects.shared.forget(version.id, object);
+            self.objects.copies.forget(version.id, object);
+        }
+        self.objects.remembered.remove(object);
         self.machine.release_object(object)
     }
 
     /// A handle of the world's on the file that the object stands for.
     pub(super) fn open_origin(&self, object: ObjectId, file: &ObjectFile) -> SysResult<OpenFile> {
-        let Origin { path, version, mode } =
+        let Origin { path, version, mode, .. } =
             self.objects.origins.get(&object).ok_or(Errno::EIO)?.clone();
         let file = file.get()?.try_clone().map_err(Errno::from)?;
         let opened = self.world.open_contents(&Contents { file, path, version, mode })?;

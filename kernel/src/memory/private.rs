@@ -3,9 +3,10 @@
 //! Such a mapping usually shows a stored copy that never changes, which is what lets processes share
 //! translations and page hashes. On Linux its untouched pages follow the file. So when a guest changes
 //! the file, the mappings move to an object that follows it, or to the file itself if a guest can
-//! store to that. A small part of a large file is mapped from such an object from the start.
+//! store to that. A small part of a large file is mapped from such an object from the start,
+//! and so is a file that has changed since it was last mapped.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
@@ -16,13 +17,9 @@ use crate::error::{SysResult, tolerate};
 use crate::file::{Contents, FileId};
 use crate::kernel::Kernel;
 
-/// How many stored copies are remembered for reuse while they are not mapped.
-const MOST_REMEMBERED: usize = 256;
-
 #[derive(Default)]
 pub(super) struct Copies {
     all: BTreeMap<(FileId, ObjectId), PrivateCopy>,
-    remembered: BTreeSet<(ObjectId, FileId)>,
 }
 
 enum PrivateCopy {
@@ -42,6 +39,18 @@ impl Copies {
     pub fn of(&self, id: FileId) -> impl Iterator<Item = ObjectId> {
         self.all.range((id, ObjectId(0))..=(id, ObjectId(u32::MAX))).map(|(&(_, object), _)| object)
     }
+
+    pub fn unmapped(&mut self, id: FileId, object: ObjectId) {
+        match self.all.get_mut(&(id, object)) {
+            Some(PrivateCopy::Stored { file, .. }) => *file = None,
+            Some(PrivateCopy::Following { has_changed }) => *has_changed = false,
+            None => {}
+        }
+    }
+
+    pub fn forget(&mut self, id: FileId, object: ObjectId) {
+        self.all.remove(&(id, object));
+    }
 }
 
 impl Kernel {
@@ -51,11 +60,16 @@ impl Kernel {
         contents: &Contents,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
-        let id = contents.version.id;
-        match self.objects.shared.writable_object(id).filter(|&it| self.machine.is_mapped(it)) {
-            Some(object) => self.prepare_shared(id, object, bytes).map(|()| object),
-            None => self.copy_of(contents, bytes),
-        }
+        let object = match self.objects.shared.writable_object(contents.version.id) {
+            None => return self.copy_of(contents, bytes),
+            // A loader maps a library's start first.
+            Some(old) if bytes.start == 0 && is_program(&contents.file) => {
+                self.renew_shared(old, contents)?
+            }
+            Some(object) => object,
+        };
+        self.objects.request(object, contents, &bytes);
+        self.machine.prepare_mapping(object, bytes).map(|()| object)
     }
 
     /// The same, but never the file itself.
@@ -64,42 +78,50 @@ impl Kernel {
         contents: &Contents,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
-        let object = match self.reuse_copy(contents)? {
+        let object = match self.reuse_copy(contents, &bytes)? {
             Some(object) => object,
             None => self.make_copy(contents, &bytes)?,
         };
-        self.objects.requested.insert(object);
+        self.objects.request(object, contents, &bytes);
         self.machine.prepare_mapping(object, bytes).map(|()| object)
     }
 
-    fn reuse_copy(&mut self, contents: &Contents) -> Result<Option<ObjectId>, VmmError> {
-        let id = contents.version.id;
-        for object in Vec::from_iter(self.objects.copies.of(id)) {
+    fn reuse_copy(
+        &mut self,
+        contents: &Contents,
+        bytes: &Range<u64>,
+    ) -> Result<Option<ObjectId>, VmmError> {
+        let (id, reopen) = (contents.version.id, || ObjectFile::reopen(&contents.file, false));
+        for object in Vec::from_iter(self.objects.copies.of(id)).into_iter().rev() {
             let Origin { path, version, .. } = &self.objects.origins[&object];
-            if *path != contents.path {
-                continue;
-            }
-            let Some(PrivateCopy::Stored { file, is_trusted }) =
-                self.objects.copies.all.get_mut(&(id, object))
-            else {
-                if is_program(&contents.file) {
-                    continue;
-                }
-                return Ok(Some(object));
-            };
-            if *version == contents.version {
-                let own =
-                    file.clone().map_or_else(|| ObjectFile::reopen(&contents.file, false), Ok)?;
-                // Stores through a mapping need not change the version.
-                let will_be_trusted = *is_trusted || is_settled(&contents.file);
-                if *is_trusted || self.machine.is_copy_of(object, &own) {
-                    (*file, *is_trusted) = (Some(own), will_be_trusted);
-                    self.objects.copies.remembered.remove(&(object, id));
+            let copy = self.objects.copies.all.get_mut(&(id, object));
+            let is_remembered = self.objects.remembered.contains(object);
+            match copy.filter(|_| *path == contents.path) {
+                None => {}
+                Some(PrivateCopy::Following { .. }) if is_program(&contents.file) => {}
+                Some(PrivateCopy::Following { .. }) => {
+                    if is_remembered {
+                        self.machine.reopen_object(object, reopen()?)?;
+                    }
                     return Ok(Some(object));
                 }
-            }
-            if file.is_none() {
-                self.forget_copy(id, object)?;
+                Some(PrivateCopy::Stored { file, is_trusted }) => {
+                    let own = file.clone().map_or_else(reopen, Ok)?;
+                    // Stores through a mapping need not change the version.
+                    let will_be_trusted = *is_trusted || is_settled(&contents.file);
+                    if *version == contents.version
+                        && (*is_trusted || self.machine.is_copy_of(object, &own))
+                    {
+                        (*file, *is_trusted) = (Some(own), will_be_trusted);
+                        return Ok(Some(object));
+                    }
+                    if is_stored_whole(contents, bytes) && !is_program(&contents.file) {
+                        return self.thaw(id, object, own).map(Some);
+                    }
+                    if is_remembered {
+                        self.release_file_object(object)?;
+                    }
+                }
             }
         }
         Ok(None)
@@ -116,8 +138,16 @@ impl Kernel {
             (object, PrivateCopy::Following { has_changed: false })
         };
         self.objects.copies.all.insert((contents.version.id, object), copy);
-        self.objects.origins.insert(object, Origin::of(contents));
         Ok(object)
+    }
+
+    /// Replaces a stored copy, in all its mappings, with an object that follows the file.
+    fn thaw(&mut self, id: FileId, old: ObjectId, file: ObjectFile) -> Result<ObjectId, VmmError> {
+        let new = self.machine.thaw(old, file)?;
+        self.objects.origins.insert(new, self.objects.origins[&old].clone());
+        self.objects.copies.all.insert((id, new), PrivateCopy::Following { has_changed: false });
+        self.machine.replace_object(old, new)?;
+        self.release_file_object(old).map(|()| new)
     }
 
     /// A mapping of the object is about to grow, perhaps because an outsider has appended to the file.
@@ -135,7 +165,7 @@ impl Kernel {
     /// The file has changed. Gives the objects of its private mappings, which can all follow it now.
     pub(super) fn copies_that_follow(&mut self, id: FileId) -> SysResult<Vec<ObjectId>> {
         let mut following = Vec::new();
-        for old in self.mapped_copies(id)? {
+        for old in self.mapped_copies(id) {
             let object = match &self.objects.copies.all[&(id, old)] {
                 PrivateCopy::Following { has_changed: true } => old,
                 PrivateCopy::Following { has_changed: false } => {
@@ -144,10 +174,7 @@ impl Kernel {
                 }
                 PrivateCopy::Stored { file: None, .. } => continue,
                 PrivateCopy::Stored { file: Some(file), .. } => {
-                    let new = self.machine.thaw(old, self.present_file(old, file)?)?;
-                    self.objects.origins.insert(new, self.objects.origins[&old].clone());
-                    self.machine.replace_object(old, new)?;
-                    self.forget_copy(id, old).map(|()| new)?
+                    self.thaw(id, old, self.present_file(old, file)?)?
                 }
             };
             self.objects
@@ -167,49 +194,24 @@ impl Kernel {
 
     /// Guests can now store to the file through `shared`, so private mappings must show that.
     pub(super) fn replace_copies(&mut self, id: FileId, shared: ObjectId) -> Result<(), VmmError> {
-        self.mapped_copies(id)?.into_iter().try_for_each(|old| {
+        self.mapped_copies(id).into_iter().try_for_each(|old| {
             self.machine.replace_object(old, shared)?;
-            self.forget_copy(id, old)
+            self.release_file_object(old)
         })
     }
 
-    /// Forgets the other copies of a file that is changing. That of a running program is left alone,
-    /// as Linux lets nobody write to one.
-    fn mapped_copies(&mut self, id: FileId) -> Result<Vec<ObjectId>, VmmError> {
-        let mut mapped = Vec::new();
-        for object in Vec::from_iter(self.objects.copies.of(id)) {
-            if !self.machine.is_mapped(object) {
-                self.forget_copy(id, object)?;
-            } else if let Some(PrivateCopy::Stored { is_trusted, .. }) =
+    /// The copies whose mappings must follow a file that is changing. That of a running program is left
+    /// alone, as Linux lets nobody write to one.
+    fn mapped_copies(&mut self, id: FileId) -> Vec<ObjectId> {
+        let mut copies = Vec::from_iter(self.objects.copies.of(id));
+        for &object in &copies {
+            if let Some(PrivateCopy::Stored { is_trusted, .. }) =
                 self.objects.copies.all.get_mut(&(id, object))
-                && self.machine.is_program(object)
             {
                 *is_trusted = false;
-            } else {
-                mapped.push(object);
             }
         }
-        Ok(mapped)
-    }
-
-    pub(super) fn copy_unmapped(&mut self, id: FileId, object: ObjectId) -> Result<(), VmmError> {
-        let Copies { all, remembered } = &mut self.objects.copies;
-        let Some(PrivateCopy::Stored { file, .. }) = all.get_mut(&(id, object)) else {
-            return self.forget_copy(id, object);
-        };
-        *file = None;
-        remembered.insert((object, id));
-        match remembered.first() {
-            Some(&(oldest, its_file)) if remembered.len() > MOST_REMEMBERED => {
-                self.forget_copy(its_file, oldest)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn forget_copy(&mut self, id: FileId, object: ObjectId) -> Result<(), VmmError> {
-        self.objects.copies.all.remove(&(id, object));
-        self.objects.copies.remembered.remove(&(object, id));
-        self.release_file_object(object)
+        copies.retain(|&it| self.machine.is_mapped(it) && !self.machine.is_program(it));
+        copies
     }
 }

@@ -1,78 +1,69 @@
 //! Files that are mapped shared. Each has one object, which is the file itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::{Rc, Weak};
 
 use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
-use super::objects::{Objects, Origin, is_stored_whole};
+use super::objects::{Origin, is_program, is_stored_whole};
 use crate::error::SysResult;
-use crate::file::{FileId, OpenFile};
+use crate::file::{Contents, FileId, OpenFile};
 use crate::kernel::Kernel;
 use crate::world::Upkeep;
 
-/// A file this long is kept while it is unmapped but open, since replay then has most of it already.
-const WORTH_KEEPING_BYTES: u64 = 16 << 20;
-/// How many short ones are kept while nobody has them, as a server maps the same pages again and again.
-const MOST_IDLE: usize = 64;
-const LONGEST_IDLE: u64 = 1 << 20;
-
 #[derive(Default)]
-pub(super) struct SharedFiles {
-    all: BTreeMap<FileId, SharedFile>,
-    /// The long ones and the short ones that are kept although they are not mapped.
-    open: BTreeSet<FileId>,
-    idle: BTreeSet<FileId>,
-}
+pub(super) struct SharedFiles(BTreeMap<FileId, SharedFile>);
 
+#[derive(Clone, Copy)]
 struct SharedFile {
     object: ObjectId,
-    /// It has been mapped from a writable description.
+    /// A mapping that was made from a writable description may still exist.
     is_writable: bool,
-    /// The guest's description from which it was last mapped.
-    source: Weak<OpenFile>,
 }
 
 impl SharedFiles {
     pub fn object(&self, id: FileId) -> Option<ObjectId> {
-        self.all.get(&id).map(|file| file.object)
+        self.0.get(&id).map(|file| file.object)
     }
 
     /// The object, if guests can store to it.
     pub fn writable_object(&self, id: FileId) -> Option<ObjectId> {
-        self.all.get(&id).filter(|file| file.is_writable).map(|file| file.object)
+        self.0.get(&id).filter(|file| file.is_writable).map(|file| file.object)
     }
-}
 
-impl Objects {
-    /// Whether only a guest's descriptor keeps the file's object.
-    pub fn is_large_and_shared(&self, id: FileId) -> bool {
-        self.shared.open.contains(&id)
+    pub fn unmapped(&mut self, id: FileId, object: ObjectId) {
+        let file = self.0.get_mut(&id).filter(|file| file.object == object);
+        file.into_iter().for_each(|file| file.is_writable = false);
+    }
+
+    pub fn forget(&mut self, id: FileId, object: ObjectId) {
+        if self.object(id) == Some(object) {
+            self.0.remove(&id);
+        }
     }
 }
 
 impl Kernel {
     /// The one object that is this file, ready for a mapping of these bytes.
-    pub fn shared_object(
-        &mut self,
-        source: &Rc<OpenFile>,
-        bytes: Range<u64>,
-    ) -> SysResult<ObjectId> {
+    pub fn shared_object(&mut self, source: &OpenFile, bytes: Range<u64>) -> SysResult<ObjectId> {
         let contents = self.world.shared_contents(source.handle())?;
-        let (id, is_writable) = (contents.version.id, source.writable());
-        if self
-            .objects
-            .shared
-            .object(id)
-            .is_some_and(|it| self.objects.origins[&it].path != contents.path)
+        let id = contents.version.id;
+        if let Some(old) = self.objects.shared.object(id)
+            && self.objects.remembered.contains(old)
+            && let Origin { path, version, .. } = &self.objects.origins[&old]
+            && (*path != contents.path
+                || *version != contents.version && is_program(&contents.file))
         {
-            self.release_if_idle(id)?;
+            self.release_file_object(old)?;
         }
         let was_writable = self.objects.shared.writable_object(id).is_some();
+        let is_writable = source.writable() || was_writable;
         let object = match self.objects.shared.object(id) {
-            Some(object) if is_writable && !was_writable => {
-                self.machine.reopen_object(object, ObjectFile::reopen(&contents.file, true)?)?;
+            Some(object)
+                if is_writable != was_writable || self.objects.remembered.contains(object) =>
+            {
+                self.machine
+                    .reopen_object(object, ObjectFile::reopen(&contents.file, is_writable)?)?;
                 object
             }
             Some(object) => object,
@@ -82,88 +73,39 @@ impl Kernel {
                 self.machine.follow_file(&contents.path, file, Follow::Itself, whole)?
             }
         };
-        let file = SharedFile {
-            object,
-            is_writable: is_writable || was_writable,
-            source: Rc::downgrade(source),
-        };
-        self.objects.shared.all.insert(id, file);
-        self.objects.origins.insert(object, Origin::of(&contents));
-        if is_writable {
+        self.objects.shared.0.insert(id, SharedFile { object, is_writable });
+        self.objects.request(object, &contents, &bytes);
+        if source.writable() {
             self.machine.allow_stores(object)?;
             self.replace_copies(id, object)?;
         }
-        self.prepare_shared(id, object, bytes)?;
+        self.machine.prepare_mapping(object, bytes)?;
         Ok(object)
     }
 
-    pub(super) fn prepare_shared(
+    /// Moves every mapping of a writable file to an object that starts from its present content, which
+    /// is where debuggers and checks look for symbols.
+    pub(super) fn renew_shared(
         &mut self,
-        id: FileId,
-        object: ObjectId,
-        bytes: Range<u64>,
-    ) -> Result<(), VmmError> {
-        self.objects.shared.open.remove(&id);
-        self.objects.shared.idle.remove(&id);
-        self.objects.requested.insert(object);
-        self.machine.prepare_mapping(object, bytes)
+        old: ObjectId,
+        contents: &Contents,
+    ) -> Result<ObjectId, VmmError> {
+        let file = self.machine.followed_file(old)?.clone();
+        let object = self.machine.follow_file(&contents.path, file, Follow::Itself, true)?;
+        self.machine.allow_stores(object)?;
+        self.machine.replace_object(old, object)?;
+        self.release_file_object(old)?;
+        self.objects.shared.0.insert(contents.version.id, SharedFile { object, is_writable: true });
+        Ok(object)
     }
 
     /// Makes durable what has been stored through mappings of the object, if it is a file.
     pub fn sync_object(&self, object: ObjectId) -> SysResult<()> {
-        if self
-            .objects
-            .file_of(object)
-            .and_then(|id| self.objects.shared.writable_object(id))
-            .is_none()
-        {
+        let id = self.objects.file_of(object);
+        if id.and_then(|id| self.objects.shared.writable_object(id)).is_none() {
             return Ok(());
         }
         let file = self.open_origin(object, self.machine.followed_file(object)?)?;
         Ok(self.world.upkeep(file.handle(), Upkeep::SyncData)?)
-    }
-
-    pub(super) fn shared_file_unmapped(&mut self, id: FileId) -> Result<(), VmmError> {
-        let shared = &mut self.objects.shared;
-        let Some(file) = shared.all.get(&id) else { return Ok(()) };
-        let len = self.machine.object(file.object)?.len;
-        if len >= WORTH_KEEPING_BYTES {
-            shared.open.insert(id);
-        } else if len <= LONGEST_IDLE
-            && !file.is_writable
-            && shared.idle.len() < MOST_IDLE
-            && self.machine.followed_file(file.object)?.is_harmless_to_keep()
-        {
-            shared.idle.insert(id);
-        } else {
-            self.unshare(id)?;
-        }
-        Ok(())
-    }
-
-    /// Lets go of the long files that are neither mapped nor open any more.
-    pub(super) fn release_closed_files(&mut self) -> Result<(), VmmError> {
-        let SharedFiles { all, open, .. } = &self.objects.shared;
-        let closed =
-            Vec::from_iter(open.iter().copied().filter(|id| all[id].source.strong_count() == 0));
-        closed.into_iter().try_for_each(|id| self.unshare(id))
-    }
-
-    /// A file that loses its name should be gone, and our descriptor would keep it.
-    pub fn release_idle_files(&mut self) -> Result<(), VmmError> {
-        std::mem::take(&mut self.objects.shared.idle)
-            .into_iter()
-            .try_for_each(|id| self.unshare(id))
-    }
-
-    pub(super) fn release_if_idle(&mut self, id: FileId) -> Result<(), VmmError> {
-        if self.objects.shared.idle.contains(&id) { self.unshare(id) } else { Ok(()) }
-    }
-
-    fn unshare(&mut self, id: FileId) -> Result<(), VmmError> {
-        let SharedFiles { all, open, idle } = &mut self.objects.shared;
-        open.remove(&id);
-        idle.remove(&id);
-        all.remove(&id).map_or(Ok(()), |file| self.release_file_object(file.object))
     }
 }

@@ -61,7 +61,9 @@ fn remove(task: &mut Task, Region { range, protection, backing }: Region) -> Sys
     let is_barred = task.marks(range).iter().any(|(_, marks)| marks.never_writable);
     match backing {
         Backing::Anonymous => return Err(Errno::EINVAL.into()),
-        Backing::Shared { .. } if !is_barred => {}
+        Backing::Shared { object, offset } if !is_barred => {
+            task.kernel.machine.object_will_change(object, offset..offset + range.len())?;
+        }
         _ => return Err(Errno::EACCES.into()),
     }
     if protection.write {

@@ -21,6 +21,19 @@ static void one_page_often(void) {
     }
 }
 
+static void map_all_often(int flags) {
+    int fd = large_file();
+    for (int turn = 0; turn < 6; turn++) {
+        CHECK_EQ(write(fd, &turn, 1), 1);
+        char *view = map(fd, size_of(fd), PROT_READ, flags, 0);
+        CHECK_EQ(view[size_of(fd) - 1], turn);
+        CHECK_OK(munmap(view, size_of(fd)));
+    }
+}
+
+static void all_privately(void) { map_all_often(MAP_PRIVATE); }
+static void all_shared(void) { map_all_often(MAP_SHARED); }
+
 static void holes(void) {
     const off_t len = 1L << 40;
     int fd = CHECK_OK(memfd_create("holes", 0));
@@ -73,4 +86,5 @@ static void small_pages(void) {
     await("seen");
 }
 
-MAIN(CASE(one_page_often), CASE(holes), CASE(growing_window), CASE(many), CASE(small_pages))
+MAIN(CASE(one_page_often), CASE(all_privately), CASE(all_shared),
+     CASE(holes), CASE(growing_window), CASE(many), CASE(small_pages))

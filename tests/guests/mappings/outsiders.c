@@ -56,6 +56,16 @@ static void cut_off(void) {
     CHECK_OK(truncate("data", 0));
 }
 
+static void write_over(void) {
+    asserted_view();
+    put_at(CHECK_OK(open("data", O_WRONLY)), 0, "good");
+}
+
+static void append(void) {
+    asserted_view();
+    CHECK_EQ(write(CHECK_OK(open("data", O_WRONLY | O_APPEND)), "more", 4), 4);
+}
+
 static void map_over(void) {
     CHECK_OK(mmap(asserted_view(), PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0));
 }
@@ -90,5 +100,6 @@ static void write_back(void) {
 }
 
 MAIN(CASE(keep_storing), CASE(map_privately), CASE(map_shared), CASE(print), CASE(unmap),
-     CASE(cut_off), CASE(map_over), CASE(move_over), CASE(follow_privately), CASE(follow_shared),
+     CASE(cut_off), CASE(write_over), CASE(append),
+     CASE(map_over), CASE(move_over), CASE(follow_privately), CASE(follow_shared),
      CASE(write_back))

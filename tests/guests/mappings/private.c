@@ -1,6 +1,7 @@
 /* The untouched pages of a private mapping follow its file. */
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/uio.h>
 #include <vassert.h>
 
 #include "common.h"
@@ -100,6 +101,13 @@ static void check_other_process(int fd, off_t start) {
     CHECK_SHOWS(view + PAGE, "Old");
 }
 
+/* Linux has had the flag, RWF_NOAPPEND, since 6.9. */
+static void check_no_append(int fd, off_t start) {
+    char *view = map(fd, PAGE, PROT_READ, MAP_PRIVATE, start);
+    CHECK_OK(fcntl(fd, F_SETFL, O_APPEND));
+    if (pwritev2(fd, &(struct iovec){"new", 3}, 1, start, 0x20) == 3) CHECK_STR(view, "new");
+}
+
 static int scribble(char *at) { return *at = '!'; }
 
 static void check_assertions(int fd, off_t start) {
@@ -112,6 +120,7 @@ static void check_assertions(int fd, off_t start) {
 }
 
 static void writes(void) { for_each_layout(check_writes); }
+static void no_append(void) { for_each_layout(check_no_append); }
 static void lengths(void) { for_each_layout(check_lengths); }
 static void stores(void) { for_each_layout(check_stores); }
 static void other_process(void) { for_each_layout(check_other_process); }
@@ -139,4 +148,4 @@ static void code(void) {
 }
 
 MAIN(CASE(writes), CASE(lengths), CASE(stores), CASE(other_process), CASE(assertions),
-     CASE(removed_files), CASE(code))
+     CASE(no_append), CASE(removed_files), CASE(code))

@@ -60,7 +60,7 @@ impl Checks {
         let mut origins: BTreeMap<FileHash, u64> = BTreeMap::new();
         for region in memory.regions().iter().filter(|region| region.protection.execute) {
             if let Some((object, offset)) = region.object()
-                && let Some(file) = objects.get(object).ok().and_then(|object| object.hash())
+                && let Some(file) = objects.get(object).ok().and_then(|object| object.origin())
             {
                 origins.entry(file).or_insert(region.range.start.0.wrapping_sub(offset));
             }

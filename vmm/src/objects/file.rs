@@ -53,9 +53,9 @@ impl ObjectFile {
         })
     }
 
-    /// Whether holding it keeps neither a guest's locks nor a file that has been removed.
-    pub fn is_harmless_to_keep(&self) -> bool {
-        self.is_own && self.get().is_ok_and(|file| file.metadata().is_ok_and(|it| it.nlink() != 0))
+    /// One that holds no descriptor, and fails if it is used.
+    pub(crate) fn closed() -> Self {
+        Self { descriptor: Rc::default(), is_own: true }
     }
 
     pub fn get(&self) -> Result<Rc<File>, VmmError> {
@@ -65,6 +65,11 @@ impl ObjectFile {
     /// Its length now.
     pub fn size(&self) -> Result<u64, VmmError> {
         Ok(self.get()?.metadata().doing("find the length of a mapped file")?.len())
+    }
+
+    /// The bytes that are not in holes.
+    pub(crate) fn allocated(&self) -> u64 {
+        self.get().ok().and_then(|file| file.metadata().ok()).map_or(0, |it| it.blocks() * 512)
     }
 
     /// Fills `bytes`, with zeros past the end, and says how many were the file's.

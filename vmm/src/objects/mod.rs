@@ -14,7 +14,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::{Rc, Weak};
 
-use hindsight_replay_log::{FileHash, ObjectId, PAGE_SIZE, StoredFile, UserAddr};
+use hindsight_replay_log::{
+    ByteBuf, Content, Effect, FileHash, ObjectId, PAGE_SIZE, StoredFile, UserAddr,
+};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 pub use self::file::ObjectFile;
@@ -53,7 +55,8 @@ pub struct Object {
     is_file: bool,
     /// How far guests have asked to map it.
     asked: u64,
-    stored: Option<(FileHash, Rc<Path>)>,
+    /// The hash, the path and the length of the stored file that it started as.
+    stored: Option<(FileHash, Rc<Path>, u64)>,
     /// How often the file has been made shorter.
     shrinks: Rc<Cell<u64>>,
     /// For a fixed object, the hashes of the runs of pages that digests have needed so far.
@@ -83,7 +86,7 @@ impl Object {
     }
 
     pub fn fixed(name: &[u8], StoredFile { hash, len, path, file }: StoredFile) -> Self {
-        let stored = Some((hash, path.into()));
+        let stored = Some((hash, path.into(), len));
         Self { stored, ..Self::new(name, len, Kind::Fixed, ObjectFile::own(file)) }
     }
 
@@ -115,18 +118,33 @@ impl Object {
     }
 
     pub fn info(&self) -> ObjectInfo<'_> {
-        let stored = self.stored.as_ref().map(|(_, path)| &**path);
+        let stored = self.stored.as_ref().map(|(_, path, _)| &**path);
         ObjectInfo { name: &self.name, len: self.len, stored }
     }
 
     /// The stored file that it started as.
     pub fn origin(&self) -> Option<FileHash> {
-        self.stored.as_ref().map(|&(hash, _)| hash)
+        self.stored.as_ref().map(|&(hash, ..)| hash)
     }
 
     /// That of its content, if that never changes.
     pub fn hash(&self) -> Option<FileHash> {
         self.origin().filter(|_| self.is_fixed())
+    }
+
+    /// The effects that make an object like this, with zeros unless it is fixed.
+    pub fn creation(&self, object: ObjectId) -> Vec<Effect> {
+        let (len, content) = match self.stored {
+            Some((hash, ..)) if self.is_fixed() => (self.len, Content::Fixed(hash)),
+            Some((hash, _, len)) => (len, Content::Copy(hash)),
+            None => (self.len, if self.is_file { Content::Blank } else { Content::Zeros }),
+        };
+        let mut effects =
+            vec![Effect::CreateObject { object, name: ByteBuf::from(&*self.name), len, content }];
+        if matches!(content, Content::Copy(_)) {
+            effects.extend([0, self.len].map(|len| Effect::ResizeObject { object, len }));
+        }
+        effects
     }
 
     fn set_file_len(&self, len: u64) -> Result<(), VmmError> {
@@ -220,6 +238,11 @@ impl Objects {
         files.map(|(&id, object)| (id, &*object.name))
     }
 
+    /// At least what a snapshot copies of them.
+    pub fn changeable_bytes(&self) -> u64 {
+        self.all.values().filter(|it| !it.is_fixed()).map(|it| it.file.allocated()).sum()
+    }
+
     fn changeable(&mut self, id: ObjectId) -> Result<&mut Object, Invalid> {
         let object = self.all.get_mut(&id).ok_or(Invalid::NoObject(id))?;
         if object.is_fixed() { Err(Invalid::ObjectChange(id)) } else { Ok(object) }
@@ -240,6 +263,16 @@ impl Objects {
 
     pub fn reopen(&mut self, id: ObjectId, file: ObjectFile) -> Result<(), Invalid> {
         self.changeable(id)?.file = file;
+        Ok(())
+    }
+
+    /// Lets go of a file of the host's that is no longer mapped.
+    pub fn close(&mut self, id: ObjectId) -> Result<(), Invalid> {
+        let object = self.changeable(id)?;
+        object.asked = 0;
+        if object.kind == Kind::Host {
+            object.file = ObjectFile::closed();
+        }
         Ok(())
     }
 

@@ -27,7 +27,7 @@ thread_local! {
     static KEEPERS: RefCell<Vec<Weak<Keeper>>> = RefCell::default();
 }
 
-/// It is open, parked or both.
+/// It is open, parked or both. The default is neither, and stands for no file.
 #[derive(Default)]
 pub struct Parkable {
     open: RefCell<Option<Rc<File>>>,
@@ -45,7 +45,7 @@ impl Parkable {
         if let Some(file) = &*self.open.borrow() {
             return Ok(file.clone());
         }
-        let (keeper, number) = self.parked.get().expect("it is open or parked");
+        let (keeper, number) = self.parked.get().ok_or(rustix::io::Errno::BADF)?;
         Ok(self.admit(keeper.get(*number)?.into()))
     }
 

@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 
 use hindsight_replay_log::{ObjectId, PAGE_SIZE};
 
-use super::{Object, Objects, tail};
+use super::{Kind, Object, Objects, tail};
 use crate::error::{Doing, VmmError};
 
 const WRITE: &str = "write to shared memory";
@@ -52,7 +52,7 @@ impl Objects {
         private: impl Iterator<Item = ObjectId>,
     ) -> Result<SavedObjects, VmmError> {
         let (last, mut contents) = (self.last_saved.upgrade().unwrap_or_default(), Contents::new());
-        for (&id, object) in self.all.iter().filter(|(_, object)| !object.is_fixed()) {
+        for (&id, object) in self.all.iter().filter(|(_, object)| object.kind == Kind::Memory) {
             let mut pages = Pages::new();
             object.each_whole_page(|offset, page| {
                 let same =

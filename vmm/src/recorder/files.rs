@@ -141,6 +141,16 @@ impl Recorder {
         Ok(())
     }
 
+    /// The object is no longer mapped, and needs [`Self::reopen_object`] before it is again. Says how much
+    /// memory it takes at replay.
+    pub fn close_object(&mut self, object: ObjectId) -> Result<u64, VmmError> {
+        let Some(followed) = self.followed.get_mut(&object) else { return Ok(0) };
+        followed.file = ObjectFile::closed();
+        self.machine.objects.close(object)?;
+        self.tails.close(object);
+        Ok(followed.pages.len() as u64 * PAGE_SIZE)
+    }
+
     /// The file that the object follows.
     pub fn followed_file(&self, object: ObjectId) -> Result<&ObjectFile, VmmError> {
         Ok(&self.followed.get(&object).ok_or(Invalid::NoObject(object))?.file)
@@ -152,11 +162,8 @@ impl Recorder {
         let Some(Followed { file, how, .. }) = self.followed.get(&object) else { return Ok(()) };
         let (how, len, old_len) = (*how, file.size()?, self.object(object)?.len);
         if len != old_len {
-            // A guest may already have seen what an outsider has appended.
-            if how == Follow::Itself && len > old_len {
-                for last_page in self.mapped_parts(object, pages_of(old_len..old_len)) {
-                    self.log_object_digest(object, last_page)?;
-                }
+            if len > old_len {
+                self.object_will_change(object, len..len)?;
             }
             self.log_length(object, len)?;
         }
@@ -197,27 +204,34 @@ impl Recorder {
         if self.is_mapped(object) { self.log_length(object, len) } else { Ok(()) }
     }
 
-    /// A guest is about to cut these bytes out of the object's file. Those that are mapped get a digest,
-    /// as they would if they were unmapped.
-    pub fn object_will_lose(
+    /// These bytes of the object are about to be overwritten or cut off, or it is about to grow to reach
+    /// them. That would hide what an outsider has written there, so a file itself gets a digest first.
+    pub fn object_will_change(
         &mut self,
         object: ObjectId,
         bytes: Range<u64>,
     ) -> Result<(), VmmError> {
-        let lost = bytes.start..bytes.end.min(self.object(object)?.len);
-        let parts =
-            if lost.is_empty() { Vec::new() } else { self.mapped_parts(object, pages_of(lost)) };
+        if self.followed.get(&object).is_none_or(|it| it.how != Follow::Itself) {
+            return Ok(());
+        }
+        let len = self.object(object)?.len;
+        let parts = self.mapped_parts(object, pages_of(bytes.start.min(len)..bytes.end.min(len)));
         parts.into_iter().try_for_each(|part| self.log_object_digest(object, part))
     }
 
-    /// Makes the private mappings of one object show another. Their written pages stay as they are.
+    /// Makes the mappings of one object show another. Written private pages stay as they are.
     pub fn replace_object(&mut self, old: ObjectId, new: ObjectId) -> Result<(), VmmError> {
         let views: Vec<_> = self.machine.views(old).collect();
         for (space, Region { range, protection, backing }) in views {
-            let Backing::Private { offset, .. } = backing else { continue };
+            let (backing, offset) = match backing {
+                Backing::Private { offset, .. } => {
+                    (Backing::Private { object: new, offset }, offset)
+                }
+                Backing::Shared { offset, .. } => (Backing::Shared { object: new, offset }, offset),
+                Backing::Anonymous => continue,
+            };
             let written = self.written_pages(space, range)?;
             self.prepare_mapping(new, offset..offset + range.len())?;
-            let backing = Backing::Private { object: new, offset };
             if written.is_empty() {
                 self.map(space, range, protection, backing)?;
                 continue;

@@ -38,9 +38,16 @@ struct Watched {
 }
 
 impl Tails {
-    pub fn forget(&mut self, object: ObjectId) {
-        self.writable.remove(&object);
+    /// The object is no longer mapped.
+    pub fn close(&mut self, object: ObjectId) {
         self.watched.remove(&object);
+        if self.writable.remove(&object).is_some() {
+            self.seen.remove(&object);
+        }
+    }
+
+    pub fn forget(&mut self, object: ObjectId) {
+        self.close(object);
         self.seen.remove(&object);
     }
 }

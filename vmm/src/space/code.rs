@@ -88,7 +88,8 @@ impl GuestCode for Code<'_> {
         let (mut found, Some(checks)) = (Vec::new(), self.checks) else { return Vec::new() };
         for region in self.regions.within(AddrRange::new(range.start, range.end)) {
             let Some((object, start)) = region.object() else { continue };
-            let Some(file) = self.objects.get(object).ok().and_then(|object| object.hash()) else {
+            let Some(file) = self.objects.get(object).ok().and_then(|object| object.origin())
+            else {
                 continue;
             };
             let entries = checks

@@ -57,7 +57,7 @@ impl Memory {
         let in_file = self.regions.find(address).and_then(|region| {
             let (object, offset) = region.object()?;
             let offset = offset + (address.0 - region.range.start.0);
-            Some(Site::File(objects.get(object).ok()?.hash()?, offset))
+            Some(Site::File(objects.get(object).ok()?.origin()?, offset))
         });
         in_file.unwrap_or(Site::Address(address))
     }

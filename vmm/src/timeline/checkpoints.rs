@@ -131,7 +131,9 @@ impl Checkpoints {
     pub fn take(&mut self, replay: &mut Replay, is_pinned: bool) -> Option<Rc<Saved>> {
         let (start, here) = (Instant::now(), replay.spot());
         // A search that began later in a moment would miss the pauses at its start.
-        let saved = (replay.place.stage < Stage::Arrived).then(|| self.save(replay).ok()).flatten();
+        let saved = (replay.place.stage < Stage::Arrived && (is_pinned || self.may_fit(replay)))
+            .then(|| self.save(replay).ok())
+            .flatten();
         self.cost = start.elapsed();
         if let Some(saved) = &saved {
             self.all.insert(here.moment, saved.clone());
@@ -144,11 +146,17 @@ impl Checkpoints {
     }
 
     pub fn hold(&mut self, replay: &mut Replay) -> Result<Rc<Held>, ReplayError> {
-        let held = Rc::new(RefCell::new(Some(self.save(replay)?)));
+        let held =
+            Rc::new(RefCell::new(self.may_fit(replay).then(|| self.save(replay)).transpose()?));
         self.held.retain(|held| held.strong_count() != 0);
         self.held.push(Rc::downgrade(&held));
         self.fit(replay);
         Ok(held)
+    }
+
+    /// Shared memory is copied at once, and not as it changes.
+    fn may_fit(&self, replay: &Replay) -> bool {
+        replay.machine.objects.changeable_bytes() <= self.cap
     }
 
     fn save(&mut self, replay: &mut Replay) -> Result<Rc<Saved>, ReplayError> {

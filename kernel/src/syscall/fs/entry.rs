@@ -99,7 +99,6 @@ fn sys_renameat2(
 ) -> SysResult {
     let old = resolve(task, old_dirfd, old, NO_FOLLOW)?;
     let new = resolve(task, new_dirfd, new, NO_FOLLOW)?;
-    task.kernel.release_idle_files()?;
     task.world().rename(task.caller(), old.location(), new.location(), flags)?;
     Ok(0)
 }
@@ -115,7 +114,6 @@ fn sys_rmdir(task: &mut Task, path: UserAddr) -> SysResult {
 fn sys_unlinkat(task: &mut Task, dirfd: i32, path: UserAddr, flags: i32) -> SysResult {
     check_flags(flags, AT_REMOVEDIR)?;
     let target = resolve(task, dirfd, path, NO_FOLLOW)?;
-    task.kernel.release_idle_files()?;
     task.world().remove(task.caller(), target.location(), flags == AT_REMOVEDIR)?;
     Ok(0)
 }

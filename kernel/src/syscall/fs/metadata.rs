@@ -141,7 +141,7 @@ fn sys_truncate(task: &mut Task, path: UserAddr, len: i64) -> SysResult {
     if before.kind() == Kind::Regular && len > before.len {
         sink::check_size(task, len)?;
     }
-    task.kernel.file_will_lose(before.id(), len..u64::MAX)?;
+    task.kernel.file_will_change(before.id(), len..u64::MAX)?;
     change(task, &target, Change::Length(len))?;
     if task.kernel.is_shared(before.id()) {
         task.kernel.file_resized(before.id(), len)?;
@@ -153,7 +153,7 @@ fn sys_ftruncate(task: &mut Task, fd: i32, len: i64) -> SysResult {
     let len = u64::try_from(len).or(Err(Errno::EINVAL))?;
     let file = task.file(fd)?;
     sink::check_growth(task, &file, len)?;
-    task.kernel.file_will_lose(file.id(), len..u64::MAX)?;
+    task.kernel.file_will_change(file.id(), len..u64::MAX)?;
     task.world().resize(task.caller(), file.handle(), len)?;
     sink::reshaped(task, &file, 0..0)?;
     Ok(0)
@@ -172,9 +172,8 @@ fn sys_fallocate(task: &mut Task, fd: i32, mode: i32, offset: i64, len: i64) -> 
     if mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
         sink::check_growth(task, &file, offset + len)?;
     }
-    if mode & ZEROING != 0 {
-        task.kernel.file_will_lose(file.id(), offset..offset + len)?;
-    }
+    let first_changed = if mode & ZEROING != 0 { offset } else { offset + len };
+    task.kernel.file_will_change(file.id(), first_changed..offset + len)?;
     // A failure can leave the file longer than it was.
     let result = task.world().allocate(file.handle(), mode.cast_unsigned(), offset, len);
     let zeroed = if result.is_ok() && mode & ZEROING != 0 { offset..offset + len } else { 0..0 };

@@ -50,7 +50,7 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
                 {
                     task.check_not_running(&found, target.location())?;
                     if flags & O_TRUNC != 0 {
-                        task.kernel.file_will_lose(found.id(), 0..u64::MAX)?;
+                        task.kernel.file_will_change(found.id(), 0..u64::MAX)?;
                     }
                 }
                 match open(task, &path, flags, mode) {

@@ -14,12 +14,7 @@ syscalls! {
 
 fn sys_close(task: &mut Task, fd: i32) -> SysResult {
     let is_master = task.file(fd).is_ok_and(|file| file.is_terminal_master());
-    let is_kept =
-        task.file(fd).is_ok_and(|file| task.kernel.objects.is_large_and_shared(file.id()));
     let closed = task.files_mut().table.close(fd);
-    if is_kept {
-        task.kernel.release_unmapped_files()?;
-    }
     if is_master {
         task.kernel.notice_hangups();
     }

@@ -37,10 +37,6 @@ impl Placement {
         Ok(Self { flags, dont_wait: flags & libc::RWF_NOWAIT.cast_unsigned() != 0, ..place })
     }
 
-    fn appends(self) -> bool {
-        self.flags & libc::RWF_APPEND.cast_unsigned() != 0
-    }
-
     fn offset_after(self, done: usize) -> Option<i64> {
         self.offset.map(|offset| offset.saturating_add_unsigned(done as u64))
     }

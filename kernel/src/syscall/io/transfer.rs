@@ -171,13 +171,14 @@ fn step(
     to: &mut Side,
     len: usize,
 ) -> SysResult<usize> {
-    let sink = Sink::new(task, &to.file, to.offset(), false)?;
+    let sink = Sink::new(task, &to.file, to.offset(), 0)?;
     let mut len = sink.allowed(task, len)?;
     let mut seen = None;
     if sink.is_observed() && len != 0 {
         let chunk = if to.file.kind() == Kind::Regular { CHUNK } else { PIPE_CHUNK };
         len = seen.insert(peek(task, how, from, len.min(chunk))?).len();
     }
+    sink.will_write(task, len)?;
     let moved =
         task.world().transfer(how, from.file.end(from.offset()), to.file.end(to.offset()), len)?;
     if let Some(bytes) = &seen {

@@ -100,7 +100,7 @@ fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Place
                 }
                 // With no memory for a copy of it all, only an append must not be divided.
                 Err(SysError::Guest(Errno::ENOMEM))
-                    if wanted > MAX_DATAGRAM && !sink::appends(task, &file, place.appends())? =>
+                    if wanted > MAX_DATAGRAM && !sink::appends(task, &file, place.flags)? =>
                 {
                     chunk = CHUNK;
                     continue;
@@ -135,13 +135,14 @@ fn write_chunk(
     place: Placement,
 ) -> SysResult<usize> {
     let offset = place.offset_after(buffers.done());
-    let sink = Sink::new(task, file, offset, place.appends())?;
+    let sink = Sink::new(task, file, offset, place.flags)?;
     let wanted = sink.allowed(task, wanted)?;
     let bytes = buffers.gather(task, wanted)?;
     if bytes.len() < wanted && !file.kind().is_always_ready() {
         return Err(Errno::EFAULT.into());
     }
     task.check_terminal_access(file, TerminalUse::Write)?;
+    sink.will_write(task, bytes.len())?;
     let len = match &file.proc_node {
         Some(node) => node.write(task, &bytes).map(|()| bytes.len())?,
         None => task.world().write(file.end(offset), &bytes, place.flags)?.min(bytes.len()),

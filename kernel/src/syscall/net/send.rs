@@ -135,7 +135,7 @@ impl Sending {
             let receiver = task.receiver(&self.socket, address);
             task.kernel.unix_sockets.outputs.note_sent(file, receiver.as_ref());
         }
-        Sink::new(task, &self.socket, None, false)?.wrote(
+        Sink::new(task, &self.socket, None, 0)?.wrote(
             task,
             &data[..len],
             Some(&mut self.buffers),

@@ -97,7 +97,8 @@ impl ModelWorld {
         flags: u32,
     ) -> Answer<usize> {
         let has = |flag: i32| flags & flag.cast_unsigned() != 0;
-        let appends = file.has_flag(libc::O_APPEND) || has(libc::RWF_APPEND);
+        let appends =
+            file.has_flag(libc::O_APPEND) && !has(libc::RWF_NOAPPEND) || has(libc::RWF_APPEND);
         let start = if appends { file.inode.stat().len } else { file.start(offset)? };
         if bytes.is_empty() {
             return Ok(0);

@@ -2,9 +2,7 @@
 
 use std::io;
 
-use hindsight_replay_log::{
-    AddrRange, Backing, ByteBuf, Content, Effect, PAGE_SIZE, Protection, SpaceId,
-};
+use hindsight_replay_log::{AddrRange, Backing, ByteBuf, Effect, PAGE_SIZE, Protection, SpaceId};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -74,14 +72,7 @@ impl Saver {
 impl Saving<'_, '_> {
     fn objects(&mut self, machine: &Snapshot) -> io::Result<()> {
         for (object, it, is_released) in machine.objects.table.iter() {
-            let (info, content) = (it.info(), it.hash().map_or(Content::Zeros, Content::Fixed));
-            let name = ByteBuf::from(info.name);
-            self.manifest.before.push(Effect::CreateObject {
-                object,
-                name,
-                len: info.len,
-                content,
-            });
+            self.manifest.before.extend(it.creation(object));
             self.manifest.after.extend(is_released.then_some(Effect::ReleaseObject { object }));
             for (&offset, page) in machine.objects.contents.get(&object).into_iter().flatten() {
                 self.page(Target::Object(object, offset), page)?;
