@@ -4,10 +4,12 @@ mod harness;
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use harness::{HINDSIGHT, Outcome, Program, guest, platforms, run, scratch};
 
+const SIGSEGV: i32 = 11;
 const OWN_FAILURE: i32 = 125;
 
 round_trips! { "hosts/memory.c":
@@ -65,6 +67,24 @@ fn only_the_used_stack_counts_against_a_limit_on_data() {
     if can_lift_stack_limit() {
         round_trip_after(&["sh"], "ulimit -s unlimited && ulimit -d 1048576", "deep_stack");
     }
+}
+
+#[test]
+fn only_the_used_stack_counts_against_a_limit_on_addresses() {
+    if can_lift_stack_limit() {
+        round_trip_after(&["sh"], "ulimit -s unlimited && ulimit -v 1048576", "deep_stack");
+    }
+}
+
+#[test]
+fn no_memfd_need_be_executable() {
+    // The setting belongs to the new pid namespace alone.
+    let shell = ["unshare", "--pid", "--fork", "--mount-proc", "sh"];
+    let setup = "echo 2 >/proc/sys/vm/memfd_noexec";
+    if !after(&shell, setup, &["true"]).status.success() {
+        return skip("vm.memfd_noexec needs root and Linux 6.3");
+    }
+    round_trip_after(&shell, setup, "many_processes");
 }
 
 /// Each limit refuses another task: a thread of ours, a helper, or the thread that KVM has for a VM.
@@ -137,6 +157,18 @@ fn a_wild_load_faults_wherever_nothing_is_in_use() {
 #[track_caller]
 fn expect_wild_store(outcome: &Outcome) {
     assert!(outcome.expect_code(OWN_FAILURE).stderr.contains("wild pointer"), "{outcome}");
+}
+
+#[test]
+fn a_wild_store_that_cannot_fault_ends_the_recording() {
+    let places = [WRITABLE.start + 0x2100, CONTROL_PAGE + 0xf00, CONTROL_PAGE + 0x9000];
+    for address in places.into_iter().chain([WRITABLE.end - 8]) {
+        let program = wild("smash", address, 1);
+        assert_eq!(program.native().status.signal(), Some(SIGSEGV));
+        for platform in platforms() {
+            expect_wild_store(&program.record(platform).outcome);
+        }
+    }
 }
 
 #[test]

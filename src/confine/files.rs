@@ -1,6 +1,7 @@
 //! A Landlock ruleset that refuses to execute any file, or to change those that are not named.
 //!
 //! Helpers run from a memfd, which is in no file system and so outside Landlock: see landlock(7).
+//! Where no memfd may run, they have a file, which is the one exception.
 
 #![allow(unsafe_code)]
 
@@ -53,11 +54,8 @@ pub fn restrict(writable: &[PathBuf]) -> io::Result<()> {
     })?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     let ruleset = unsafe { OwnedFd::from_raw_fd(ruleset.try_into().map_err(io::Error::other)?) };
-    for path in writable {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let Ok(parent) = rustix::fs::open(path, flags, Mode::empty()) else { continue };
-        let allowed = if path.is_dir() { change } else { write };
-        let rule = PathBeneath { allowed, parent: parent.as_raw_fd() };
+    let allow = |allowed: u64, parent: RawFd| {
+        let rule = PathBeneath { allowed, parent };
         // SAFETY: the kernel reads a `struct landlock_path_beneath_attr`, which this is.
         checked(unsafe {
             syscall(
@@ -67,7 +65,15 @@ pub fn restrict(writable: &[PathBuf]) -> io::Result<()> {
                 &raw const rule,
                 0,
             )
-        })?;
+        })
+    };
+    for path in writable {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let Ok(parent) = rustix::fs::open(path, flags, Mode::empty()) else { continue };
+        allow(if path.is_dir() { change } else { write }, parent.as_raw_fd())?;
+    }
+    if let Some(file) = hindsight_vmm::helper_file() {
+        allow(EXECUTE, file.as_raw_fd())?;
     }
     // SAFETY: the call reads no memory.
     checked(unsafe { syscall(SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)

@@ -126,7 +126,8 @@ impl Task<'_> {
         Ok(())
     }
 
-    /// Whether `RLIMIT_AS` leaves room for `bytes` more.
+    /// Whether `RLIMIT_AS` leaves room for `bytes` more. The main stack is mapped whole, where Linux
+    /// counts only what it has grown to, so it is left out.
     pub fn may_map(&self, bytes: u64) -> SysResult<bool> {
         let limit = self.process().limit(libc::RLIMIT_AS);
         Ok(limit == u64::MAX || mapped_bytes(self.regions()?).saturating_add(bytes) <= limit)
@@ -134,7 +135,8 @@ impl Task<'_> {
 }
 
 fn mapped_bytes(regions: &RegionMap) -> u64 {
-    regions.iter().map(|region| region.range.len()).sum()
+    let counted = regions.iter().filter(|region| region.range.end != STACK_TOP);
+    counted.map(|region| region.range.len()).sum()
 }
 
 impl Kernel {

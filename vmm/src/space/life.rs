@@ -37,6 +37,7 @@ impl Memory {
 
     /// Leaves the helper for another space, if one is wanted.
     pub fn end(mut self) -> Result<(), VmmError> {
+        self.helper.check_for_wild_stores()?;
         self.retire();
         let is_kept = self.host.wants_helper() && self.platform.is_reusable();
         // A mapping holds its file open, and so its locks, which must be gone when we return.
