@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use hindsight_translator::layout::{CACHE, DATA};
+use hindsight_abi::layout::{CACHE, DATA};
 use hindsight_translator::{Arrival, CacheMemory, CodeCache, CpuLevel, Fetched, GuestCode, Image};
 use hindsight_translator::{Mode, Probe, Step, View, VirtualCpu};
 

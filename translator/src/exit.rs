@@ -1,33 +1,11 @@
 //! The two ways out of translated code: a planned exit, and a fault.
 
+pub use hindsight_abi::Mode;
+use hindsight_abi::Slot;
 use iced_x86::Register;
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{Routine, Slot, Spot};
-
-/// Which translation of the guest's code runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Mode {
-    Normal,
-    /// Inside an assertion: old bytes are saved before every store, and ticks count against fuel.
-    Body,
-}
-
-impl Mode {
-    pub(crate) fn unlisted(self) -> Routine {
-        match self {
-            Self::Normal => Routine::Unlisted,
-            Self::Body => Routine::BodyUnlisted,
-        }
-    }
-
-    pub(crate) fn miss(self) -> Routine {
-        match self {
-            Self::Normal => Routine::Miss,
-            Self::Body => Routine::BodyMiss,
-        }
-    }
-}
+use crate::spot::Spot;
 
 /// A planned exit. All guest registers are exact, and the instruction at `rip` has not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

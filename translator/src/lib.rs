@@ -3,10 +3,10 @@
 //! Translation is invisible: at every instruction boundary the guest's registers, flags and memory
 //! are what the processor would have made of the original code. Translated code keeps guest
 //! registers in the real ones, never touches the guest's stack for itself, and reaches its own data
-//! in [`layout`] relative to `rip`.
+//! in [`hindsight_abi::layout`] relative to `rip`.
 //!
 //! This crate runs nothing and owns no mapping. Its user supplies guest code and cache memory
-//! through traits, and the few routines that [`layout::Routine`] names.
+//! through traits, and the few routines that [`hindsight_abi::Routine`] names.
 
 mod assembler;
 mod block;
@@ -17,13 +17,13 @@ mod emulate;
 mod exit;
 mod features;
 mod guest;
-pub mod layout;
 mod link;
 mod linkage;
 mod operands;
 mod output;
 mod refusal;
 mod registers;
+mod spot;
 mod stores;
 mod vector;
 

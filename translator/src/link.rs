@@ -4,7 +4,7 @@ use iced_x86::ConditionCode;
 use serde::{Deserialize, Serialize};
 
 use crate::assembler::{Assembler, JMP_LEN, NOP5, jmp_bytes, rel32};
-use crate::layout::Spot;
+use crate::spot::Spot;
 
 /// A `jmp` or a `jcc` in the cache, with a 32-bit displacement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

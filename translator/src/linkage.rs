@@ -2,15 +2,17 @@
 //! the lookup of an indirect branch's target.
 //!
 //! The guest's stack is never used, so a routine is entered by a jump, with its return address in a
-//! register or a slot. One that has two outcomes returns either to that address, where there is a
-//! `jmp`, or just past the `jmp`.
+//! register or a slot. What lies at that address is a [`TwoWayReturn`] or a [`RefillCall`].
 
+use std::mem::offset_of;
+
+use hindsight_abi::layout::{self, CACHE};
+use hindsight_abi::{RefillCall, Routine, Slot, TwoWayReturn};
 use iced_x86::ConditionCode;
 use iced_x86::Register::{self, RAX, RCX};
 
 use crate::assembler::{Assembler, Mem};
 use crate::exit::{Mode, Spilled};
-use crate::layout::{self, CACHE, Routine, Slot};
 
 /// The length of the code that [`leave`] writes.
 pub const LEAVE_LEN: u64 = 15;
@@ -46,7 +48,15 @@ pub fn call(code: &mut Assembler, routine: Routine, resume: u64) {
     let return_address = code.lea_label(RCX);
     code.jmp(routine.address());
     code.bind(return_address);
+    let start = code.here();
     code.jmp(resume);
+    expect_field(code, start, offset_of!(TwoWayReturn, unusual));
+}
+
+/// Checks that `code` has come to the field at `offset` of the structure that begins at `start`.
+#[track_caller]
+pub fn expect_field(code: &Assembler, start: u64, offset: usize) {
+    debug_assert_eq!(code.here() - start, offset as u64, "the code is not of the ABI's form");
 }
 
 /// Has an empty tick counter refilled, and goes on at `retry`. If no tick is left, it goes on at the
@@ -55,12 +65,15 @@ pub fn refill(code: &mut Assembler, counter: u8, retry: u64) {
     let return_address = code.store_label_offset(Slot::Exit, CACHE.start);
     code.jmp(Routine::Refill.address());
     code.bind(return_address);
+    let start = code.here();
     code.jmp(retry);
+    expect_field(code, start, offset_of!(RefillCall, counter));
     code.bytes(&[counter]);
+    expect_field(code, start, offset_of!(RefillCall, ticks_spent));
 }
 
 /// Calls a routine that begins an assertion, with `site` for [`Slot::Site`]. The caller must go on with
-/// a `jmp` to the body. The guest resumes just past that `jmp`.
+/// a [`TwoWayReturn`]: a `jmp` to the body, and then the code at which the guest resumes.
 pub fn begin_assertion(code: &mut Assembler, routine: Routine, site: u64) {
     code.store(Slot::SpilledRax, RAX);
     code.mov_imm(RAX, site);

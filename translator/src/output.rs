@@ -1,11 +1,11 @@
 //! Translated code on its way into the cache, with what the cache must know about it.
 
+use hindsight_abi::{Routine, Slot};
 use iced_x86::ConditionCode;
 use iced_x86::Register::{RAX, RCX};
 
 use crate::assembler::Assembler;
 use crate::exit::{Exit, ExitKind, Mode, Point, Spilled};
-use crate::layout::{Routine, Slot};
 use crate::link::Link;
 use crate::linkage;
 

@@ -3,11 +3,10 @@
 //! iced's `used_memory` is the starting point, but it omits the bit offset of `bts` and its kin,
 //! gives no size for repeated stores, and gives masked stores their full width.
 
+use hindsight_abi::layout::WIDEST_ACCESS;
 use iced_x86::{
     CodeSize, Instruction, InstructionInfo, Mnemonic as M, OpAccess, OpKind, Register, UsedMemory,
 };
-
-use crate::layout::WIDEST_ACCESS;
 
 pub enum Stores {
     None,

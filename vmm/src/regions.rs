@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use hindsight_abi::layout;
 use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
-use hindsight_translator::{Access, layout};
+use hindsight_translator::Access;
 
 /// The translator's addresses. Mapping over them is an error.
 pub const RESERVED: AddrRange = AddrRange::new(layout::RESERVED.start, layout::RESERVED.end);

@@ -15,7 +15,7 @@ pub enum Probe {
     Stores,
     /// The guest's loads and stores of watched memory.
     Accesses,
-    /// Every load of an assertion's body. It goes to the undo log, with [`crate::layout::LOAD_MARK`].
+    /// Every load of an assertion's body. It goes to the undo log, with [`hindsight_abi::undo::LOAD_MARK`].
     BodyLoads,
 }
 
@@ -51,7 +51,7 @@ pub struct Request<'a> {
     /// Stores save their old bytes in the undo log.
     pub logs_stores: bool,
     pub probe: Probe,
-    /// The block's undo entries get [`crate::layout::LIBRARY_MARK`].
+    /// The block's undo entries get [`hindsight_abi::undo::LIBRARY_MARK`].
     pub is_library: bool,
 }
 

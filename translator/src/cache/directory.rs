@@ -1,18 +1,20 @@
 //! The list of all that indirect branches can reach, in every unit.
 //!
 //! The runtime searches it when a space's own table misses, so a new process finds the translations
-//! of earlier ones without leaving the cache. [`layout::DIRECTORY`] has the form.
+//! of earlier ones without leaving the cache.
 
 use std::ops::Range;
 
+use hindsight_abi::directory::{CHAINS, Record, head_address};
+use hindsight_abi::hash_address;
+use hindsight_abi::layout::{CACHE, DIRECTORY, DIRECTORY_HEADS};
 use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
 
 use super::CacheMemory;
 use super::unit::{Key, UnitId};
-use crate::layout::{self, CACHE, DIRECTORY, DIRECTORY_HEADS};
 
-const RECORD_LEN: u64 = 24;
-const CHAINS: usize = 1 << 16;
+const RECORD_LEN: u64 = size_of::<Record>() as u64;
 
 #[derive(Serialize, Deserialize)]
 pub struct Directory {
@@ -35,22 +37,27 @@ impl Directory {
 
     /// The parts of the cache's memory that it has written.
     pub fn extents(&self) -> [Range<u64>; 2] {
-        [DIRECTORY_HEADS..DIRECTORY_HEADS + 4 * CHAINS as u64, DIRECTORY.start..self.next]
+        [DIRECTORY_HEADS, DIRECTORY.start..self.next]
     }
 
     pub fn clear(&mut self, memory: &mut impl CacheMemory) {
         *self = Self::new();
-        memory.write(DIRECTORY_HEADS, &vec![0; 4 * CHAINS]);
+        memory.write(DIRECTORY_HEADS.start, self.heads.as_bytes());
     }
 
     pub fn add(&mut self, memory: &mut impl CacheMemory, unit: UnitId, key: Key, entry: u64) {
         let (mode, rip) = key;
-        let chain = ((rip & 0xffff_ffff) as u32).wrapping_mul(layout::DIRECTORY_MULTIPLIER) >> 16;
-        let next = std::mem::replace(&mut self.heads[chain as usize], offset(self.next));
-        let places = u64::from(next) | u64::from(offset(entry)) << 32;
-        let owner = u64::from(unit.0) | (mode as u64) << 16;
-        memory.write(self.next, [rip, places, owner].map(u64::to_le_bytes).as_flattened());
-        memory.write(DIRECTORY_HEADS + 4 * u64::from(chain), &offset(self.next).to_le_bytes());
+        let head = offset(self.next);
+        let record = Record {
+            rip,
+            next: std::mem::replace(&mut self.heads[hash_address(rip)], head),
+            entry: offset(entry),
+            unit: unit.0,
+            mode: mode as u8,
+            ..Record::default()
+        };
+        memory.write(self.next, record.as_bytes());
+        memory.write(head_address(rip), head.as_bytes());
         self.next += RECORD_LEN;
     }
 }

@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use hindsight_abi::Routine;
+use hindsight_abi::layout::COLD;
+
 use super::memory::CacheMemory;
 use super::unit::{Key, Target, Unit, UnitId};
 use super::{CodeCache, HEADROOM};
 use crate::block::Successor;
 use crate::exit::{Exit, ExitKind, Mode};
 use crate::guest::{GuestCode, Unfetchable};
-use crate::layout::{COLD, Routine};
 use crate::link::Link;
 use crate::output::Output;
 

@@ -1,6 +1,6 @@
 //! The memory that the cache's user maps, and that the cache only writes.
 
-/// The memory of [`crate::layout::CACHE`], or of one space's [`crate::layout::DATA`].
+/// The memory of [`hindsight_abi::layout::CACHE`], or of one space's [`hindsight_abi::layout::DATA`].
 pub trait CacheMemory {
     fn write(&mut self, address: u64, bytes: &[u8]);
 }

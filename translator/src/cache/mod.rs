@@ -16,6 +16,8 @@ mod view;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
+use hindsight_abi::layout::{self, COLD, HOT, STEP_LEN};
+
 use self::directory::Directory;
 pub use self::memory::CacheMemory;
 pub use self::saved::Worth;
@@ -27,7 +29,6 @@ use crate::block::{BlockTranslator, Covered, Probe, Request, Successor};
 use crate::cpu::VirtualCpu;
 use crate::exit::{Exit, Mode, Recovery};
 use crate::guest::{Fetched, GuestCode, Unfetchable};
-use crate::layout::{self, COLD, HOT, STEP_LEN};
 use crate::linkage::LEAVE_LEN;
 use crate::output::Output;
 
@@ -190,7 +191,7 @@ impl<M: CacheMemory> CodeCache<M> {
         Ok((start, covered))
     }
 
-    /// The exit whose number is in [`layout::Slot::Exit`].
+    /// The exit whose number is in [`hindsight_abi::Slot::Exit`].
     pub fn exit(&self, number: u32) -> Option<Exit> {
         self.steps.get((number / STEP_EXITS) as usize).unwrap_or(&self.side_table).exit(number)
     }

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use hindsight_abi::layout::{COLD, HOT};
+
 use super::CodeCache;
 use super::memory::CacheMemory;
 use crate::block::Probe;
-use crate::layout::{COLD, HOT};
 
 /// The bytes of hot code in the cache.
 #[derive(Clone, Copy, Debug, Default)]

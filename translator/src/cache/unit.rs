@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::block::Probe;
 use crate::exit::Mode;
 use crate::guest::GuestCode;
-use crate::layout::Spot;
 use crate::link::Link;
+use crate::spot::Spot;
 
 const PAGE_BITS: u32 = 12;
 

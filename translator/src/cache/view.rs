@@ -7,11 +7,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use hindsight_abi::layout::{self, MEMBERS, TABLE_LEN};
+
 use super::memory::CacheMemory;
 use super::unit::UnitId;
 use crate::block::Probe;
 use crate::exit::Mode;
-use crate::layout::{self, MEMBERS, TABLE_LEN};
 
 pub struct View<M> {
     /// The space's own [`layout::DATA`].

@@ -8,8 +8,10 @@ mod reads;
 mod sandbox;
 mod undo;
 
+use hindsight_abi::Slot;
+use hindsight_abi::layout::CHECK_SHIFT;
+use hindsight_abi::undo::{LIBRARY_MARK, LOAD_MARK};
 use hindsight_replay_log::{AddrRange, Moment, Pid, Ticks, UserAddr};
-use hindsight_translator::layout::{CHECK_SHIFT, LIBRARY_MARK, LOAD_MARK, Slot};
 use hindsight_translator::{
     Access, ExitKind, External, Hypercall, Mode, Outcome, Phase, Raise, Registers, SITE_LEN, Step,
     Unfetchable,

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use hindsight_abi::undo::{CONTINUED_MARK, LIBRARY_MARK, LOAD_MARK};
 use hindsight_replay_log::AddrRange;
-use hindsight_translator::layout::{CONTINUED_MARK, LIBRARY_MARK, LOAD_MARK};
 use rustc_hash::FxHashMap;
 
 /// When a body has used this many words, the older half are forgotten.

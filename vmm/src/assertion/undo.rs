@@ -6,8 +6,10 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
+use hindsight_abi::Slot;
+use hindsight_abi::layout::UNDO_LOG;
+use hindsight_abi::undo::{LOAD_MARK, UndoEntry};
 use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, UserAddr};
-use hindsight_translator::layout::{LOAD_MARK, Slot, UNDO_ENTRY_LEN, UNDO_LOG};
 
 use super::reads::{Access, Reads};
 use crate::checks::ZONE;
@@ -89,13 +91,14 @@ impl Undo {
     pub fn drain_log(&mut self, memory: &Memory) -> Result<u64, VmmError> {
         let (shared, cursor) = (memory.shared(), Slot::UndoCursor.address());
         let end = shared.get(cursor);
-        if !(UNDO_LOG.start..=UNDO_LOG.end).contains(&end) {
+        if !(UNDO_LOG.address()..=UNDO_LOG.range().end).contains(&end) {
             return Err(VmmError::Corrupted(cursor));
         }
-        shared.set(cursor, UNDO_LOG.start);
-        let count = (end - UNDO_LOG.start) / u64::from(UNDO_ENTRY_LEN);
+        shared.set(cursor, UNDO_LOG.address());
+        let count = (end - UNDO_LOG.address()) / size_of::<UndoEntry>() as u64;
         let entries = (0..count).map(|number| {
-            let [tagged, old] = shared.get_all(UNDO_LOG.start + number * u64::from(UNDO_ENTRY_LEN));
+            let [tagged, old] =
+                shared.get_all(UNDO_LOG.address() + number * size_of::<UndoEntry>() as u64);
             let tag = tagged.to_le_bytes()[7];
             (tagged & (u64::MAX >> 8), u64::from(tag & 0xf).min(8), tag, old.to_le_bytes())
         });

@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code)] // `global_asm!`, and reading its bytes. They never run in this process.
 
-use hindsight_translator::layout::{CHECK_SPACING, Slot, check_body};
+use hindsight_abi::Slot;
+use hindsight_abi::layout::{CHECK_SPACING, check_body};
 
 use super::{GATE, HEAP, STATE};
 use crate::index;

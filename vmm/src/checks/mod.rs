@@ -7,8 +7,8 @@
 mod gate;
 mod link;
 
+use hindsight_abi::layout::{self, CHECKS};
 use hindsight_replay_log::{AddrRange, FileHash, PAGE_SIZE, Protection};
-use hindsight_translator::layout::{self, CHECKS};
 
 pub use self::gate::builtin;
 

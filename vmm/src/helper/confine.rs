@@ -3,7 +3,7 @@
 //! Translated code holds no system call instruction, so this guards against our own mistakes: only
 //! the runtime may call the host, and only to manage memory, to wait, to fork and to use KVM.
 
-use hindsight_translator::layout::RUNTIME;
+use hindsight_abi::layout::RUNTIME;
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 
 use super::{Helper, arg};

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
+use hindsight_abi::layout::{self, DATA, TABLE_LEN, table};
 use hindsight_replay_log::PAGE_SIZE;
-use hindsight_translator::layout::{self, DATA, SLOTS, Slot, TABLE_LEN, table};
 use hindsight_translator::{Mode, VectorState};
 
 /// The file that the VMM shares with one helper alone. Offset 0 is its start.
@@ -69,10 +69,10 @@ pub const COPIED: Range<u64> = SCRATCH.end..SCRATCH.end + 4 * PAGE_SIZE;
 // ---- What it writes.
 
 /// From its start, what a command gives back. From its end, the stack for signals.
-pub const REPLY: Range<u64> = SLOTS - 4 * PAGE_SIZE..SLOTS;
+pub const REPLY: Range<u64> = CONTROL_PAGE.start - 4 * PAGE_SIZE..CONTROL_PAGE.start;
 
 const fn word(number: u64) -> u64 {
-    SLOTS + Slot::LEN + 8 * number
+    CONTROL_PAGE.start + 128 + 8 * number
 }
 
 // One cache line for the handshake. The first four have 32 bits.
@@ -119,7 +119,7 @@ pub const TABLE_SUM: u64 = word(69);
 /// The runtime pushes five words at most.
 pub const STACK_TOP: u64 = word(75);
 /// The page of the slots, these words and the counters.
-pub const CONTROL_PAGE: Range<u64> = SLOTS..SLOTS + PAGE_SIZE;
+pub const CONTROL_PAGE: Range<u64> = layout::CONTROL_PAGE;
 /// The parts of it that nothing uses.
 pub const UNUSED: [Range<u64>; 2] =
     [STACK_TOP..layout::counter(0), layout::counter(layout::COUNTERS)..CONTROL_PAGE.end];
@@ -133,7 +133,7 @@ pub const NORMAL_TABLE: Range<u64> = table(Mode::Normal)..table(Mode::Normal) + 
 /// them that happened, and their ticks.
 pub const TALLIES: Range<u64> = table(Mode::Body) + 2 * TABLE_LEN..SITE_VECTOR;
 pub const TALLY_LEN: u64 = 32;
-pub const SITE_VECTOR: u64 = layout::UNDO_LOG.start - PAGE_SIZE;
+pub const SITE_VECTOR: u64 = layout::UNDO_LOG.address() - PAGE_SIZE;
 
 const _: () = assert!(
     READ_ONLY.end <= layout::WATCH_DATA.start

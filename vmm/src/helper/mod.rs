@@ -28,8 +28,8 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use hindsight_abi::layout::{self, RUNTIME};
 use hindsight_translator::VectorState;
-use hindsight_translator::layout::{self, RUNTIME};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
 use zerocopy::IntoBytes;
@@ -206,7 +206,7 @@ impl Helper {
 
     /// How the guest side last stopped: an exit of the cache, or a value from [`control`].
     pub fn exit(&self) -> u32 {
-        self.shared().flag(layout::Slot::Exit.address()).load(Relaxed)
+        self.shared().flag(hindsight_abi::Slot::Exit.address()).load(Relaxed)
     }
 
     /// Makes a system call in the helper. The inner result is the call's.

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use hindsight_translator::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, WATCH_DATA};
+use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, WATCH_DATA};
 use rustix::process::{Resource, getrlimit};
 
 use super::control::SHARED;

@@ -4,11 +4,11 @@
 
 use std::mem::offset_of;
 
+use hindsight_abi::layout::{self, CACHE, DATA, RUNTIME, UNDO_LOG};
+use hindsight_abi::undo::UndoEntry;
+use hindsight_abi::{Routine, Slot};
 use hindsight_replay_log::PAGE_SIZE;
 use hindsight_translator::Mode;
-use hindsight_translator::layout::{
-    self, CACHE, DATA, RUNTIME, Routine, Slot, UNDO_ENTRY_LEN, UNDO_LOG,
-};
 use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_IO, KVM_INTERNAL_ERROR_EMULATION};
 use kvm_bindings::{KVM_SYNC_X86_REGS, kvm_regs, kvm_run};
 
@@ -62,8 +62,8 @@ std::arch::global_asm!(
     table_sum = const at(c::TABLE_SUM),
     budget = const at(c::BUDGET),
     cache = const at(CACHE.start),
-    directory_heads = const layout::DIRECTORY_HEADS - CACHE.start,
-    directory_multiplier = const layout::DIRECTORY_MULTIPLIER,
+    directory_heads = const layout::DIRECTORY_HEADS.start - CACHE.start,
+    directory_multiplier = const 0x61c8_8647,
     members = const at(layout::MEMBERS.start).cast_signed() - at(CACHE.start).cast_signed(),
     normal = const Mode::Normal as u8,
     body = const Mode::Body as u8,
@@ -73,8 +73,8 @@ std::arch::global_asm!(
     watched = const at(c::WATCHED),
     watched_len = const at(Slot::WatchedLen.address()),
     evaluates = const at(c::EVALUATES),
-    undo_log = const at(UNDO_LOG.start),
-    undo_entry_len = const UNDO_ENTRY_LEN,
+    undo_log = const at(UNDO_LOG.address()),
+    undo_entry_len = const size_of::<UndoEntry>(),
     spilled_rax = const at(Slot::SpilledRax.address()),
     spilled_rcx = const at(Slot::SpilledRcx.address()),
     fuel = const at(Slot::Fuel.address()),

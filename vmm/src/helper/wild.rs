@@ -7,7 +7,8 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
-use hindsight_translator::layout::{BODY_DATA, Slot};
+use hindsight_abi::Slot;
+use hindsight_abi::layout::BODY_DATA;
 
 use super::control::{NORMAL_TABLE, REPLY, SIGNAL_FRAME, TABLE_SUM, UNUSED, WRITABLE};
 use super::{Helper, Shared};

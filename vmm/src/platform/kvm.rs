@@ -8,9 +8,9 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use hindsight_abi::Slot;
 use hindsight_replay_log::{Backing, PAGE_SIZE, UserAddr};
 use hindsight_translator::flags;
-use hindsight_translator::layout::Slot;
 use kvm_bindings::{KVM_API_VERSION, KVM_CAP_NR_MEMSLOTS, KVM_CAP_SYNC_REGS};
 use kvm_bindings::{KVM_CAP_EXIT_ON_EMULATION_FAILURE, kvm_enable_cap};
 use kvm_bindings::{kvm_cpuid_entry2, kvm_regs, kvm_sregs, kvm_xcrs};

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use hindsight_abi::layout::{CACHE, DATA, RUNTIME};
 use hindsight_replay_log::PAGE_SIZE;
-use hindsight_translator::layout::{CACHE, DATA, RUNTIME};
 use kvm_bindings::{kvm_dtable, kvm_segment, kvm_sregs};
 use zerocopy::IntoBytes;
 

@@ -9,8 +9,8 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use hindsight_abi::Slot;
 use hindsight_replay_log::{AddrRange, ObjectId, PAGE_SIZE, UserAddr};
-use hindsight_translator::layout::Slot;
 
 use super::Memory;
 use crate::error::VmmError;

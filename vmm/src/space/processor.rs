@@ -1,7 +1,7 @@
 //! The helper's processor: entering the cache, and getting exact guest registers back however it is left.
 
+use hindsight_abi::Slot;
 use hindsight_replay_log::{AddrRange, UserAddr};
-use hindsight_translator::layout::Slot;
 use hindsight_translator::{
     Access, Arrival, Covered, Decoded, Exit, ExitKind, GuestState, Mode, Outcome, Phase, Raise,
 };

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use hindsight_abi::Slot;
+use hindsight_abi::layout::{COUNTERS, counter};
 use hindsight_replay_log::UserAddr;
-use hindsight_translator::layout::{COUNTERS, Slot, counter};
 use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
 
 use super::{Fault, Left, Space, Way};

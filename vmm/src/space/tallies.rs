@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use hindsight_abi::hash_address;
 use hindsight_replay_log::{AddrRange, FileHash, UserAddr};
-use hindsight_translator::layout::DIRECTORY_MULTIPLIER;
 use serde::{Deserialize, Serialize};
 
 use super::Memory;
@@ -72,8 +72,7 @@ impl Memory {
         if self.tallied.len() as u64 >= ENTRIES / 2 {
             self.collect_tallies();
         }
-        let hash =
-            u64::from(((address.0 & 0xffff_ffff) as u32).wrapping_mul(DIRECTORY_MULTIPLIER) >> 16);
+        let hash = hash_address(address.0) as u64;
         let entry = |probe: u64| TALLIES.start + (hash / TALLY_LEN + probe) % ENTRIES * TALLY_LEN;
         if let Some(free) = (0..ENTRIES).map(entry).find(|&entry| self.shared().get(entry) == 0) {
             self.shared().set(free, address.0);

@@ -2,8 +2,8 @@
 //!
 //! It leaves the cache before every access that may touch it. Whether one does is decided later.
 
+use hindsight_abi::layout::{WATCH_MAP, WIDE_WATCH_MAP, WIDEST_ACCESS};
 use hindsight_replay_log::AddrRange;
-use hindsight_translator::layout::{WATCH_MAP, WIDE_WATCH_MAP, WIDEST_ACCESS};
 use hindsight_translator::{GuestCode, MemoryUse, Probe, Registers};
 
 use super::{Memory, Space};

@@ -1,7 +1,12 @@
 //! What runs before an instruction whose memory accesses are watched, or go to the undo log.
 
+use std::mem::offset_of;
+
 use std::ops::ControlFlow::Continue;
 
+use hindsight_abi::layout::{WATCH_MAP, WIDE_WATCH_MAP};
+use hindsight_abi::undo::{CONTINUED_MARK, LIBRARY_MARK, LOAD_MARK, UndoEntry};
+use hindsight_abi::{Routine, Slot};
 use iced_x86::Register::{self, RAX, RCX, RDX};
 use iced_x86::{Code, Instruction, MemoryOperand, UsedMemory};
 
@@ -10,8 +15,6 @@ use crate::assembler::{Assembler, Mem, Size};
 use crate::block::analyse::Probed;
 use crate::block::request::Probe;
 use crate::exit::{ExitKind, Phase, Spilled};
-use crate::layout::{CONTINUED_MARK, LIBRARY_MARK, LOAD_MARK, UNDO_ENTRY_LEN};
-use crate::layout::{Routine, Slot, WATCH_MAP, WIDE_WATCH_MAP};
 use crate::linkage;
 
 impl Emitter<'_> {
@@ -43,10 +46,10 @@ impl Emitter<'_> {
             let mark = if self.request.is_library { mark | LIBRARY_MARK } else { mark };
             hot.load_zero_extended(RDX, size, Mem::Base(RAX));
             hot.store(Mem::Base(RCX), RAX);
-            hot.store_imm8(Mem::Offset(RCX, 7), size as u8 | mark);
-            hot.store(Mem::Offset(RCX, 8), RDX);
+            hot.store_imm8(in_entry(UndoEntry::TAG_OFFSET), size as u8 | mark);
+            hot.store(in_entry(offset_of!(UndoEntry, old)), RDX);
             hot.lea(RAX, Mem::Offset(RAX, size as i32));
-            hot.lea(RCX, Mem::Offset(RCX, UNDO_ENTRY_LEN.into()));
+            hot.lea(RCX, in_entry(size_of::<UndoEntry>()));
         }
         hot.store(Slot::UndoCursor, RCX);
         linkage::restore(hot, Spilled::RAX_RCX_RDX);
@@ -72,6 +75,11 @@ impl Emitter<'_> {
         linkage::call(cold, Routine::Watch, unwatched);
         self.restoring_stub(Spilled::RAX_RCX, rip, ExitKind::Watch);
     }
+}
+
+/// The memory at `offset` from the undo entry that `rcx` points to.
+fn in_entry(offset: usize) -> Mem {
+    Mem::Offset(RCX, i32::try_from(offset).expect("an undo entry is short"))
 }
 
 /// Leaves the address of `memory` in `rax`. It may change `rcx`.

@@ -1,18 +1,23 @@
 //! Entering the body of an assertion or a check, and saving what a body may change.
 
+use std::mem::offset_of;
+
+use hindsight_abi::layout::{CHECK_SHIFT, check_body};
+use hindsight_abi::{Routine, Slot, TwoWayReturn};
 use iced_x86::Register::RCX;
 
 use super::Emitter;
 use crate::block::decode::Op;
 use crate::exit::{Mode, Spilled};
-use crate::layout::{CHECK_SHIFT, Routine, Slot, check_body};
 use crate::linkage;
 
 impl Emitter<'_> {
     /// Enters the body of an assertion through `routine`. A rewind comes back to the code that follows.
     pub(super) fn site(&mut self, site: u64, body: u64, routine: Routine) {
         linkage::begin_assertion(&mut self.out.hot, routine, site);
+        let start = self.out.hot.here();
         self.branch_to(None, Mode::Body, body);
+        linkage::expect_field(&self.out.hot, start, offset_of!(TwoWayReturn, unusual));
     }
 
     /// Evaluates the checks that come before `op`. If it would then stop for want of a tick, it stops

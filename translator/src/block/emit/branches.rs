@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
+use hindsight_abi::Slot;
 use iced_x86::Register::{self, RAX, RCX, RSI, RSP};
 use iced_x86::{Code, ConditionCode, Instruction, OpKind};
 
@@ -12,7 +13,6 @@ use crate::assembler::{Assembler, Label, Mem};
 use crate::block::decode::Op;
 use crate::classify::{Class, is_canonical};
 use crate::exit::{Exit, ExitKind, Mode, Phase, Spilled};
-use crate::layout::Slot;
 use crate::link::Link;
 use crate::linkage;
 

@@ -1,5 +1,6 @@
 //! Instructions that are copied, and the three ways to reach a `rip`-relative operand from the cache.
 
+use hindsight_abi::Slot;
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
 use super::Emitter;
@@ -7,7 +8,6 @@ use super::ticks::Tick;
 use crate::assembler::displacement;
 use crate::block::decode::Op;
 use crate::exit::{Phase, Spilled};
-use crate::layout::Slot;
 
 /// How far a displacement is kept from its limits, since an instruction's end is not known until it
 /// is encoded.

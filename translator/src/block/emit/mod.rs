@@ -13,6 +13,7 @@ mod validate;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
+use hindsight_abi::Routine;
 use iced_x86::InstructionInfoFactory;
 
 use self::ticks::Tick;
@@ -23,9 +24,9 @@ use super::request::Request;
 use crate::assembler::Label;
 use crate::classify::Class;
 use crate::exit::{Exit, ExitKind, Hypercall, Phase, Point, Recovery, Spilled};
-use crate::layout::{Routine, Spot};
 use crate::linkage;
 use crate::output::Output;
+use crate::spot::Spot;
 use crate::stores::Stores;
 
 /// It is `Break` once the code that has been written cannot fall through.

@@ -5,6 +5,8 @@
 //! or from the others. Only the sum means anything. The branch that finds none left does not run.
 //! The body of an assertion charges [`Slot::Fuel`] instead, which is never refilled.
 
+use hindsight_abi::Slot;
+use hindsight_abi::layout::{self, COUNTERS};
 use iced_x86::ConditionCode;
 use iced_x86::Register::RCX;
 
@@ -13,7 +15,6 @@ use crate::assembler::{Label, Mem, Size};
 use crate::block::decode::Op;
 use crate::block::early_tick::{EarlyTick, Rerun};
 use crate::exit::{ExitKind, Mode, Phase, Spilled};
-use crate::layout::{self, COUNTERS, Slot};
 use crate::linkage;
 
 /// Hands out the counters in turn.

@@ -1,11 +1,11 @@
 //! Volatile code, which compares its source bytes with the guest's memory each time that it runs.
 
+use hindsight_abi::Slot;
 use iced_x86::Register::{RAX, RCX};
 
 use super::Emitter;
 use crate::assembler::{Mem, Size};
 use crate::exit::{ExitKind, Phase, Spilled};
-use crate::layout::Slot;
 use crate::linkage;
 
 impl Emitter<'_> {

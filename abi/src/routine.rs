@@ -1,0 +1,88 @@
+//! The runtime's routines, and how translated code calls them.
+//!
+//! Translated code has no stack of its own. So it jumps to a routine and passes the address of the
+//! code that follows, whose form is one of the types here.
+
+use crate::Mode;
+use crate::layout::RUNTIME;
+
+/// What translated code jumps to. Each preserves all guest registers and flags unless it says otherwise.
+#[derive(Clone, Copy, Debug)]
+pub enum Routine {
+    /// Leaves the cache by the exit in [`crate::Slot::Exit`].
+    Exit,
+    /// Leaves the cache to find the guest address in `rax`. `rax` and `rcx` are spilled.
+    Miss,
+    /// [`Self::Miss`] for the body of an assertion.
+    BodyMiss,
+    /// Gives the lookup table an entry for [`crate::Slot::Sought`]: the one in the directory, or else
+    /// one that leaves the cache. `rcx` is spilled and points to a [`TwoWayReturn`], whose unusual way
+    /// is for an address that is not canonical.
+    Unlisted,
+    /// [`Self::Unlisted`] for the body of an assertion.
+    BodyUnlisted,
+    /// Refills an empty tick counter. [`crate::Slot::Exit`] has the offset in the cache of a
+    /// [`RefillCall`].
+    Refill,
+    /// Saves what [`crate::Slot::Unsaved`] stands for and jumps to `rcx`, which is spilled.
+    SaveVector,
+    /// Tests the access at `rax`, which is spilled. `rcx` is spilled and points to a
+    /// [`TwoWayReturn`], whose unusual way is for a watched access.
+    Watch,
+    /// Saves the machine. `rax` is spilled and points to a [`TwoWayReturn`], whose usual way enters
+    /// the body. The unusual one is taken after a rewind, or at once while assertions are off.
+    BeginAssertion,
+    /// [`Self::BeginAssertion`] for a check, which has a switch of its own.
+    BeginCheck,
+    /// Undoes the body and goes on after its site.
+    Rewind,
+    /// [`Self::Rewind`] for the body of a `VASSERT_SOMETIMES` whose condition is true.
+    RewindHappened,
+}
+
+impl Routine {
+    /// The distance between two entry points.
+    pub const SPACING: u64 = 8;
+
+    pub const fn address(self) -> u64 {
+        RUNTIME.start + Self::SPACING * self as u64
+    }
+}
+
+impl Mode {
+    pub const fn unlisted(self) -> Routine {
+        match self {
+            Self::Normal => Routine::Unlisted,
+            Self::Body => Routine::BodyUnlisted,
+        }
+    }
+
+    pub const fn miss(self) -> Routine {
+        match self {
+            Self::Normal => Routine::Miss,
+            Self::Body => Routine::BodyMiss,
+        }
+    }
+}
+
+/// A `jmp rel32`.
+pub type Jump = [u8; 5];
+
+/// The code to which a routine with two outcomes returns.
+#[repr(C)]
+pub struct TwoWayReturn {
+    pub usual: Jump,
+    /// Code of any length.
+    pub unusual: [u8; 0],
+}
+
+/// What follows a jump to [`Routine::Refill`].
+#[repr(C)]
+pub struct RefillCall {
+    /// Taken once the counter is refilled.
+    pub retry: Jump,
+    /// The number of the empty counter.
+    pub counter: u8,
+    /// Code of any length, which is run if no tick is left.
+    pub ticks_spent: [u8; 0],
+}

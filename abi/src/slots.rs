@@ -1,0 +1,58 @@
+//! The words that translated code reads and writes.
+
+use core::mem::offset_of;
+
+use crate::layout::SLOTS;
+use crate::{Word, Word32};
+
+/// Declares each slot once: as a field for Rust code, and as a value for the translator to emit.
+macro_rules! slots {
+    ($($(#[$doc:meta])* $variant:ident => $field:ident: $kind:ty,)*) => {
+        #[repr(C)]
+        pub struct Slots {
+            $($(#[$doc])* pub $field: $kind,)*
+        }
+
+        /// Names a field of [`Slots`].
+        #[derive(Clone, Copy, Debug)]
+        #[repr(usize)]
+        pub enum Slot {
+            $($(#[$doc])* $variant = offset_of!(Slots, $field),)*
+        }
+    };
+}
+
+slots! {
+    SpilledRax => spilled_rax: Word,
+    SpilledRcx => spilled_rcx: Word,
+    SpilledRdx => spilled_rdx: Word,
+    /// A register borrowed to reach a distant `rip`-relative operand.
+    SpilledOther => spilled_other: Word,
+    /// The ticks that may still retire, apart from those that the tick counters hold.
+    Ticks => ticks: Word,
+    /// One more than the ticks that the body of an assertion may still take.
+    Fuel => fuel: Word,
+    /// The address at which the next undo entry goes.
+    UndoCursor => undo_cursor: Word,
+    /// Minus the stack pointer at the assertion's site.
+    NegatedSiteRsp => negated_site_rsp: Word,
+    /// The guest address of the assertion's site.
+    Site => site: Word,
+    /// The length of the access that [`crate::Routine::Watch`] is asked about.
+    WatchedLen => watched_len: Word,
+    /// The guest address that [`crate::Routine::Unlisted`] is to find.
+    Sought => sought: Word,
+    /// Not zero while a body has not touched the vector state or the segment bases.
+    Unsaved => unsaved: Word,
+    /// How many more times code in private memory may compare its source bytes before it reports
+    /// that it is hot.
+    Checks => comparisons_left: Word,
+    /// The number of the exit by which the cache was left.
+    Exit => exit: Word32,
+}
+
+impl Slot {
+    pub const fn address(self) -> u64 {
+        SLOTS.address() + self as u64
+    }
+}
