@@ -19,6 +19,8 @@ mod features;
 mod guest;
 mod link;
 mod linkage;
+#[cfg(test)]
+mod listing;
 mod operands;
 mod output;
 mod refusal;

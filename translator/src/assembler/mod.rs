@@ -6,6 +6,8 @@
 
 mod encoding;
 mod instructions;
+#[cfg(test)]
+mod tests;
 
 use iced_x86::{Encoder, Instruction};
 

@@ -9,6 +9,8 @@ mod decode;
 mod early_tick;
 mod emit;
 mod request;
+#[cfg(test)]
+mod tests;
 
 use iced_x86::InstructionInfoFactory;
 

@@ -9,6 +9,8 @@ mod linking;
 mod memory;
 mod saved;
 mod side_table;
+#[cfg(test)]
+mod tests;
 mod unit;
 mod units;
 mod view;
