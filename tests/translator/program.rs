@@ -8,11 +8,12 @@ use iced_x86::{Code, Decoder, FastFormatter};
 
 use super::flow::LAST_BYTES;
 use super::generator::Generator;
-use super::state::{self, ADDRESS, CODE_LEN, MEMORY, Place, RIP, Report, SIGNAL, TRAP_FLAG};
+use super::state::{self, ADDRESS, CODE_LEN, Place, RIP, Report, SIGNAL, TRAP, TRAP_FLAG};
 use crate::harness::{Build, Outcome, Program, Recording, checkout, platforms};
 
 /// The most cases that a mismatch describes.
 const MOST_DESCRIBED: usize = 6;
+const PAGE_FAULT: u64 = 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mapping {
@@ -207,12 +208,11 @@ impl Batch {
                 ours[ADDRESS] = theirs[ADDRESS];
             }
             // A store of one that faults leaves zeros for the pointers, whatever was there.
-            if self.moves_x87_environment(ours[RIP]) {
-                for (our, their) in ours[MEMORY..].iter_mut().zip(&theirs[MEMORY..]) {
-                    let mut pairs = our.to_le_bytes().into_iter().zip(their.to_le_bytes());
-                    if pairs.all(|(our, their)| their == our || their == 0) {
-                        *our = *their;
-                    }
+            for address in self.pointers_of_faulting_x87_store(&ours) {
+                let Some(word) = self.options.place.word_at(address) else { continue };
+                let byte = 0xff << (address % 8 * 8);
+                if theirs[word] & byte == 0 {
+                    ours[word] &= !byte;
                 }
             }
             if ours != theirs || left.get(step).is_none() || right.get(step).is_none() {
@@ -237,9 +237,23 @@ impl Batch {
             .contains(&self.instruction_at(rip).memory_size())
     }
 
+    /// The addresses of the pointers, if `state` is at a page fault of `fnstenv` or `fnsave`.
+    fn pointers_of_faulting_x87_store(&self, state: &[u64]) -> Range<u64> {
+        let instruction = self.instruction_at(state[RIP]);
+        let offsets = match instruction.code() {
+            _ if state[TRAP] != PAGE_FAULT => return 0..0,
+            Code::Fnstenv_m28byte | Code::Fnsave_m108byte => 12..26,
+            Code::Fnstenv_m14byte | Code::Fnsave_m94byte => 6..14,
+            _ => return 0..0,
+        };
+        let value = |register, _, _| Some(state::register(state, register));
+        let operand = instruction.virtual_address(0, 0, value).unwrap();
+        operand.wrapping_add(offsets.start)..operand.wrapping_add(offsets.end)
+    }
+
     fn instruction_at(&self, rip: u64) -> iced_x86::Instruction {
         let offset = usize::try_from(rip.wrapping_sub(self.options.place.code())).unwrap();
-        Decoder::new(64, self.code.get(offset..).unwrap_or_default(), 0).decode()
+        Decoder::with_ip(64, self.code.get(offset..).unwrap_or_default(), rip, 0).decode()
     }
 
     /// The options, the case's number and its disassembly.

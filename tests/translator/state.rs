@@ -2,6 +2,7 @@
 //! that `driver.c` makes of it.
 
 use hindsight_vmm::NEAR_CODE;
+use iced_x86::Register;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
@@ -21,6 +22,7 @@ const NAMES: [&str; 25] = [
 ];
 pub const SIGNAL: usize = 0;
 pub const ADDRESS: usize = 2;
+pub const TRAP: usize = 3;
 pub const RAX: usize = 18;
 pub const RIP: usize = 21;
 const VECTOR: usize = NAMES.len();
@@ -75,6 +77,12 @@ impl Place {
         self.home_page() - 0x2010
     }
 
+    /// The index of the word of a state that holds the byte at `address`, if one does.
+    pub fn word_at(self, address: u64) -> Option<usize> {
+        let page = self.pages().iter().position(|&page| page == address - address % PAGE)?;
+        Some(MEMORY + page * PAGE_WORDS + usize::try_from(address % PAGE / 8).unwrap())
+    }
+
     /// What the word at `index` of a state is.
     pub fn name(self, index: usize) -> String {
         match index {
@@ -86,6 +94,12 @@ impl Place {
             }
         }
     }
+}
+
+/// All of a general register in `state`, or the base of a segment.
+pub fn register(state: &[u64], register: Register) -> u64 {
+    let name = format!("{:?}", register.full_register()).to_lowercase();
+    NAMES.iter().position(|&it| it == name).map_or(0, |index| state[index])
 }
 
 /// A number that is often at an edge, as an integer or as floating point.
