@@ -24,25 +24,33 @@ record() {
     ./hindsight record --cpu "${LEVEL:-x86-64-v3}" -o "recordings/$1" -- "${@:2}" >/dev/null </dev/null
 }
 
-# record_cases GUEST CASE...
+# record_cases DIRECTORY/GUEST CASE...
 record_cases() {
-    local case
-    gcc -O1 -pthread -D_GNU_SOURCE -I "$checkout/tests/guests" "$checkout/tests/guests/process/$1.c" -o "$1" -lm
-    for case in "${@:2}"; do record "$1-$case" "./$1" "$case"; done
+    local case name=${1/\//-}
+    gcc -O1 -pthread -D_GNU_SOURCE -I "$checkout/tests/guests" -I "$checkout/vassert-guest/include" \
+        "$checkout/tests/guests/$1.c" -o "$name" -lm
+    for case in "${@:2}"; do record "$name-$case" "./$name" "$case"; done
 }
 
 record pipeline sh -c 'seq 20000 | sort -r | gzip | sha256sum'
 record mathematics awk 'BEGIN { for (i = 1; i < 2000; i++) print sin(i) * exp(1 / i) / sqrt(i) + log(i) ^ 1.5 }'
-record_cases threads locked
-record_cases signals actions
-record_cases faults memory single_step retried
+record_cases process/threads locked
+record_cases process/signals actions
+record_cases process/faults memory single_step retried
+record_cases assertions/threads handler
+record_cases assertions/stores vectors atomics saved_state
 
 # A replay checks the registers at every event and the digest of every process's memory.
+# It evaluates the assertions too, but for two frozen recordings whose assertions are meant to fail.
 cat >replay.sh <<'END'
 grep -m 2 -E '^(vendor_id|model name)' /proc/cpuinfo
 status=0
 for recording in recordings/*; do
-    if ./hindsight replay --platform process --no-asserts "$recording" >/dev/null 2>/tmp/errors; then
+    case $recording in
+        */asserting | */sources.pack) set -- --no-asserts ;;
+        *) set -- ;;
+    esac
+    if ./hindsight replay --platform process "$@" "$recording" >/dev/null 2>/tmp/errors; then
         echo "same: $recording"
     else
         echo "FAILED with status $?: $recording"
