@@ -18,6 +18,7 @@ test:
 	@scripts/dependencies.sh test
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	scripts/check-fuzz.sh
 	scripts/check-scripts.sh
 	cargo test --workspace --locked --no-fail-fast
 
