@@ -5,7 +5,9 @@
 use std::ops::Range;
 
 use hindsight_abi::layout::{CACHE, DATA};
-use hindsight_translator::{Arrival, CacheMemory, CodeCache, CpuLevel, Fetched, GuestCode, Image};
+use hindsight_translator::{
+    CacheMemory, CodeCache, CpuLevel, EntryRequest, Fetched, GuestCode, Image,
+};
 use hindsight_translator::{Mode, Probe, Step, View, VirtualCpu};
 
 /// Low, within reach of the cache, and at the top of the address space.
@@ -32,7 +34,7 @@ impl GuestCode for Code<'_> {
         let rest = self.bytes.get(address.wrapping_sub(self.start) as usize..).unwrap_or_default();
         let len = rest.len().min(into.len());
         into[..len].copy_from_slice(&rest[..len]);
-        Fetched { len, volatile: self.volatile, reports: self.volatile }
+        Fetched { len, volatile: self.volatile, counts_runs: self.volatile }
     }
 
     fn image(&self, address: u64) -> Option<Image> {
@@ -68,8 +70,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         cache.set_breakpoints([start, start + 5].into());
     }
     for mode in [Mode::Normal].into_iter().chain(has_assertions.then_some(Mode::Body)) {
-        let arrival = Arrival { mode, rip: start, indirect: chosen(7), past_breakpoint: false };
-        if let Ok(entry) = cache.entry(&mut view, &mut code, arrival) {
+        let request =
+            EntryRequest { mode, rip: start, indirect: chosen(7), past_breakpoint: false };
+        if let Ok(entry) = cache.entry(&mut view, &mut code, request) {
             (entry..entry + 64).for_each(|host| _ = cache.recover(host));
         }
         let _ = cache.step(&view, &mut code, (mode, start), Step::ONE);

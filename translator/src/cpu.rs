@@ -26,7 +26,7 @@ pub enum CpuLevel {
 #[derive(Clone)]
 pub struct VirtualCpu {
     features: Arc<[&'static Feature]>,
-    /// By [`CpuidFeature`].
+    /// Whether the guest may use each [`CpuidFeature`].
     allowed: Arc<[bool]>,
     xcr0: u64,
 }
@@ -62,7 +62,7 @@ impl VirtualCpu {
         Self { features: features.into(), allowed: allowed.into(), xcr0 }
     }
 
-    /// As in `/proc/cpuinfo`.
+    /// The names of its features, as in `/proc/cpuinfo`.
     pub fn feature_names(&self) -> Vec<&'static str> {
         self.features.iter().map(|f| f.name).collect()
     }

@@ -25,7 +25,7 @@ pub struct Fetched {
     pub volatile: bool,
     /// The bytes are volatile but could be write-protected, so their translation should count its
     /// runs, and take [`crate::ExitKind::Hot`] after many.
-    pub reports: bool,
+    pub counts_runs: bool,
 }
 
 /// A mapping of a file whose bytes cannot change. Spaces with equal images share their translations.

@@ -5,6 +5,10 @@
 //! registers in the real ones, never touches the guest's stack for itself, and reaches its own data
 //! in [`hindsight_abi::layout`] relative to `rip`.
 //!
+//! `block` translates one block in three passes, with the instructions of `assembler` and the calling
+//! conventions of `linkage`. `cache` decides what to translate, places it, and links it. `emulate` has
+//! the instructions that never reach the processor.
+//!
 //! This crate runs nothing and owns no mapping. Its user supplies guest code and cache memory
 //! through traits, and the few routines that [`hindsight_abi::Routine`] names.
 
@@ -23,14 +27,14 @@ mod linkage;
 mod listing;
 mod operands;
 mod output;
-mod refusal;
+mod protection;
 mod registers;
 mod spot;
 mod stores;
 mod vector;
 
-pub use block::{Covered, Probe};
-pub use cache::{Arrival, CacheMemory, CodeCache, Step, View, Worth};
+pub use block::{BlockExtent, Probe};
+pub use cache::{CacheMemory, CacheUsage, CodeCache, EntryRequest, Step, View};
 pub use classify::{LONGEST_INSTRUCTION, SITE_LEN, is_canonical, loops_to_start, may_hold_site};
 pub use cpu::{CpuLevel, VirtualCpu};
 pub use emulate::{External, GuestState, Outcome, Raise, emulate};

@@ -75,7 +75,7 @@ impl Decoded {
         offset.into()..(offset + len).into()
     }
 
-    /// Its accesses, loads first. Of a repeated instruction, those of the next element. `vector`
+    /// Its accesses, loads first. A repeated instruction gives those of its next element. `vector`
     /// gives the indices of a gather or scatter.
     pub fn memory_uses(&self, registers: &Registers, vector: &VectorState) -> Vec<MemoryUse> {
         let mut factory = InstructionInfoFactory::new();
@@ -203,7 +203,7 @@ impl Decoded {
         })
     }
 
-    /// `enter` also makes sure that it could write where it leaves the stack pointer.
+    /// The access by which `enter` tests that it could write where it leaves the stack pointer.
     pub fn stack_probe(&self, registers: &Registers) -> Option<MemoryUse> {
         (self.0.mnemonic() == M::Enter).then(|| {
             let address =
@@ -216,8 +216,8 @@ impl Decoded {
         matches!(self.0.segment_prefix(), Register::FS | Register::GS)
     }
 
-    /// Whether the processor can refuse it for the value of an operand.
-    pub fn may_be_refused(&self) -> bool {
+    /// Whether the value of an operand can make it raise #GP or #SS.
+    pub fn may_raise_protection_fault(&self) -> bool {
         let uses = InstructionInfoFactory::new().info(&self.0).used_memory().len();
         uses > 0 || matches!(self.0.mnemonic(), M::Wrfsbase | M::Wrgsbase)
     }

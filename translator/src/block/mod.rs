@@ -22,7 +22,7 @@ use crate::output::Output;
 
 /// How much of the guest's code a block covers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Covered {
+pub struct BlockExtent {
     pub instructions: u32,
     pub end: u64,
 }
@@ -42,7 +42,7 @@ impl BlockTranslator {
     }
 
     /// Appends a block to `out`. Gives `None` if the bytes do not hold one whole instruction.
-    pub fn translate(&mut self, request: &Request<'_>, out: &mut Output) -> Option<Covered> {
+    pub fn translate(&mut self, request: &Request<'_>, out: &mut Output) -> Option<BlockExtent> {
         self.successors.clear();
         self.block.decode(request, &mut self.info);
         let ops = &self.block.ops[..];
@@ -55,7 +55,7 @@ impl BlockTranslator {
         }
 
         emit::emit(request, ops, &analysis, &mut self.counters, &mut self.info, out);
-        Some(Covered { instructions: u32::try_from(ops.len()).expect("a block is short"), end })
+        Some(BlockExtent { instructions: u32::try_from(ops.len()).expect("a block is short"), end })
     }
 
     /// The addresses that the last block can lead to, and that are worth translating ahead of need.

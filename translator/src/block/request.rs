@@ -15,7 +15,8 @@ pub enum Probe {
     Stores,
     /// The guest's loads and stores of watched memory.
     Accesses,
-    /// Every load of an assertion's body. It goes to the undo log, with [`hindsight_abi::undo::LOAD_MARK`].
+    /// Every load of an assertion's body. It goes to the undo log, with
+    /// [`hindsight_abi::undo::LOAD_MARK`].
     BodyLoads,
 }
 

@@ -53,11 +53,11 @@ fn with_request<T>(instructions: &[&[u8]], then: impl FnOnce(Request<'_>) -> T) 
 fn translate(instructions: &[&[u8]], change: impl FnOnce(&mut Request<'_>)) -> (Output, u32) {
     let mut out = Output::default();
     out.restart(HOT.start, COLD.start, 0);
-    let covered = with_request(instructions, |mut request| {
+    let extent = with_request(instructions, |mut request| {
         change(&mut request);
         BlockTranslator::new().translate(&request, &mut out)
     });
-    (out, covered.map_or(0, |covered| covered.instructions))
+    (out, extent.map_or(0, |extent| extent.instructions))
 }
 
 fn mnemonics(out: &Output) -> Vec<M> {

@@ -44,7 +44,7 @@ impl<M: CacheMemory> CodeCache<M> {
             self.out.leave(Exit { mode, rip, kind: ExitKind::Breakpoint }, Routine::Exit);
         }
         let end = self.units[unit].image().map_or(u64::MAX, |range| range.end);
-        let covered = self.translate(code, mode, rip..end, self.units[unit].probe(), None)?;
+        let extent = self.translate(code, mode, rip..end, self.units[unit].probe(), None)?;
         for &next in self.translator.successors() {
             match next.likely {
                 true => ahead.push_front(next),
@@ -58,7 +58,7 @@ impl<M: CacheMemory> CodeCache<M> {
         self.units[unit].add_block(key, block..self.hot_end);
         self.retarget_links(unit, key, block, jump.and(last_link));
         if !is_permanent {
-            self.units[unit].note_source(key, covered.end);
+            self.units[unit].note_source(key, extent.end);
         }
         Ok(block)
     }

@@ -22,12 +22,12 @@ use hindsight_abi::layout::{self, COLD, HOT, STEP_LEN};
 
 use self::directory::Directory;
 pub use self::memory::CacheMemory;
-pub use self::saved::Worth;
+pub use self::saved::CacheUsage;
 use self::side_table::SideTable;
 use self::unit::{Unit, UnitId};
 use self::units::Units;
 pub use self::view::View;
-use crate::block::{BlockTranslator, Covered, Probe, Request, Successor};
+use crate::block::{BlockExtent, BlockTranslator, Probe, Request, Successor};
 use crate::cpu::VirtualCpu;
 use crate::exit::{Exit, Mode, Recovery};
 use crate::guest::{Fetched, GuestCode, Unfetchable};
@@ -46,7 +46,7 @@ const STEP_EXITS: u32 = 512;
 
 /// Where the guest is to go on, and how it got there.
 #[derive(Clone, Copy, Debug)]
-pub struct Arrival {
+pub struct EntryRequest {
     pub mode: Mode,
     pub rip: u64,
     /// An indirect branch failed to find `rip`, and the next one should succeed.
@@ -142,7 +142,7 @@ impl<M: CacheMemory> CodeCache<M> {
         &mut self,
         view: &mut View<impl CacheMemory>,
         code: &mut impl GuestCode,
-        Arrival { mode, rip, indirect, past_breakpoint }: Arrival,
+        EntryRequest { mode, rip, indirect, past_breakpoint }: EntryRequest,
     ) -> Result<u64, Unfetchable> {
         if self.is_full() {
             self.flush();
@@ -183,14 +183,14 @@ impl<M: CacheMemory> CodeCache<M> {
         code: &mut impl GuestCode,
         (mode, rip): (Mode, u64),
         step: Step,
-    ) -> Result<(u64, Covered), Unfetchable> {
+    ) -> Result<(u64, BlockExtent), Unfetchable> {
         let start = layout::step_area(mode);
         self.out.restart(start, start + STEP_LEN / 2, mode as u32 * STEP_EXITS);
-        let covered = self.translate(code, mode, rip..u64::MAX, view.probe(), Some(step))?;
+        let extent = self.translate(code, mode, rip..u64::MAX, view.probe(), Some(step))?;
         self.write_output();
         self.steps[mode as usize].clear();
         self.steps[mode as usize].append(&mut self.out);
-        Ok((start, covered))
+        Ok((start, extent))
     }
 
     /// The exit whose number is in [`hindsight_abi::Slot::Exit`].
@@ -329,10 +329,10 @@ impl<M: CacheMemory> CodeCache<M> {
         source: Range<u64>,
         probe: Probe,
         step: Option<Step>,
-    ) -> Result<Covered, Unfetchable> {
+    ) -> Result<BlockExtent, Unfetchable> {
         let (mut bytes, rip) = ([0; WINDOW], source.start);
         let room = usize::try_from(source.end - rip).map_or(WINDOW, |room| room.min(WINDOW));
-        let Fetched { len, volatile, reports } = code.fetch(rip, &mut bytes[..room]);
+        let Fetched { len, volatile, counts_runs } = code.fetch(rip, &mut bytes[..room]);
         let before = step.and_then(|step| step.before);
         let checks = match mode {
             Mode::Normal => code.checks(rip..rip + len as u64),
@@ -352,7 +352,7 @@ impl<M: CacheMemory> CodeCache<M> {
             rip,
             bytes: &bytes[..len],
             volatile,
-            counts_runs: reports && step.is_none(),
+            counts_runs: counts_runs && step.is_none(),
             cpu: &self.cpu,
             assertions: self.assertions,
             stops_at: &stops_at,
@@ -363,7 +363,7 @@ impl<M: CacheMemory> CodeCache<M> {
             logs_stores: instrumented && mode == Mode::Body,
             probe: if instrumented { probe.in_mode(mode) } else { Probe::None },
         };
-        let covered = self.translator.translate(&request, &mut self.out);
-        covered.ok_or(Unfetchable { address: rip.wrapping_add(len as u64) })
+        let extent = self.translator.translate(&request, &mut self.out);
+        extent.ok_or(Unfetchable { address: rip.wrapping_add(len as u64) })
     }
 }

@@ -13,7 +13,7 @@ use crate::block::Probe;
 
 /// The bytes of hot code in the cache.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Worth {
+pub struct CacheUsage {
     /// Those of the images that a space has run since the cache was loaded.
     pub used: u64,
     /// Those of all images.
@@ -23,10 +23,14 @@ pub struct Worth {
 }
 
 impl<M: CacheMemory> CodeCache<M> {
-    pub fn worth(&self) -> Worth {
+    pub fn usage(&self) -> CacheUsage {
         let images = || self.units.iter().filter(|unit| unit.image().is_some());
         let used = images().filter(|unit| unit.is_used).map(|unit| unit.len).sum();
-        Worth { used, all: images().map(|unit| unit.len).sum(), written: self.hot_end - HOT.start }
+        CacheUsage {
+            used,
+            all: images().map(|unit| unit.len).sum(),
+            written: self.hot_end - HOT.start,
+        }
     }
 
     /// The parts of the cache's memory that hold anything.

@@ -8,7 +8,7 @@ use hindsight_abi::layout::{COLD, HOT};
 use iced_x86::{Code, Decoder, DecoderOptions};
 
 use super::unit::UnitId;
-use super::{Arrival, CacheMemory, CodeCache, MOST_AHEAD, Step, View};
+use super::{CacheMemory, CodeCache, EntryRequest, MOST_AHEAD, Step, View};
 use crate::block::Probe;
 use crate::cpu::{CpuLevel, VirtualCpu};
 use crate::exit::{ExitKind, Mode};
@@ -56,7 +56,7 @@ impl GuestCode for Guest {
         let rest = self.bytes.get(usize::try_from(address - START).unwrap()..).unwrap_or_default();
         let len = rest.len().min(into.len());
         into[..len].copy_from_slice(&rest[..len]);
-        Fetched { len, volatile: false, reports: false }
+        Fetched { len, volatile: false, counts_runs: false }
     }
 
     fn image(&self, address: u64) -> Option<Image> {
@@ -89,7 +89,7 @@ impl Space {
     }
 
     fn enter(&mut self, cache: &mut CodeCache<Memory>, rip: u64) -> u64 {
-        cache.entry(&mut self.view, &mut self.guest, arrival(rip)).unwrap()
+        cache.entry(&mut self.view, &mut self.guest, request(rip)).unwrap()
     }
 
     fn run(&mut self, cache: &mut CodeCache<Memory>, rip: u64) -> (Vec<u8>, u64, ExitKind) {
@@ -98,8 +98,8 @@ impl Space {
     }
 }
 
-fn arrival(rip: u64) -> Arrival {
-    Arrival { mode: Mode::Normal, rip, indirect: false, past_breakpoint: false }
+fn request(rip: u64) -> EntryRequest {
+    EntryRequest { mode: Mode::Normal, rip, indirect: false, past_breakpoint: false }
 }
 
 fn new_cache(assertions: bool) -> CodeCache<Memory> {
@@ -187,7 +187,7 @@ fn a_breakpoint_stops_linked_code_until_it_is_removed() {
     cache.set_breakpoints([rip].into());
     assert_eq!(space.run(&mut cache, START), (vec![1], rip, ExitKind::Breakpoint));
 
-    let past = Arrival { past_breakpoint: true, ..arrival(rip) };
+    let past = EntryRequest { past_breakpoint: true, ..request(rip) };
     let entry = cache.entry(&mut space.view, &mut space.guest, past).unwrap();
     assert_eq!(follow(&cache, entry).0, [2, 3]);
 
@@ -224,7 +224,7 @@ fn a_cut_instruction_is_a_fault_only_when_it_is_reached() {
     let (mut cache, mut space) = (new_cache(false), Space::with_image(&[1, 2], 1));
     space.guest.bytes.truncate(0x1001);
     assert_eq!(space.run(&mut cache, START), (vec![1], START + PAGE, ExitKind::Continue));
-    let entry = cache.entry(&mut space.view, &mut space.guest, arrival(START + PAGE));
+    let entry = cache.entry(&mut space.view, &mut space.guest, request(START + PAGE));
     assert_eq!(entry, Err(Unfetchable { address: START + PAGE + 1 }));
 }
 
@@ -250,9 +250,9 @@ fn a_loaded_cache_translates_nothing_again() {
     let mut cache = new_cache(false);
     let result = Space::with_image(&[1, 2], 1).run(&mut cache, START);
     let mut loaded = reload(&cache, true);
-    assert_eq!(loaded.worth().used, 0);
+    assert_eq!(loaded.usage().used, 0);
     assert_eq!(Space::with_image(&[1, 2], 1).run(&mut loaded, START), result);
-    assert_eq!((loaded.extents(), loaded.worth().used), (cache.extents(), cache.worth().all));
+    assert_eq!((loaded.extents(), loaded.usage().used), (cache.extents(), cache.usage().all));
 }
 
 #[test]

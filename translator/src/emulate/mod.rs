@@ -15,7 +15,7 @@ use crate::operands::{Access, Decoded};
 use crate::registers::{Registers, flags};
 use crate::vector::VectorState;
 
-/// The rest of the thread's state. `Error` is a failure of the machine, not of the guest.
+/// A thread's memory and vector state. `Error` is a failure of the machine, not of the guest.
 pub trait GuestState {
     type Error;
 
@@ -31,9 +31,9 @@ pub trait GuestState {
 pub enum Outcome {
     /// The instruction has run.
     Done,
-    /// The registers are unchanged.
+    /// It raises an exception. The registers are unchanged.
     Raise(Raise),
-    /// The registers are unchanged.
+    /// It is an event, for [`External::complete`]. The registers are unchanged.
     External(External),
 }
 
@@ -91,6 +91,7 @@ pub enum External {
     },
 }
 
+/// The register that an [`External`] instruction writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Destination(Register);
 
@@ -134,30 +135,32 @@ pub fn emulate<G: GuestState>(
             *registers = Registers { rip: decoded.0.next_ip(), ..emulation.registers };
             Ok(Outcome::Done)
         }
-        Err(Cut::Short(outcome)) => Ok(outcome),
-        Err(Cut::Failed(error)) => Err(error),
+        Err(Abort::Guest(outcome)) => Ok(outcome),
+        Err(Abort::Machine(error)) => Err(error),
     }
 }
 
 /// Why an instruction does not simply go on to the next.
-enum Cut<E> {
-    Short(Outcome),
-    Failed(E),
+enum Abort<E> {
+    /// It raises an exception, or is an event.
+    Guest(Outcome),
+    /// The guest's state could not be read or written.
+    Machine(E),
 }
 
-impl<E> From<Raise> for Cut<E> {
+impl<E> From<Raise> for Abort<E> {
     fn from(raise: Raise) -> Self {
-        Self::Short(Outcome::Raise(raise))
+        Self::Guest(Outcome::Raise(raise))
     }
 }
 
-impl<E> From<External> for Cut<E> {
+impl<E> From<External> for Abort<E> {
     fn from(external: External) -> Self {
-        Self::Short(Outcome::External(external))
+        Self::Guest(Outcome::External(external))
     }
 }
 
-type Flow<T, G> = Result<T, Cut<<G as GuestState>::Error>>;
+type Flow<T, G> = Result<T, Abort<<G as GuestState>::Error>>;
 
 struct Emulation<'a, G> {
     decoded: Decoded,
@@ -227,13 +230,13 @@ impl<G: GuestState> Emulation<'_, G> {
     fn read(&mut self, address: u64, len: usize, access: Access) -> Flow<Vec<u8>, G> {
         self.require(address, len, access)?;
         let mut bytes = vec![0; len];
-        self.guest.read(address, &mut bytes).map_err(Cut::Failed)?;
+        self.guest.read(address, &mut bytes).map_err(Abort::Machine)?;
         Ok(bytes)
     }
 
     fn write(&mut self, address: u64, bytes: &[u8]) -> Flow<(), G> {
         self.require(address, bytes.len(), Access::Write)?;
-        self.guest.write(address, bytes).map_err(Cut::Failed)
+        self.guest.write(address, bytes).map_err(Abort::Machine)
     }
 
     fn read_number(&mut self, address: u64, size: usize) -> Flow<u64, G> {

@@ -1,6 +1,6 @@
 //! Saving and restoring the vector state, always in its canonical form.
 
-use super::{Cut, Emulation, Flow, GuestState, Raise};
+use super::{Abort, Emulation, Flow, GuestState, Raise};
 use crate::operands::Access;
 use crate::vector::{COMPACTED, LEGACY_AND_HEADER_LEN, LEGACY_LEN, VectorState, placed, word};
 
@@ -59,7 +59,7 @@ impl<G: GuestState> Emulation<'_, G> {
     }
 
     fn vector_state(&mut self) -> Flow<VectorState, G> {
-        self.guest.vector_state().map_err(Cut::Failed)
+        self.guest.vector_state().map_err(Abort::Machine)
     }
 
     fn restore(&mut self, load: impl FnOnce(&mut VectorState) -> bool) -> Flow<(), G> {

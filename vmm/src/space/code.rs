@@ -118,13 +118,13 @@ impl GuestCode for Code<'_> {
         let volatile = len > guarded
             && regions.any(|region| region.protection.write || self.is_exposed(&region));
         let is_guardable = |region: Region| region.protection.write && !self.is_exposed(&region);
-        let reports = volatile
+        let counts_runs = volatile
             && guarded == 0
             && self.regions.find(UserAddr(address)).is_some_and(is_guardable);
         drop(regions);
         let bytes = &mut bytes[..index(len)];
         let len =
             if volatile { self.read(address, bytes) } else { self.read_stable(address, bytes) };
-        Fetched { len, volatile, reports }
+        Fetched { len, volatile, counts_runs }
     }
 }

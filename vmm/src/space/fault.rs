@@ -135,7 +135,7 @@ impl Space {
             self.decode(objects, registers.rip)?.map_err(|_| VmmError::Corrupted(registers.rip))?;
         // Software KVM answers a general protection fault by emulating the instruction, and may then
         // raise #UD or #NM instead. Instructions that really are invalid do not get into the cache.
-        if vector == INVALID_OPCODE && !decoded.may_be_refused() {
+        if vector == INVALID_OPCODE && !decoded.may_raise_protection_fault() {
             return Ok(Fault::InvalidOpcode { missing: None });
         }
         if let Some(repeat) = decoded.repeat(registers) {
@@ -144,7 +144,7 @@ impl Space {
         let mut uses = decoded.memory_uses(registers, &self.vector_state()?);
         uses.extend(decoded.stack_probe(registers));
         let host_refused = !matches!(vector, PAGE_FAULT | REFUSED_ACCESS);
-        if let Some(raise) = decoded.refusal(&uses, host_refused) {
+        if let Some(raise) = decoded.protection_fault(&uses, host_refused) {
             return Ok(self.raised(raise));
         }
         // A processor may store part of an x87 environment before it faults, and the pointers

@@ -3,7 +3,8 @@
 use hindsight_abi::Slot;
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
-    Access, Arrival, Covered, Decoded, Exit, ExitKind, GuestState, Mode, Outcome, Phase, Raise,
+    Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, Mode, Outcome, Phase,
+    Raise,
 };
 use hindsight_translator::{MemoryUse, Registers, Step, Unfetchable, VectorState, emulate, flags};
 
@@ -95,7 +96,7 @@ impl Space {
         registers: &mut Registers,
         (mode, last): (Mode, Option<Left>),
         way: Way,
-    ) -> Result<(Mode, Left, Covered), VmmError> {
+    ) -> Result<(Mode, Left, BlockExtent), VmmError> {
         let (rip, eager) = (registers.rip, self.memory.helper.is_slow());
         let entry = self.memory.with_code(objects, |cache, view, code| {
             if last.is_some_and(Left::is_stale) {
@@ -107,8 +108,8 @@ impl Space {
                 Way::Once(step) => cache.step(view, code, (mode, rip), step),
                 Way::Onward { past_breakpoint } => {
                     code.trusts_guards = true;
-                    let arrival = Arrival { mode, rip, indirect, past_breakpoint };
-                    Ok((cache.entry(view, code, arrival)?, Covered::default()))
+                    let request = EntryRequest { mode, rip, indirect, past_breakpoint };
+                    Ok((cache.entry(view, code, request)?, BlockExtent::default()))
                 }
             }
         })?;
@@ -117,7 +118,7 @@ impl Space {
                 self.map_what_may_run(mode)?;
                 self.execute(registers, entry).map(|(mode, left)| (mode, left, covered))
             }
-            Err(unfetchable) => Ok((mode, Left::Unfetchable(unfetchable), Covered::default())),
+            Err(unfetchable) => Ok((mode, Left::Unfetchable(unfetchable), BlockExtent::default())),
         }
     }
 

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hindsight_translator::Worth;
+use hindsight_translator::CacheUsage;
 use rustix::process::geteuid;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed, xxh3_128};
 use zerocopy::IntoBytes;
@@ -32,13 +32,13 @@ const PIECE: usize = 256 << 10;
 pub struct Shelf {
     path: PathBuf,
     seed: u64,
-    loaded: Worth,
+    loaded: CacheUsage,
 }
 
 impl Shelf {
     /// Loads what is kept for `program`, unless the host has run anything.
     pub fn open(host: &Host, program: &[u8]) -> Option<Self> {
-        if host.setup.checks.is_some() || host.cache.borrow().worth().written != 0 {
+        if host.setup.checks.is_some() || host.cache.borrow().usage().written != 0 {
             return None;
         }
         let own = fs::metadata("/proc/self/exe").ok()?;
@@ -46,11 +46,11 @@ impl Shelf {
         let key =
             xxh3_128(&postcard::to_stdvec(&(build, host.setup.cpu.feature_names(), program)).ok()?);
         let path = user_cache()?.join(format!("translations/{key:032x}"));
-        let mut shelf = Self { path, seed: (key >> 64) as u64, loaded: Worth::default() };
-        if shelf.load(host).is_err() && host.cache.borrow().worth().written != 0 {
+        let mut shelf = Self { path, seed: (key >> 64) as u64, loaded: CacheUsage::default() };
+        if shelf.load(host).is_err() && host.cache.borrow().usage().written != 0 {
             host.cache.borrow_mut().flush();
         }
-        shelf.loaded = host.cache.borrow().worth();
+        shelf.loaded = host.cache.borrow().usage();
         Some(shelf)
     }
 
@@ -79,7 +79,7 @@ impl Shelf {
 
     /// Keeps what the host has translated, if that is worth the time.
     pub fn close(self, host: &Host) {
-        let now = host.cache.borrow().worth();
+        let now = host.cache.borrow().usage();
         if now.used < now.written / LEAST_USE {
             let _ = fs::remove_file(&self.path);
         } else if now.all.saturating_sub(self.loaded.all) > self.loaded.all / GROWTH {

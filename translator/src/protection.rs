@@ -1,8 +1,9 @@
-//! Whether an instruction that faulted was refused outright (#GP or #SS), or failed to reach a page.
+//! Whether an instruction that faulted raises a protection fault (#GP or #SS), or a page fault.
 //!
-//! Hosts disagree. With Intel's LASS, every address in the upper half is refused. AMD refuses an `fs`
-//! or `gs` offset that is not canonical until the base is added. A host with 57-bit addresses refuses
-//! fewer. The virtual CPU has 48 bits and no LASS, so the host is believed only where all agree.
+//! Hosts disagree about which addresses they refuse with the former. Intel's LASS refuses the whole
+//! upper half. AMD refuses an `fs` or `gs` offset that is not canonical until the base is added. A host
+//! with 57-bit addresses refuses fewer. The virtual CPU has 48 bits and no LASS, so the host is believed
+//! only where all agree.
 
 use iced_x86::{EncodingKind, Mnemonic as M};
 
@@ -13,7 +14,7 @@ use crate::operands::{Decoded, MemoryUse};
 impl Decoded {
     /// The exception that the virtual CPU raises before it looks for the pages of `uses`, if it raises
     /// one. `host_refused` says that the host raised something other than a page fault.
-    pub fn refusal(&self, uses: &[MemoryUse], host_refused: bool) -> Option<Raise> {
+    pub fn protection_fault(&self, uses: &[MemoryUse], host_refused: bool) -> Option<Raise> {
         let last = |it: &MemoryUse| it.address.wrapping_add(it.len.max(1) - 1);
         let is_wild = |it: &&MemoryUse| !is_canonical(it.address) || !is_canonical(last(it));
         if let Some(wild) = uses.iter().find(is_wild) {
@@ -56,27 +57,28 @@ mod tests {
     const MOVUPS: &[u8] = &[0x0f, 0x10, 0x03];
 
     /// The answers for a host that raised a page fault, and for one that refused.
-    fn refusals(bytes: &[u8], address: u64) -> [Option<Raise>; 2] {
+    fn faults(bytes: &[u8], address: u64) -> [Option<Raise>; 2] {
         let decoded = Decoded(decoder(bytes, 0x1000).decode());
         let registers = Registers { rbx: address, rsp: address + 8, ..Registers::default() };
         let vector = VectorState::initial(&VirtualCpu::new(CpuLevel::V2));
-        [false, true].map(|host| decoded.refusal(&decoded.memory_uses(&registers, &vector), host))
+        [false, true]
+            .map(|host| decoded.protection_fault(&decoded.memory_uses(&registers, &vector), host))
     }
 
     #[test]
     fn the_upper_half_gives_a_page_fault_with_or_without_lass() {
         for address in [UPPER_HALF, VSYSCALL_PAGE] {
             for bytes in [LOAD, PUSH, MOVAPS, MOVUPS] {
-                assert_eq!(refusals(bytes, address), [None; 2], "{bytes:x?}");
+                assert_eq!(faults(bytes, address), [None; 2], "{bytes:x?}");
             }
-            assert_eq!(refusals(MOVUPS, address + 4), [None; 2]);
-            assert_eq!(refusals(MOVAPS, address + 4)[1], Some(Raise::GeneralProtection));
+            assert_eq!(faults(MOVUPS, address + 4), [None; 2]);
+            assert_eq!(faults(MOVAPS, address + 4)[1], Some(Raise::GeneralProtection));
         }
     }
 
     #[test]
     fn addresses_have_48_bits_on_every_host() {
-        assert_eq!(refusals(LOAD, (1 << 47) - 4), [Some(Raise::GeneralProtection); 2]);
-        assert_eq!(refusals(PUSH, 1 << 50), [Some(Raise::StackSegment); 2]);
+        assert_eq!(faults(LOAD, (1 << 47) - 4), [Some(Raise::GeneralProtection); 2]);
+        assert_eq!(faults(PUSH, 1 << 50), [Some(Raise::StackSegment); 2]);
     }
 }
