@@ -3,7 +3,6 @@
 use crate::errno::Errno;
 use crate::world::{Credentials, Ids};
 
-pub const ALL_CAPABILITIES: u64 = (1 << 41) - 1;
 /// The capabilities that go with a file system uid of 0.
 const FILE_CAPABILITIES: u64 = 0x1_0800_021f;
 
@@ -119,5 +118,9 @@ impl Credentials {
 
     pub fn is_set_id(&self) -> bool {
         self.uid.real != self.uid.effective || self.gid.real != self.gid.effective
+    }
+
+    pub fn is_capable(&self, capability: Capability) -> bool {
+        self.capabilities.effective & (1 << capability as u32) != 0
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use hindsight_vmm::VmmError;
+
 /// A positive Linux error number.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Errno(pub i32);
@@ -50,6 +52,13 @@ impl From<rustix::io::Errno> for Errno {
 impl From<io::Error> for Errno {
     fn from(error: io::Error) -> Self {
         error.raw_os_error().map_or(Self::EIO, Self)
+    }
+}
+
+/// The kernel turns this back into the same answer for the guest.
+impl From<Errno> for VmmError {
+    fn from(errno: Errno) -> Self {
+        Self::Refused(io::Error::from_raw_os_error(errno.0))
     }
 }
 

@@ -6,10 +6,10 @@ use crate::error::{RunError, tolerate};
 use crate::futex::ANY_BITS;
 use crate::heartbeat::Heartbeat;
 use crate::kernel::Kernel;
-use crate::process::{Change, Zombie};
+use crate::process::Change;
+use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::wait::Wake;
 
 impl Task<'_> {
     /// Gives up what the thread holds in guest memory, for others that can see that memory.
@@ -20,7 +20,7 @@ impl Task<'_> {
         if !word.is_null() && self.shares_space() {
             tolerate(self.write(word, &0))?;
             if let Some(key) = tolerate(self.futex_key(word, false))? {
-                self.kernel.wake_futex(key, 1, ANY_BITS);
+                self.kernel.futexes.wake(&mut self.kernel.scheduler, key, 1, ANY_BITS);
             }
         }
         Ok(())
@@ -34,21 +34,23 @@ impl Kernel {
         self.futexes.cancel(tid);
         let Some(mut task) = self.task(tid) else { return Ok(()) };
         task.release_futexes()?;
-        task.process_mut().threads.remove(&tid);
+
         let Task { id, pid, .. } = task;
-        if let Some(parent) = self.threads.remove(&tid).and_then(|thread| thread.vfork_parent)
-            && self.threads.get(&parent).is_some_and(|parent| parent.vfork_child == Some(tid))
+        self.scheduler.remove_thread(tid);
+        if let Some(parent) =
+            self.processes.remove_thread(tid).and_then(|thread| thread.vfork_parent)
+            && self.processes.thread(parent).is_some_and(|parent| parent.vfork_child == Some(tid))
         {
-            self.wake(parent, Wake::Ready);
+            self.scheduler.wake(parent, Wake::Ready);
         }
-        self.scheduler.policy.remove(tid);
+
         self.machine.end_thread(id)?;
         self.alert(pid);
         Ok(())
     }
 
     pub fn end_threads(&mut self, pid: Pid) -> Result<(), RunError> {
-        let tids = self.tids(pid);
+        let tids = self.processes.tids(pid);
         for &tid in &tids {
             // No thread that is about to end should be handed a lock or a wake.
             self.futexes.cancel(tid);
@@ -57,26 +59,21 @@ impl Kernel {
     }
 
     pub fn end_process(&mut self, pid: Pid, status: ExitStatus) -> Result<(), RunError> {
-        let name = self.first_thread(pid).map(|thread| thread.name.clone()).unwrap_or_default();
+        let name =
+            self.processes.first_thread(pid).map(|thread| thread.name.clone()).unwrap_or_default();
         let groups = self.groups_at_stake(pid);
         self.note_resident_size(pid);
         self.end_threads(pid)?;
         self.timers.remove_all(pid, |_| true);
-        self.undo_semaphores(pid);
-        let Some(mut process) = self.processes.remove(&pid) else { return Ok(()) };
-        self.leave_space(process.space)?;
+        let time = self.ipc_time();
+        self.ipc.semaphores.undo(&mut self.scheduler, pid, time);
+        let Some(space) = self.processes.make_zombie(pid, name, status) else { return Ok(()) };
+        self.leave_space(space)?;
         self.machine.end_process(pid, status)?;
         Heartbeat::beat();
-        if let Some(ending) = self.awaited_endings.get_mut(&pid) {
-            *ending = Some(status);
-        }
-        if pid == self.first_pid() {
-            self.status = Some(status);
-        }
-        process.executable = None;
-        self.zombies.insert(pid, Zombie { process, name });
+
         self.leave_terminal(pid);
-        self.release_tracees(|_, thread| thread.is_traced_by(pid));
+        self.release_tracees(|thread| thread.is_traced_by(pid));
         self.orphan_children(pid);
         groups.into_iter().for_each(|group| self.hang_up_if_orphaned(group));
         self.tell_watchers(pid);
@@ -87,10 +84,10 @@ impl Kernel {
     /// Ends the space unless a process still lives in it.
     pub fn leave_space(&mut self, space: SpaceId) -> Result<(), RunError> {
         if self.processes.values().all(|process| process.space != space) {
-            self.spaces.remove(&space);
-            self.io_contexts.retain(|&(owner, _), _| owner != space);
+            self.spaces.remove(space);
+            self.io_contexts.remove_all(space);
             self.machine.end_space(space)?;
-            self.release_unmapped_files()?;
+            self.mapped_files().release_unmapped_files()?;
         }
         Ok(())
     }

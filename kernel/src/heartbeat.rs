@@ -84,7 +84,7 @@ impl Kernel {
     pub fn beat(&self) {
         Heartbeat::beat();
         // With many processes this is done less often, so that its cost does not grow.
-        if BEATS.load(Relaxed).is_multiple_of(1 + self.processes.len() as u64 / FEW_PROCESSES) {
+        if BEATS.load(Relaxed).is_multiple_of(1 + self.processes.count() as u64 / FEW_PROCESSES) {
             self.publish_dispositions();
         }
         if UNANSWERED.load(Relaxed) != 0 {
@@ -101,8 +101,9 @@ impl Kernel {
     /// What the signals would do to the first process, or to the oldest once that is gone. One for the
     /// whole group may reach any other, so every handler counts.
     fn publish_dispositions(&self) {
-        let Some((&pid, process)) = self.processes.first_key_value() else { return };
-        let mut deferred = self.first_thread(pid).map_or(SigSet::EMPTY, |it| it.signals.mask);
+        let Some((pid, process)) = self.processes.iter().next() else { return };
+        let mut deferred =
+            self.processes.first_thread(pid).map_or(SigSet::EMPTY, |it| it.signals.mask);
         let mut ignored = SigSet::EMPTY;
         for signal in ENDING {
             if process.signals.action(signal).is_ignore() {

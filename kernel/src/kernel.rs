@@ -1,61 +1,65 @@
-//! All the state of the kernel.
+//! The kernel as a set of subsystems.
+//!
+//! The code has three layers, and imports go only downward:
+//!
+//! 1. A subsystem, such as [`Scheduler`] or [`Futexes`], keeps its state private and knows no [`Kernel`].
+//!    It is handed what else it needs, so it can be tested alone.
+//! 2. Operations that span subsystems, such as exit or sending a signal, are methods of [`Kernel`] or
+//!    [`Task`], in files of their own that no subsystem imports.
+//! 3. System calls decode their arguments, and call either.
+//!
+//! The one cycle is that a thread holds open files and a blocked call, and both are given a [`Task`].
 
-use std::collections::BTreeMap;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Pid, Recorder, SpaceId, UserAddr};
+use hindsight_vmm::{Pid, Recorder};
 
+use crate::aio::IoContexts;
 use crate::credential_cache::CredentialCache;
-use crate::errno::Errno;
-use crate::file::OpenFile;
-use crate::file::locks::LockWait;
-use crate::file::owner::OwnedFile;
-use crate::file::unix::UnixSockets;
+use crate::file::locks::LockWaits;
+use crate::file::owner::FileOwners;
 use crate::futex::Futexes;
 use crate::ipc::Ipc;
-use crate::memory::{AddressSpace, Objects};
+use crate::memory::AddressSpaces;
+use crate::memory::objects::{MappedFiles, Objects};
 use crate::notice::Notices;
-use crate::process::{Process, Thread, Zombie};
+use crate::process::table::ProcessTable;
+use crate::process::thread::Thread;
 use crate::scheduler::Scheduler;
-use crate::signal::Job;
-use crate::syscall::IoContext;
+use crate::signal::job::Job;
+use crate::signal::pipe::SignalPipes;
+use crate::socket::passed_outputs::PassedOutputs;
+use crate::socket::unix::UnixSockets;
 use crate::task::Task;
 use crate::terminal::Terminals;
-use crate::time_limit::OnTimeout;
+use crate::time_limit::{LiveThread, OnTimeout};
 use crate::timer::Timers;
 use crate::world::{Clock, World};
 
-/// Thread ids must fit in a CPU-time clock id, which has 28 bits for them.
-const ID_LIMIT: i32 = 1 << 28;
-
 pub struct Kernel {
+    /// The only way to change the guest, and it logs each change.
     pub machine: Recorder,
+    /// The only way to learn of anything outside the guest.
     pub world: Rc<dyn World>,
     pub credential_cache: CredentialCache,
-    pub processes: BTreeMap<Pid, Process>,
-    pub zombies: BTreeMap<Pid, Zombie>,
-    pub threads: BTreeMap<Pid, Thread>,
-    pub spaces: BTreeMap<SpaceId, AddressSpace>,
+    pub processes: ProcessTable,
+    pub scheduler: Scheduler,
+    pub terminals: Terminals,
+    pub spaces: AddressSpaces,
     pub objects: Objects,
     pub futexes: Futexes,
-    pub ipc: Ipc,
-    pub io_contexts: BTreeMap<(SpaceId, UserAddr), IoContext>,
-    pub lock_waits: Vec<Weak<LockWait>>,
-    pub signal_files: Vec<Weak<OpenFile>>,
     pub timers: Timers,
-    pub scheduler: Scheduler,
+    pub signal_pipes: SignalPipes,
     pub job: Job,
-    pub terminals: Terminals,
-    pub owned_files: Vec<OwnedFile>,
+    pub ipc: Ipc,
+    pub io_contexts: IoContexts,
+    pub lock_waits: LockWaits,
+    pub file_owners: FileOwners,
     pub unix_sockets: UnixSockets,
+    pub passed_outputs: PassedOutputs,
     pub notices: Notices,
     pub on_timeout: Option<OnTimeout>,
-    /// How the first process ended, once it has.
-    pub status: Option<ExitStatus>,
-    /// The same for the other processes that a simulation has started.
-    pub awaited_endings: BTreeMap<Pid, Option<ExitStatus>>,
-    last_id: i32,
 }
 
 impl Kernel {
@@ -65,29 +69,35 @@ impl Kernel {
         Self {
             credential_cache: CredentialCache::new(&world, &mut machine),
             machine,
-            processes: BTreeMap::new(),
-            zombies: BTreeMap::new(),
-            job: Job::default(),
+            processes: ProcessTable::new(world.inherited().pid, world.inherited().pid_max),
+            scheduler: Scheduler::new(u64::from_le_bytes(seed)),
             terminals: Terminals::new(&world),
-            owned_files: Vec::new(),
-            unix_sockets: UnixSockets::default(),
-            threads: BTreeMap::new(),
-            spaces: BTreeMap::new(),
+            spaces: AddressSpaces::default(),
             objects: Objects::default(),
             futexes: Futexes::default(),
-            ipc: Ipc::default(),
-            io_contexts: BTreeMap::new(),
-            lock_waits: Vec::new(),
-            signal_files: Vec::new(),
             timers: Timers::default(),
-            scheduler: Scheduler::new(u64::from_le_bytes(seed)),
+            signal_pipes: SignalPipes::default(),
+            job: Job::default(),
+            ipc: Ipc::default(),
+            io_contexts: IoContexts::default(),
+            lock_waits: LockWaits::default(),
+            file_owners: FileOwners::default(),
+            unix_sockets: UnixSockets::default(),
+            passed_outputs: PassedOutputs::default(),
             notices: Notices::default(),
             on_timeout: None,
-            status: None,
-            awaited_endings: BTreeMap::new(),
-            last_id: world.inherited().pid_max,
             world,
         }
+    }
+
+    pub fn mapped_files(&mut self) -> MappedFiles<'_> {
+        self.objects.with(&mut self.machine, &self.world)
+    }
+
+    /// The thread gets no turn until it is enqueued.
+    pub fn add_thread(&mut self, thread: Thread) {
+        self.scheduler.add_thread(thread.tid);
+        self.processes.add_thread(thread);
     }
 
     /// The monotonic clock, on which all deadlines lie.
@@ -102,44 +112,26 @@ impl Kernel {
 
     /// The kernel on behalf of `tid`, if that thread is alive.
     pub fn task(&mut self, tid: Pid) -> Option<Task<'_>> {
-        let &Thread { id, pid, .. } = self.threads.get(&tid)?;
-        let space = self.processes.get(&pid)?.space;
+        let &Thread { id, pid, .. } = self.processes.thread(tid)?;
+        let space = self.processes.get(pid)?.space;
         Some(Task { kernel: self, pid, tid, space, id })
     }
 
-    /// The living threads of a process, in order of their ids.
-    pub fn tids(&self, pid: Pid) -> Vec<Pid> {
-        self.processes.get(&pid).into_iter().flat_map(|process| &process.threads).copied().collect()
-    }
-
-    /// The thread that speaks for a living process: its main one, until that ends.
-    pub fn first_thread(&self, pid: Pid) -> Option<&Thread> {
-        let threads = &self.processes.get(&pid)?.threads;
-        self.threads.get(threads.get(&pid).or(threads.first())?)
-    }
-
-    /// The process that a process id or a thread id belongs to.
-    pub fn process_of(&self, id: Pid) -> Result<Pid, Errno> {
-        match self.threads.get(&id) {
-            Some(thread) => Ok(thread.pid),
-            None if self.processes.contains_key(&id) => Ok(id),
-            None => Err(Errno::ESRCH),
+    pub fn live_threads(&self) -> Vec<LiveThread> {
+        let mut threads = Vec::new();
+        for (pid, process) in self.processes.iter() {
+            let own =
+                process.threads.iter().filter_map(|&tid| Some((tid, self.processes.thread(tid)?)));
+            threads.extend(own.map(|(tid, thread)| LiveThread {
+                id: thread.id,
+                space: process.space,
+                pid,
+                tid,
+                name: thread.name.clone(),
+                is_blocked: self.scheduler.is_blocked(tid),
+                is_stopped: process.stopped.is_some(),
+            }));
         }
-    }
-
-    /// An unused id. It lies above the host's `pid_max`, so it can never name a stranger.
-    pub fn allocate_id(&mut self) -> Pid {
-        loop {
-            if self.last_id + 1 >= ID_LIMIT {
-                self.last_id = self.world.inherited().pid_max;
-            }
-            self.last_id += 1;
-            let id = Pid(self.last_id);
-            let is_taken = self.threads.contains_key(&id)
-                || self.all_processes().any(|(pid, it)| [pid, it.group, it.session].contains(&id));
-            if !is_taken {
-                return id;
-            }
-        }
+        threads
     }
 }

@@ -13,11 +13,14 @@ use hindsight_vmm::ThreadId;
 use crate::errno::Errno;
 use crate::error::{RunError, SysError};
 use crate::exec::{Invocation, Program, Unfit};
-use crate::file::{Contents, Files};
+use crate::file::kinds::open_file;
+use crate::file::world_file::WorldFile;
+use crate::file::{FdTable, Files};
 use crate::kernel::Kernel;
-use crate::process::{Attributes, Family, Hints, Process, Thread, Watchers};
+use crate::process::thread::{Hints, Thread};
+use crate::process::{Attributes, Family, Process, Watchers};
 use crate::signal::{ProcessSignals, SigSet};
-use crate::world::{Clock, Inherited, Kind, Location, World};
+use crate::world::{Clock, Contents, Inherited, Kind, Location, World};
 
 /// Why a command cannot be started.
 #[derive(Debug, thiserror::Error)]
@@ -100,6 +103,18 @@ fn search_path(
     Err(error)
 }
 
+/// The descriptors and the directory that a process starts with if its parent is no guest.
+fn inherited_files(world: &Rc<dyn World>) -> Result<Files, Errno> {
+    let mut table = FdTable::default();
+    for (fd, opened) in world.take_inherited() {
+        table.replace(fd, open_file(WorldFile::new(world, opened)), false);
+    }
+    let inherited = world.inherited();
+    // Unlike `.`, this needs no right to search the directory.
+    let cwd = world.open(inherited.caller(), Location::new(b"/proc/self/cwd"), libc::O_PATH, 0)?;
+    Ok(Files::new(table, open_file(WorldFile::new(world, cwd)), inherited.umask))
+}
+
 impl Kernel {
     /// Starts the program that the user named, with all that the world has it inherit.
     pub fn start_first_process(&mut self, program: Program) -> Result<(), RunError> {
@@ -114,7 +129,7 @@ impl Kernel {
         inherited: Inherited,
     ) -> Result<(), RunError> {
         let failed = |action, errno| RunError::World { action, errno };
-        let files = Files::inherit(&self.world)
+        let files = inherited_files(&self.world)
             .map_err(|errno| failed("open the working directory", errno))?;
         let stack_limit = inherited.limits[libc::RLIMIT_STACK as usize].soft;
         let loaded = match self.load(program, &inherited.credentials, stack_limit) {
@@ -146,11 +161,11 @@ impl Kernel {
             most_resident_bytes: 0,
         };
         self.machine.start_process(inherited.pid, inherited.parent)?;
-        self.processes.insert(inherited.pid, process);
+        self.processes.add(inherited.pid, process);
         let hints = Hints { nice: inherited.nice, affinity: inherited.cpus, ..Hints::default() };
         let mask = SigSet(inherited.blocked_signals);
         self.start_main_thread(
-            Thread::new(ThreadId::default(), inherited.pid, mask, hints, files),
+            Thread::new(ThreadId::default(), inherited.pid, inherited.pid, mask, hints, files),
             loaded.start,
         )
     }

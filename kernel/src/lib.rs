@@ -1,9 +1,12 @@
 //! Linux as Hindsight's guests see it, over a [`world`] that another crate supplies.
 
+mod aio;
+mod clock;
 mod credential_cache;
 mod credentials;
 mod errno;
 mod error;
+mod events;
 mod exec;
 mod exit;
 mod file;
@@ -21,12 +24,14 @@ mod run;
 mod scheduler;
 mod signal;
 mod simulation;
+mod socket;
 mod syscall;
 mod task;
 mod terminal;
 mod time;
 mod time_limit;
 mod timer;
+mod uaccess;
 mod user;
 mod vsyscall;
 mod wait;
@@ -47,5 +52,6 @@ pub use simulation::{
     Outcome, Plan, Scenario, Script, Simulation, Supervisor,
 };
 pub use syscall::{SyscallInfo, describe_syscall};
+pub use time::{Timespec, clock_ticks};
 pub use time_limit::{LiveThread, OnTimeout};
 pub use world::User;

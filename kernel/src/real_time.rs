@@ -22,6 +22,8 @@ const WATCHED_TURN: u64 = 1 << 13;
 
 /// The ticks of that look. A loop of up to six is back where it was after them.
 const SPIN_PROBE: u64 = 60;
+/// More than any slice has time for.
+const ENDLESS: Ticks = Ticks(1 << 28);
 
 /// A thread whose registers come round unchanged is taken to be waiting for another.
 #[derive(Clone, Copy)]
@@ -48,7 +50,7 @@ pub fn run_in_real_time(
 ) -> Result<ExitStatus, RunError> {
     let mut kernel = Kernel::new(recorder, world);
     if let Some(seed) = options.chaos {
-        kernel.scheduler.policy = Box::new(Chaos::new(seed));
+        kernel.scheduler.set_policy(Chaos::new(seed));
     }
     kernel.on_timeout = options.on_timeout;
     kernel.start_first_process(program)?;
@@ -75,13 +77,13 @@ impl Driver for RealTime<'_> {
     }
 
     fn ending(&mut self, kernel: &mut Kernel) -> Option<ExitStatus> {
-        kernel.status.filter(|_| kernel.processes.is_empty())
+        kernel.processes.first_status().filter(|_| kernel.processes.is_empty())
     }
 
     fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError> {
         kernel.follow_job(false)?;
-        let Some((tid, Ticks(ticks))) = kernel.next_turn() else { return Ok(None) };
-        let is_watched = ticks >= WATCHED_TURN && kernel.threads.len() > 1;
+        let Some((tid, Ticks(ticks))) = kernel.scheduler.next_turn() else { return Ok(None) };
+        let is_watched = ticks >= WATCHED_TURN && kernel.processes.thread_count() > 1;
         self.probe = if is_watched { Probe::Due } else { Probe::Over(Arrival::Spent) };
         (self.left, self.uncontested) = (ticks, 0);
         Ok(Some(tid))
@@ -89,7 +91,7 @@ impl Driver for RealTime<'_> {
 
     fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
         let ending = self.run_on(task)?;
-        ending.inspect(|&why| task.kernel.enqueue_as(task.tid, why));
+        ending.inspect(|&why| task.kernel.scheduler.enqueue_as(task.tid, why));
         Ok(ending.is_none())
     }
 
@@ -104,16 +106,15 @@ impl Driver for RealTime<'_> {
 impl RealTime<'_> {
     /// Runs one more slice, or says why the turn is over.
     fn run_on(&mut self, task: &mut Task) -> Result<Option<Arrival>, RunError> {
-        if std::mem::take(&mut task.thread_mut().scheduling.yielding) {
+        if task.kernel.scheduler.take_yield(task.tid) {
             return Ok(Some(Arrival::Yielded));
         }
-        if task.kernel.scheduler.policy.is_uncontested() && !matches!(self.probe, Probe::Running(_))
-        {
+        if task.kernel.scheduler.is_uncontested() && !matches!(self.probe, Probe::Running(_)) {
             let slice = task.kernel.free_slice();
             self.uncontested += task.run_slice(slice)?.0 + STOP_COST;
             // Hangups and job control are seen to between turns, so even this turn must end.
             let is_spent =
-                self.uncontested >= LONGEST_TURN && task.kernel.scheduler.policy.is_uncontested();
+                self.uncontested >= LONGEST_TURN && task.kernel.scheduler.is_uncontested();
             return Ok(is_spent.then_some(Arrival::Spent));
         }
         let left = Ticks(self.left);
@@ -145,7 +146,22 @@ impl Task<'_> {
         self.kernel.beat();
         let now = self.kernel.now();
         self.answer_stop(stop, now.saturating_sub(start), syscall::dispatch)?;
-        self.kernel.attend(now);
+        self.kernel.process_events(now);
         Ok(Ticks(self.kernel.machine.total_ticks().0 - start_ticks.0))
+    }
+}
+
+impl Kernel {
+    /// How far to run a thread that has `left` of its turn.
+    fn next_slice(&mut self, left: Ticks) -> Slice {
+        let has_timers = self.timers.any_armed();
+        self.machine.limit_slices(self.scheduler.time_until_due(has_timers));
+        Slice { ticks: left, instructions: self.scheduler.extra_instructions(has_timers) }
+    }
+
+    /// How far to run a thread for which no other waits.
+    fn free_slice(&mut self) -> Slice {
+        let slice = self.next_slice(ENDLESS);
+        if self.timers.any_armed() { slice } else { Slice { instructions: 0, ..slice } }
     }
 }

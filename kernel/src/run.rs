@@ -9,10 +9,9 @@ use hindsight_vmm::{Occasion, Pid, Query, RawSyscall, Stop};
 use crate::errno::Errno;
 use crate::error::{RunError, SysError, SysResult};
 use crate::kernel::Kernel;
-use crate::scheduler::Juncture;
+use crate::scheduler::{Juncture, Wake};
 use crate::signal::Next;
 use crate::task::Task;
-use crate::wait::Wake;
 
 const SYSCALL_INSTRUCTION_LEN: u64 = 2;
 
@@ -75,8 +74,8 @@ impl Kernel {
             && task.process().stopped.is_none()
             && task.thread().trace.is_none()
         {
-            let blocked = task.thread().scheduling.is_blocked();
-            let wake = task.thread().scheduling.wake();
+            let blocked = task.kernel.scheduler.is_blocked(tid);
+            let wake = task.kernel.scheduler.wake_reason(tid);
             match (task.next_signal(), wake) {
                 (Some(Next::Unhandled(signal)), _) => task.take_signal(signal)?,
                 (_, Some(wake)) => task.continue_call(wake)?,
@@ -106,7 +105,7 @@ impl Task<'_> {
             Stop::Syscall(call) => {
                 let result = dispatch(self, call);
                 if result.is_ok() {
-                    self.kernel.reconsider_turn(self.tid, Juncture::Syscall);
+                    self.kernel.scheduler.reconsider_turn(self.tid, Juncture::Syscall);
                 }
                 self.conclude(result)?;
             }
@@ -156,7 +155,7 @@ impl Task<'_> {
             Err(SysError::Guest(errno)) => errno.as_result(),
             Err(SysError::Block(wait)) => {
                 self.kernel.credential_cache.flush();
-                self.kernel.block(self.tid, wait);
+                self.kernel.block(self.tid, *wait);
                 return Ok(());
             }
             Err(SysError::Diverted) => return Ok(()),

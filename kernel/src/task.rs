@@ -4,9 +4,12 @@ use hindsight_vmm::{Pid, RegionMap, Registers, SpaceId, ThreadId, VmmError};
 
 use crate::credentials::Capability;
 use crate::errno::Errno;
+use crate::file::world_file::WorldFile;
 use crate::kernel::Kernel;
 use crate::memory::AddressSpace;
-use crate::process::{NAME_MAX, Process, Thread};
+use crate::process::Process;
+use crate::process::thread::{NAME_MAX, Thread};
+use crate::world::{Caller, Opened, World};
 
 /// The kernel, on behalf of one living thread.
 pub struct Task<'k> {
@@ -19,23 +22,23 @@ pub struct Task<'k> {
 
 impl Task<'_> {
     pub fn process(&self) -> &Process {
-        self.kernel.processes.get(&self.pid).expect("a task's process is alive")
+        self.kernel.processes.get(self.pid).expect("a task's process is alive")
     }
 
     pub fn process_mut(&mut self) -> &mut Process {
-        self.kernel.processes.get_mut(&self.pid).expect("a task's process is alive")
+        self.kernel.processes.get_mut(self.pid).expect("a task's process is alive")
     }
 
     pub fn thread(&self) -> &Thread {
-        self.kernel.threads.get(&self.tid).expect("a task's thread is alive")
+        self.kernel.processes.thread(self.tid).expect("a task's thread is alive")
     }
 
     pub fn thread_mut(&mut self) -> &mut Thread {
-        self.kernel.threads.get_mut(&self.tid).expect("a task's thread is alive")
+        self.kernel.processes.thread_mut(self.tid).expect("a task's thread is alive")
     }
 
     pub fn address_space(&mut self) -> &mut AddressSpace {
-        self.kernel.spaces.get_mut(&self.space).expect("a task's space is alive")
+        self.kernel.spaces.get_mut(self.space).expect("a task's space is alive")
     }
 
     pub fn regions(&self) -> Result<&RegionMap, VmmError> {
@@ -61,13 +64,17 @@ impl Task<'_> {
     /// The thread that a system call names, where 0 is the caller.
     pub fn named_thread(&mut self, tid: Pid) -> Result<&mut Thread, Errno> {
         let tid = if tid.0 == 0 { self.tid } else { tid };
-        self.kernel.threads.get_mut(&tid).ok_or(Errno::ESRCH)
+        self.kernel.processes.thread_mut(tid).ok_or(Errno::ESRCH)
     }
 
     /// The process that a system call names, where 0 is the caller's. It may be a zombie.
     pub fn named_process(&mut self, pid: Pid) -> Result<&mut Process, Errno> {
-        let pid = if pid.0 == 0 { self.pid } else { self.kernel.process_of(pid).unwrap_or(pid) };
-        self.kernel.any_process_mut(pid).ok_or(Errno::ESRCH)
+        let pid = if pid.0 == 0 {
+            self.pid
+        } else {
+            self.kernel.processes.process_of(pid).unwrap_or(pid)
+        };
+        self.kernel.processes.any_mut(pid).ok_or(Errno::ESRCH)
     }
 
     /// Whether another thread, of any process, lives in the same space.
@@ -81,7 +88,7 @@ impl Task<'_> {
         let own = self.process();
         pid == self.pid
             || own.is_capable(Capability::SysPtrace)
-            || self.kernel.any_process(pid).is_some_and(|other| {
+            || self.kernel.processes.any(pid).is_some_and(|other| {
                 other.attributes.dumpable && own.credentials.covers(&other.credentials)
             })
     }
@@ -89,5 +96,18 @@ impl Task<'_> {
     /// Tells the user something, unless they have been told already.
     pub fn notice(&mut self, text: String) {
         self.kernel.notices.once(text);
+    }
+
+    pub fn world(&self) -> &dyn World {
+        &*self.kernel.world
+    }
+
+    pub fn caller(&self) -> Caller<'_> {
+        Caller { credentials: &self.process().credentials, umask: self.thread().files.umask() }
+    }
+
+    /// Takes ownership of a handle.
+    pub fn world_file(&self, opened: Opened) -> WorldFile {
+        WorldFile::new(&self.kernel.world, opened)
     }
 }

@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use hindsight_kernel::world::{Answer, Clock, TimerSetting};
+use hindsight_kernel::{Errno, Timespec};
+
 use super::clock::{VirtualClock, seconds_and_nanos};
 use super::description::{Object, Readiness};
-use hindsight_kernel::Errno;
-use hindsight_kernel::world::Timespec;
-use hindsight_kernel::world::{Answer, Clock, TimerSetting};
 
 /// Takes a number from `count` if `buf` can hold it and it is not zero.
 fn read_number(buf: &mut [u8], take: impl FnOnce() -> u64) -> Answer<usize> {

@@ -204,7 +204,7 @@ fn mount_info(_: &ModelWorld) -> String {
 }
 
 fn statistics(world: &ModelWorld) -> String {
-    let idle = hindsight_kernel::world::clock_ticks(world.clock.now());
+    let idle = hindsight_kernel::clock_ticks(world.clock.now());
     let row = |name: String, idle: u64| format!("cpu{name} 0 0 0 {idle} 0 0 0 0 0 0\n");
     let each: String = (0..CPUS).map(|cpu| row(cpu.to_string(), idle)).collect();
     let (all, boot) =

@@ -11,11 +11,10 @@ use super::stack::InitialStack;
 use super::{Image, Program, Start};
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::Contents;
 use crate::kernel::Kernel;
 use crate::memory::{self, AddressSpace, DETACHED_HEAP, Zone, page_floor};
 use crate::time::USER_HZ;
-use crate::world::Credentials;
+use crate::world::{Contents, Credentials};
 
 const HWCAP2_FSGSBASE: u64 = 2;
 /// What a signal frame needs beyond its XSAVE image, alignment included.
@@ -132,7 +131,7 @@ impl Kernel {
             Some(elf.span).filter(|&span| regions.is_free(span))
         };
         let bias = range.ok_or(Errno::ENOMEM)?.start.0.wrapping_sub(elf.span.start.0);
-        let object = self.copy_of(contents, 0..contents.version.len)?;
+        let object = self.mapped_files().copy_of(contents, 0..contents.version.len)?;
         for segment in &elf.segments {
             self.map_segment(space, object, segment, bias)?;
         }

@@ -17,12 +17,12 @@ pub use self::elf::Elf;
 pub use self::stack::{LONGEST_STRING, argument_room};
 use crate::errno::Errno;
 use crate::error::{RunError, SysResult};
-use crate::file::Contents;
 use crate::kernel::Kernel;
-use crate::process::Thread;
+use crate::process::thread::Thread;
 use crate::signal::Signal;
 use crate::task::Task;
 use crate::timer::TimerId;
+use crate::world::Contents;
 
 /// How many scripts may stand between the file that is executed and an ELF file.
 const DEEPEST_SCRIPT: usize = 5;
@@ -168,13 +168,14 @@ impl Task<'_> {
 
         let old = self.thread_mut();
         let files = old.files.for_clone(true, true);
-        let mut thread = Thread::new(old.id, old.pid, old.signals.mask, old.hints.clone(), files);
+        let mut thread =
+            Thread::new(old.id, old.pid, old.pid, old.signals.mask, old.hints.clone(), files);
         thread.signals.pending = std::mem::take(&mut old.signals.pending);
         thread.cpu_time = old.cpu_time;
         let (pid, tid) = (self.pid, self.tid);
-        let bereaved = self.kernel.move_children(pid, |maker| maker != tid, tid);
+        let bereaved = self.kernel.processes.move_children(pid, |maker| maker != tid, tid);
         self.kernel.send_parent_death_signals(pid, &bereaved);
-        self.kernel.move_children(pid, |_| true, pid);
+        self.kernel.processes.move_children(pid, |_| true, pid);
         self.kernel.note_resident_size(pid);
         self.kernel.end_threads(self.pid)?;
         thread.files.unshare(true, false);
@@ -206,12 +207,11 @@ impl Kernel {
     /// Gives a process that has just been loaded its one thread, whose `id` is replaced.
     pub fn start_main_thread(&mut self, mut thread: Thread, start: Start) -> Result<(), RunError> {
         let pid = thread.pid;
-        let process = self.processes.get_mut(&pid).expect("the process has been made");
+        let process = self.processes.get(pid).expect("the process has been made");
         self.machine.note_exec(pid, &start.path, &start.arguments)?;
         thread.id = self.machine.create_thread(process.space, pid, pid, None)?;
-        process.threads.insert(pid);
-        self.threads.insert(pid, thread);
-        self.enqueue(pid);
+        self.add_thread(thread);
+        self.scheduler.enqueue(pid);
         let mut task = self.task(pid).expect("the thread has just been made");
         task.edit_registers(|registers| (registers.rip, registers.rsp) = (start.rip, start.rsp))?;
         Ok(task.set_name(start.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default())?)

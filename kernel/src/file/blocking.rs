@@ -3,15 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use zerocopy::{FromZeros, IntoBytes};
-
 use super::OpenFile;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
+use crate::scheduler::Wake;
 use crate::task::Task;
-use crate::time::Timeval;
-use crate::wait::{self, Wake};
-use crate::world::ioctl::{self, TERMIOS_LEN};
+use crate::wait;
 
 /// The bounds of the pause between attempts at something that cannot be polled.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
@@ -130,38 +127,8 @@ impl<F: FnMut(&mut Task) -> SysResult<Attempt> + 'static> Call<F> {
 
 /// The time limit that the file itself puts on a wait for `events`.
 fn timeout_of(task: &Task, file: &OpenFile, events: i16, patience: Patience) -> Option<Timeout> {
-    let (limit, answer) = if file.may_time_out.get() {
-        let errno =
-            if patience == Patience::Connecting { Errno::EINPROGRESS } else { Errno::EAGAIN };
-        (socket_timeout(task, file, events)?, Err(errno))
-    } else if file.may_be_terminal() && events == libc::POLLIN {
-        (terminal_timeout(task, file)?, Ok(0))
-    } else {
-        return None;
-    };
+    let (limit, answer) = file.ops().wait_limit(task, file, events)?;
+    let answer = answer
+        .map_err(|errno| if patience == Patience::Connecting { Errno::EINPROGRESS } else { errno });
     Some(Timeout { deadline: task.kernel.now().checked_add(limit)?, answer })
-}
-
-fn socket_timeout(task: &Task, socket: &OpenFile, events: i16) -> Option<Duration> {
-    let name = if events == libc::POLLOUT { libc::SO_SNDTIMEO } else { libc::SO_RCVTIMEO };
-    let mut limit = Timeval::new_zeroed();
-    task.world().option(socket.handle(), libc::SOL_SOCKET, name, limit.as_mut_bytes()).0.ok()?;
-    limit.to_duration().ok().filter(|limit| !limit.is_zero())
-}
-
-/// termios(3): outside canonical mode, a read with `VMIN` 0 waits for `VTIME` tenths of a second.
-fn terminal_timeout(task: &Task, terminal: &OpenFile) -> Option<Duration> {
-    const LOCAL_FLAGS: usize = 12;
-    const CHARACTERS: usize = 17;
-    // A master reports the settings of the other side, which do not apply to it.
-    if terminal.is_terminal_master() {
-        return None;
-    }
-    let mut termios = [0; TERMIOS_LEN];
-    let handle = terminal.handle();
-    task.world().device_control(task.caller(), handle, ioctl::TCGETS, 0, &mut termios).ok()?;
-    let canonical = u32::from(termios[LOCAL_FLAGS]) & libc::ICANON != 0;
-    let tenths = u64::from(termios[CHARACTERS + libc::VTIME]);
-    (!canonical && termios[CHARACTERS + libc::VMIN] == 0)
-        .then(|| Duration::from_millis(tenths * 100))
 }

@@ -7,9 +7,6 @@ use hindsight_vmm::UserAddr;
 use zerocopy::FromZeros;
 
 use crate::errno::Errno;
-use crate::error::SysResult;
-use crate::task::Task;
-use crate::user::UserPtr;
 
 /// The most that Linux moves in one call.
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
@@ -17,6 +14,8 @@ pub const MAX_TRANSFER: usize = 0x7fff_f000;
 pub const CHUNK: usize = 1 << 20;
 /// More than Linux takes in one datagram of any family.
 pub const MAX_DATAGRAM: usize = 16 << 20;
+/// What a pipe holds by default. Bytes that do not fit are copied in again at the next attempt.
+pub const PIPE_CHUNK: usize = 1 << 16;
 pub const MAX_VECTORS: usize = 1024;
 
 /// `struct iovec`: an address and a length.
@@ -34,22 +33,7 @@ impl Buffers {
         Self::new([[addr.0, len as u64]])
     }
 
-    pub fn from_vectors(
-        task: &mut Task,
-        array: UserPtr<IoVector>,
-        count: usize,
-    ) -> SysResult<Self> {
-        if count > MAX_VECTORS {
-            return Err(Errno::EINVAL.into());
-        }
-        let vectors = task.read_array(array, count)?;
-        if vectors.iter().any(|&[_, len]| i64::try_from(len).is_err()) {
-            return Err(Errno::EINVAL.into());
-        }
-        Ok(Self::new(vectors)?)
-    }
-
-    fn new(vectors: impl IntoIterator<Item = IoVector>) -> Result<Self, Errno> {
+    pub(super) fn new(vectors: impl IntoIterator<Item = IoVector>) -> Result<Self, Errno> {
         let mut buffers = Self { parts: Vec::new(), len: 0, done: 0 };
         for [addr, len] in vectors.into_iter().filter(|&[_, len]| len != 0) {
             addr.checked_add(len).filter(|&end| end <= 1 << 47).ok_or(Errno::EFAULT)?;
@@ -84,27 +68,6 @@ impl Buffers {
                 (UserAddr(addr.0 + (start - part.start) as u64), start - first..end - first)
             })
         })
-    }
-
-    /// Copies in up to `limit` of the next bytes, stopping where the guest could not read.
-    pub fn gather(&self, task: &mut Task, limit: usize) -> SysResult<Scratch> {
-        let mut bytes = Scratch::try_new(self.remaining().min(limit))?;
-        for (addr, range) in self.pieces(bytes.len()) {
-            let got = task.kernel.machine.read(task.space, addr, &mut bytes[range.clone()])?;
-            if got < range.len() {
-                return bytes.cut_by_fault(range.start + got);
-            }
-        }
-        Ok(bytes)
-    }
-
-    /// Copies `bytes` out, and moves past them.
-    pub fn scatter(&mut self, task: &mut Task, bytes: &[u8]) -> SysResult<()> {
-        for (addr, range) in self.pieces(bytes.len()) {
-            task.write_bytes(addr, &bytes[range])?;
-        }
-        self.advance(bytes.len());
-        Ok(())
     }
 
     /// Starts again from the first byte.
@@ -152,11 +115,6 @@ impl Scratch {
 
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
-    }
-
-    fn cut_by_fault(mut self, len: usize) -> SysResult<Self> {
-        self.truncate(len);
-        if len == 0 { Err(Errno::EFAULT.into()) } else { Ok(self) }
     }
 }
 

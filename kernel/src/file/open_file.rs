@@ -1,235 +1,160 @@
 //! An open file description, which any number of descriptors may share.
+//!
+//! Each has a [`WorldFile`] behind it, if only so that it can be polled, and a [`FileOps`] that says how
+//! its kind differs from that. To add a kind of file, implement [`FileOps`] and call [`OpenFile::new`].
 
-use std::cell::{Cell, OnceCell, RefCell};
-use std::rc::Rc;
+use std::any::Any;
+use std::ops::{ControlFlow, Deref};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
 
-use hindsight_vmm::{Pid, Stream};
+use super::buffers::{Buffers, MAX_TRANSFER, PIPE_CHUNK};
+use crate::error::SysResult;
+use crate::file::world_file::WorldFile;
+use crate::task::Task;
+use crate::world::{Answer, Kind};
 
-use super::ProcNode;
-use super::buffers::{CHUNK, MAX_DATAGRAM};
-use super::unix::UnixEnd;
-use crate::errno::Errno;
-use crate::signal::SignalFile;
-use crate::world::{Contents, End, FileId, Handle, Interest, Kind, Opened, RangeLock, World};
+/// What one kind of file does. The defaults leave everything to the world.
+///
+/// Reads and writes never sleep: they fail with `EAGAIN`, and the caller waits for the file to poll ready.
+pub trait FileOps: Any {
+    /// What `/proc/self/fd` shows for it.
+    fn path(&self, file: &OpenFile) -> Answer<Vec<u8>> {
+        file.world_path()
+    }
 
-/// The device number of `/dev/tty`.
-pub const OWN_TERMINAL: u64 = libc::makedev(5, 0);
+    /// The path of an entry of `/proc` that the kernel makes up, if it is one.
+    fn proc_path(&self) -> Option<&[u8]> {
+        None
+    }
 
-/// The world's handle is closed when the last descriptor, and the last blocked call, lets go.
+    /// The lines that it adds to its entry in `/proc/self/fdinfo`.
+    fn fdinfo(&self, _task: &Task) -> String {
+        String::new()
+    }
+
+    /// Fails if the kind cannot be read, whatever its access mode.
+    fn check_readable(&self) -> Answer<()> {
+        Ok(())
+    }
+
+    /// Lets a kind that does not hold bytes answer a whole call that reads at the file's position.
+    /// If it gives the buffers back, they are filled from [`Self::read`].
+    fn read_records(
+        &self,
+        _task: &mut Task,
+        _file: &Rc<OpenFile>,
+        buffers: Buffers,
+    ) -> ControlFlow<SysResult, Buffers> {
+        ControlFlow::Continue(buffers)
+    }
+
+    /// Reads at `offset`, or else at the file's position. `flags` are those of `preadv2`.
+    fn read(
+        &self,
+        task: &mut Task,
+        file: &OpenFile,
+        offset: Option<i64>,
+        buf: &mut [u8],
+        flags: u32,
+    ) -> Answer<usize> {
+        task.world().read(file.end(offset), buf, flags)
+    }
+
+    /// Called once for a write of `len` bytes. Gives the most that one [`Self::write`] should be handed.
+    fn begin_write(&self, _task: &Task, file: &OpenFile, _len: usize) -> Answer<usize> {
+        Ok(if file.kind() == Kind::Pipe || file.is_memory_device() {
+            PIPE_CHUNK
+        } else {
+            MAX_TRANSFER
+        })
+    }
+
+    /// Writes at `offset`, or else at the file's position. `flags` are those of `pwritev2`.
+    fn write(
+        &self,
+        _task: &mut Task,
+        file: &OpenFile,
+        offset: Option<i64>,
+        bytes: &[u8],
+        flags: u32,
+    ) -> SysResult<usize> {
+        Ok(file.write_to_world(offset, bytes, flags)?)
+    }
+
+    fn seek(&self, task: &Task, file: &OpenFile, offset: i64, whence: i32) -> Answer<u64> {
+        task.world().seek(file.handle(), offset, whence)
+    }
+
+    /// Fills `buf` with records of `struct linux_dirent64`.
+    fn read_directory(&self, task: &Task, file: &OpenFile, buf: &mut [u8]) -> Answer<usize> {
+        task.world().read_directory(file.handle(), buf)
+    }
+
+    /// The time limit that the file itself puts on a wait for `events`, and the call's result after it.
+    fn wait_limit(
+        &self,
+        _task: &Task,
+        _file: &OpenFile,
+        _events: i16,
+    ) -> Option<(Duration, Answer<u64>)> {
+        None
+    }
+}
+
+/// A file that is just what the world has: a regular file, a directory, a pipe, an eventfd and so on.
+pub struct PlainFile;
+
+impl FileOps for PlainFile {}
+
+/// The world's file is closed when the last descriptor, and the last blocked call, lets go.
 pub struct OpenFile {
-    world: Rc<dyn World>,
-    opened: Opened,
-    /// Set for a file of `/proc` that the kernel makes up.
-    pub proc_node: Option<ProcNode>,
-    /// Set for a pidfd.
-    pub process: Option<Pid>,
-    /// Set for a signalfd.
-    pub signals: Option<SignalFile>,
-    /// Set for a Unix socket that a guest made.
-    pub unix: OnceCell<Rc<UnixEnd>>,
-    /// False only if the socket is known to have neither `SO_RCVTIMEO` nor `SO_SNDTIMEO`.
-    pub may_time_out: Cell<bool>,
-    /// Set for a netlink socket that a guest made, until it is used.
-    pub may_lack_port: Cell<bool>,
-    /// The handle that stands for each descriptor under which epoll has been told of the file.
-    epoll_handles: RefCell<Vec<(i32, Handle)>>,
-    /// The output of the recorder that the file is, if the description is not known as one.
-    reached_stream: Cell<Option<Stream>>,
-    is_closed: bool,
+    backing: Rc<WorldFile>,
+    ops: Box<dyn FileOps>,
 }
 
 impl OpenFile {
-    pub fn new(world: &Rc<dyn World>, opened: Opened) -> Self {
-        Self {
-            world: Rc::clone(world),
-            opened,
-            proc_node: None,
-            process: None,
-            signals: None,
-            unix: OnceCell::new(),
-            may_time_out: Cell::new(false),
-            may_lack_port: Cell::new(false),
-            epoll_handles: RefCell::default(),
-            reached_stream: Cell::new(world.stream_reached(&opened)),
-            is_closed: false,
-        }
+    pub fn new(backing: WorldFile, ops: impl FileOps) -> Rc<Self> {
+        Rc::new(Self { backing: Rc::new(backing), ops: Box::new(ops) })
     }
 
-    /// A file that was set up by someone else.
-    pub fn foreign(world: &Rc<dyn World>, opened: Opened) -> Self {
-        let file = Self::new(world, opened);
-        file.may_time_out.set(opened.kind == Kind::Socket);
-        file
+    pub fn ops(&self) -> &dyn FileOps {
+        &*self.ops
     }
 
-    pub fn handle(&self) -> Handle {
-        self.opened.handle
+    /// For the calls that work on only one kind of file.
+    pub fn downcast<T: FileOps>(&self) -> Option<&T> {
+        (self.ops() as &dyn Any).downcast_ref()
     }
 
-    pub fn end(&self, offset: Option<i64>) -> End {
-        End { handle: self.handle(), offset }
-    }
-
-    pub fn interest(&self, events: i16) -> Interest {
-        Interest::new(self.handle(), events)
-    }
-
-    pub fn kind(&self) -> Kind {
-        self.opened.kind
-    }
-
-    pub fn id(&self) -> FileId {
-        self.opened.id
-    }
-
-    pub fn stream(&self) -> Option<Stream> {
-        self.opened.stream.or(self.reached_stream.get())
-    }
-
-    /// Standard output and error may be one file. A program that opens it again to take the place of
-    /// either, as libuv does with a terminal, means that one.
-    pub(super) fn take_place_of(&self, old: &Self) {
-        if self.reached_stream.get().is_some() && self.id() == old.id() {
-            self.reached_stream.set(old.stream());
-        }
-    }
-
-    pub fn in_proc(&self) -> bool {
-        self.opened.in_proc || self.proc_node.is_some()
-    }
-
-    /// Whether it was opened with `O_PATH`, and so only names a file.
-    pub fn is_path_only(&self) -> bool {
-        self.opened.flags & libc::O_PATH != 0
-    }
-
-    pub fn readable(&self) -> bool {
-        !self.is_path_only()
-            && matches!(self.opened.flags & libc::O_ACCMODE, libc::O_RDONLY | libc::O_RDWR)
-    }
-
-    pub fn writable(&self) -> bool {
-        !self.is_path_only()
-            && matches!(self.opened.flags & libc::O_ACCMODE, libc::O_WRONLY | libc::O_RDWR)
-    }
-
-    pub fn is_nonblocking(&self) -> bool {
-        self.world.is_nonblocking(self.handle())
-    }
-
-    pub fn is_zero_device(&self) -> bool {
-        self.kind() == Kind::CharacterDevice && self.opened.special_device == libc::makedev(1, 5)
-    }
-
-    /// Whether it is one of the devices like `/dev/null` and `/dev/urandom`, which never wait.
-    pub fn is_memory_device(&self) -> bool {
-        self.kind() == Kind::CharacterDevice
-            && libc::major(self.opened.special_device) == 1
-            && matches!(libc::minor(self.opened.special_device), 3 | 5 | 7..=9)
-    }
-
-    pub fn may_be_terminal(&self) -> bool {
-        self.kind() == Kind::CharacterDevice && !self.is_memory_device()
-    }
-
-    /// An integer option of a socket, from the level `SOL_SOCKET`.
-    pub fn socket_property(&self, name: i32) -> Option<i32> {
-        let mut value = [0; 4];
-        self.world.option(self.handle(), libc::SOL_SOCKET, name, &mut value).0.ok()?;
-        Some(i32::from_ne_bytes(value))
-    }
-
-    pub fn is_stream_socket(&self) -> bool {
-        self.socket_property(libc::SO_TYPE) == Some(libc::SOCK_STREAM)
-    }
-
-    /// How many of `len` bytes to ask of the file at a time. What a socket or a device does not
-    /// give of a message at once is lost.
-    pub fn read_chunk_len(&self, len: usize) -> usize {
-        match self.kind() {
-            _ if len <= CHUNK => CHUNK,
-            Kind::Socket if !self.is_stream_socket() => MAX_DATAGRAM,
-            Kind::CharacterDevice if !self.is_memory_device() => MAX_DATAGRAM,
-            _ => CHUNK,
-        }
-    }
-
-    /// Whether it was opened as `/dev/ptmx`.
-    pub fn is_terminal_master(&self) -> bool {
-        self.kind() == Kind::CharacterDevice && self.opened.special_device == libc::makedev(5, 2)
-    }
-
-    /// Whether it was opened as `/dev/tty`.
-    pub fn is_own_terminal(&self) -> bool {
-        self.kind() == Kind::CharacterDevice && self.opened.special_device == OWN_TERMINAL
-    }
-
-    /// Whether it was opened as `/dev/tty0` or `/dev/console`.
-    pub fn is_console(&self) -> bool {
-        [libc::makedev(4, 0), libc::makedev(5, 1)].contains(&self.opened.special_device)
+    /// Lets a subsystem refer to the description without keeping it open.
+    pub fn downgrade(&self) -> Weak<WorldFile> {
+        Rc::downgrade(&self.backing)
     }
 
     /// What `/proc/self/fd` shows for it.
-    pub fn path(&self) -> Result<Vec<u8>, Errno> {
-        match &self.proc_node {
-            Some(node) => Ok(node.path.clone()),
-            None if self.process.is_some() => Ok(b"anon_inode:[pidfd]".to_vec()),
-            None if self.signals.is_some() => Ok(b"anon_inode:[signalfd]".to_vec()),
-            None => self.world.path_of(self.handle()),
-        }
+    pub fn path(&self) -> Answer<Vec<u8>> {
+        self.ops.path(self)
     }
 
-    pub fn contents(&self) -> Result<Contents, Errno> {
-        self.world.contents(self.handle())
+    pub fn proc_path(&self) -> Option<&[u8]> {
+        self.ops.proc_path()
     }
 
-    /// The handle by which epoll knows the file as descriptor `fd`.
-    ///
-    /// Epoll tells duplicates apart by number, so each number needs a handle of its own.
-    pub fn epoll_handle(&self, fd: i32) -> Result<Handle, Errno> {
-        let mut handles = self.epoll_handles.borrow_mut();
-        if let Some(&(_, handle)) = handles.iter().find(|&&(known, _)| known == fd) {
-            return Ok(handle);
-        }
-        let handle =
-            if handles.is_empty() { self.handle() } else { self.world.duplicate(self.handle())? };
-        handles.push((fd, handle));
-        Ok(handle)
-    }
-
-    /// A description of the same file that can own locks apart from this one.
-    pub(super) fn open_lock_owner(&self) -> Result<Self, Errno> {
-        let handle = self.world.open_lock_owner(self.handle())?;
-        Ok(Self::new(&self.world, Opened { handle, stream: None, ..self.opened }))
+    pub fn in_proc(&self) -> bool {
+        self.in_world_proc() || self.proc_path().is_some()
     }
 
     /// Gives up one descriptor's hold on the file, with the error that Linux reports for that.
-    pub(super) fn close(self: Rc<Self>) -> Result<(), Errno> {
-        match Rc::try_unwrap(self) {
-            Ok(mut last) => last.close_handles(),
-            Err(file) if file.kind() != Kind::Regular || file.is_path_only() => Ok(()),
-            Err(file) => file.world.flush(file.handle()),
-        }
-    }
-
-    fn close_handles(&mut self) -> Result<(), Errno> {
-        if std::mem::replace(&mut self.is_closed, true) {
-            return Ok(());
-        }
-        let duplicates = self.epoll_handles.get_mut().iter().skip(1).map(|&(_, handle)| handle);
-        let handles = duplicates.chain([self.opened.handle]);
-        handles.map(|handle| self.world.close(handle)).fold(Ok(()), Result::and)
-    }
-
-    /// Releases the record locks that the description owns.
-    pub(super) fn unlock(&self) {
-        // Unlocking everything cannot fail on a file that could be locked.
-        let _ = self.world.lock_range(self.handle(), RangeLock::unlock_all());
+    pub(super) fn close(self: Rc<Self>) -> Answer<()> {
+        if Rc::strong_count(&self) == 1 { self.close_handles() } else { self.flush() }
     }
 }
 
-impl Drop for OpenFile {
-    fn drop(&mut self) {
-        let _ = self.close_handles();
+impl Deref for OpenFile {
+    type Target = WorldFile;
+
+    fn deref(&self) -> &WorldFile {
+        &self.backing
     }
 }

@@ -10,9 +10,9 @@ use std::rc::Rc;
 use hindsight_vmm::UserAddr;
 
 use super::OpenFile;
-use super::proc::{self, Node};
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::procfs::tree::{self, Node};
 use crate::task::Task;
 use crate::world::{Answer, Location};
 
@@ -57,10 +57,10 @@ impl Target {
 
     /// The path of the entry of `/proc` that this stands in for, if it does.
     pub fn made_up_path(&self) -> Option<&[u8]> {
-        let open = self.base.proc_node.as_ref().filter(|_| self.path.is_empty());
+        let open = self.base.proc_path().filter(|_| self.path.is_empty());
         // `/proc` itself is real, though its listing is not.
-        let open = open.filter(|node| node.path != b"/proc");
-        self.made_up.as_ref().map(|made_up| &made_up.path[..]).or(open.map(|node| &node.path[..]))
+        let open = open.filter(|path| path != b"/proc");
+        self.made_up.as_ref().map(|made_up| &made_up.path[..]).or(open)
     }
 
     pub fn location(&self) -> Location<'_> {
@@ -145,7 +145,7 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
             _ => return Ok(given),
         },
     };
-    let mut met_guest = !given.path.starts_with(b"/") && given.base.proc_node.is_some();
+    let mut met_guest = !given.path.starts_with(b"/") && given.base.proc_path().is_some();
     let mut rest = given.path.clone();
     let absolute = |path: Vec<u8>, made_up| Target { path, made_up, ..given.clone() };
     let root = task.files().root();
@@ -156,7 +156,7 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
         None => absolute([b"/", path].concat(), None),
     };
     let has_proc = root.as_ref().is_none_or(|root| root.has_proc);
-    let lookup = |path: &[u8]| if has_proc { proc::lookup(task, path) } else { Ok(None) };
+    let lookup = |path: &[u8]| if has_proc { tree::lookup(task, path) } else { Ok(None) };
 
     while let Some(name) = next_name(&mut rest) {
         match &name[..] {
@@ -172,7 +172,7 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
         met_guest |= node.is_some();
         let link_itself = |link| {
             let made_up = MadeUp { path: here.clone(), link: Some(link) };
-            Ok(absolute(proc::STAND_IN_LINK.to_vec(), Some(made_up)))
+            Ok(absolute(tree::STAND_IN_LINK.to_vec(), Some(made_up)))
         };
         let link = match node {
             None if stops_at_link => break,
@@ -190,8 +190,8 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
                 return link_itself(task.path_in_root(&file, path.clone()).unwrap_or(path));
             }
             Some(Node::Link(link)) => link,
-            Some(Node::Open(file)) => match &file.proc_node {
-                Some(node) => node.path.clone(),
+            Some(Node::Open(file)) => match file.proc_path() {
+                Some(path) => path.to_vec(),
                 None => return walk_from(task, file, &rest, given.follow, links_left),
             },
             Some(Node::World(path)) => return Ok(absolute([path, rest].concat(), None)),
@@ -212,8 +212,8 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
         return Ok(given);
     }
     let stand_in = match lookup(&here)? {
-        Some(Node::Directory(_)) => proc::STAND_IN_DIRECTORY,
-        Some(Node::File(_)) => proc::STAND_IN_FILE,
+        Some(Node::Directory(_)) => tree::STAND_IN_DIRECTORY,
+        Some(Node::File(_)) => tree::STAND_IN_FILE,
         Some(Node::World(path)) => return Ok(absolute(path, None)),
         _ => return Ok(in_world(&[here, rest].concat())),
     };

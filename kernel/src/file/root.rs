@@ -3,18 +3,12 @@
 //! The world keeps the recorder's root, so all such a guest's paths are walked by the kernel. As on
 //! Linux, that confines no one who holds a directory outside.
 
+use super::Root;
 use std::rc::Rc;
 
 use super::OpenFile;
 use crate::task::Task;
 use crate::world::Location;
-
-#[derive(Clone)]
-pub struct Root {
-    pub directory: Rc<OpenFile>,
-    /// Whether `/proc` is mounted in it.
-    pub has_proc: bool,
-}
 
 impl Root {
     pub fn new(task: &Task, directory: Rc<OpenFile>) -> Self {
@@ -38,7 +32,7 @@ impl Task<'_> {
     /// The absolute path by which the task knows the file, or `None` if that is outside its root.
     pub fn path_in_root(&self, file: &OpenFile, path: Vec<u8>) -> Option<Vec<u8>> {
         match self.files().root() {
-            Some(root) if file.proc_node.is_none() => root.name_inside(&path),
+            Some(root) if file.proc_path().is_none() => root.name_inside(&path),
             _ => Some(path),
         }
     }

@@ -55,7 +55,10 @@ impl<'a> Sink<'a> {
     /// Call just before up to `len` bytes are written.
     pub fn will_write(&self, task: &mut Task, len: usize) -> SysResult<()> {
         let Some(start) = self.position.filter(|_| self.is_mapped) else { return Ok(()) };
-        Ok(task.kernel.file_will_change(self.file.id(), start..start.saturating_add(len as u64))?)
+        Ok(task
+            .kernel
+            .mapped_files()
+            .file_will_change(self.file.id(), start..start.saturating_add(len as u64))?)
     }
 
     /// Reports `bytes` as written. They are the next ones of `source`, if there is one, which moves
@@ -86,7 +89,7 @@ impl<'a> Sink<'a> {
         }
         match self.position {
             Some(position) if self.is_mapped => {
-                task.kernel.file_written(self.file.id(), position, bytes)
+                Ok(task.kernel.mapped_files().file_written(self.file.id(), position, bytes)?)
             }
             _ => Ok(()),
         }
@@ -110,7 +113,7 @@ pub fn signal_failure(task: &mut Task, file: &OpenFile, errno: Errno) -> SysErro
 }
 
 pub fn is_mapped(task: &Task, file: &OpenFile) -> bool {
-    file.kind() == Kind::Regular && task.kernel.is_shared(file.id())
+    file.kind() == Kind::Regular && task.kernel.objects.is_shared(file.id())
 }
 
 pub fn stat(task: &Task, file: &OpenFile) -> Result<Stat, Errno> {
@@ -136,11 +139,11 @@ pub fn reshaped(task: &mut Task, file: &OpenFile, zeroed: Range<u64>) -> SysResu
         return Ok(());
     }
     let len = stat(task, file)?.len;
-    task.kernel.file_resized(file.id(), len)?;
+    task.kernel.mapped_files().file_resized(file.id(), len)?;
     let end = zeroed.end.min(len);
     for start in (zeroed.start..end).step_by(CHUNK) {
         let zeros = vec![0; usize::try_from(end - start).unwrap_or(CHUNK).min(CHUNK)];
-        task.kernel.file_written(file.id(), start, &zeros)?;
+        task.kernel.mapped_files().file_written(file.id(), start, &zeros)?;
     }
     Ok(())
 }

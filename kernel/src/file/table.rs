@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use super::OpenFile;
 use super::locks::LockOwner;
+use super::open_file::OpenFile;
 use crate::errno::Errno;
+use crate::file::world_file::WorldFile;
 use crate::world::FileId;
 
 #[derive(Clone)]
@@ -116,8 +117,8 @@ impl FdTable {
         table.slots.range_mut(range).for_each(|(_, slot)| slot.close_on_exec = close_on_exec);
     }
 
-    pub fn holds(&self, file: &Rc<OpenFile>) -> bool {
-        self.0.borrow().slots.values().any(|slot| Rc::ptr_eq(&slot.file, file))
+    pub fn holds(&self, file: &WorldFile) -> bool {
+        self.0.borrow().slots.values().any(|slot| std::ptr::eq::<WorldFile>(&**slot.file, file))
     }
 
     pub fn held_locks(&self, file: FileId) -> Option<Rc<LockOwner>> {

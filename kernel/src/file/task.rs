@@ -9,17 +9,9 @@ use super::{Files, OpenFile};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::task::Task;
-use crate::world::{Caller, Kind, Location, Opened, Stat, World};
+use crate::world::{Kind, Location, Stat};
 
 impl Task<'_> {
-    pub fn world(&self) -> &dyn World {
-        &*self.kernel.world
-    }
-
-    pub fn caller(&self) -> Caller<'_> {
-        Caller { credentials: &self.process().credentials, umask: self.files().umask() }
-    }
-
     pub fn files(&self) -> &Files {
         &self.thread().files
     }
@@ -30,11 +22,6 @@ impl Task<'_> {
 
     pub fn file(&self, fd: i32) -> Result<Rc<OpenFile>, Errno> {
         self.files().table.get(fd)
-    }
-
-    /// Takes ownership of a handle.
-    pub fn own(&self, opened: Opened) -> Rc<OpenFile> {
-        Rc::new(OpenFile::new(&self.kernel.world, opened))
     }
 
     /// Linux lets nobody write to a program that is running. The host does not know that a guest's is.

@@ -9,9 +9,9 @@ use hindsight_vmm::Pid;
 use super::{Key, OWNER, OWNER_DIED, WAITERS, Waiter};
 use crate::errno::Errno;
 use crate::error::{RunError, SysResult, tolerate};
+use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::wait::Wake;
 
 fn owner(value: u32) -> Pid {
     Pid((value & OWNER).cast_signed())
@@ -27,7 +27,7 @@ impl Task<'_> {
                 Ok(true)
             }
             owner if owner == self.tid => Err(Errno::EDEADLK.into()),
-            owner if !self.kernel.threads.contains_key(&owner) => Err(Errno::ESRCH.into()),
+            owner if !self.kernel.processes.has_thread(owner) => Err(Errno::ESRCH.into()),
             _ => self.write(word, &(value | WAITERS)).map(|()| false),
         }
     }
@@ -62,7 +62,7 @@ impl Task<'_> {
             let has_lock = self.kernel.task(tid).ok_or(Errno::ESRCH)?.try_lock(word)?;
             self.kernel.futexes.cancel(tid);
             if has_lock {
-                self.kernel.wake(tid, Wake::Ready);
+                self.kernel.scheduler.wake(tid, Wake::Ready);
             } else {
                 self.kernel.futexes.push(to, Waiter { lock: Some(word), ..Waiter::new(tid) });
             }
@@ -83,7 +83,7 @@ impl Task<'_> {
         let Some(heir) = self.kernel.futexes.pop(key, |waiter| waiter.lock.is_some()) else {
             return self.write(word, &flags);
         };
-        self.kernel.wake(heir.tid, Wake::Ready);
+        self.kernel.scheduler.wake(heir.tid, Wake::Ready);
         self.write(word, &(heir.tid.0.cast_unsigned() | WAITERS | flags))
     }
 

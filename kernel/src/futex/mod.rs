@@ -2,18 +2,14 @@
 
 mod lock;
 mod robust;
+mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
 
-use hindsight_vmm::{Backing, ObjectId, Pid, SpaceId, UserAddr};
+use hindsight_vmm::{ObjectId, Pid, SpaceId, UserAddr};
 
-use crate::errno::Errno;
-use crate::error::SysResult;
-use crate::kernel::Kernel;
-use crate::task::Task;
+use crate::scheduler::{Scheduler, Wake};
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
 
 /// The bitset that matches every waiter.
 pub const ANY_BITS: u32 = u32::MAX;
@@ -88,55 +84,32 @@ impl Futexes {
         moved.into_iter().for_each(|waiter| self.push(to, waiter));
         count
     }
-}
 
-impl Kernel {
     /// Wakes up to `limit` waiters that share one of `bits`, and counts them.
-    pub fn wake_futex(&mut self, key: Key, limit: usize, bits: u32) -> u64 {
+    pub fn wake(&mut self, scheduler: &mut Scheduler, key: Key, limit: usize, bits: u32) -> u64 {
         let mut count = 0;
         while count < limit
-            && let Some(waiter) = self.futexes.pop(key, |it| it.is_plain() && it.bits & bits != 0)
+            && let Some(waiter) = self.pop(key, |it| it.is_plain() && it.bits & bits != 0)
         {
-            self.wake(waiter.tid, Wake::Ready);
+            scheduler.wake(waiter.tid, Wake::Ready);
             count += 1;
         }
         count as u64
     }
 }
 
-impl Task<'_> {
-    pub fn futex_key(&self, word: UserPtr<u32>, private: bool) -> SysResult<Key> {
-        let addr = word.addr();
-        if !addr.0.is_multiple_of(4) {
-            return Err(Errno::EINVAL.into());
-        }
-        if !private {
-            let region = self.regions()?.find(addr).ok_or(Errno::EFAULT)?;
-            if let Backing::Shared { object, offset } = region.backing {
-                return Ok(Key::Shared(object, offset + (addr.0 - region.range.start.0)));
-            }
-        }
-        Ok(Key::Private(self.space, addr))
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    pub fn wait_on_futex(&mut self, key: Key, bits: u32, deadline: Option<Duration>) -> SysResult {
-        let interrupted = if deadline.is_some() { Errno::EINTR } else { Errno::ERESTARTSYS };
-        self.queue_up(key, Waiter { bits, ..Waiter::new(self.tid) }, deadline, interrupted)
-    }
-
-    fn queue_up(
-        &mut self,
-        key: Key,
-        waiter: Waiter,
-        deadline: Option<Duration>,
-        interrupted: Errno,
-    ) -> SysResult {
-        self.kernel.futexes.push(key, waiter);
-        wait::block(Vec::new(), deadline, move |task, wake| match wake {
-            // A waker has counted this thread, so the wake wins over a timeout or a signal.
-            _ if !task.kernel.futexes.cancel(task.tid) => Ok(0),
-            Wake::TimedOut => Err(Errno::ETIMEDOUT.into()),
-            Wake::Ready | Wake::Interrupted => Err(interrupted.into()),
-        })
+    #[test]
+    fn waiters_are_woken_in_order_and_by_their_bits() {
+        let (mut futexes, mut scheduler) = (Futexes::default(), Scheduler::new(0));
+        let key = Key::Shared(ObjectId(0), 0);
+        for (tid, bits) in [(1, 0b01), (2, 0b10), (3, 0b10)] {
+            futexes.push(key, Waiter { bits, ..Waiter::new(Pid(tid)) });
+        }
+        assert_eq!(futexes.wake(&mut scheduler, key, 1, 0b10), 1);
+        assert_eq!([1, 2, 3].map(|tid| futexes.cancel(Pid(tid))), [true, false, true]);
     }
 }

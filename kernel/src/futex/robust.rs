@@ -46,7 +46,7 @@ impl Task<'_> {
             self.write(word, &(value & WAITERS | OWNER_DIED))?;
         }
         if owned && value & WAITERS != 0 || pending && value & OWNER == 0 {
-            self.kernel.wake_futex(key, 1, ANY_BITS);
+            self.kernel.futexes.wake(&mut self.kernel.scheduler, key, 1, ANY_BITS);
         }
         Ok(())
     }

@@ -27,12 +27,18 @@ fn list<T>(table: &Table<T>, heading: &str, columns: impl Fn(&T, u64) -> [String
 }
 
 fn segments(kernel: &mut Kernel) -> String {
-    kernel.forget_dead_segments();
+    kernel.ipc.segments.forget_dead(&kernel.machine);
     let heading =
         "key shmid perms size cpid lpid nattch uid gid cuid cgid atime dtime ctime rss swap";
     list(&kernel.ipc.segments, heading, |it, changed| {
         [
-            format!("{} {} {} {}", it.len, it.creator, it.last_user, kernel.attachments(it.object)),
+            format!(
+                "{} {} {} {}",
+                it.len,
+                it.creator,
+                it.last_user,
+                kernel.spaces.attachments(&kernel.machine, it.object)
+            ),
             format!("{} {} {changed} {} 0", it.attached, it.detached, it.len),
         ]
     })

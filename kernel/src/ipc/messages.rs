@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hindsight_vmm::Pid;
 
-use crate::wait::Sleepers;
+use crate::scheduler::WaitQueue;
 
 pub struct Message {
     pub kind: i64,
@@ -23,7 +23,7 @@ pub struct Queue {
     pub sent: LastUse,
     pub received: LastUse,
     /// Senders and receivers alike, who all try again after any change.
-    pub sleepers: Sleepers,
+    pub sleepers: WaitQueue,
 }
 
 impl Queue {

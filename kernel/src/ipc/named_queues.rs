@@ -10,17 +10,17 @@ use std::rc::{Rc, Weak};
 
 use hindsight_vmm::Pid;
 
-use super::Permissions;
+use super::table::Permissions;
 use crate::errno::Errno;
-use crate::file::OpenFile;
+use crate::file::world_file::WorldFile;
+use crate::scheduler::WaitQueue;
 use crate::signal::Signal;
-use crate::wait::Sleepers;
 use crate::world::World;
 
 pub struct Notification {
     pub pid: Pid,
     /// It lapses when this description is closed.
-    pub through: Weak<OpenFile>,
+    pub through: Weak<WorldFile>,
     /// The signal, and the `sigval` that goes with it.
     pub signal: Option<(Signal, u64)>,
 }
@@ -33,8 +33,8 @@ pub struct NamedQueue {
     /// By priority, and then by the number of messages sent before.
     messages: BTreeMap<(Reverse<u32>, u64), Vec<u8>>,
     sent: u64,
-    pub senders: Sleepers,
-    pub receivers: Sleepers,
+    pub senders: WaitQueue,
+    pub receivers: WaitQueue,
     pub notification: Option<Notification>,
 }
 
@@ -62,7 +62,7 @@ impl NamedQueue {
 /// One `mq_open`.
 #[derive(Clone)]
 pub struct Opening {
-    pub file: Weak<OpenFile>,
+    pub file: Weak<WorldFile>,
     pub queue: SharedQueue,
     pub access_mode: i32,
 }
@@ -79,9 +79,9 @@ impl NamedQueues {
         self.openings.push(opening);
     }
 
-    pub fn opening(&self, file: &Rc<OpenFile>) -> Result<Opening, Errno> {
+    pub fn opening(&self, file: &WorldFile) -> Result<Opening, Errno> {
         let mut openings = self.openings.iter();
-        openings.find(|it| it.file.as_ptr() == Rc::as_ptr(file)).cloned().ok_or(Errno::EBADF)
+        openings.find(|it| std::ptr::eq(it.file.as_ptr(), file)).cloned().ok_or(Errno::EBADF)
     }
 
     /// Makes every description of the queue poll as it should.

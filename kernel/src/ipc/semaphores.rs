@@ -10,9 +10,9 @@ use std::rc::{Rc, Weak};
 use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::table::Table;
 use crate::errno::Errno;
-use crate::kernel::Kernel;
-use crate::wait::Wake;
+use crate::scheduler::{Scheduler, Wake};
 
 /// `SEMVMX`.
 pub const LARGEST_VALUE: u16 = 32_767;
@@ -142,37 +142,36 @@ impl Set {
     }
 }
 
-impl Kernel {
+impl Table<Set> {
     /// Call after every change to a set.
-    pub fn serve_semaphore_waiters(&mut self, id: i32, time: u64) {
-        while let Some(tid) =
-            self.ipc.semaphores.get(id).ok().and_then(|set| set.object.serve_one(time))
-        {
-            self.wake(tid, Wake::Ready);
+    pub fn serve_waiters(&mut self, scheduler: &mut Scheduler, id: i32, time: u64) {
+        while let Some(tid) = self.get(id).ok().and_then(|set| set.object.serve_one(time)) {
+            scheduler.wake(tid, Wake::Ready);
         }
     }
 
-    pub fn remove_semaphores(&mut self, id: i32) {
-        for request in self.ipc.semaphores.remove(id).iter().flat_map(Set::waiters) {
+    pub fn remove_set(&mut self, scheduler: &mut Scheduler, id: i32) {
+        for request in self.remove(id).iter().flat_map(Set::waiters) {
             request.outcome.set(Some(Err(Errno::EIDRM)));
-            self.wake(request.tid, Wake::Ready);
+            scheduler.wake(request.tid, Wake::Ready);
         }
     }
 
     /// Takes back what a process that is ending did with `SEM_UNDO`.
-    pub fn undo_semaphores(&mut self, pid: Pid) {
+    pub fn undo(&mut self, scheduler: &mut Scheduler, pid: Pid, time: u64) {
         let own = (pid, 0)..=(pid, u16::MAX);
-        let ids: Vec<_> = (self.ipc.semaphores.iter())
+        let ids: Vec<_> = self
+            .iter()
             .filter_map(|(id, set)| set.object.undo.range(own.clone()).next().map(|_| id))
             .collect();
         for id in ids {
-            let Ok(set) = self.ipc.semaphores.get(id).map(|it| &mut it.object) else { continue };
+            let Ok(set) = self.get(id).map(|it| &mut it.object) else { continue };
             for ((_, number), undo) in set.undo.extract_if(own.clone(), |_, _| true) {
                 let semaphore = &mut set.semaphores[usize::from(number)];
                 let value = semaphore.value.saturating_add_signed(undo).min(LARGEST_VALUE);
                 *semaphore = Semaphore { value, last_user: pid };
             }
-            self.serve_semaphore_waiters(id, self.ipc_time());
+            self.serve_waiters(scheduler, id, time);
         }
     }
 }

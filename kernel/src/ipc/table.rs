@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::credentials::Capability;
 use crate::errno::Errno;
-use crate::task::Task;
+use crate::world::Credentials;
 
 pub const READ: u32 = 0o444;
 pub const WRITE: u32 = 0o222;
@@ -44,17 +44,16 @@ pub struct Access {
     overrides_owners: bool,
 }
 
-impl Task<'_> {
-    pub fn ipc_access(&self) -> Access {
-        let (process, credentials) = (self.process(), &self.process().credentials);
-        Access {
-            pid: self.pid,
-            time: self.kernel.ipc_time(),
+impl Access {
+    pub fn new(pid: Pid, time: u64, credentials: &Credentials) -> Self {
+        Self {
+            pid,
+            time,
             uid: credentials.uid.effective,
             gid: credentials.gid.effective,
             groups: credentials.groups.to_vec(),
-            overrides_modes: process.is_capable(Capability::IpcOwner),
-            overrides_owners: process.is_capable(Capability::SysAdmin),
+            overrides_modes: credentials.is_capable(Capability::IpcOwner),
+            overrides_owners: credentials.is_capable(Capability::SysAdmin),
         }
     }
 }

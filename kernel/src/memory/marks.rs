@@ -1,28 +1,15 @@
-//! What Linux knows of a mapping and the machine does not, kept in step with the regions.
+//! Changing mappings, with their [`Marks`] kept in step.
 
+use super::Marks;
 use hindsight_vmm::{AddrRange, Backing, Protection, Recorder, SpaceId, UserAddr, VmmError};
 
 use crate::task::Task;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
-    /// `MADV_DONTFORK`.
-    pub omitted_by_fork: bool,
-    /// `MADV_WIPEONFORK`.
-    pub wiped_by_fork: bool,
-    /// It is shared, and was mapped without the right to write.
-    pub never_writable: bool,
-    /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`.
-    pub huge_pages: Option<bool>,
-    /// `mlock`. The host may still page it out, but no advice may drop it.
-    pub locked: bool,
-}
 
 impl Task<'_> {
     /// The marked parts of the range.
     pub fn marks(&self, range: AddrRange) -> Vec<(AddrRange, Marks)> {
         let (start, end) = (range.start.0, range.end.0);
-        let all = self.kernel.spaces.get(&self.space).map(|space| &space.marks);
+        let all = self.kernel.spaces.get(self.space).map(|space| &space.marks);
         let parts = all.into_iter().flat_map(|all| all.overlapping(start..end));
         parts
             .map(|(it, &marks)| (AddrRange::new(it.start.max(start), it.end.min(end)), marks))
@@ -30,7 +17,7 @@ impl Task<'_> {
     }
 
     pub fn marks_at(&self, addr: UserAddr) -> Marks {
-        let space = self.kernel.spaces.get(&self.space);
+        let space = self.kernel.spaces.get(self.space);
         space.and_then(|space| space.marks.get(&addr.0)).copied().unwrap_or_default()
     }
 
@@ -93,7 +80,7 @@ impl Task<'_> {
     ) -> Result<(), VmmError> {
         change(&mut self.kernel.machine, self.space)?;
         self.set_marks(range, Marks::default());
-        self.kernel.release_unmapped_files()
+        self.kernel.mapped_files().release_unmapped_files()
     }
 
     /// Passes `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE` on to the host, which does the paging.

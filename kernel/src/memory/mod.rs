@@ -4,24 +4,17 @@
 //! data, code near the translator's cache, and far below them the heap.
 
 mod fork;
+mod limits;
 mod marks;
-mod objects;
-mod private;
-mod remembered;
-mod settled;
-mod shared;
+pub mod objects;
+
+use std::collections::BTreeMap;
 
 use hindsight_vmm::{
-    AddrRange, Backing, NEAR_CODE, PAGE_SIZE, Protection, RESERVED, RegionMap, SpaceId, USER_RANGE,
-    UserAddr,
+    AddrRange, Backing, NEAR_CODE, ObjectId, PAGE_SIZE, Protection, RESERVED, Recorder, RegionMap,
+    SpaceId, USER_RANGE, UserAddr,
 };
 use rangemap::RangeMap;
-
-pub use self::marks::Marks;
-pub use self::objects::Objects;
-use crate::error::SysResult;
-use crate::kernel::Kernel;
-use crate::task::Task;
 
 pub const STACK_TOP: UserAddr = USER_RANGE.end;
 /// Where the heap of a position-independent program starts.
@@ -47,6 +40,50 @@ pub struct AddressSpace {
     pub marks: RangeMap<u64, Marks>,
     /// `MCL_FUTURE`.
     pub locks_new_mappings: bool,
+}
+
+/// What Linux knows of a mapping and the machine does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    /// `MADV_DONTFORK`.
+    pub omitted_by_fork: bool,
+    /// `MADV_WIPEONFORK`.
+    pub wiped_by_fork: bool,
+    /// It is shared, and was mapped without the right to write.
+    pub never_writable: bool,
+    /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`.
+    pub huge_pages: Option<bool>,
+    /// `mlock`. The host may still page it out, but no advice may drop it.
+    pub locked: bool,
+}
+
+/// The layout of every address space that a process lives in.
+#[derive(Default)]
+pub struct AddressSpaces(BTreeMap<SpaceId, AddressSpace>);
+
+impl AddressSpaces {
+    pub fn get(&self, space: SpaceId) -> Option<&AddressSpace> {
+        self.0.get(&space)
+    }
+
+    pub fn get_mut(&mut self, space: SpaceId) -> Option<&mut AddressSpace> {
+        self.0.get_mut(&space)
+    }
+
+    pub fn insert(&mut self, space: SpaceId, layout: AddressSpace) {
+        self.0.insert(space, layout);
+    }
+
+    pub fn remove(&mut self, space: SpaceId) {
+        self.0.remove(&space);
+    }
+
+    /// How many shared mappings of the object there are, in all spaces.
+    pub fn attachments(&self, machine: &Recorder, wanted: ObjectId) -> u64 {
+        let spaces = self.0.keys().filter_map(|&space| machine.regions(space).ok());
+        let shows_it = |it| matches!(it, Backing::Shared { object, .. } if object == wanted);
+        spaces.flat_map(|regions| regions.iter()).filter(|it| shows_it(it.backing)).count() as u64
+    }
 }
 
 /// Where a mapping goes when the guest leaves that to the kernel.
@@ -107,44 +144,5 @@ pub fn advanced(backing: Backing, bytes: u64) -> Backing {
         Backing::Anonymous => backing,
         Backing::Private { object, offset } => Backing::Private { object, offset: offset + bytes },
         Backing::Shared { object, offset } => Backing::Shared { object, offset: offset + bytes },
-    }
-}
-
-impl Task<'_> {
-    /// Extends the main stack, which is mapped whole, to a raised `RLIMIT_STACK`.
-    pub fn grow_stack(&mut self) -> SysResult<()> {
-        let wanted = stack_range(self.process().limit(libc::RLIMIT_STACK));
-        let added = AddrRange { start: wanted.start, end: self.address_space().stack.start };
-        let regions = self.regions()?;
-        if !added.is_empty()
-            && regions.is_free(added)
-            && let Some(stack) = regions.find(added.end)
-        {
-            self.kernel.machine.map(self.space, added, stack.protection, Backing::Anonymous)?;
-            self.address_space().stack = wanted;
-        }
-        Ok(())
-    }
-
-    /// Whether `RLIMIT_AS` leaves room for `bytes` more. The main stack is mapped whole, where Linux
-    /// counts only what it has grown to, so it is left out.
-    pub fn may_map(&self, bytes: u64) -> SysResult<bool> {
-        let limit = self.process().limit(libc::RLIMIT_AS);
-        Ok(limit == u64::MAX || mapped_bytes(self.regions()?).saturating_add(bytes) <= limit)
-    }
-}
-
-fn mapped_bytes(regions: &RegionMap) -> u64 {
-    let counted = regions.iter().filter(|region| region.range.end != STACK_TOP);
-    counted.map(|region| region.range.len()).sum()
-}
-
-impl Kernel {
-    /// An estimate from above: all that the space can access, apart from its main stack.
-    pub fn resident_bytes(&self, space: SpaceId) -> u64 {
-        let regions = self.machine.regions(space).into_iter().flat_map(|regions| regions.iter());
-        let counted = regions
-            .filter(|region| region.protection.allows_loads() && region.range.end != STACK_TOP);
-        counted.map(|region| region.range.len()).sum()
     }
 }

@@ -1,11 +1,12 @@
 //! Making threads and processes.
 
+use crate::process::thread::Thread;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hindsight_vmm::{Pid, Registers, SpaceId};
 
-use super::{Attributes, Family, Process, Thread, Watchers};
+use super::{Attributes, Family, Process, Watchers};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
 use crate::scheduler::Juncture;
@@ -39,7 +40,7 @@ impl Task<'_> {
         if !self.may_add_thread() {
             return Err(Errno::EAGAIN.into());
         }
-        let tid = self.kernel.allocate_id();
+        let tid = self.kernel.processes.allocate_id();
         let files =
             self.files().for_clone(request.has(libc::CLONE_FILES), request.has(libc::CLONE_FS));
         let (pid, space) = if request.has(libc::CLONE_THREAD) {
@@ -51,7 +52,8 @@ impl Task<'_> {
         self.kernel.machine.set_registers(id, &request.registers)?;
 
         let parent = self.thread();
-        let mut thread = Thread::new(id, pid, parent.signals.mask, parent.hints.clone(), files);
+        let mut thread =
+            Thread::new(id, pid, tid, parent.signals.mask, parent.hints.clone(), files);
         thread.name.clone_from(&parent.name);
         // Two threads that run at once in one space cannot share a signal stack.
         if !request.has(libc::CLONE_VM) || request.has(libc::CLONE_VFORK) {
@@ -61,19 +63,19 @@ impl Task<'_> {
             thread.clear_tid = request.child_tid.addr();
         }
         thread.vfork_parent = request.has(libc::CLONE_VFORK).then_some(self.tid);
-        self.kernel.threads.insert(tid, thread);
+        self.kernel.add_thread(thread);
         let mut child = self.kernel.task(tid).expect("the thread has just been made");
-        child.process_mut().threads.insert(tid);
+
         if request.has(libc::CLONE_CHILD_SETTID) {
             tolerate(child.write(request.child_tid, &tid.0))?;
         }
         if request.has(libc::CLONE_PARENT_SETTID) {
             tolerate(self.write(request.parent_tid, &tid.0))?;
         }
-        self.kernel.enqueue(tid);
+        self.kernel.scheduler.enqueue(tid);
         let result = tid.0.cast_unsigned().into();
         if !request.has(libc::CLONE_VFORK) {
-            self.kernel.reconsider_turn(self.tid, Juncture::NewThread);
+            self.kernel.scheduler.reconsider_turn(self.tid, Juncture::NewThread);
             return Ok(result);
         }
         self.thread_mut().vfork_child = Some(tid);
@@ -94,10 +96,8 @@ impl Task<'_> {
         let space = if request.has(libc::CLONE_VM) { self.space } else { self.fork_memory()? };
         let child = self.child_process(space, request);
         self.kernel.machine.start_process(pid, child.parent)?;
-        if let Some(parent) = self.kernel.processes.get_mut(&child.parent) {
-            parent.family.children.push(pid);
-        }
-        self.kernel.processes.insert(pid, child);
+
+        self.kernel.processes.add(pid, child);
         if let Some(pidfd) = pidfd {
             let file = self.kernel.watch_process(pidfd);
             self.add_descriptor(file, libc::O_CLOEXEC)?;

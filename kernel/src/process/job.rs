@@ -9,21 +9,16 @@ use crate::kernel::Kernel;
 use crate::signal::{SigInfo, Signal, Target};
 
 impl Kernel {
-    /// The living processes of a group.
-    pub fn group_members(&self, group: Pid) -> Vec<Pid> {
-        self.processes.iter().filter(|(_, it)| it.group == group).map(|(&pid, _)| pid).collect()
-    }
-
     /// The session of a group that has a member, be it a zombie or one outside the guest.
     pub fn session_of_group(&self, group: Pid) -> Option<Pid> {
         let inherited = self.world.inherited();
-        let member = self.all_processes().find(|(_, it)| it.group == group);
+        let member = self.processes.all().find(|(_, it)| it.group == group);
         member.map(|(_, it)| it.session).or((group == inherited.group).then_some(inherited.session))
     }
 
     /// Signals every member, with no check of permissions.
     pub fn signal_group(&mut self, group: Pid, info: SigInfo) {
-        for pid in self.group_members(group) {
+        for pid in self.processes.group_members(group) {
             self.post(Target::Process(pid), info);
         }
     }
@@ -35,17 +30,17 @@ impl Kernel {
             // The user's shell made it.
             return false;
         }
-        let anchors = |pid: Pid, member: &Process| match self.processes.get(&member.parent) {
+        let anchors = |pid: Pid, member: &Process| match self.processes.get(member.parent) {
             Some(parent) => parent.group != group && parent.session == member.session,
             None => pid == inherited.pid && group != inherited.group && member.session != pid,
         };
-        !self.processes.iter().any(|(&pid, member)| member.group == group && anchors(pid, member))
+        !self.processes.iter().any(|(pid, member)| member.group == group && anchors(pid, member))
     }
 
     /// The groups with a stopped member that the end of `pid` could orphan.
     pub fn groups_at_stake(&self, pid: Pid) -> Vec<Pid> {
-        let children = self.processes.get(&pid).into_iter().flat_map(|it| &it.family.children);
-        let related = children.chain([&pid]).filter_map(|pid| self.processes.get(pid));
+        let children = self.processes.get(pid).into_iter().flat_map(|it| &it.family.children);
+        let related = children.chain([&pid]).filter_map(|&pid| self.processes.get(pid));
         let mut groups: Vec<_> = related.map(|process| process.group).collect();
         groups.sort_unstable();
         groups.dedup();
@@ -69,11 +64,13 @@ impl Kernel {
 
     /// Takes the default action of a stop signal.
     pub fn stop_process(&mut self, pid: Pid, signal: Signal, sender: Option<Pid>) {
-        let Some(group) = self.processes.get(&pid).map(|process| process.group) else { return };
+        let Some(group) = self.processes.get(pid).map(|process| process.group) else { return };
         if signal != Signal::SIGSTOP && self.is_orphaned_group(group) {
             return;
         }
-        self.processes.entry(pid).and_modify(|process| process.stopped = Some(signal));
+        if let Some(process) = self.processes.get_mut(pid) {
+            process.stopped = Some(signal);
+        }
         self.tell_parent(pid, Change::Stopped(signal));
         if pid == self.first_pid() {
             self.first_process_stopped(signal, sender);
@@ -89,14 +86,14 @@ impl Kernel {
 
     /// Ends a stop without telling anyone. False if the process was not stopped.
     pub fn let_run(&mut self, pid: Pid) -> bool {
-        let Some(process) = self.processes.get_mut(&pid).filter(|it| it.stopped.is_some()) else {
+        let Some(process) = self.processes.get_mut(pid).filter(|it| it.stopped.is_some()) else {
             return false;
         };
         (process.stopped, process.family.unreported) = (None, None);
-        for tid in self.tids(pid) {
-            self.enqueue(tid);
+        for tid in self.processes.tids(pid) {
+            self.scheduler.enqueue(tid);
             // Linux starts the call again, which may now find itself in a terminal's background.
-            self.wake_watcher(tid);
+            self.scheduler.wake_watcher(tid);
         }
         true
     }

@@ -4,24 +4,37 @@
 //! holds the other end: it writes a byte when it ends, and closes it when it is reaped.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use hindsight_vmm::Pid;
 
 use crate::errno::Errno;
-use crate::file::{FileId, OpenFile};
+use crate::file::world_file::WorldFile;
+use crate::file::{FileOps, OpenFile};
 use crate::kernel::Kernel;
 use crate::task::Task;
-use crate::world::{Answer, Location, Opened};
+use crate::world::{Answer, FileId, Location, Opened};
 
-/// The writing ends of a process's pidfds.
-#[derive(Default)]
-pub struct Watchers(Vec<OpenFile>);
+pub struct PidFd(pub Pid);
+
+impl FileOps for PidFd {
+    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+        Ok(b"anon_inode:[pidfd]".to_vec())
+    }
+
+    fn fdinfo(&self, task: &Task) -> String {
+        format!("Pid:\t{}\n", task.kernel.processes.any(self.0).map_or(-1, |_| self.0.0))
+    }
+
+    fn check_readable(&self) -> Answer<()> {
+        Err(Errno::EINVAL)
+    }
+}
 
 /// A pidfd that its process does not know of yet.
 pub struct NewPidfd {
-    pub file: Rc<OpenFile>,
-    writer: OpenFile,
+    pid: Pid,
+    reader: WorldFile,
+    writer: WorldFile,
 }
 
 impl Task<'_> {
@@ -31,46 +44,33 @@ impl Task<'_> {
         let ends = world.create_pipe(self.caller(), flags & libc::O_NONBLOCK)?;
         let stat = world.stat(self.caller(), Location::of(ends[0].handle));
         let id = stat.map(|stat| stat.id()).unwrap_or_default();
-        let [mut file, writer] = ends.map(|end| OpenFile::new(world, Opened { id, ..end }));
-        file.process = Some(pid);
-        Ok(NewPidfd { file: Rc::new(file), writer })
+        let [reader, writer] = ends.map(|end| self.world_file(Opened { id, ..end }));
+        Ok(NewPidfd { pid, reader, writer })
     }
 
     /// The process that a descriptor stands for, which may be gone.
     pub fn process_of_descriptor(&self, fd: i32) -> Answer<Pid> {
-        self.file(fd)?.process.ok_or(Errno::EBADF)
+        self.file(fd)?.downcast::<PidFd>().map(|it| it.0).ok_or(Errno::EBADF)
     }
 }
 
 impl Kernel {
-    pub fn watch_process(&mut self, NewPidfd { file, writer }: NewPidfd) -> Rc<OpenFile> {
-        let world = Rc::clone(&self.world);
-        if let Some(pid) = file.process
-            && let Some(process) = self.any_process_mut(pid)
-        {
-            // A pipe without a reader polls as an error.
-            let mut interests: Vec<_> =
-                process.watchers.0.iter().map(|it| it.interest(0)).collect();
-            world.wait(&mut interests, Some(Duration::ZERO));
-            let mut closed = interests.iter().map(|interest| interest.ready != 0);
-            process.watchers.0.retain(|_| closed.next() == Some(false));
-            process.watchers.0.push(writer);
+    pub fn watch_process(&mut self, NewPidfd { pid, reader, writer }: NewPidfd) -> Rc<OpenFile> {
+        if let Some(process) = self.processes.any_mut(pid) {
+            process.watchers.add(&*self.world, writer);
             self.tell_watchers(pid);
         }
-        file
+        OpenFile::new(reader, PidFd(pid))
     }
 
     /// Makes the pidfds of a zombie readable.
     pub fn tell_watchers(&self, pid: Pid) {
-        for writer in self.zombies.get(&pid).into_iter().flat_map(|it| &it.process.watchers.0) {
-            // It fails only if the pidfd has been closed, or is readable already.
-            let _ = self.world.write(writer.end(None), &[0], 0);
-        }
+        self.processes.zombie(pid).inspect(|it| it.process.watchers.notify());
     }
 
     /// The process that a file which came over a socket is a pidfd of.
     pub fn watched_process(&self, id: FileId) -> Option<Pid> {
-        let mut processes = self.all_processes().filter(|_| id != FileId::default());
-        processes.find(|(_, it)| it.watchers.0.iter().any(|it| it.id() == id)).map(|(pid, _)| pid)
+        let mut processes = self.processes.all().filter(|_| id != FileId::default());
+        processes.find(|(_, it)| it.watchers.has_pipe(id)).map(|(pid, _)| pid)
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! The kernel does not know which pages are resident, so sizes that depend on that are estimates.
 
+pub mod file;
 mod maps;
+pub mod tree;
 
 use std::time::Duration;
 
@@ -11,7 +13,8 @@ use zerocopy::IntoBytes;
 
 use crate::kernel::Kernel;
 use crate::memory::{self, AddressSpace};
-use crate::process::{Change, Hints, Process, Thread};
+use crate::process::thread::{Hints, Thread};
+use crate::process::{Change, Process};
 use crate::signal::{Action, Signal};
 use crate::task::Task;
 use crate::time::clock_ticks;
@@ -64,14 +67,14 @@ const LIMITS: [(&str, &str); 16] = [
 /// The file `name` of a process, or of one of its threads.
 pub fn proc_file(task: &mut Task, pid: Pid, tid: Option<Pid>, name: &[u8]) -> Option<Vec<u8>> {
     let kernel = &mut *task.kernel;
-    let process = kernel.any_process(pid)?;
+    let process = kernel.processes.any(pid)?;
     let empty = AddressSpace::default();
     let thread = match tid.filter(|&tid| tid != pid) {
-        Some(tid) => Some(kernel.threads.get(&tid).filter(|thread| thread.pid == pid)?),
-        None => kernel.first_thread(pid),
+        Some(tid) => Some(kernel.processes.thread(tid).filter(|thread| thread.pid == pid)?),
+        None => kernel.processes.first_thread(pid),
     };
     let space = thread.map(|_| process.space);
-    let layout = space.and_then(|space| kernel.spaces.get(&space)).unwrap_or(&empty);
+    let layout = space.and_then(|space| kernel.spaces.get(space)).unwrap_or(&empty);
     let (arguments, environment) = (layout.arguments, layout.environment);
     let subject = Subject { kernel, pid, process, thread, space, layout, tid };
     Some(match name {
@@ -138,13 +141,13 @@ struct Subject<'a> {
 
 impl Subject<'_> {
     fn name(&self) -> &[u8] {
-        let zombie = self.kernel.zombies.get(&self.pid).map(|zombie| &zombie.name);
+        let zombie = self.kernel.processes.zombie(self.pid).map(|zombie| &zombie.name);
         self.thread.map(|thread| &thread.name).or(zombie).map_or(&[], Vec::as_slice)
     }
 
     fn children(&self) -> String {
         let made_here = |child: &&Pid| {
-            self.kernel.any_process(**child).map(|it| it.family.parent_thread) == self.tid
+            self.kernel.processes.any(**child).map(|it| it.family.parent_thread) == self.tid
         };
         self.process.family.children.iter().filter(made_here).map(|pid| format!("{pid} ")).collect()
     }
@@ -177,7 +180,7 @@ impl Subject<'_> {
             Some(thread) if thread.trace.is_some() => ('t', "tracing stop"),
             Some(_) if self.process.stopped.is_some() => ('T', "stopped"),
             Some(thread) if thread.vfork_child.is_some() => ('D', "disk sleep"),
-            Some(thread) if thread.scheduling.is_blocked() => ('S', "sleeping"),
+            Some(thread) if self.kernel.scheduler.is_blocked(thread.tid) => ('S', "sleeping"),
             Some(_) => ('R', "running"),
         }
     }
@@ -234,9 +237,10 @@ impl Subject<'_> {
         let addresses = [data.start, data.end, heap.start, arguments.start, arguments.end]
             .into_iter()
             .chain([environment.start, environment.end]);
-        let terminal = process.terminal.and_then(|id| self.kernel.terminal_device(id)).unwrap_or(0);
+        let terminal =
+            process.terminal.and_then(|id| self.kernel.terminals.terminal_device(id)).unwrap_or(0);
         let foreground =
-            process.terminal.and_then(|id| self.kernel.foreground(id)).unwrap_or(Pid(-1));
+            process.terminal.and_then(|id| self.kernel.terminals.foreground(id)).unwrap_or(Pid(-1));
         let rest = format!(
             ") {} {parent} {group} {session} {terminal} {foreground} 0 0 0 0 0 {time} 0 \
              {reaped_time} 0 {} {} {} 0 0 0 {} 0 {} {} 0 0 0 {} {}\n",

@@ -6,109 +6,124 @@
 mod chaos;
 mod fair;
 mod policy;
+mod wait_queue;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hindsight_vmm::{Pid, Slice, Ticks};
+use hindsight_vmm::{Pid, Ticks};
 
 pub use self::chaos::Chaos;
 use self::fair::Fair;
 pub use self::policy::{Arrival, Juncture, LONGEST_TURN, Policy};
-use crate::error::RunError;
-use crate::kernel::Kernel;
-use crate::wait::{Continuation, Wait, Wake};
-use crate::world::{Clock, Interest};
+pub use self::wait_queue::WaitQueue;
+use crate::world::{Interest, World};
 
 /// How long the kernel goes without control: while a timer is armed or a deadline is near, while a thread
 /// waits for a descriptor, and otherwise. Each slice costs the recorder a wake-up.
 const PUNCTUAL_SLICE: Duration = Duration::from_micros(300);
 const WATCHFUL_SLICE: Duration = Duration::from_millis(2);
 const LONGEST_SLICE: Duration = Duration::from_millis(20);
-/// More than any slice has time for.
-const ENDLESS: Ticks = Ticks(1 << 28);
 /// How often busy threads let the kernel look at the descriptors that others wait for.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
+/// Why a wait ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// A watched descriptor was ready, or another thread woke this one. Someone else may have got
+    /// there first, in which case the continuation blocks again.
+    Ready,
+    TimedOut,
+    /// A signal handler is about to run, so the continuation must not block again. It returns what
+    /// it has done so far, `EINTR`, or `ERESTARTSYS` if the call honours `SA_RESTART`.
+    Interrupted,
+}
+
 pub struct Scheduler {
-    pub policy: Box<dyn Policy>,
+    policy: Box<dyn Policy>,
+    threads: BTreeMap<Pid, Entry>,
     /// The time at which the kernel last looked at the world.
     now: Duration,
     deadlines: BTreeSet<(Duration, Pid)>,
     /// The threads that wait for descriptors.
-    watchers: BTreeSet<Pid>,
+    pollers: BTreeSet<Pid>,
     next_poll: Duration,
-    /// The thread that has the turn, or had the last one.
-    pub running: Option<Pid>,
+    running: Option<Pid>,
 }
 
-/// The scheduler's part of a thread.
+/// What the scheduler knows of one thread.
 #[derive(Default)]
-pub struct Scheduling {
+struct Entry {
     blocked: Option<Blocked>,
-    queued: bool,
+    /// The policy holds it.
+    is_queued: bool,
     has_had_turn: bool,
     /// It gives up the rest of its turn.
-    pub yielding: bool,
+    is_yielding: bool,
 }
 
 struct Blocked {
-    wait: Box<Wait>,
+    watches: Vec<Interest>,
+    deadline: Option<Duration>,
     wake: Option<Wake>,
 }
 
-impl Scheduling {
-    pub fn is_blocked(&self) -> bool {
-        self.blocked.is_some()
-    }
-
-    /// Why its wait is over, if it is.
-    pub fn wake(&self) -> Option<Wake> {
-        self.blocked.as_ref()?.wake
-    }
-}
-
+/// Turns.
 impl Scheduler {
     pub fn new(seed: u64) -> Self {
         Self {
             policy: Box::new(Fair::new(seed)),
+            threads: BTreeMap::new(),
             now: Duration::ZERO,
             deadlines: BTreeSet::new(),
-            watchers: BTreeSet::new(),
+            pollers: BTreeSet::new(),
             next_poll: Duration::ZERO,
             running: None,
         }
     }
 
-    /// When the longest of the timed waits ends.
-    pub fn last_deadline(&self) -> Option<Duration> {
-        self.deadlines.last().map(|&(deadline, _)| deadline)
+    /// Call before there is a thread.
+    pub fn set_policy(&mut self, policy: impl Policy + 'static) {
+        self.policy = Box::new(policy);
     }
-}
 
-impl Kernel {
+    /// The thread gets no turn until it is enqueued.
+    pub fn add_thread(&mut self, tid: Pid) {
+        self.threads.insert(tid, Entry::default());
+    }
+
+    pub fn remove_thread(&mut self, tid: Pid) {
+        self.unblock(tid);
+        self.threads.remove(&tid);
+        self.policy.remove(tid);
+    }
+
+    /// The thread that has the turn, or had the last one.
+    pub fn running(&self) -> Option<Pid> {
+        self.running
+    }
+
     /// Has a new thread, or one that may have something to do again, wait for a turn.
     pub fn enqueue(&mut self, tid: Pid) {
-        let is_new = self.threads.get(&tid).is_some_and(|it| !it.scheduling.has_had_turn);
+        let is_new = self.threads.get(&tid).is_some_and(|it| !it.has_had_turn);
         self.enqueue_as(tid, if is_new { Arrival::Started } else { Arrival::Woken });
     }
 
     pub fn enqueue_as(&mut self, tid: Pid, why: Arrival) {
-        let is_alone = self.threads.len() == 1;
+        let why = if self.threads.len() == 1 { Arrival::Alone } else { why };
         if let Some(thread) = self.threads.get_mut(&tid)
-            && !std::mem::replace(&mut thread.scheduling.queued, true)
+            && !std::mem::replace(&mut thread.is_queued, true)
         {
-            let why = if is_alone { Arrival::Alone } else { why };
-            self.scheduler.policy.add(tid, why, self.scheduler.now);
+            self.policy.add(tid, why, self.now);
         }
     }
 
     /// The next thread, and the ticks that its turn lasts.
     pub fn next_turn(&mut self) -> Option<(Pid, Ticks)> {
-        let (tid, ticks) = self.scheduler.policy.next(self.scheduler.now)?;
-        let scheduling = &mut self.threads.get_mut(&tid)?.scheduling;
-        (scheduling.queued, scheduling.has_had_turn) = (false, true);
-        self.scheduler.running = Some(tid);
+        let (tid, ticks) = self.policy.next(self.now)?;
+        let thread = self.threads.get_mut(&tid)?;
+        (thread.is_queued, thread.has_had_turn) = (false, true);
+        self.running = Some(tid);
         Some((tid, if self.threads.len() == 1 { Ticks(LONGEST_TURN) } else { ticks }))
     }
 
@@ -118,129 +133,177 @@ impl Kernel {
         if let Some(thread) = self.threads.get_mut(&tid).filter(|_| count > 1) {
             // A lone thread's turn is too long to finish in company.
             let was_alone = juncture == Juncture::NewThread && count == 2;
-            thread.scheduling.yielding |= self.scheduler.policy.switches_at(juncture) || was_alone;
+            thread.is_yielding |= self.policy.switches_at(juncture) || was_alone;
         }
     }
 
-    /// How far to run a thread that has `left` of its turn.
-    pub fn next_slice(&mut self, left: Ticks) -> Slice {
-        let contested = self.timers.any_armed() || self.threads.len() > 1;
-        let instructions = if contested { self.scheduler.policy.extra_instructions() } else { 0 };
-        self.machine.limit_slices(self.time_until_due());
-        Slice { ticks: left, instructions }
+    /// Has the thread give up the rest of its turn.
+    pub fn request_yield(&mut self, tid: Pid) {
+        self.threads.entry(tid).and_modify(|thread| thread.is_yielding = true);
     }
 
-    /// How far to run a thread for which no other waits.
-    pub fn free_slice(&mut self) -> Slice {
-        let slice = self.next_slice(ENDLESS);
-        if self.timers.any_armed() { slice } else { Slice { instructions: 0, ..slice } }
+    /// Whether the thread is to give up its turn. Asking clears that.
+    pub fn take_yield(&mut self, tid: Pid) -> bool {
+        self.threads.get_mut(&tid).is_some_and(|thread| std::mem::take(&mut thread.is_yielding))
     }
 
-    fn time_until_due(&self) -> Duration {
-        let Scheduler { deadlines, now, watchers, .. } = &self.scheduler;
+    /// Whether it would change nothing to end the running thread's turn.
+    pub fn is_uncontested(&self) -> bool {
+        self.policy.is_uncontested()
+    }
+
+    /// When the policy will have a thread, if it is holding some back.
+    pub fn holds_until(&self) -> Option<Duration> {
+        self.policy.holds_until()
+    }
+
+    /// How far past its last tick the next slice goes.
+    pub fn extra_instructions(&mut self, has_timers: bool) -> u32 {
+        if has_timers || self.threads.len() > 1 { self.policy.extra_instructions() } else { 0 }
+    }
+
+    /// How long the next slice may take.
+    pub fn time_until_due(&self, has_timers: bool) -> Duration {
         let longest = match () {
-            () if self.timers.any_armed() => PUNCTUAL_SLICE,
-            () if !watchers.is_empty() => WATCHFUL_SLICE,
+            () if has_timers => PUNCTUAL_SLICE,
+            () if !self.pollers.is_empty() => WATCHFUL_SLICE,
             () => LONGEST_SLICE,
         };
-        let wait = deadlines.first().map_or(longest, |first| first.0.saturating_sub(*now));
+        let wait = self.first_deadline().map_or(longest, |first| first.saturating_sub(self.now));
         wait.clamp(PUNCTUAL_SLICE, longest)
     }
+}
 
-    pub fn block(&mut self, tid: Pid, wait: Box<Wait>) {
-        let Some(thread) = self.threads.get_mut(&tid) else { return };
-        self.scheduler.deadlines.extend(wait.deadline.map(|deadline| (deadline, tid)));
-        if !wait.watches.is_empty() {
-            self.scheduler.watchers.insert(tid);
-        }
-        thread.scheduling.blocked = Some(Blocked { wait, wake: None });
+/// Waits.
+impl Scheduler {
+    fn blocked(&self, tid: Pid) -> Option<&Blocked> {
+        self.threads.get(&tid)?.blocked.as_ref()
     }
 
-    /// Ends the thread's wait, unless something else already has.
-    pub fn wake(&mut self, tid: Pid, wake: Wake) {
-        let blocked = self.threads.get_mut(&tid).and_then(|it| it.scheduling.blocked.as_mut());
-        let Some(blocked) = blocked else { return };
-        blocked.wake.get_or_insert(wake);
-        if let Some(deadline) = blocked.wait.deadline {
-            self.scheduler.deadlines.remove(&(deadline, tid));
+    pub fn is_blocked(&self, tid: Pid) -> bool {
+        self.blocked(tid).is_some()
+    }
+
+    /// Why the thread's wait is over, if it is.
+    pub fn wake_reason(&self, tid: Pid) -> Option<Wake> {
+        self.blocked(tid)?.wake
+    }
+
+    /// When the shortest of the timed waits ends.
+    pub fn first_deadline(&self) -> Option<Duration> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// When the longest of the timed waits ends.
+    pub fn last_deadline(&self) -> Option<Duration> {
+        self.deadlines.last().map(|&(deadline, _)| deadline)
+    }
+
+    pub fn block(&mut self, tid: Pid, watches: Vec<Interest>, deadline: Option<Duration>) {
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        self.deadlines.extend(deadline.map(|deadline| (deadline, tid)));
+        if !watches.is_empty() {
+            self.pollers.insert(tid);
         }
-        self.scheduler.watchers.remove(&tid);
+        thread.blocked = Some(Blocked { watches, deadline, wake: None });
+    }
+
+    /// Ends the thread's wait, unless something else already has. It counts as blocked until
+    /// [`Self::unblock`].
+    pub fn wake(&mut self, tid: Pid, wake: Wake) {
+        let Some(blocked) = self.threads.get_mut(&tid).and_then(|it| it.blocked.as_mut()) else {
+            return;
+        };
+        blocked.wake.get_or_insert(wake);
+        let deadline = blocked.deadline;
+        self.stop_watching(tid, deadline);
         self.enqueue(tid);
+    }
+
+    pub fn wake_all(&mut self, queue: WaitQueue) {
+        queue.into_tids().for_each(|tid| self.wake(tid, Wake::Ready));
     }
 
     /// Has the thread look again at the descriptors that it waits for, if it does.
     pub fn wake_watcher(&mut self, tid: Pid) {
-        if self.scheduler.watchers.contains(&tid) {
+        if self.pollers.contains(&tid) {
             self.wake(tid, Wake::Ready);
         }
     }
 
-    /// Forgets the thread's wait, and gives the rest of its system call.
-    pub fn unblock(&mut self, tid: Pid) -> Option<Continuation> {
-        let Blocked { wait, .. } = self.threads.get_mut(&tid)?.scheduling.blocked.take()?;
-        if let Some(deadline) = wait.deadline {
-            self.scheduler.deadlines.remove(&(deadline, tid));
+    pub fn unblock(&mut self, tid: Pid) {
+        if let Some(blocked) = self.threads.get_mut(&tid).and_then(|it| it.blocked.take()) {
+            self.stop_watching(tid, blocked.deadline);
         }
-        self.scheduler.watchers.remove(&tid);
-        Some(wait.then)
     }
 
-    /// Takes in what has happened in the world, without sleeping. Cheap enough for every stop.
-    pub fn attend(&mut self, now: Duration) {
-        self.scheduler.now = now;
-        if now >= self.scheduler.next_poll {
-            self.scheduler.next_poll = now + POLL_INTERVAL;
-            self.stamp_clock();
-            if !self.scheduler.watchers.is_empty() {
-                self.poll(Some(Duration::ZERO));
+    fn stop_watching(&mut self, tid: Pid, deadline: Option<Duration>) {
+        if let Some(deadline) = deadline {
+            self.deadlines.remove(&(deadline, tid));
+        }
+        self.pollers.remove(&tid);
+    }
+
+    /// Notes the time, and wakes the threads whose deadline has passed. Now and then it first polls the
+    /// descriptors that threads wait for, and says that it did.
+    pub fn advance_to(&mut self, now: Duration, world: &dyn World) -> bool {
+        self.now = now;
+        let is_poll_due = now >= self.next_poll;
+        if is_poll_due {
+            self.note_polled(now);
+            if !self.pollers.is_empty() {
+                self.poll(world, Some(Duration::ZERO));
             }
         }
-        while let Some(&(deadline, tid)) = self.scheduler.deadlines.first()
+        while let Some(&(deadline, tid)) = self.deadlines.first()
             && deadline <= now
         {
-            self.scheduler.deadlines.pop_first();
+            self.deadlines.pop_first();
             self.wake(tid, Wake::TimedOut);
         }
-        self.expire_timers(now);
-        if self.world.has_signal() {
-            self.take_outside_signals();
-        }
+        is_poll_due
     }
 
-    /// Sleeps until a thread may have something to do.
-    pub fn idle(&mut self) -> Result<(), RunError> {
-        self.machine.flush()?;
-        let deadline = self.scheduler.deadlines.first().map(|&(deadline, _)| deadline);
-        let times = [deadline, self.timers.next_wall_expiry(), self.scheduler.policy.holds_until()];
-        let until = times.into_iter().flatten().min();
-        self.poll(until.map(|until| until.saturating_sub(self.now())));
-        let now = self.now();
-        self.scheduler.next_poll = now + POLL_INTERVAL;
-        self.stamp_clock();
-        self.attend(now);
-        Ok(())
-    }
-
-    pub fn stamp_clock(&mut self) {
-        let nanos = self.world.now(Clock::Realtime).as_nanos();
-        self.machine.set_clock(u64::try_from(nanos).unwrap_or(u64::MAX));
+    /// Puts off the next poll of [`Self::advance_to`].
+    pub fn note_polled(&mut self, now: Duration) {
+        self.next_poll = now + POLL_INTERVAL;
     }
 
     /// Wakes the threads whose descriptors are ready, waiting this long for one to be.
-    pub fn poll(&mut self, timeout: Option<Duration>) {
+    pub fn poll(&mut self, world: &dyn World, timeout: Option<Duration>) {
         let (mut owners, mut interests) = (Vec::new(), Vec::new());
-        for &tid in &self.scheduler.watchers {
-            let blocked = self.threads.get(&tid).and_then(|it| it.scheduling.blocked.as_ref());
-            for watch in blocked.into_iter().flat_map(|blocked| &blocked.wait.watches) {
+        for &tid in &self.pollers {
+            for watch in self.blocked(tid).into_iter().flat_map(|blocked| &blocked.watches) {
                 owners.push(tid);
                 interests.push(Interest::new(watch.handle, watch.events));
             }
         }
-        self.world.wait(&mut interests, timeout);
+        world.wait(&mut interests, timeout);
         for (tid, interest) in owners.into_iter().zip(interests) {
             if interest.ready != 0 {
                 self.wake(tid, Wake::Ready);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_wake_counts_and_gives_one_turn() {
+        let (mut scheduler, tid) = (Scheduler::new(0), Pid(1));
+        scheduler.add_thread(tid);
+        scheduler.block(tid, Vec::new(), Some(Duration::from_secs(1)));
+        assert!(scheduler.next_turn().is_none());
+        scheduler.wake(tid, Wake::Ready);
+        scheduler.wake(tid, Wake::TimedOut);
+        assert_eq!(
+            (scheduler.wake_reason(tid), scheduler.first_deadline()),
+            (Some(Wake::Ready), None)
+        );
+        assert_eq!(scheduler.next_turn().map(|(tid, _)| tid), Some(tid));
+        assert!(scheduler.next_turn().is_none());
     }
 }

@@ -1,27 +1,12 @@
 //! Masks, choosing the signal that a thread takes next, and acting on it.
 
+use super::Next;
 use hindsight_vmm::{ExitStatus, Occasion};
 
 use super::{Action, DefaultAction, SigInfo, SigSet, Signal};
 use crate::error::{RunError, SysResult, tolerate};
 use crate::task::Task;
 use crate::user::UserPtr;
-
-/// The signal that a thread takes next.
-#[derive(Clone, Copy)]
-pub enum Next {
-    /// It has a handler, and so interrupts a blocked call.
-    Handled(Signal),
-    /// It is ignored, stops the process or kills it.
-    Unhandled(Signal),
-}
-
-impl Next {
-    pub fn signal(self) -> Signal {
-        let (Self::Handled(signal) | Self::Unhandled(signal)) = self;
-        signal
-    }
-}
 
 impl Task<'_> {
     pub fn set_mask(&mut self, mask: SigSet) {
@@ -51,7 +36,7 @@ impl Task<'_> {
     /// The signals pending for the process that are not the main thread's to take instead.
     fn shared_signals(&self) -> SigSet {
         let pending = self.process().signals.pending.set();
-        match self.kernel.threads.get(&self.pid) {
+        match self.kernel.processes.thread(self.pid) {
             Some(main) if self.tid != self.pid => {
                 pending & (main.signals.mask & !main.signals.awaited | !SigSet::ALL.blockable())
             }

@@ -1,56 +1,41 @@
 //! `signalfd(2)`: descriptors from which a thread reads its own pending signals.
-//!
-//! To the world one is the reading end of a pipe, so it can be polled like any file. What it holds
-//! depends on who asks, so each thread sets the pipes right just before it looks at descriptors.
 
-use std::cell::Cell;
+use std::ops::ControlFlow;
 use std::rc::Rc;
 
-use hindsight_vmm::Pid;
-
-use super::{SigInfo, SigSet, Signal};
+use super::pipe::SignalPipe;
+use super::{SigInfo, SigSet};
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
 use crate::file::buffers::Buffers;
-use crate::kernel::Kernel;
+use crate::file::{FileOps, OpenFile};
 use crate::task::Task;
 use crate::world::Answer;
 
 /// The size of `struct signalfd_siginfo`.
 const RECORD_LEN: usize = 128;
 
-pub struct SignalFile {
-    pub mask: Cell<SigSet>,
-    writer: Box<OpenFile>,
-    /// The pipe holds a byte.
-    is_raised: Cell<bool>,
-    /// A signal has come since that was written, so edge-triggered epoll is owed an edge.
-    has_news: Cell<bool>,
+pub struct SignalFd(Rc<SignalPipe>);
+
+impl SignalFd {
+    pub fn set_mask(&self, mask: SigSet) {
+        self.0.set_mask(mask);
+    }
 }
 
-impl Kernel {
-    fn signal_files(&self) -> impl Iterator<Item = Rc<OpenFile>> {
-        self.signal_files.iter().filter_map(|file| file.upgrade())
+impl FileOps for SignalFd {
+    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+        Ok(b"anon_inode:[signalfd]".to_vec())
     }
 
-    /// Has the process look again at its descriptors, if the signal could make one ready.
-    pub fn tell_signal_files(&mut self, pid: Pid, signal: Signal) {
-        let mut is_wanted = false;
-        for file in self.signal_files() {
-            if let Some(state) = file.signals.as_ref().filter(|it| it.mask.get().contains(signal)) {
-                state.has_news.set(true);
-                is_wanted = true;
-            }
-        }
-        if is_wanted {
-            self.wake_watchers(pid);
-        }
-    }
-
-    pub fn wake_watchers(&mut self, pid: Pid) {
-        self.tids(pid).into_iter().for_each(|tid| self.wake_watcher(tid));
+    fn read_records(
+        &self,
+        task: &mut Task,
+        file: &Rc<OpenFile>,
+        buffers: Buffers,
+    ) -> ControlFlow<SysResult, Buffers> {
+        ControlFlow::Break(task.read_signals(Rc::clone(file), Rc::clone(&self.0), buffers))
     }
 }
 
@@ -58,43 +43,32 @@ impl Task<'_> {
     /// Of `flags` only `O_NONBLOCK` matters.
     pub fn new_signal_file(&mut self, mask: SigSet, flags: i32) -> Answer<Rc<OpenFile>> {
         let ends = self.world().create_pipe(self.caller(), flags & libc::O_NONBLOCK)?;
-        let [mut file, writer] = ends.map(|end| OpenFile::new(&self.kernel.world, end));
-        let (mask, writer, (is_raised, has_news)) =
-            (mask.into(), writer.into(), Default::default());
-        file.signals = Some(SignalFile { mask, writer, is_raised, has_news });
-        let file = Rc::new(file);
-        self.kernel.signal_files.retain(|file| file.strong_count() != 0);
-        self.kernel.signal_files.push(Rc::downgrade(&file));
+        let [reader, writer] = ends.map(|end| self.world_file(end));
+        let pipe = SignalPipe::new(mask, writer);
+        let file = OpenFile::new(reader, SignalFd(Rc::clone(&pipe)));
+        self.kernel.signal_pipes.add(file.downgrade(), &pipe);
         Ok(file)
     }
 
     /// Makes each signalfd that the thread holds poll as it should for this thread.
     pub fn refresh_signal_files(&self) {
-        for file in self.kernel.signal_files() {
-            let Some(state) = &file.signals else { continue };
-            let pending =
-                self.thread().signals.pending.set() | self.process().signals.pending.set();
-            let is_ready = !(pending & state.mask.get()).is_empty();
-            let is_stale = is_ready != state.is_raised.get() || is_ready && state.has_news.get();
-            if is_stale && self.files().table.holds(&file) {
-                // Neither can fail: both ends are open, and the pipe holds at most this one byte.
-                if state.is_raised.replace(is_ready) {
-                    let _ = self.world().read(file.end(None), &mut [0], 0);
-                }
-                if is_ready {
-                    let _ = self.world().write(state.writer.end(None), &[0], 0);
-                }
-                state.has_news.set(false);
-            }
-        }
+        let pending = || self.thread().signals.pending.set() | self.process().signals.pending.set();
+        self.kernel
+            .signal_pipes
+            .refresh(self.world(), pending, |file| self.files().table.holds(file));
     }
 
-    pub fn read_signals(&mut self, file: Rc<OpenFile>, mut buffers: Buffers) -> SysResult {
+    fn read_signals(
+        &mut self,
+        file: Rc<OpenFile>,
+        pipe: Rc<SignalPipe>,
+        mut buffers: Buffers,
+    ) -> SysResult {
         if buffers.remaining() < RECORD_LEN {
             return Err(Errno::EINVAL.into());
         }
         persist(self, Patience::AsFile, move |task| {
-            let mask = file.signals.as_ref().map_or(SigSet::EMPTY, |state| state.mask.get());
+            let mask = pipe.mask();
             while buffers.remaining() >= RECORD_LEN
                 && let Some(info) = task.dequeue_any_signal(mask)
             {

@@ -5,28 +5,27 @@
 
 mod deliver;
 mod fault;
-mod file;
+pub mod file;
 mod frame;
 mod info;
+pub mod job;
 mod number;
 mod outside;
 mod pending;
+pub mod pipe;
 mod send;
 mod stack;
 
 use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 
+use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use self::deliver::Next;
-pub use self::file::SignalFile;
 pub use self::info::SigInfo;
 use self::number::DefaultAction;
 pub use self::number::{SigSet, Signal, signal_name};
-pub use self::outside::Job;
 use self::pending::Pending;
-pub use self::send::Target;
 pub use self::stack::AltStack;
 
 /// The kernel's `struct sigaction`.
@@ -142,4 +141,34 @@ struct Trap {
     error_code: u64,
     /// The address of the last page fault.
     cr2: u64,
+}
+
+/// Whom a signal is sent to.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Process(Pid),
+    Thread(Pid),
+}
+
+impl Target {
+    pub fn id(self) -> Pid {
+        let (Self::Process(id) | Self::Thread(id)) = self;
+        id
+    }
+}
+
+/// The signal that a thread takes next.
+#[derive(Clone, Copy)]
+pub enum Next {
+    /// It has a handler, and so interrupts a blocked call.
+    Handled(Signal),
+    /// It is ignored, stops the process or kills it.
+    Unhandled(Signal),
+}
+
+impl Next {
+    pub fn signal(self) -> Signal {
+        let (Self::Handled(signal) | Self::Unhandled(signal)) = self;
+        signal
+    }
 }

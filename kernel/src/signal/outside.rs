@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use hindsight_vmm::Pid;
 
+use super::job::{Job, JobStop};
 use super::{SigInfo, SigSet, Signal, Target};
 use crate::error::RunError;
 use crate::kernel::Kernel;
@@ -27,21 +28,6 @@ const FOR_FOREGROUND: SigSet = SigSet::of(&[
     Signal::SIGTSTP,
     Signal::SIGWINCH,
 ]);
-
-#[derive(Default)]
-pub struct Job {
-    /// A stop signal has come from outside, and no `SIGCONT` since.
-    stop_asked: bool,
-    stop: Option<JobStop>,
-}
-
-/// A stop of the first process that the shell has not seen.
-#[derive(Clone, Copy)]
-struct JobStop {
-    signal: Signal,
-    sender: Option<Pid>,
-    since: Duration,
-}
 
 impl Kernel {
     /// Passes on the signals that the recorder has been sent.
@@ -65,19 +51,19 @@ impl Kernel {
         // Asked about every signal, so that the answer is never about an earlier one.
         let for_group = self.world.was_sent_to_group(signal.number())
             || from_linux && (stops || FOR_FOREGROUND.contains(signal));
-        let terminal = self.terminals.controlling.get(&TerminalId::Recorders);
-        let terminal = terminal.filter(|_| from_linux && FOR_FOREGROUND.contains(signal));
-        if signal == Signal::SIGHUP && terminal.is_some() && inherited.session == first {
+        let foreground = self.terminals.guest_foreground(TerminalId::Recorders);
+        let foreground = foreground.filter(|_| from_linux && FOR_FOREGROUND.contains(signal));
+        if signal == Signal::SIGHUP && foreground.is_some() && inherited.session == first {
             return self.hang_up(TerminalId::Recorders);
         }
-        let foreground = terminal.map(|terminal| terminal.foreground);
+
         let for_job = foreground.is_none_or(|group| [inherited.group, first].contains(&group));
-        self.job.stop_asked = stops && for_job || self.job.stop_asked && signal != Signal::SIGCONT;
-        if stops && for_job && self.status.is_some() {
+        self.job.note_signal(signal, stops && for_job);
+        if stops && for_job && self.processes.first_status().is_some() {
             self.first_process_stopped(signal, None);
         }
         let members = match foreground {
-            Some(group) => Some(self.group_members(group)),
+            Some(group) => Some(self.processes.group_members(group)),
             None => (for_group || signal == Signal::SIGCONT).then(|| self.job_members()),
         };
         // Whoever ends the job can end a recording of which only daemons are left.
@@ -92,34 +78,37 @@ impl Kernel {
     fn job_members(&self) -> Vec<Pid> {
         let (first, group) = (self.first_pid(), self.world.inherited().group);
         let members = self.processes.iter().filter(|(_, it)| [group, first].contains(&it.group));
-        members.map(|(&pid, _)| pid).collect()
+        members.map(|(pid, _)| pid).collect()
     }
 
     /// The guests that stand for the recorder itself.
     fn roots(&self) -> Vec<Pid> {
-        if self.status.is_none() {
+        if self.processes.first_status().is_none() {
             return vec![self.first_pid()];
         }
-        let roots =
-            self.processes.iter().filter(|(_, it)| !self.processes.contains_key(&it.parent));
-        roots.map(|(&pid, _)| pid).collect()
+        let roots = self.processes.iter().filter(|(_, it)| !self.processes.contains(it.parent));
+        roots.map(|(pid, _)| pid).collect()
     }
 
     pub fn first_process_stopped(&mut self, signal: Signal, sender: Option<Pid>) {
-        self.job.stop = Some(JobStop { signal, sender, since: self.now() });
+        self.job.set_pending_stop(Some(JobStop { signal, sender, since: self.now() }));
     }
 
     /// Stops the recorder if that is due, and says whether it did. `idle` means that no thread can run.
     pub fn follow_job(&mut self, idle: bool) -> Result<bool, RunError> {
-        let Some(JobStop { signal, sender, since }) = self.job.stop else { return Ok(false) };
-        let runs = |pid: &Pid| self.processes.get(pid).is_some_and(|it| it.stopped.is_none());
-        if runs(&self.first_pid()) || self.status.is_some() && !self.job.stop_asked {
-            self.job.stop = None;
+        let Some(JobStop { signal, sender, since }) = self.job.pending_stop() else {
+            return Ok(false);
+        };
+        let runs = |pid: &Pid| self.processes.get(*pid).is_some_and(|it| it.stopped.is_none());
+        if runs(&self.first_pid())
+            || self.processes.first_status().is_some() && !self.job.is_stop_asked()
+        {
+            self.job.set_pending_stop(None);
             return Ok(false);
         }
         let members = self.job_members();
         let may_be_continued = members.iter().chain(&sender).any(runs);
-        if may_be_continued && !self.job.stop_asked || !idle && self.now() < since + GRACE {
+        if may_be_continued && !self.job.is_stop_asked() || !idle && self.now() < since + GRACE {
             return Ok(false);
         }
         self.job = Job::default();
@@ -127,8 +116,21 @@ impl Kernel {
         self.world.suspend(signal.number());
         // It may have been the time limit that woke the recorder.
         self.take_outside_signals();
-        self.return_terminal_to_job();
+        self.terminals.return_terminal_to_job();
         members.into_iter().for_each(|pid| self.continue_process(pid));
         Ok(true)
+    }
+
+    /// Kills every process with `SIGKILL`, so that the recording ends as any other does.
+    fn time_out(&mut self) {
+        if self.processes.is_empty() {
+            return;
+        }
+        let Some(on_timeout) = self.on_timeout.take() else { return };
+        let threads = self.live_threads();
+        on_timeout(&mut self.machine, &threads);
+        for pid in self.processes.pids().collect::<Vec<_>>() {
+            self.post(Target::Process(pid), SigInfo::from_kernel(Signal::SIGKILL));
+        }
     }
 }

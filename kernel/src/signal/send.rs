@@ -1,5 +1,6 @@
 //! Sending signals.
 
+use super::Target;
 use hindsight_vmm::Pid;
 
 use super::pending::Pending;
@@ -7,43 +8,32 @@ use super::{Action, SigInfo, SigSet, Signal};
 use crate::kernel::Kernel;
 use crate::task::Task;
 
-#[derive(Clone, Copy)]
-pub enum Target {
-    Process(Pid),
-    Thread(Pid),
-}
-
-impl Target {
-    pub fn id(self) -> Pid {
-        let (Self::Process(id) | Self::Thread(id)) = self;
-        id
-    }
-}
-
 impl Kernel {
     pub fn pending_mut(&mut self, target: Target) -> Option<&mut Pending> {
         match target {
-            Target::Process(pid) => Some(&mut self.processes.get_mut(&pid)?.signals.pending),
-            Target::Thread(tid) => Some(&mut self.threads.get_mut(&tid)?.signals.pending),
+            Target::Process(pid) => Some(&mut self.processes.get_mut(pid)?.signals.pending),
+            Target::Thread(tid) => Some(&mut self.processes.thread_mut(tid)?.signals.pending),
         }
     }
 
     /// Queues a signal, with no check of permissions or limits.
     pub fn post(&mut self, target: Target, info: SigInfo) {
-        let (Ok(signal), Ok(pid)) = (info.signal(), self.process_of(target.id())) else { return };
+        let (Ok(signal), Ok(pid)) = (info.signal(), self.processes.process_of(target.id())) else {
+            return;
+        };
         if signal == Signal::SIGCONT {
             self.discard_signals(pid, SigSet::STOPPING);
             self.continue_process(pid);
         } else if signal == Signal::SIGKILL {
             self.let_run(pid);
-            self.release_tracees(|_, thread| thread.pid == pid);
+            self.release_tracees(|thread| thread.pid == pid);
         } else if SigSet::STOPPING.contains(signal) {
             self.discard_signals(pid, Signal::SIGCONT.into());
         }
         // A blocked signal is kept, as it may get a handler before it is unblocked.
         let blocked =
-            self.threads.get(&target.id()).is_none_or(|it| it.signals.mask.contains(signal));
-        if !blocked && self.processes.get(&pid).is_some_and(|it| it.signals.ignores(signal)) {
+            self.processes.thread(target.id()).is_none_or(|it| it.signals.mask.contains(signal));
+        if !blocked && self.processes.get(pid).is_some_and(|it| it.signals.ignores(signal)) {
             return;
         }
         // Whichever thread runs next must not get past these.
@@ -52,7 +42,9 @@ impl Kernel {
         if let Some(pending) = self.pending_mut(target) {
             pending.push(signal, info);
         }
-        self.tell_signal_files(pid, signal);
+        if self.signal_pipes.note_signal(signal) {
+            self.wake_watchers(pid);
+        }
         match target {
             Target::Process(pid) => self.alert(pid),
             Target::Thread(tid) => self.alert_thread(tid),
@@ -61,28 +53,33 @@ impl Kernel {
 
     /// Gives a turn to each blocked thread of the process that has a signal to take.
     pub fn alert(&mut self, pid: Pid) {
-        if self.processes.get(&pid).is_some_and(|it| !it.signals.pending.set().is_empty()) {
-            self.tids(pid).into_iter().for_each(|tid| self.alert_thread(tid));
+        if self.processes.get(pid).is_some_and(|it| !it.signals.pending.set().is_empty()) {
+            self.processes.tids(pid).into_iter().for_each(|tid| self.alert_thread(tid));
         }
     }
 
     fn alert_thread(&mut self, tid: Pid) {
         if let Some(task) = self.task(tid)
-            && task.thread().scheduling.is_blocked()
+            && task.kernel.scheduler.is_blocked(tid)
             && (task.next_signal().is_some() || task.has_awaited_signal())
         {
-            self.enqueue(tid);
+            self.scheduler.enqueue(tid);
         }
     }
 
     /// Drops pending signals from a process and all its threads.
     pub fn discard_signals(&mut self, pid: Pid, signals: SigSet) {
-        let threads = self.tids(pid).into_iter().map(Target::Thread);
+        let threads = self.processes.tids(pid).into_iter().map(Target::Thread);
         for target in threads.chain([Target::Process(pid)]) {
             if let Some(pending) = self.pending_mut(target) {
                 pending.discard(signals);
             }
         }
+    }
+
+    /// Has the threads of the process look again at the descriptors that they wait for.
+    pub fn wake_watchers(&mut self, pid: Pid) {
+        self.processes.tids(pid).into_iter().for_each(|tid| self.scheduler.wake_watcher(tid));
     }
 }
 

@@ -7,13 +7,13 @@ use hindsight_vmm::{RawSyscall, UserAddr};
 use syscalls::Sysno;
 
 use super::plan::Fault;
-use crate::file::{Kind, OpenFile};
+use crate::file::OpenFile;
 use crate::syscall::class::{Class, Payload};
 use crate::syscall::class_of;
 use crate::syscall::table::Argument;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Handle, SimulatedWorld};
+use crate::world::{Handle, Kind, SimulatedWorld};
 
 /// A failure to read these says nothing about the program.
 const SYSTEM_DIRECTORIES: [&[u8]; 6] =

@@ -52,7 +52,7 @@ impl<'a> VirtualTime<'a> {
             |last| now > horizon + LONGEST_STANDSTILL && last < now + LONGEST_STANDSTILL;
         !self.simulator.world.has_alarm()
             && kernel.timers.next_wall_expiry().is_none()
-            && kernel.scheduler.policy.holds_until().is_none()
+            && kernel.scheduler.holds_until().is_none()
             && last.is_none_or(only_retries)
     }
 }
@@ -67,7 +67,7 @@ impl Driver for VirtualTime<'_> {
     fn ending(&mut self, kernel: &mut Kernel) -> Option<Ending> {
         self.simulator.nodes.note_exits(kernel);
         let used = self.simulator.running_time.get();
-        match kernel.status {
+        match kernel.processes.first_status() {
             Some(_) if self.is_starting && used < START_UP => {}
             Some(status) => return Some(Ending::Finished(status)),
             None if self.simulator.hang_after.is_some_and(|it| used > it) => {
@@ -84,15 +84,15 @@ impl Driver for VirtualTime<'_> {
 
     fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError> {
         self.simulator.choose_successor();
-        let turn = kernel.next_turn().or_else(|| {
-            kernel.attend(kernel.now());
+        let turn = kernel.scheduler.next_turn().or_else(|| {
+            kernel.process_events(kernel.now());
             kernel.poll(Some(Duration::ZERO));
-            kernel.next_turn()
+            kernel.scheduler.next_turn()
         });
         let Some(Task { pid, tid, .. }) = turn.and_then(|(tid, _)| kernel.task(tid)) else {
             return Ok(None);
         };
-        (self.node, self.processes) = (self.simulator.nodes.of(pid), kernel.processes.len());
+        (self.node, self.processes) = (self.simulator.nodes.of(pid), kernel.processes.count());
         self.simulator.world.enter(self.node);
         Ok(Some(tid))
     }
@@ -103,7 +103,7 @@ impl Driver for VirtualTime<'_> {
     }
 
     fn after_step(&mut self, kernel: &mut Kernel, turn_goes_on: bool) {
-        let before = std::mem::replace(&mut self.processes, kernel.processes.len());
+        let before = std::mem::replace(&mut self.processes, kernel.processes.count());
         if self.processes > before {
             self.simulator.running_time.add_process();
         }
@@ -113,9 +113,9 @@ impl Driver for VirtualTime<'_> {
     }
 
     fn idle(&mut self, kernel: &mut Kernel) -> Result<Option<Ending>, RunError> {
-        if self.is_starting && kernel.scheduler.policy.holds_until().is_none() {
+        if self.is_starting && kernel.scheduler.holds_until().is_none() {
             self.is_starting = false;
-            if kernel.status.is_some() {
+            if kernel.processes.first_status().is_some() {
                 return Ok(None);
             }
         }

@@ -11,11 +11,10 @@ use super::plan::{Decision, Fault, log_uniform, some_time};
 use super::{Injected, Simulator};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
-use crate::file::Kind;
 use crate::syscall::class::Class;
 use crate::syscall::class_of;
 use crate::task::Task;
-use crate::world::Node;
+use crate::world::{Kind, Node};
 use crate::{syscall, wait};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -184,12 +183,12 @@ impl Simulator {
         random: &mut fastrand::Rng,
     ) -> SysResult<String> {
         let kernel = &mut *task.kernel;
-        let damage = self.world.cut_power(node, time, random, &|id| kernel.is_shared(id));
+        let damage = self.world.cut_power(node, time, random, &|id| kernel.objects.is_shared(id));
         let action = "undo the writes that were not synced";
         let damage = damage.map_err(|errno| crate::RunError::World { action, errno })?;
         for (id, bytes) in &damage.contents {
-            kernel.file_resized(*id, bytes.len() as u64)?;
-            kernel.file_written(*id, 0, bytes)?;
+            kernel.mapped_files().file_resized(*id, bytes.len() as u64)?;
+            kernel.mapped_files().file_written(*id, 0, bytes)?;
         }
         Ok(format!(
             "; writes dropped: {}, torn: {}; directory changes undone: {}",

@@ -199,7 +199,7 @@ impl Simulation {
     ) -> Result<Outcome, RunError> {
         let Self { mut simulator, program } = self;
         let mut kernel = Kernel::new(recorder, simulator.world.clone());
-        kernel.scheduler.policy = Box::new(simulator.priorities.clone());
+        kernel.scheduler.set_policy(simulator.priorities.clone());
         kernel.start_first_process(program)?;
         simulator.nodes.adopt_new_processes(&kernel, Node::CHECKER);
         let ending = kernel.run(&mut VirtualTime::new(&mut simulator, supervisor))?;
@@ -208,7 +208,9 @@ impl Simulation {
             supervisor.inspect(ending, &mut kernel.machine, &threads);
         }
         nodes::kill(&mut kernel, |_| true)?;
-        kernel.machine.finish(kernel.status.expect("the first process has ended"))?;
+        kernel
+            .machine
+            .finish(kernel.processes.first_status().expect("the first process has ended"))?;
         let Simulator { world, injected: faults, preemptions, following, nodes, .. } = simulator;
         Ok(Outcome {
             ending,

@@ -88,8 +88,8 @@ impl Nodes {
     /// Gives `node` the processes that have been made since this was last called.
     pub fn adopt_new_processes(&mut self, kernel: &Kernel, node: Node) {
         if self.count() != 0 {
-            self.members.retain(|pid, _| kernel.processes.contains_key(pid));
-            kernel.processes.keys().for_each(|&pid| _ = self.members.entry(pid).or_insert(node));
+            self.members.retain(|pid, _| kernel.processes.contains(*pid));
+            kernel.processes.pids().for_each(|pid| _ = self.members.entry(pid).or_insert(node));
         }
     }
 
@@ -136,12 +136,13 @@ impl Nodes {
                     continue;
                 }
             };
-            let (pid, mut identity) = (kernel.allocate_id(), kernel.world.inherited().clone());
+            let (pid, mut identity) =
+                (kernel.processes.allocate_id(), kernel.world.inherited().clone());
             (identity.pid, identity.group, identity.session) = (pid, pid, pid);
             kernel.start_process(program, identity)?;
             self.members.insert(pid, node);
             self.launchers.insert(pid, node);
-            kernel.awaited_endings.insert(pid, None);
+            kernel.processes.watch_ending(pid);
         }
         Ok(())
     }
@@ -158,7 +159,7 @@ impl Nodes {
             _ => return,
         };
         let is_hit = |pid: &Pid| {
-            let group = task.kernel.processes.get(pid).map(|process| Pid(-process.group.0));
+            let group = task.kernel.processes.get(*pid).map(|process| Pid(-process.group.0));
             *pid == target || target == Pid(-1) || group == Some(target)
         };
         let (sender, hit) = (self.of(task.pid), self.members.iter().filter(|(pid, _)| is_hit(pid)));
@@ -168,8 +169,8 @@ impl Nodes {
 
     /// Takes in the commands that have ended since this was last called.
     pub fn note_exits(&mut self, kernel: &mut Kernel) {
-        for (pid, status) in kernel.awaited_endings.extract_if(.., |_, status| status.is_some()) {
-            if let Some((node, status)) = self.launchers.remove(&pid).zip(status) {
+        for (pid, status) in kernel.processes.take_endings() {
+            if let Some(node) = self.launchers.remove(&pid) {
                 self.note_exit(node, Some(pid), status);
             }
         }
@@ -205,7 +206,7 @@ impl Nodes {
 }
 
 pub fn kill(kernel: &mut Kernel, is_doomed: impl Fn(Pid) -> bool) -> Result<(), RunError> {
-    let doomed: Vec<_> = kernel.processes.keys().copied().filter(|&pid| is_doomed(pid)).collect();
+    let doomed: Vec<_> = kernel.processes.pids().filter(|&pid| is_doomed(pid)).collect();
     let status = ExitStatus::Killed(Signal::SIGKILL.number());
     doomed.into_iter().try_for_each(|pid| kernel.end_process(pid, status))
 }

@@ -64,7 +64,7 @@ impl Simulator {
     /// How far the thread runs next, or `None` if its turn is over.
     pub(super) fn follow_script(&mut self, task: &mut Task) -> Result<Option<Stride>, RunError> {
         let others = self.priorities.ready();
-        let yields = std::mem::take(&mut task.thread_mut().scheduling.yielding);
+        let yields = task.kernel.scheduler.take_yield(task.tid);
         if others == 0 {
             return Ok(Some(Stride::Ticks(STRETCH_TICKS)));
         }
@@ -86,7 +86,7 @@ impl Simulator {
         }
         self.priorities.pick(way - 1);
         self.following.has_successor = true;
-        task.kernel.enqueue_as(task.tid, Arrival::Yielded);
+        task.kernel.scheduler.enqueue_as(task.tid, Arrival::Yielded);
         Ok(None)
     }
 }

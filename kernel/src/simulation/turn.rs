@@ -66,7 +66,7 @@ impl Simulator {
     pub(super) fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
         let mut progress = self.progress.remove(&task.tid).unwrap_or_default();
         let goes_on = self.advance_task(task, &mut progress)?;
-        if task.kernel.threads.contains_key(&task.tid) {
+        if task.kernel.processes.has_thread(task.tid) {
             self.progress.insert(task.tid, progress);
         }
         Ok(goes_on)
@@ -88,13 +88,13 @@ impl Simulator {
             _ => progress.ticks.map(|done| done + cost).filter(|&done| done < STRETCH_TICKS),
         };
 
-        let threads = task.kernel.threads.len();
+        let threads = task.kernel.processes.thread_count();
         task.answer_stop(stop, time, |task, call| self.system_call(task, call))?;
-        if task.kernel.threads.len() > threads {
+        if task.kernel.processes.thread_count() > threads {
             // Priorities alone say which of the two goes first.
-            task.thread_mut().scheduling.yielding = false;
+            task.kernel.scheduler.take_yield(task.tid);
         }
-        task.kernel.attend(task.kernel.now());
+        task.kernel.process_events(task.kernel.now());
         if self.world.take_readiness_changed() {
             task.kernel.poll(Some(Duration::ZERO));
         }
@@ -108,14 +108,14 @@ impl Simulator {
         progress: &mut Progress,
     ) -> Result<Option<Stride>, RunError> {
         let (tid, now) = (task.tid, task.kernel.now());
-        let yields = std::mem::take(&mut task.thread_mut().scheduling.yielding);
+        let yields = task.kernel.scheduler.take_yield(task.tid);
         if yields || progress.used_quantum >= QUANTUM {
             progress.used_quantum = 0;
-            task.kernel.enqueue_as(tid, Arrival::Spent);
+            task.kernel.scheduler.enqueue_as(tid, Arrival::Spent);
             return Ok(None);
         }
         if self.priorities.is_outranked(tid, now) {
-            task.kernel.enqueue_as(tid, Arrival::Woken);
+            task.kernel.scheduler.enqueue_as(tid, Arrival::Woken);
             return Ok(None);
         }
         if progress.ticks.is_none() && progress.search.as_mut().is_none_or(Search::outlasts_stretch)
@@ -130,7 +130,7 @@ impl Simulator {
         };
         if let Some(Search { hold, .. }) = progress.search.take_if(|_| stride.is_none()) {
             progress.used_quantum = 0;
-            task.kernel.enqueue_as(tid, Arrival::Yielded);
+            task.kernel.scheduler.enqueue_as(tid, Arrival::Yielded);
             self.priorities.hold(tid, now + hold);
         }
         Ok(stride)
@@ -138,7 +138,7 @@ impl Simulator {
 
     fn begin_stretch(&mut self, task: &mut Task, progress: &mut Progress) {
         progress.ticks = Some(0);
-        if task.kernel.threads.len() > 1 && !is_in_loader(task) {
+        if task.kernel.processes.thread_count() > 1 && !is_in_loader(task) {
             let subject = task.tid.0.cast_unsigned();
             let decision = Decision { fault: None, subject, chance: progress.chances };
             progress.chances += 1;

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::thread::segment_base;
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::process::{CLONE_CLEAR_SIGHAND, CloneRequest};
+use crate::process::clone::{CLONE_CLEAR_SIGHAND, CloneRequest};
 use crate::signal::Signal;
 use crate::task::Task;
 use crate::user::UserPtr;

@@ -6,12 +6,12 @@
 use hindsight_vmm::Pid;
 use zerocopy::IntoBytes;
 
-use crate::credentials::{ALL_CAPABILITIES, Capability, IdChange};
+use crate::credentials::{Capability, IdChange};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Capabilities, Ids};
+use crate::world::{ALL_CAPABILITIES, Capabilities, Ids};
 
 syscalls! {
     getuid => sys_getuid;

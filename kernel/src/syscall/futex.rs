@@ -52,7 +52,7 @@ fn sys_futex(
             task.wait_on_futex(key, bits, deadline)
         }
         libc::FUTEX_WAKE | libc::FUTEX_WAKE_BITSET => {
-            Ok(task.kernel.wake_futex(key, at_least_one(value), bits))
+            Ok(task.kernel.futexes.wake(&mut task.kernel.scheduler, key, at_least_one(value), bits))
         }
         libc::FUTEX_REQUEUE | libc::FUTEX_CMP_REQUEUE => {
             if value.cast_signed() < 0 || second_count.cast_signed() < 0 {
@@ -62,7 +62,8 @@ fn sys_futex(
             if command == libc::FUTEX_CMP_REQUEUE {
                 expect(task, word, third)?;
             }
-            let woken = task.kernel.wake_futex(key, value as usize, ANY_BITS);
+            let woken =
+                task.kernel.futexes.wake(&mut task.kernel.scheduler, key, value as usize, ANY_BITS);
             Ok(woken + task.kernel.futexes.requeue(key, other, second_count as usize))
         }
         libc::FUTEX_WAKE_OP => {
@@ -70,8 +71,19 @@ fn sys_futex(
             let (new, holds) = operate(third, task.read(other)?)?;
             task.write(other, &new)?;
             let second_limit = if holds { at_least_one(second_count) } else { 0 };
-            let woken = task.kernel.wake_futex(key, at_least_one(value), ANY_BITS);
-            Ok(woken + task.kernel.wake_futex(other_key, second_limit, ANY_BITS))
+            let woken = task.kernel.futexes.wake(
+                &mut task.kernel.scheduler,
+                key,
+                at_least_one(value),
+                ANY_BITS,
+            );
+            Ok(woken
+                + task.kernel.futexes.wake(
+                    &mut task.kernel.scheduler,
+                    other_key,
+                    second_limit,
+                    ANY_BITS,
+                ))
         }
         libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2 => {
             let deadline = deadline(task, fourth, Some(clock))?;

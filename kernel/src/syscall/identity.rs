@@ -72,8 +72,8 @@ fn sys_setpgid(task: &mut Task, pid: Pid, group: Pid) -> SysResult {
     }
     let pid = if pid.0 == 0 { task.pid } else { pid };
     let group = if group.0 == 0 { pid } else { group };
-    let Some(target) = task.kernel.any_process(pid) else {
-        let is_thread = task.kernel.threads.contains_key(&pid);
+    let Some(target) = task.kernel.processes.any(pid) else {
+        let is_thread = task.kernel.processes.has_thread(pid);
         return Err(if is_thread { Errno::EINVAL } else { Errno::ESRCH }.into());
     };
     let session = task.process().session;
@@ -95,7 +95,7 @@ fn sys_setpgid(task: &mut Task, pid: Pid, group: Pid) -> SysResult {
 
 fn sys_setsid(task: &mut Task) -> SysResult {
     let pid = task.pid;
-    if task.kernel.all_processes().any(|(_, process)| process.group == pid) {
+    if task.kernel.processes.all().any(|(_, process)| process.group == pid) {
         return Err(Errno::EPERM.into());
     }
     let process = task.process_mut();

@@ -29,7 +29,7 @@ fn sys_kill(task: &mut Task, pid: Pid, number: i32) -> SysResult {
         -1 => None,
         negated => Some(Pid(negated.wrapping_neg())),
     };
-    let chosen = task.kernel.all_processes().filter_map(|(pid, process)| {
+    let chosen = task.kernel.processes.all().filter_map(|(pid, process)| {
         group.map_or(pid != task.pid, |group| process.group == group).then_some(pid)
     });
     let mut result = Err(Errno::ESRCH);
@@ -41,8 +41,8 @@ fn sys_kill(task: &mut Task, pid: Pid, number: i32) -> SysResult {
 }
 
 fn kill_one(task: &mut Task, pid: Pid, signal: Option<Signal>, info: Option<SigInfo>) -> SysResult {
-    let pid = task.kernel.process_of(pid).unwrap_or(pid);
-    if task.kernel.any_process(pid).is_some() {
+    let pid = task.kernel.processes.process_of(pid).unwrap_or(pid);
+    if task.kernel.processes.any(pid).is_some() {
         return Ok(send(task, Target::Process(pid), info)?);
     }
     let number = signal.map_or(0, Signal::number);
@@ -69,7 +69,7 @@ fn sys_rt_sigqueueinfo(
     info: UserPtr<SigInfo>,
 ) -> SysResult {
     let info = read_info(task, pid, number, info)?;
-    let target = Target::Process(task.kernel.process_of(pid).unwrap_or(pid));
+    let target = Target::Process(task.kernel.processes.process_of(pid).unwrap_or(pid));
     Ok(send(task, target, info)?)
 }
 
@@ -103,15 +103,15 @@ fn thread_target(task: &Task, pid: Option<Pid>, tid: Pid) -> Result<Target, Errn
     if tid.0 <= 0 || pid.is_some_and(|pid| pid.0 <= 0) {
         return Err(Errno::EINVAL);
     }
-    let owner = task.kernel.process_of(tid).unwrap_or(tid);
+    let owner = task.kernel.processes.process_of(tid).unwrap_or(tid);
     if pid.is_none_or(|pid| pid == owner) { Ok(Target::Thread(tid)) } else { Err(Errno::ESRCH) }
 }
 
 /// Checks that the task may signal the target, and does so if there is a signal.
 pub fn send(task: &mut Task, target: Target, info: Option<SigInfo>) -> Result<u64, Errno> {
     let signal = info.map(|info| info.signal()).transpose()?;
-    let pid = task.kernel.process_of(target.id()).unwrap_or(target.id());
-    let (sender, receiver) = (task.process(), task.kernel.any_process(pid).ok_or(Errno::ESRCH)?);
+    let pid = task.kernel.processes.process_of(target.id()).unwrap_or(target.id());
+    let (sender, receiver) = (task.process(), task.kernel.processes.any(pid).ok_or(Errno::ESRCH)?);
     let (from, to) = (sender.credentials.uid, receiver.credentials.uid);
     let permitted = pid == task.pid
         || [from.real, from.effective].iter().any(|id| [to.real, to.saved].contains(id))
@@ -136,6 +136,8 @@ pub fn send(task: &mut Task, target: Target, info: Option<SigInfo>) -> Result<u6
     }
     task.kernel.post(target, info);
     // A signal that kills or stops does so before its sender runs on, whichever thread takes it.
-    task.thread_mut().scheduling.yielding |= !handled;
+    if !handled {
+        task.kernel.scheduler.request_yield(task.tid);
+    }
     Ok(0)
 }

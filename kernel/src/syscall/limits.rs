@@ -50,7 +50,7 @@ fn exchange(
 ) -> SysResult<[u64; 2]> {
     let privileged = task.process().is_capable(Capability::SysResource);
     let own = task.process().credentials.clone();
-    let is_own = pid.0 == 0 || task.kernel.process_of(pid) == Ok(task.pid);
+    let is_own = pid.0 == 0 || task.kernel.processes.process_of(pid) == Ok(task.pid);
     if !is_own && !own.owns(&task.named_process(pid)?.credentials) && !privileged {
         return Err(Errno::EPERM.into());
     }

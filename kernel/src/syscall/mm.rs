@@ -4,10 +4,10 @@ use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, Protection, USER_RANGE, UserA
 
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
-use crate::file::{Kind, OpenFile};
+use crate::file::OpenFile;
 use crate::memory::{self, Marks, Zone, is_mappable, page_ceil, page_floor};
 use crate::task::Task;
-use crate::world::Location;
+use crate::world::{Kind, Location};
 
 syscalls! {
     brk => sys_brk, class(MovesBreak);
@@ -131,15 +131,16 @@ fn sys_mmap(
             task.kernel.machine.release_object(object)?;
             return Ok(mapped.map(|()| range.start.0)?);
         }
-        (Some(file), false) => {
-            Backing::Private { object: kernel.private_object(&file.contents()?, asked)?, offset }
-        }
+        (Some(file), false) => Backing::Private {
+            object: kernel.mapped_files().private_object(&file.contents()?, asked)?,
+            offset,
+        },
         (Some(file), true) => {
-            Backing::Shared { object: kernel.shared_object(&file, asked)?, offset }
+            Backing::Shared { object: kernel.mapped_files().shared_object(&file, asked)?, offset }
         }
     };
     if let Err(error) = task.map(range, protection, backing) {
-        task.kernel.release_unmapped_files()?;
+        task.kernel.mapped_files().release_unmapped_files()?;
         return Err(error.into());
     }
     let locked = has(libc::MAP_LOCKED) || task.address_space().locks_new_mappings;

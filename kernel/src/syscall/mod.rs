@@ -36,7 +36,6 @@ use std::sync::LazyLock;
 use hindsight_vmm::RawSyscall;
 use syscalls::Sysno;
 
-pub use self::io::asynchronous::IoContext;
 use self::table::Row;
 use crate::errno::Errno;
 use crate::error::SysResult;

@@ -34,7 +34,7 @@ fn sys_mremap(
     if let Some((object, _)) = task.regions()?.find(addr).and_then(|region| region.object())
         && new_len > old.len()
     {
-        task.kernel.follow_growth(object)?;
+        task.kernel.mapped_files().follow_growth(object)?;
     }
     let region = task.regions()?.find(addr).ok_or(Errno::EFAULT)?;
     let kept = AddrRange::new(addr.0, addr.0 + old.len().min(new_len));

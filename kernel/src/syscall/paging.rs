@@ -36,9 +36,10 @@ fn sys_msync(task: &mut Task, addr: UserAddr, len: u64, flags: i32) -> SysResult
     if flags & libc::MS_INVALIDATE != 0 && task.first_locked(range).is_some() {
         return Err(Errno::EBUSY.into());
     }
-    for region in task.regions()?.within(range).filter(|_| flags & libc::MS_SYNC != 0) {
+    let synced = task.regions()?.within(range).filter(|_| flags & libc::MS_SYNC != 0);
+    for region in Vec::from_iter(synced) {
         if let Backing::Shared { object, .. } = region.backing {
-            task.kernel.sync_object(object)?;
+            task.kernel.mapped_files().sync_object(object)?;
         }
     }
     check_mapped(task, range)

@@ -6,8 +6,8 @@ use super::identity::group_and_session;
 use super::kill::{read_info, send};
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::ProcNode;
 use crate::file::buffers::CHUNK;
+use crate::procfs::file::ProcFile;
 use crate::signal::{SigInfo, Signal, Target};
 use crate::task::Task;
 use crate::user::UserPtr;
@@ -24,8 +24,8 @@ fn sys_pidfd_open(task: &mut Task, pid: Pid, flags: i32) -> SysResult {
     if pid.0 <= 0 || flags & !libc::O_NONBLOCK != 0 {
         return Err(Errno::EINVAL.into());
     }
-    if task.kernel.any_process(pid).is_none() {
-        if task.kernel.threads.contains_key(&pid) {
+    if task.kernel.processes.any(pid).is_none() {
+        if task.kernel.processes.has_thread(pid) {
             return Err(Errno::ENOENT.into());
         }
         // `ESRCH` would say that a stranger has ended. At this answer, programs use its pid.
@@ -47,7 +47,7 @@ fn sys_pidfd_send_signal(
     if flags != 0 {
         return Err(Errno::EINVAL.into());
     }
-    let directory = task.file(fd)?.proc_node.as_ref().and_then(ProcNode::process);
+    let directory = task.file(fd)?.downcast().and_then(ProcFile::process);
     let pid = directory.map_or_else(|| task.process_of_descriptor(fd), Ok)?;
     let signal = Signal::optional(number)?;
     let info = match task.read_optional(info)? {
@@ -63,7 +63,7 @@ fn sys_pidfd_getfd(task: &mut Task, pidfd: i32, fd: i32, flags: u32) -> SysResul
         return Err(Errno::EINVAL.into());
     }
     let pid = task.process_of_descriptor(pidfd)?;
-    let thread = task.kernel.first_thread(pid).ok_or(Errno::ESRCH)?;
+    let thread = task.kernel.processes.first_thread(pid).ok_or(Errno::ESRCH)?;
     if !task.may_inspect(pid) {
         return Err(Errno::EPERM.into());
     }
@@ -127,11 +127,12 @@ fn copy(
     if local.is_empty() || remote.is_empty() {
         return Ok(0);
     }
-    let pid = task.kernel.process_of(pid)?;
+    let pid = task.kernel.processes.process_of(pid)?;
     if !task.may_inspect(pid) {
         return Err(Errno::EPERM.into());
     }
-    let (local, remote) = ((task.space, local), (task.kernel.processes[&pid].space, remote));
+    let (local, remote) =
+        ((task.space, local), (task.kernel.processes.get(pid).ok_or(Errno::ESRCH)?.space, remote));
     let ((source, mut from), (sink, mut to)) =
         if outward { (local, remote) } else { (remote, local) };
     let mut done = 0;

@@ -2,13 +2,15 @@
 
 use hindsight_vmm::UserAddr;
 
-use crate::credentials::{ALL_CAPABILITIES, Capability};
+use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::process::{DEFAULT_TIMER_SLACK_NANOS, NAME_MAX};
+use crate::process::DEFAULT_TIMER_SLACK_NANOS;
+use crate::process::thread::NAME_MAX;
 use crate::signal::Signal;
 use crate::task::Task;
 use crate::user::UserPtr;
+use crate::world::ALL_CAPABILITIES;
 
 syscalls! {
     prctl => sys_prctl, partial("no seccomp, and of the securebits only SECBIT_KEEP_CAPS");

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::process::Trace;
+use crate::process::thread::Trace;
 use crate::task::Task;
 use crate::user::UserPtr;
 
@@ -22,7 +22,7 @@ fn sys_ptrace(task: &mut Task, request: u32, tid: Pid, addr: u64, data: UserAddr
         libc::PTRACE_ATTACH => attach(task, tid)?,
         libc::PTRACE_DETACH => {
             tracee(task, tid)?;
-            task.kernel.release_tracees(|id, _| id == tid);
+            task.kernel.release_tracees(|thread| thread.tid == tid);
         }
         libc::PTRACE_PEEKTEXT | libc::PTRACE_PEEKDATA => {
             let word = tracee(task, tid)?.read(UserPtr::<u64>::new(UserAddr(addr)));
@@ -50,7 +50,7 @@ fn sys_ptrace(task: &mut Task, request: u32, tid: Pid, addr: u64, data: UserAddr
 }
 
 fn attach(task: &mut Task, tid: Pid) -> Result<(), Errno> {
-    let thread = task.kernel.threads.get(&tid).ok_or(Errno::ESRCH)?;
+    let thread = task.kernel.processes.thread(tid).ok_or(Errno::ESRCH)?;
     if thread.pid == task.pid || thread.trace.is_some() || !task.may_inspect(thread.pid) {
         return Err(Errno::EPERM);
     }

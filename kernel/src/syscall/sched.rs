@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult, tolerate};
-use crate::process::Hints;
+use crate::process::thread::Hints;
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
@@ -53,7 +53,7 @@ fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut Hints, Errno> {
     if task.named_thread(tid).is_ok() {
         return Ok(&mut task.named_thread(tid)?.hints);
     }
-    let exists = task.kernel.any_process(tid).is_some()
+    let exists = task.kernel.processes.any(tid).is_some()
         || task.world().signal_outside(&task.process().credentials, tid, 0) != Err(Errno::ESRCH);
     Err(if exists { Errno::EPERM } else { Errno::ESRCH })
 }
@@ -64,7 +64,7 @@ fn not_negative(tid: Pid) -> Result<Pid, Errno> {
 }
 
 fn sys_sched_yield(task: &mut Task) -> SysResult {
-    task.thread_mut().scheduling.yielding = true;
+    task.kernel.scheduler.request_yield(task.tid);
     Ok(0)
 }
 

@@ -2,11 +2,13 @@
 
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult, tolerate};
+use crate::scheduler::Wake;
+use crate::signal::file::SignalFd;
 use crate::signal::{Action, AltStack, SigInfo, SigSet, Signal};
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 
 syscalls! {
     rt_sigaction => sys_rt_sigaction;
@@ -140,7 +142,7 @@ fn sys_signalfd4(
         let file = task.new_signal_file(mask, flags)?;
         return task.install(file, flags);
     }
-    task.file(fd)?.signals.as_ref().ok_or(Errno::EINVAL)?.mask.set(mask);
+    task.file(fd)?.downcast::<SignalFd>().ok_or(Errno::EINVAL)?.set_mask(mask);
     task.kernel.wake_watchers(task.pid);
     Ok(fd.cast_unsigned().into())
 }

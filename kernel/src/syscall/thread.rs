@@ -26,8 +26,8 @@ fn sys_exit(task: &mut Task, status: u8) -> SysResult {
     }
     let (pid, tid) = (task.pid, task.tid);
     task.kernel.end_thread(tid)?;
-    let heir = task.kernel.tids(pid).first().copied().unwrap_or(pid);
-    let children = task.kernel.move_children(pid, |maker| maker == tid, heir);
+    let heir = task.kernel.processes.tids(pid).first().copied().unwrap_or(pid);
+    let children = task.kernel.processes.move_children(pid, |maker| maker == tid, heir);
     task.kernel.send_parent_death_signals(pid, &children);
     Err(SysError::Diverted)
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::process::{Rusage, Usage};
+use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::time::{GuestClock, Timespec, Timeval, clock_ticks};
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 use crate::world::Clock;
 
 syscalls! {

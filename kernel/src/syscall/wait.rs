@@ -7,10 +7,11 @@ use super::identity::id_value;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::process::{Change, Process, Rusage, Usage};
+use crate::scheduler::Wake;
 use crate::signal::Signal;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 
 syscalls! {
     wait4 => sys_wait4, class(Waits), partial("usage is only user time and an estimate of memory");
@@ -138,10 +139,10 @@ fn take_report(task: &mut Task, choice: Choice, options: i32) -> Result<Option<R
         named
             && (has(__WALL) || is_clone == has(__WCLONE))
             && (!has(__WNOTHREAD) || child.family.parent_thread == task.tid)
-            && (has(WEXITED) || !task.kernel.zombies.contains_key(&pid))
+            && (has(WEXITED) || task.kernel.processes.zombie(pid).is_none())
     };
     let children = task.process().family.children.iter();
-    let children = children.filter_map(|&pid| Some((pid, task.kernel.any_process(pid)?)));
+    let children = children.filter_map(|&pid| Some((pid, task.kernel.processes.any(pid)?)));
     let mut chosen = children.filter(is_chosen).peekable();
     chosen.peek().ok_or(Errno::ECHILD)?;
     let report = chosen.find_map(|(pid, child)| {
@@ -154,10 +155,10 @@ fn take_report(task: &mut Task, choice: Choice, options: i32) -> Result<Option<R
         Some(Report { pid, uid: child.credentials.uid.real, change, usage })
     });
     if let Some(Report { pid, usage, .. }) = report.as_ref().filter(|_| !has(WNOWAIT)) {
-        if let Some(child) = task.kernel.processes.get_mut(pid) {
+        if let Some(child) = task.kernel.processes.get_mut(*pid) {
             child.family.unreported = None;
         } else {
-            task.kernel.reap(*pid);
+            task.kernel.processes.reap(*pid);
             let reaped = &mut task.process_mut().family.reaped_usage;
             *reaped = reaped.plus(*usage);
         }

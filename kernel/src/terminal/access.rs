@@ -24,7 +24,7 @@ impl Task<'_> {
         if !file.may_be_terminal() || file.is_terminal_master() && what != TerminalUse::Change {
             return Ok(());
         }
-        let outside = self.kernel.outside_foreground();
+        let outside = self.kernel.terminals.outside_foreground();
         // Whatever gets past this check must not be stopped by the world's own.
         self.world().mute_terminal_signals(outside.is_some(), outside.is_some());
         let (group, Some(id)) = (self.process().group, self.process().terminal) else {
@@ -32,7 +32,8 @@ impl Task<'_> {
         };
         let inside = self.kernel.terminals.controlling.get(&id).map(|it| it.foreground);
         let outside = outside.filter(|_| id == TerminalId::Recorders);
-        if outside.or(inside) == Some(group) || self.kernel.terminal_of(file) != Some(id) {
+        if outside.or(inside) == Some(group) || self.kernel.terminals.terminal_of(file) != Some(id)
+        {
             return Ok(());
         }
         let signal = if what == TerminalUse::Read { Signal::SIGTTIN } else { Signal::SIGTTOU };
@@ -51,7 +52,7 @@ impl Task<'_> {
             self.stop_background_group(group, signal)?;
         }
         // The thread that takes the signal may be another one.
-        self.thread_mut().scheduling.yielding = true;
+        self.kernel.scheduler.request_yield(self.tid);
         Err(Errno::ERESTARTSYS)
     }
 

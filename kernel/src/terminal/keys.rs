@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::query;
 use crate::file::OpenFile;
+use crate::file::world_file::WorldFile;
 use crate::kernel::Kernel;
 use crate::signal::Signal;
 
@@ -61,9 +62,9 @@ impl Termios {
 }
 
 impl Kernel {
-    /// Call when `bytes` have been written to any file.
+    /// Call when `bytes` have been written to a character device.
     pub fn note_typed(&mut self, master: &OpenFile, bytes: &[u8]) -> Option<()> {
-        let id = master.is_terminal_master().then(|| self.terminal_of(master))??;
+        let id = master.is_terminal_master().then(|| self.terminals.terminal_of(master))??;
         let quoted = &mut self.terminals.controlling.get_mut(&id)?.next_key_quoted;
         let settings: Termios = query(&*self.world, master, libc::TCGETS).ok()?;
         let signals = settings.signals(bytes, quoted);
@@ -79,7 +80,7 @@ impl Kernel {
     fn await_line_discipline(&self, master: &OpenFile) {
         let who = self.world.inherited().caller();
         if let Ok(slave) = self.world.open_terminal_peer(who, master.handle(), libc::O_RDONLY) {
-            let slave = OpenFile::new(&self.world, slave);
+            let slave = WorldFile::new(&self.world, slave);
             self.world.wait(&mut [slave.interest(libc::POLLIN)], Some(Duration::ZERO));
         }
     }

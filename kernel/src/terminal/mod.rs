@@ -5,7 +5,8 @@
 //! recorder's own terminal has two levels: the guests' foreground group counts only while the
 //! recorder's group is in the foreground outside.
 
-mod access;
+pub mod access;
+pub mod file;
 mod keys;
 mod session;
 
@@ -15,11 +16,8 @@ use std::rc::Rc;
 use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use self::access::TerminalUse;
 use crate::errno::Errno;
-use crate::file::OpenFile;
-use crate::kernel::Kernel;
-use crate::signal::{SigInfo, Signal};
+use crate::file::world_file::WorldFile;
 use crate::world::{Answer, Location, World};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,24 +29,24 @@ pub enum TerminalId {
 }
 
 /// A terminal that controls a session.
-pub struct Terminal {
-    pub session: Pid,
-    pub foreground: Pid,
+struct Terminal {
+    session: Pid,
+    foreground: Pid,
     /// Names a [`TerminalId::Device`] without holding it open, which its master would notice.
-    node: Option<OpenFile>,
+    node: Option<WorldFile>,
     next_key_quoted: bool,
 }
 
 impl Terminal {
-    fn new(session: Pid, foreground: Pid, node: Option<OpenFile>) -> Self {
+    fn new(session: Pid, foreground: Pid, node: Option<WorldFile>) -> Self {
         Self { session, foreground, node, next_key_quoted: false }
     }
 }
 
-#[derive(Default)]
 pub struct Terminals {
-    pub controlling: BTreeMap<TerminalId, Terminal>,
-    recorders: Option<OpenFile>,
+    world: Rc<dyn World>,
+    controlling: BTreeMap<TerminalId, Terminal>,
+    recorders: Option<WorldFile>,
     /// The last foreground group of each living session leader whose terminal has hung up.
     hung_up: BTreeMap<Pid, Pid>,
 }
@@ -56,7 +54,7 @@ pub struct Terminals {
 /// Makes a request that fills in a `T`, and that needs no rights.
 pub fn query<T: FromBytes + IntoBytes>(
     world: &dyn World,
-    file: &OpenFile,
+    file: &WorldFile,
     request: u64,
 ) -> Answer<T> {
     let (mut value, request) = (T::new_zeroed(), request.try_into().or(Err(Errno::ENOTTY))?);
@@ -72,8 +70,13 @@ pub fn query<T: FromBytes + IntoBytes>(
 
 impl Terminals {
     pub fn new(world: &Rc<dyn World>) -> Self {
-        let mut terminals = Self::default();
-        if terminals.open_recorders(world) {
+        let mut terminals = Self {
+            world: Rc::clone(world),
+            controlling: BTreeMap::new(),
+            recorders: None,
+            hung_up: BTreeMap::new(),
+        };
+        if terminals.open_recorders() {
             let terminal = Terminal::new(world.inherited().session, world.inherited().group, None);
             terminals.controlling.insert(TerminalId::Recorders, terminal);
         }
@@ -81,10 +84,11 @@ impl Terminals {
     }
 
     /// False if the recorder has no terminal.
-    fn open_recorders(&mut self, world: &Rc<dyn World>) -> bool {
+    fn open_recorders(&mut self) -> bool {
+        let world = &self.world;
         let opened =
             world.open(world.inherited().caller(), Location::new(b"/dev/tty"), libc::O_RDWR, 0);
-        self.recorders = opened.ok().map(|opened| OpenFile::new(world, opened));
+        self.recorders = opened.ok().map(|opened| WorldFile::new(world, opened));
         self.recorders.is_some()
     }
 
@@ -92,11 +96,23 @@ impl Terminals {
     pub fn inherited(&self) -> Option<TerminalId> {
         self.recorders.as_ref().map(|_| TerminalId::Recorders)
     }
-}
 
-impl Kernel {
+    /// The session that the terminal controls.
+    pub fn session(&self, id: TerminalId) -> Option<Pid> {
+        Some(self.controlling.get(&id)?.session)
+    }
+
+    /// The guests' foreground group, whether or not the recorder is in the foreground outside.
+    pub fn guest_foreground(&self, id: TerminalId) -> Option<Pid> {
+        Some(self.controlling.get(&id)?.foreground)
+    }
+
+    pub fn set_foreground(&mut self, id: TerminalId, group: Pid) {
+        self.controlling.entry(id).and_modify(|it| it.foreground = group);
+    }
+
     /// The terminal that the file is a side of, unless that has hung up.
-    pub fn terminal_of(&self, file: &OpenFile) -> Option<TerminalId> {
+    pub fn terminal_of(&self, file: &WorldFile) -> Option<TerminalId> {
         if !file.may_be_terminal() {
             return None;
         }
@@ -109,13 +125,13 @@ impl Kernel {
 
     /// The group that has the recorder's terminal, if the recorder is a background job.
     fn outside_foreground(&self) -> Option<Pid> {
-        let group = query(&*self.world, self.terminals.recorders.as_ref()?, libc::TIOCGPGRP).ok();
+        let group = query(&*self.world, self.recorders.as_ref()?, libc::TIOCGPGRP).ok();
         group.map(Pid).filter(|&group| group != self.world.inherited().group)
     }
 
     /// What `tcgetpgrp` says.
     pub fn foreground(&self, id: TerminalId) -> Option<Pid> {
-        let inside = self.terminals.controlling.get(&id)?.foreground;
+        let inside = self.controlling.get(&id)?.foreground;
         let outside = (id == TerminalId::Recorders).then(|| self.outside_foreground());
         Some(outside.flatten().unwrap_or(inside))
     }
@@ -124,14 +140,8 @@ impl Kernel {
         match id {
             TerminalId::Device(device) => Some(device),
             TerminalId::Recorders => {
-                query(&*self.world, self.terminals.recorders.as_ref()?, libc::TIOCGDEV).ok()
+                query(&*self.world, self.recorders.as_ref()?, libc::TIOCGDEV).ok()
             }
-        }
-    }
-
-    pub fn signal_foreground(&mut self, id: TerminalId, signal: Signal) {
-        if let Some(terminal) = self.terminals.controlling.get(&id) {
-            self.signal_group(terminal.foreground, SigInfo::from_kernel(signal));
         }
     }
 
@@ -139,7 +149,7 @@ impl Kernel {
     /// the job's own group.
     pub fn return_terminal_to_job(&mut self) {
         let inherited = self.world.inherited();
-        if let Some(terminal) = self.terminals.controlling.get_mut(&TerminalId::Recorders)
+        if let Some(terminal) = self.controlling.get_mut(&TerminalId::Recorders)
             && terminal.session == inherited.session
         {
             terminal.foreground = inherited.group;

@@ -8,6 +8,7 @@ use super::{Terminal, TerminalId};
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::file::OpenFile;
+use crate::file::world_file::WorldFile;
 use crate::kernel::Kernel;
 use crate::signal::{SigInfo, Signal, Target};
 use crate::task::Task;
@@ -49,7 +50,7 @@ impl Task<'_> {
             && file.readable()
             && !file.is_terminal_master()
             && !file.is_console()
-            && let Some(id) = self.kernel.terminal_of(file)
+            && let Some(id) = self.kernel.terminals.terminal_of(file)
         {
             self.kernel.notice_hangups();
             let _ = self.take_terminal(file, id, false);
@@ -77,23 +78,23 @@ impl Task<'_> {
 }
 
 impl Kernel {
-    fn node_of(&self, file: &OpenFile) -> Answer<OpenFile> {
+    fn node_of(&self, file: &OpenFile) -> Answer<WorldFile> {
         let who = self.world.inherited().caller();
         let opened = if file.is_terminal_master() {
             self.world.open_terminal_peer(who, file.handle(), libc::O_PATH)
         } else {
             self.world.open(who, Location::of(file.handle()), libc::O_PATH, 0)
         };
-        Ok(OpenFile::new(&self.world, opened?))
+        Ok(WorldFile::new(&self.world, opened?))
     }
 
     /// The keys of a terminal whose master is outside make signals only if it controls the
     /// recorder. The world allows that where the recorder leads a session that has none.
     fn take_for_recorder(&mut self, file: &OpenFile, id: TerminalId) -> bool {
-        let holds_master = self.threads.values().any(|thread| {
+        let holds_master = self.processes.threads().any(|thread| {
             let table = &thread.files.table;
             let mut files = table.descriptors().into_iter().filter_map(|fd| table.get(fd).ok());
-            files.any(|it| it.is_terminal_master() && self.terminal_of(&it) == Some(id))
+            files.any(|it| it.is_terminal_master() && self.terminals.terminal_of(&it) == Some(id))
         });
         let take = |request| {
             self.world.device_control(
@@ -106,7 +107,7 @@ impl Kernel {
         };
         !holds_master
             && libc::TIOCSCTTY.try_into().is_ok_and(|request| take(request).is_ok())
-            && self.terminals.open_recorders(&self.world)
+            && self.terminals.open_recorders()
     }
 
     /// Takes the terminal from its whole session.
@@ -120,7 +121,7 @@ impl Kernel {
     /// The leader is told at once, and the foreground group when the leader ends.
     pub fn hang_up(&mut self, id: TerminalId) {
         let Some(Terminal { session, foreground, .. }) = self.release_terminal(id) else { return };
-        if self.processes.contains_key(&session) {
+        if self.processes.contains(session) {
             self.terminals.hung_up.insert(session, foreground);
             for signal in HANGUP {
                 self.post(Target::Process(session), SigInfo::from_kernel(signal));
@@ -130,7 +131,7 @@ impl Kernel {
 
     /// Hangs up each pseudo-terminal whose master has been closed, which unlinks its slave.
     pub fn notice_hangups(&mut self) {
-        let is_unlinked = |node: &OpenFile| {
+        let is_unlinked = |node: &WorldFile| {
             let stat =
                 self.world.stat(self.world.inherited().caller(), Location::of(node.handle()));
             stat.is_ok_and(|stat| stat.links == 0)
@@ -155,7 +156,13 @@ impl Kernel {
             self.release_terminal(id);
         }
         if pid == self.first_pid() {
-            self.return_terminal_to_job();
+            self.terminals.return_terminal_to_job();
+        }
+    }
+
+    pub fn signal_foreground(&mut self, id: TerminalId, signal: Signal) {
+        if let Some(terminal) = self.terminals.controlling.get(&id) {
+            self.signal_group(terminal.foreground, SigInfo::from_kernel(signal));
         }
     }
 }

@@ -68,3 +68,5 @@ impl Inherited {
         Caller { credentials: &self.credentials, umask: self.umask }
     }
 }
+
+pub const ALL_CAPABILITIES: u64 = (1 << 41) - 1;

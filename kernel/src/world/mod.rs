@@ -20,9 +20,8 @@ pub use self::file_system::*;
 pub use self::identity::*;
 pub use self::network::*;
 pub use self::simulated::*;
-pub use crate::credentials::ALL_CAPABILITIES;
+
 use crate::errno::Errno;
-pub use crate::time::{Timespec, clock_ticks};
 
 /// What the world answers. Its errors are the guest's to handle.
 pub type Answer<T> = Result<T, Errno>;

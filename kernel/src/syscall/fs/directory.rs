@@ -10,11 +10,11 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::buffers::{Buffers, Scratch};
 use crate::file::path::GuestPath;
-use crate::file::{Kind, OpenFile, Root, sink};
+use crate::file::{OpenFile, Root, sink};
 use crate::syscall::io::read::fault::Room;
 use crate::syscall::io::read::seek;
 use crate::task::Task;
-use crate::world::{Answer, Location};
+use crate::world::{Answer, Kind, Location};
 
 syscalls! {
     getcwd => sys_getcwd;
@@ -52,7 +52,7 @@ fn sys_fchdir(task: &mut Task, fd: i32) -> SysResult {
     if directory.kind() != Kind::Directory {
         return Err(Errno::ENOTDIR.into());
     }
-    if directory.proc_node.is_some() {
+    if directory.proc_path().is_some() {
         return enter(task, directory);
     }
     // Holding the descriptor's own description would keep its `flock` alive after it is closed.
@@ -115,10 +115,7 @@ fn read_records(task: &Task, directory: &OpenFile, room: usize) -> Answer<Scratc
     let mut records = Scratch::new(room);
     // The world leaves the padding of records as it finds it.
     records.fill(0);
-    let len = match &directory.proc_node {
-        Some(node) => node.read_directory(task, &mut records)?,
-        None => task.world().read_directory(directory.handle(), &mut records)?,
-    };
+    let len = directory.ops().read_directory(task, directory, &mut records)?;
     records.truncate(len);
     Ok(records)
 }

@@ -7,10 +7,10 @@ use super::{NO_FOLLOW, PATH_FLAGS, check_flags};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::path::{Target, resolve};
-use crate::file::{Kind, sink};
+use crate::file::sink;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::Change;
+use crate::world::{Change, Kind};
 
 syscalls! {
     chmod => sys_chmod;
@@ -141,10 +141,10 @@ fn sys_truncate(task: &mut Task, path: UserAddr, len: i64) -> SysResult {
     if before.kind() == Kind::Regular && len > before.len {
         sink::check_size(task, len)?;
     }
-    task.kernel.file_will_change(before.id(), len..u64::MAX)?;
+    task.kernel.mapped_files().file_will_change(before.id(), len..u64::MAX)?;
     change(task, &target, Change::Length(len))?;
-    if task.kernel.is_shared(before.id()) {
-        task.kernel.file_resized(before.id(), len)?;
+    if task.kernel.objects.is_shared(before.id()) {
+        task.kernel.mapped_files().file_resized(before.id(), len)?;
     }
     Ok(0)
 }
@@ -153,7 +153,7 @@ fn sys_ftruncate(task: &mut Task, fd: i32, len: i64) -> SysResult {
     let len = u64::try_from(len).or(Err(Errno::EINVAL))?;
     let file = task.file(fd)?;
     sink::check_growth(task, &file, len)?;
-    task.kernel.file_will_change(file.id(), len..u64::MAX)?;
+    task.kernel.mapped_files().file_will_change(file.id(), len..u64::MAX)?;
     task.world().resize(task.caller(), file.handle(), len)?;
     sink::reshaped(task, &file, 0..0)?;
     Ok(0)
@@ -173,7 +173,7 @@ fn sys_fallocate(task: &mut Task, fd: i32, mode: i32, offset: i64, len: i64) -> 
         sink::check_growth(task, &file, offset + len)?;
     }
     let first_changed = if mode & ZEROING != 0 { offset } else { offset + len };
-    task.kernel.file_will_change(file.id(), first_changed..offset + len)?;
+    task.kernel.mapped_files().file_will_change(file.id(), first_changed..offset + len)?;
     // A failure can leave the file longer than it was.
     let result = task.world().allocate(file.handle(), mode.cast_unsigned(), offset, len);
     let zeroed = if result.is_ok() && mode & ZEROING != 0 { offset..offset + len } else { 0..0 };

@@ -9,10 +9,13 @@ use super::NO_FOLLOW;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::kinds::open_file;
 use crate::file::path::{GuestPath, Target};
-use crate::file::{Contents, Kind, OWN_TERMINAL, OpenFile, ProcNode, sink};
+use crate::file::world_file::OWN_TERMINAL;
+use crate::file::{OpenFile, sink};
+use crate::procfs::file::ProcFile;
 use crate::task::Task;
-use crate::world::{Answer, Opened, Stat};
+use crate::world::{Answer, Contents, Kind, Opened, Stat};
 
 syscalls! {
     open => sys_open;
@@ -50,7 +53,7 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
                 {
                     task.check_not_running(&found, target.location())?;
                     if flags & O_TRUNC != 0 {
-                        task.kernel.file_will_change(found.id(), 0..u64::MAX)?;
+                        task.kernel.mapped_files().file_will_change(found.id(), 0..u64::MAX)?;
                     }
                 }
                 match open(task, &path, flags, mode) {
@@ -112,12 +115,17 @@ fn open_target(task: &Task, target: Target, flags: i32, mode: u32) -> Answer<Rc<
     let opened = task.world().open(task.caller(), target.location(), world_flags, mode)?;
     // An empty path is what is left of a name like `/dev/stdout`.
     let stream = target.base.stream().filter(|_| target.path.is_empty());
-    let mut file = OpenFile::new(&task.kernel.world, Opened { stream, flags, ..opened });
-    file.proc_node = target.made_up.map(|made_up| ProcNode::new(made_up.path));
-    if opened.in_proc && file.kind() == Kind::Directory && file.path()? == b"/proc" {
-        file.proc_node = Some(ProcNode::new(b"/proc".to_vec()));
-    }
-    Ok(Rc::new(file))
+    let file = task.world_file(Opened { stream, flags, ..opened });
+    Ok(match target.made_up {
+        Some(made_up) => OpenFile::new(file, ProcFile::new(made_up.path)),
+        None if opened.in_proc
+            && file.kind() == Kind::Directory
+            && file.world_path()? == b"/proc" =>
+        {
+            OpenFile::new(file, ProcFile::new(b"/proc".to_vec()))
+        }
+        None => open_file(file),
+    })
 }
 
 /// Opens a program for `execveat`, which takes `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW`.

@@ -10,12 +10,11 @@ use zerocopy::IntoBytes;
 use super::{NO_FOLLOW, PATH_FLAGS, check_flags};
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::Kind;
 use crate::file::path::{GuestPath, Target, resolve};
-use crate::file::proc::{self, Extent, Node};
+use crate::procfs::tree::{self, Extent, Node};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Caller, Credentials, Location, Stat, Statx};
+use crate::world::{Answer, Caller, Credentials, Kind, Location, Stat, Statx};
 
 syscalls! {
     stat => sys_stat;
@@ -85,11 +84,11 @@ impl Status for Statx {
 fn disguised<T: Status>(task: &Task, mut status: T, target: &Target) -> T {
     if let Some(path) = target.made_up_path() {
         *status.inode() = BuildHasherDefault::<DefaultHasher>::new().hash_one(path) >> 1;
-        if let Some(ids) = proc::owner(task, path) {
+        if let Some(ids) = tree::owner(task, path) {
             let (uid, gid) = status.owner();
             (*uid, *gid) = ids;
         }
-        if let Ok(Some(Node::Directory(directory))) = proc::lookup(task, path) {
+        if let Ok(Some(Node::Directory(directory))) = tree::lookup(task, path) {
             status.set_extent(directory.extent(task));
         }
     }

@@ -1,21 +1,22 @@
 //! The kernel's asynchronous I/O, as libaio uses it. Each request is carried out as it is submitted.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, Protection, RawSyscall, UserAddr};
 use syscalls::Sysno;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::aio::IoContext;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
-use crate::file::Kind;
 use crate::memory::{self, Zone};
+use crate::scheduler::Wake;
 use crate::syscall::dispatch;
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
-use crate::wait::{self, Sleepers, Wake};
+use crate::wait;
+use crate::world::Kind;
 
 syscalls! {
     io_setup => sys_io_setup;
@@ -50,18 +51,8 @@ struct Request {
     event_fd: i32,
 }
 
-/// `struct io_event`: the request's data, its address, its result, and a zero.
-type Completion = [u64; 4];
-
-#[derive(Default)]
-pub struct IoContext {
-    capacity: usize,
-    completions: VecDeque<Completion>,
-    sleepers: Sleepers,
-}
-
 fn context<'t>(task: &'t mut Task, id: UserAddr) -> Result<&'t mut IoContext, Errno> {
-    task.kernel.io_contexts.get_mut(&(task.space, id)).ok_or(Errno::EINVAL)
+    task.kernel.io_contexts.get_mut(task.space, id).ok_or(Errno::EINVAL)
 }
 
 /// A context's id is the address of its ring. This one is blank, so libaio makes the system calls.
@@ -77,14 +68,13 @@ fn sys_io_setup(task: &mut Task, capacity: u32, out: UserPtr<u64>) -> SysResult 
     task.write(out, &ring.start.0)?;
     task.map(ring, Protection::READ_WRITE, Backing::Anonymous)?;
     let capacity = LEAST_CAPACITY.max(2 * capacity as usize);
-    let context = IoContext { capacity, ..IoContext::default() };
-    task.kernel.io_contexts.insert((task.space, ring.start), context);
+    task.kernel.io_contexts.create(task.space, ring.start, capacity);
     Ok(0)
 }
 
 fn sys_io_destroy(task: &mut Task, id: UserAddr) -> SysResult {
-    let context = task.kernel.io_contexts.remove(&(task.space, id)).ok_or(Errno::EINVAL)?;
-    task.kernel.wake_all(context.sleepers);
+    let context = task.kernel.io_contexts.remove(task.space, id).ok_or(Errno::EINVAL)?;
+    task.kernel.scheduler.wake_all(context.sleepers);
     task.unmap(AddrRange::new(id.0, id.0 + PAGE_SIZE))?;
     Ok(0)
 }
@@ -121,7 +111,7 @@ fn submit(task: &mut Task, id: UserAddr, requests: UserPtr<u64>, index: usize) -
     let context = context(task, id)?;
     context.completions.push_back([request.data, address, result, 0]);
     let sleepers = std::mem::take(&mut context.sleepers);
-    task.kernel.wake_all(sleepers);
+    task.kernel.scheduler.wake_all(sleepers);
     if let Some(event) = event {
         // It fails only if the count is at its highest, which is as good.
         let _ = task.world().write(event.end(None), &1_u64.to_ne_bytes(), 0);

@@ -62,7 +62,7 @@ fn sys_fcntl(task: &mut Task, fd: i32, command: i32, argument: u64) -> SysResult
             set_owner(task, fd, [F_OWNER_PGRP, value.checked_neg().ok_or(Errno::EINVAL)?])
         }
         libc::F_SETOWN => set_owner(task, fd, [F_OWNER_PID, value]),
-        libc::F_GETOWN => Ok(match task.file_owner(&file) {
+        libc::F_GETOWN => Ok(match task.kernel.file_owners.get(&file) {
             Some(SignalOwner::Group(group)) => -i64::from(group.0),
             Some(SignalOwner::Process(id) | SignalOwner::Thread(id)) => id.0.into(),
             None => 0,
@@ -72,7 +72,7 @@ fn sys_fcntl(task: &mut Task, fd: i32, command: i32, argument: u64) -> SysResult
             plain(task, &file, command, value)?;
             // Both make the caller the owner of a file that has none.
             let ends = if command == libc::F_NOTIFY { 0 } else { libc::F_UNLCK };
-            if value != ends && task.file_owner(&file).is_none() {
+            if value != ends && task.kernel.file_owners.get(&file).is_none() {
                 task.set_file_owner(fd, SignalOwner::Process(task.pid))?;
             }
             Ok(0)
@@ -100,7 +100,7 @@ fn plain(task: &Task, file: &OpenFile, command: i32, value: i32) -> SysResult {
 
 /// The C library answers `F_GETOWN` this way, because a group's id would look like an error.
 fn get_owner(task: &mut Task, file: &Rc<OpenFile>, out: UserAddr) -> SysResult {
-    let (kind, id) = match task.file_owner(file) {
+    let (kind, id) = match task.kernel.file_owners.get(file) {
         Some(SignalOwner::Process(pid)) => (F_OWNER_PID, pid),
         Some(SignalOwner::Group(group)) => (F_OWNER_PGRP, group),
         Some(SignalOwner::Thread(tid)) => (F_OWNER_TID, tid),

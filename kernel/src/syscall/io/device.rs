@@ -5,12 +5,13 @@ use hindsight_vmm::UserAddr;
 use super::terminal;
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::file::OpenFile;
 use crate::file::buffers::CHUNK;
-use crate::file::{Kind, OpenFile};
 use crate::syscall::table::Argument;
 use crate::task::Task;
-use crate::terminal::TerminalUse;
+use crate::terminal::access::TerminalUse;
 use crate::user::UserPtr;
+use crate::world::Kind;
 use crate::world::ioctl::{self, Shape};
 
 syscalls! {

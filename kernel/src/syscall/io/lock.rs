@@ -8,11 +8,11 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::blocking::{Attempt, Patience, persist};
 use crate::file::locks::{Claim, LockWait};
-use crate::file::{FileId, OpenFile, sink};
+use crate::file::{OpenFile, sink};
+use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::wait::Wake;
-use crate::world::{Answer, RangeLock};
+use crate::world::{Answer, FileId, RangeLock};
 
 syscalls! {
     flock => sys_flock;
@@ -42,16 +42,16 @@ fn acquire(
                 return Err(Errno::EDEADLK.into());
             }
             let wait = LockWait { tid: task.tid, file, claim: claim.clone() };
-            waiting.get_or_insert_with(|| task.kernel.add_lock_wait(wait));
+            waiting.get_or_insert_with(|| task.kernel.lock_waits.add(wait));
             Ok(Attempt::Busy)
         }
         result => {
             result?;
             waiting.take();
-            for waiter in task.kernel.lock_waiters(file) {
-                task.kernel.wake(waiter, Wake::Ready);
+            for waiter in task.kernel.lock_waits.waiters(file) {
+                task.kernel.scheduler.wake(waiter, Wake::Ready);
                 // Or a loop that locks and unlocks would have the lock back before they run.
-                task.thread_mut().scheduling.yielding = true;
+                task.kernel.scheduler.request_yield(task.tid);
             }
             Ok(Attempt::Done(0))
         }

@@ -2,6 +2,7 @@
 
 pub mod fault;
 
+use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use hindsight_vmm::UserAddr;
@@ -14,7 +15,6 @@ use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
 use crate::file::buffers::{Buffers, CHUNK, IoVector, Scratch};
 use crate::task::Task;
-use crate::terminal::TerminalUse;
 use crate::user::UserPtr;
 
 syscalls! {
@@ -28,7 +28,7 @@ syscalls! {
 
 fn readable(task: &Task, fd: i32) -> Result<Rc<OpenFile>, Errno> {
     let file = Some(task.file(fd)?).filter(|file| file.readable()).ok_or(Errno::EBADF)?;
-    if file.process.is_some() { Err(Errno::EINVAL) } else { Ok(file) }
+    file.ops().check_readable().map(|()| file)
 }
 
 fn sys_read(task: &mut Task, fd: i32, buf: UserAddr, len: usize) -> SysResult {
@@ -78,10 +78,14 @@ pub(super) fn read_vectors(
     read(task, file, buffers, place)
 }
 
-fn read(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Placement) -> SysResult {
-    if file.signals.is_some() && place.offset.is_none() {
-        return task.read_signals(file, buffers);
-    }
+fn read(task: &mut Task, file: Rc<OpenFile>, buffers: Buffers, place: Placement) -> SysResult {
+    let mut buffers = match place.offset {
+        Some(_) => buffers,
+        None => match file.ops().read_records(task, &file, buffers) {
+            ControlFlow::Break(result) => return result,
+            ControlFlow::Continue(buffers) => buffers,
+        },
+    };
     // Other files give what they have, and asking again could take a second message.
     let fills_buffers = file.kind().is_always_ready() || file.is_memory_device();
     persist(task, Patience::unless(place.dont_wait), move |task| {
@@ -106,10 +110,8 @@ fn read_chunk(
 ) -> SysResult<usize> {
     let room = Room::of(task, file, buffers)?;
     let offset = place.offset_after(buffers.done());
-    task.check_terminal_access(file, TerminalUse::Read)?;
-    let read = |task: &mut Task, offset, bytes: &mut [u8]| match &file.proc_node {
-        Some(node) => node.read(task, offset, bytes),
-        None => task.world().read(file.end(offset), bytes, place.flags),
+    let read = |task: &mut Task, offset, bytes: &mut [u8]| {
+        file.ops().read(task, file, offset, bytes, place.flags)
     };
     let bytes = if room.is_whole() {
         let mut bytes = Scratch::new(room.wanted);
@@ -128,8 +130,5 @@ fn sys_lseek(task: &mut Task, fd: i32, offset: i64, whence: i32) -> SysResult {
 }
 
 pub fn seek(task: &Task, file: &OpenFile, offset: i64, whence: i32) -> Result<u64, Errno> {
-    match &file.proc_node {
-        Some(node) => node.seek(offset, whence),
-        None => task.world().seek(file.handle(), offset, whence),
-    }
+    file.ops().seek(task, file, offset, whence)
 }

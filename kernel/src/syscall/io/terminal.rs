@@ -9,7 +9,8 @@ use crate::file::OpenFile;
 use crate::signal::Signal;
 use crate::syscall::table::Argument;
 use crate::task::Task;
-use crate::terminal::{TerminalId, TerminalUse, query};
+use crate::terminal::access::TerminalUse;
+use crate::terminal::{TerminalId, query};
 use crate::user::UserPtr;
 use crate::world::Answer;
 
@@ -35,7 +36,7 @@ pub fn control(
         request,
         TIOCSCTTY | TIOCNOTTY | TIOCGPGRP | TIOCSPGRP | TIOCGSID | TIOCSWINSZ | TIOCSIG
     );
-    let Some(id) = is_ours.then(|| task.kernel.terminal_of(file)).flatten() else {
+    let Some(id) = is_ours.then(|| task.kernel.terminals.terminal_of(file)).flatten() else {
         return forward(task);
     };
     task.kernel.notice_hangups();
@@ -45,11 +46,11 @@ pub fn control(
         TIOCSCTTY => task.take_terminal(file, id, i32::decode(argument) == 1)?,
         TIOCNOTTY if is_own && !is_master => task.give_up_terminal(id),
         TIOCGPGRP if is_own || is_master => {
-            task.write(number, &task.kernel.foreground(id).map_or(0, |group| group.0))?;
+            task.write(number, &task.kernel.terminals.foreground(id).map_or(0, |group| group.0))?;
         }
         TIOCGSID if is_own || is_master => {
-            let terminal = task.kernel.terminals.controlling.get(&id).ok_or(Errno::ENOTTY)?;
-            task.write(number, &{ terminal.session.0 })?;
+            let session = task.kernel.terminals.session(id).ok_or(Errno::ENOTTY)?;
+            task.write(number, &session.0)?;
         }
         TIOCSPGRP => set_foreground(task, file, id, number)?,
         TIOCSWINSZ => {
@@ -85,7 +86,7 @@ fn set_foreground(
     if task.process().terminal != Some(id) {
         return Err(Errno::ENOTTY.into());
     }
-    let session_of_process = || Some(task.kernel.any_process(group)?.session);
+    let session_of_process = || Some(task.kernel.processes.any(group)?.session);
     let job = task.world().inherited().group;
     match task.kernel.session_of_group(group).or_else(session_of_process) {
         Some(session) if session != task.process().session => return Err(Errno::EPERM.into()),
@@ -96,7 +97,7 @@ fn set_foreground(
         }
         None => return Err(Errno::ESRCH.into()),
     }
-    task.kernel.terminals.controlling.entry(id).and_modify(|it| it.foreground = group);
+    task.kernel.terminals.set_foreground(id, group);
     Ok(())
 }
 

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use super::Placement;
 use super::read::read_vectors;
-use super::write::{PIPE_CHUNK, write_vectors};
+use super::write::write_vectors;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
+use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{CHUNK, IoVector, MAX_TRANSFER, Scratch};
+use crate::file::buffers::{CHUNK, IoVector, MAX_TRANSFER, PIPE_CHUNK, Scratch};
 use crate::file::sink::{self, Sink};
-use crate::file::{Kind, OpenFile};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Transfer};
+use crate::world::{Answer, Kind, Transfer};
 
 syscalls! {
     sendfile => sys_sendfile, class(Copies { to: 0 });
@@ -131,7 +131,7 @@ fn transfer(
     if !from.file.readable() || !to.file.writable() {
         return Err(Errno::EBADF.into());
     }
-    if flags & !SPLICE_FLAGS != 0 || from.file.proc_node.is_some() {
+    if flags & !SPLICE_FLAGS != 0 || from.file.proc_path().is_some() {
         return Err(Errno::EINVAL.into());
     }
     let len = len.min(MAX_TRANSFER);

@@ -10,14 +10,13 @@ use hindsight_vmm::UserAddr;
 use super::Placement;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
+use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{Buffers, CHUNK, IoVector, MAX_DATAGRAM, MAX_TRANSFER};
+use crate::file::buffers::{Buffers, CHUNK, IoVector, MAX_DATAGRAM, PIPE_CHUNK};
 use crate::file::sink::{self, Sink};
-use crate::file::{Kind, OpenFile};
-use crate::syscall::net;
 use crate::task::Task;
-use crate::terminal::TerminalUse;
 use crate::user::UserPtr;
+use crate::world::Kind;
 
 syscalls! {
     write => sys_write, class(Writes(Buffer));
@@ -26,9 +25,6 @@ syscalls! {
     pwritev => sys_pwritev, class(Writes(Vectors));
     pwritev2 => sys_pwritev2, class(Writes(Vectors));
 }
-
-/// What a pipe holds by default. Bytes that do not fit are copied in again at the next attempt.
-pub const PIPE_CHUNK: usize = 1 << 16;
 
 fn writable(task: &Task, fd: i32) -> Result<Rc<OpenFile>, Errno> {
     Some(task.file(fd)?).filter(|file| file.writable()).ok_or(Errno::EBADF)
@@ -82,14 +78,7 @@ pub(super) fn write_vectors(
 }
 
 fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Placement) -> SysResult {
-    net::netlink::bind_to_pid(task, &file, None);
-    let mut chunk = match file.kind() {
-        Kind::Socket => net::send::chunk_len(&file, buffers.remaining())?,
-        Kind::Pipe => PIPE_CHUNK,
-        _ if file.is_memory_device() || file.proc_node.is_some() => PIPE_CHUNK,
-        Kind::CharacterDevice => MAX_DATAGRAM,
-        _ => MAX_TRANSFER,
-    };
+    let mut chunk = file.ops().begin_write(task, &file, buffers.remaining())?;
     persist(task, Patience::unless(place.dont_wait), move |task| {
         loop {
             let wanted = buffers.remaining().min(chunk);
@@ -141,14 +130,8 @@ fn write_chunk(
     if bytes.len() < wanted && !file.kind().is_always_ready() {
         return Err(Errno::EFAULT.into());
     }
-    task.check_terminal_access(file, TerminalUse::Write)?;
     sink.will_write(task, bytes.len())?;
-    let len = match &file.proc_node {
-        Some(node) => node.write(task, &bytes).map(|()| bytes.len())?,
-        None => task.world().write(file.end(offset), &bytes, place.flags)?.min(bytes.len()),
-    };
-    task.note_sent(file, None, None, &bytes[..len]);
-    task.kernel.note_typed(file, &bytes[..len]);
+    let len = file.ops().write(task, file, offset, &bytes, place.flags)?;
     sink.wrote(task, &bytes[..len], Some(buffers))?;
     Ok(len)
 }

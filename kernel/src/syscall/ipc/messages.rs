@@ -9,9 +9,10 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::ipc::messages::{LastUse, Message, Queue};
 use crate::ipc::{Entry, Permissions, READ, WRITE};
+use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 
 syscalls! {
     msgget => sys_msgget, partial("shared among guests only");
@@ -71,7 +72,7 @@ fn await_change(
 
 fn announce_change(task: &mut Task, id: i32) -> SysResult<()> {
     let sleepers = std::mem::take(&mut task.kernel.ipc.queues.get(id)?.object.sleepers);
-    task.kernel.wake_all(sleepers);
+    task.kernel.scheduler.wake_all(sleepers);
     Ok(())
 }
 

@@ -12,12 +12,13 @@ use crate::error::SysResult;
 use crate::file::OpenFile;
 use crate::ipc::named_queues::{NamedQueue, Notification, Opening, SharedQueue};
 use crate::ipc::{Permissions, READ, WRITE};
+use crate::scheduler::Wake;
 use crate::signal::{Signal, Target};
 use crate::syscall::timer::SigEvent;
 use crate::task::Task;
 use crate::time::{GuestClock, Timespec};
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 use crate::world::{Anonymous, Clock, Opened};
 
 syscalls! {
@@ -79,7 +80,7 @@ fn sys_mq_open(
     // That access mode lets the guest neither read nor write the eventfd.
     let file = task.own(Opened { flags: O_ACCMODE, ..opened });
     let queues = &mut task.kernel.ipc.named_queues;
-    queues.add(Opening { file: Rc::downgrade(&file), queue: Rc::clone(&queue), access_mode });
+    queues.add(Opening { file: file.downgrade(), queue: Rc::clone(&queue), access_mode });
     queues.refresh(&*task.kernel.world, &queue);
     queues.names.insert(name, queue);
     task.install(file, libc::O_CLOEXEC)
@@ -139,7 +140,7 @@ impl Call {
         if queue.count() != if self.sends { queue.capacity } else { 0 } {
             let result = act(task, &mut queue);
             let others = if self.sends { &mut queue.receivers } else { &mut queue.senders };
-            task.kernel.wake_all(std::mem::take(others));
+            task.kernel.scheduler.wake_all(std::mem::take(others));
             drop(queue);
             task.kernel.ipc.named_queues.refresh(task.world(), &self.queue);
             return result;
@@ -213,9 +214,8 @@ fn sys_mq_notify(task: &mut Task, fd: i32, event: UserPtr<SigEvent>) -> SysResul
     let (event, file) = (task.read_optional(event)?, task.file(fd)?);
     let queue = task.kernel.ipc.named_queues.opening(&file)?.queue;
     let notification = &mut queue.borrow_mut().notification;
-    notification.take_if(|it| {
-        it.through.strong_count() == 0 || !task.kernel.processes.contains_key(&it.pid)
-    });
+    notification
+        .take_if(|it| it.through.strong_count() == 0 || !task.kernel.processes.contains(it.pid));
     let Some(SigEvent { notify, signal, value, .. }) = event else {
         notification.take_if(|it| it.pid == task.pid);
         return Ok(0);
@@ -234,7 +234,7 @@ fn sys_mq_notify(task: &mut Task, fd: i32, event: UserPtr<SigEvent>) -> SysResul
     if notification.is_some() {
         return Err(Errno::EBUSY.into());
     }
-    *notification = Some(Notification { pid: task.pid, through: Rc::downgrade(&file), signal });
+    *notification = Some(Notification { pid: task.pid, through: file.downgrade(), signal });
     Ok(0)
 }
 

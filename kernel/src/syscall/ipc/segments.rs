@@ -43,7 +43,7 @@ struct Status {
 }
 
 fn sys_shmget(task: &mut Task, key: i32, len: u64, flags: i32) -> SysResult {
-    task.kernel.forget_dead_segments();
+    task.kernel.ipc.segments.forget_dead(&task.kernel.machine);
     let who = task.ipc_access();
     if let Some(id) = task.kernel.ipc.segments.find(key, flags, &who, |it| len <= it.len)? {
         return Ok(id_value(id));
@@ -67,7 +67,7 @@ fn sys_shmget(task: &mut Task, key: i32, len: u64, flags: i32) -> SysResult {
 
 fn sys_shmat(task: &mut Task, id: i32, addr: UserAddr, flags: i32) -> SysResult {
     let has = |flag| flags & flag != 0;
-    task.kernel.forget_dead_segments();
+    task.kernel.ipc.segments.forget_dead(&task.kernel.machine);
     let start = if has(libc::SHM_RND) { page_floor(addr.0) } else { addr.0 };
     if !start.is_multiple_of(PAGE_SIZE) || start == 0 && has(libc::SHM_REMAP) {
         return Err(Errno::EINVAL.into());
@@ -120,7 +120,7 @@ fn sys_shmdt(task: &mut Task, addr: UserAddr) -> SysResult {
 }
 
 fn sys_shmctl(task: &mut Task, id: i32, command: i32, buf: UserPtr<Status>) -> SysResult {
-    task.kernel.forget_dead_segments();
+    task.kernel.ipc.segments.forget_dead(&task.kernel.machine);
     let who = task.ipc_access();
     match command {
         libc::IPC_STAT => return describe(task, Subject::Id, id, buf),
@@ -158,7 +158,7 @@ fn describe(task: &mut Task, subject: Subject, name: i32, out: UserPtr<Status>) 
         times: [segment.attached, segment.detached, changed],
         creator: segment.creator.0,
         last_user: segment.last_user.0,
-        attachments: task.kernel.attachments(segment.object),
+        attachments: task.kernel.spaces.attachments(&task.kernel.machine, segment.object),
         unused: [0; 2],
     };
     task.write(out, &status).map(|()| result)

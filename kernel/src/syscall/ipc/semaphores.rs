@@ -11,11 +11,12 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::ipc::semaphores::{LARGEST_VALUE, Operation, Request, Set};
 use crate::ipc::{Permissions, READ, WRITE};
+use crate::scheduler::Wake;
 use crate::syscall::table::Argument;
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 
 syscalls! {
     semget => sys_semget, partial("shared among guests only");
@@ -90,7 +91,7 @@ fn sys_semtimedop(
         Rc::new(Request { pid: who.pid, tid: task.tid, operations, outcome: Cell::new(None) });
     if let Some(outcome) = entry.object.attempt(&request, who.time) {
         outcome?;
-        task.kernel.serve_semaphore_waiters(id, who.time);
+        task.kernel.ipc.semaphores.serve_waiters(&mut task.kernel.scheduler, id, who.time);
         return Ok(0);
     }
     entry.object.add_waiter(&request);
@@ -114,7 +115,7 @@ fn sys_semctl(task: &mut Task, id: i32, number: i32, command: i32, argument: u64
         }
         libc::IPC_RMID => {
             task.kernel.ipc.semaphores.get_owned(id, &who)?;
-            task.kernel.remove_semaphores(id);
+            task.kernel.ipc.semaphores.remove_set(&mut task.kernel.scheduler, id);
             Ok(0)
         }
         libc::GETVAL | libc::GETPID | libc::GETNCNT | libc::GETZCNT => {
@@ -159,7 +160,7 @@ fn assign(task: &mut Task, id: i32, first: usize, values: &[u16]) -> SysResult {
     }
     entry.object.assign(first, values, who.pid);
     entry.changed = who.time;
-    task.kernel.serve_semaphore_waiters(id, who.time);
+    task.kernel.ipc.semaphores.serve_waiters(&mut task.kernel.scheduler, id, who.time);
     Ok(0)
 }
 

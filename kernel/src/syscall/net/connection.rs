@@ -1,15 +1,19 @@
 //! Making, naming and connecting sockets.
 
+use std::rc::Rc;
+
 use hindsight_vmm::UserAddr;
 
 use super::address::{self, SocketAddress};
-use super::{netlink, socket_of};
+use super::socket_of;
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::unix::UnixEnd;
+use crate::socket::file::{Socket, autobind, unix_end};
 use crate::task::Task;
 use crate::user::UserPtr;
+use crate::world::Opened;
 
 syscalls! {
     socket => sys_socket, partial("Unix, IPv4, IPv6, netlink and packet sockets");
@@ -34,15 +38,16 @@ fn check_domain(task: &mut Task, domain: i32) -> Result<(), Errno> {
     Err(Errno::EAFNOSUPPORT)
 }
 
+fn own_socket(task: &Task, opened: Opened, domain: i32) -> Rc<OpenFile> {
+    let file = task.world_file(opened);
+    let socket = Socket::new(&file, domain);
+    OpenFile::new(file, socket)
+}
+
 fn sys_socket(task: &mut Task, domain: i32, kind: i32, protocol: i32) -> SysResult {
     check_domain(task, domain)?;
     let socket = task.world().socket(task.caller(), domain, kind, protocol)?;
-    let socket = task.own(socket);
-    socket.may_lack_port.set(domain == libc::AF_NETLINK);
-    if domain == libc::AF_UNIX {
-        UnixEnd::attach(&socket);
-    }
-    task.install(socket, kind)
+    task.install(own_socket(task, socket, domain), kind)
 }
 
 fn sys_socketpair(
@@ -54,17 +59,18 @@ fn sys_socketpair(
 ) -> SysResult {
     check_domain(task, domain)?;
     let pair = task.world().socket_pair(task.caller(), domain, kind, protocol)?;
-    let pair = pair.map(|opened| task.own(opened));
-    let [first, second] = pair.each_ref().map(|socket| UnixEnd::attach(socket));
-    first.link(second, Some(task.pid));
-    second.link(first, Some(task.pid));
+    let pair = pair.map(|opened| own_socket(task, opened, domain));
+    if let [Some(first), Some(second)] = pair.each_ref().map(|socket| unix_end(socket)) {
+        first.link(second, Some(task.pid));
+        second.link(first, Some(task.pid));
+    }
     task.install_pair(pair, kind, out)
 }
 
 fn sys_bind(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult {
     let socket = socket_of(task, fd)?;
     let address = SocketAddress::read(task, addr, len)?;
-    if !netlink::bind_to_pid(task, &socket, Some(address.get().bytes)) {
+    if !autobind(task, &socket, Some(address.get().bytes)) {
         task.world().bind(task.caller(), socket.handle(), address.get())?;
     }
     task.note_bound(&socket, address.get());
@@ -75,7 +81,7 @@ fn sys_connect(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult 
     let socket = socket_of(task, fd)?;
     let address = SocketAddress::read(task, addr, len)?;
     let patience = if address.is_unix() { Patience::AsFile } else { Patience::Connecting };
-    netlink::bind_to_pid(task, &socket, None);
+    autobind(task, &socket, None);
     let mut has_waited = false;
     // Asking again gives the outcome of the connection that is under way.
     persist(task, patience, move |task| {
@@ -97,7 +103,7 @@ fn sys_connect(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult 
 fn sys_listen(task: &mut Task, fd: i32, backlog: i32) -> SysResult {
     let socket = socket_of(task, fd)?;
     task.world().listen(task.caller(), socket.handle(), backlog)?;
-    socket.unix.get().inspect(|end| end.note_listener(task.pid));
+    unix_end(&socket).inspect(|end| end.note_listener(task.pid));
     Ok(0)
 }
 
@@ -122,9 +128,9 @@ fn sys_accept4(
             Err(Errno::EAGAIN) => return Ok(Attempt::unready(&listener, libc::POLLIN, 0)),
             result => result?,
         };
-        let connection = task.own(opened);
-        task.note_accepted(&listener, &connection);
-        connection.may_time_out.set(listener.may_time_out.get());
+        let file = task.world_file(opened);
+        let socket = Socket::accepted(&listener, task.accepted_end(&listener, &file));
+        let connection = OpenFile::new(file, socket);
         if out.0 != 0 {
             address::write(task, &peer, out, len)?;
         }

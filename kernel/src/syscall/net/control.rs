@@ -9,9 +9,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::file::OpenFile;
-use crate::file::unix::Sender;
+use crate::file::kinds::open_file;
+use crate::process::pidfd::PidFd;
+use crate::socket::file::{Socket, unix_end};
+use crate::socket::unix::Sender;
 use crate::task::Task;
-use crate::world::{Answer, Handle, Ids};
+use crate::world::{Answer, Handle, Ids, Opened};
 
 /// Linux's default `optmem_max`, which bounds the control messages of one call.
 pub const MAX_LEN: usize = 128 << 10;
@@ -64,7 +67,7 @@ pub fn export(task: &mut Task, control: &mut [u8]) -> Answer<(Vec<Rc<OpenFile>>,
                 let sender: Sender = zerocopy::transmute!([*pid, *uid, *gid]);
                 check_claim(task, sender)?;
                 claimed = Some(sender);
-                if task.kernel.any_process(Pid(sender.pid)).is_some() {
+                if task.kernel.processes.any(Pid(sender.pid)).is_some() {
                     *pid = task.kernel.first_pid().0.to_ne_bytes();
                 }
             }
@@ -112,17 +115,14 @@ pub fn import(
     };
     let close_on_exec = if flags & libc::MSG_CMSG_CLOEXEC == 0 { 0 } else { libc::O_CLOEXEC };
     // A message that is only peeked at arrives again.
-    let mut copy = (flags & libc::MSG_PEEK != 0).then(|| task.kernel.unix_sockets.outputs.clone());
+    let mut copy = (flags & libc::MSG_PEEK != 0).then(|| task.kernel.passed_outputs.clone());
     let mut fds = Vec::new();
     for &handle in control[data.clone()].as_chunks().0 {
         let opened = task.world().import(Handle(i32::from_ne_bytes(handle)));
         let file = opened.map(|opened| {
-            let outputs = copy.as_mut().unwrap_or(&mut task.kernel.unix_sockets.outputs);
-            let opened = outputs.recognise(opened, socket);
-            let mut file = OpenFile::foreign(&task.kernel.world, opened);
-            file.process = task.kernel.watched_process(opened.id);
-            task.note_arrived(&file);
-            Rc::new(file)
+            let outputs = copy.as_mut().unwrap_or(&mut task.kernel.passed_outputs);
+            let opened = outputs.recognise(opened, unix_end(socket));
+            received_file(task, opened)
         });
         match file.and_then(|file| task.add_descriptor(file, close_on_exec)) {
             Ok(fd) => fds.push(fd),
@@ -137,4 +137,16 @@ pub fn import(
         control.truncate(if fds.is_empty() { start } else { start + len });
     }
     Ok(complete)
+}
+
+/// A pidfd or a Unix socket that a guest has sent goes on as what it was.
+fn received_file(task: &mut Task, opened: Opened) -> Rc<OpenFile> {
+    let file = task.world_file(opened);
+    if let Some(pid) = task.kernel.watched_process(opened.id) {
+        return OpenFile::new(file, PidFd(pid));
+    }
+    match task.kernel.unix_sockets.take_passed(opened.id) {
+        Some(end) => OpenFile::new(file, Socket::foreign(Some(end))),
+        None => open_file(file),
+    }
 }

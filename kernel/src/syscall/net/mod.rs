@@ -3,7 +3,6 @@
 mod address;
 pub mod connection;
 mod control;
-pub mod netlink;
 pub mod option;
 pub mod receive;
 pub mod send;
@@ -15,11 +14,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::file::OpenFile;
 use crate::file::buffers::{Buffers, MAX_VECTORS};
-use crate::file::{Kind, OpenFile};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::Answer;
+use crate::world::{Answer, Kind};
 
 /// Linux's `struct msghdr`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

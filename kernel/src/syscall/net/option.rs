@@ -1,5 +1,7 @@
 //! Socket options.
 
+use crate::socket::file::Socket;
+use crate::socket::file::unix_end;
 use hindsight_vmm::UserAddr;
 
 use super::socket_of;
@@ -49,7 +51,7 @@ fn sys_getsockopt(
     if result.is_ok() {
         value.truncate(value_len);
         if (level, name) == (libc::SOL_SOCKET, libc::SO_PEERCRED)
-            && let Some(peer) = socket.unix.get().and_then(|end| end.peer_pid())
+            && let Some(peer) = unix_end(&socket).and_then(|end| end.peer_pid())
             && let Some(pid) = value.first_chunk_mut()
         {
             *pid = peer.0.to_ne_bytes();
@@ -79,7 +81,7 @@ fn sys_setsockopt(
             return attach_filter(task, &socket, name, value, len);
         }
         (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW) => {
-            socket.may_time_out.set(true);
+            socket.downcast::<Socket>().inspect(|it| it.note_timeout_set());
         }
         _ => check_known(task, level, name)?,
     }

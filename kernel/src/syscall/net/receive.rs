@@ -81,7 +81,7 @@ impl Receiving {
                     return Ok(Attempt::Done((before + len) as u64));
                 }
                 Ok(_) if !peeks => {}
-                Ok(Incoming { len, .. }) if len == CHUNK || self.has_ended(task) => {
+                Ok(Incoming { len, .. }) if len == CHUNK || self.has_ended() => {
                     return Ok(Attempt::Done(len as u64));
                 }
                 Ok(_) | Err(SysError::Guest(Errno::EAGAIN)) => {
@@ -93,10 +93,8 @@ impl Receiving {
     }
 
     /// Whether the peer will send no more, which peeking cannot show.
-    fn has_ended(&self, task: &Task) -> bool {
-        let mut end = [self.socket.interest(libc::POLLRDHUP)];
-        task.world().wait(&mut end, Some(std::time::Duration::ZERO));
-        end[0].ready != 0
+    fn has_ended(&self) -> bool {
+        self.socket.has_events(libc::POLLRDHUP)
     }
 
     fn receive_chunk(&mut self, task: &mut Task) -> SysResult<Incoming> {

@@ -10,30 +10,17 @@ use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
 use crate::file::blocking::{Attempt, Patience, persist};
-use crate::file::buffers::{Buffers, MAX_DATAGRAM, MAX_VECTORS};
+use crate::file::buffers::{Buffers, MAX_VECTORS};
 use crate::file::sink::{self, Sink};
-use crate::file::unix::Sender;
+use crate::socket::unix::Sender;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Outgoing};
+use crate::world::Outgoing;
 
 syscalls! {
     sendto => sys_sendto, class(Writes(Buffer));
     sendmsg => sys_sendmsg, class(Writes(Message));
     sendmmsg => sys_sendmmsg, class(Writes(Messages));
-}
-
-const STREAM_CHUNK: usize = 256 << 10;
-
-/// How many of `len` bytes to hand to the socket at a time. A datagram cannot be divided.
-pub fn chunk_len(socket: &OpenFile, len: usize) -> Answer<usize> {
-    if len <= STREAM_CHUNK || socket.is_stream_socket() {
-        Ok(STREAM_CHUNK)
-    } else if len <= MAX_DATAGRAM {
-        Ok(len)
-    } else {
-        Err(Errno::EMSGSIZE)
-    }
 }
 
 /// A message, and how much of it has gone.
@@ -87,8 +74,7 @@ impl Sending {
     }
 
     fn attempt(&mut self, task: &mut Task) -> SysResult<Attempt> {
-        super::netlink::bind_to_pid(task, &self.socket, None);
-        let chunk = chunk_len(&self.socket, self.buffers.remaining())?;
+        let chunk = self.socket.ops().begin_write(task, &self.socket, self.buffers.remaining())?;
         loop {
             let wanted = self.buffers.remaining().min(chunk);
             let result = self.send_chunk(task, wanted);
@@ -133,7 +119,7 @@ impl Sending {
         task.note_sent(&self.socket, address, self.claimed_sender, &data[..len]);
         for file in &self.passed_files {
             let receiver = task.receiver(&self.socket, address);
-            task.kernel.unix_sockets.outputs.note_sent(file, receiver.as_ref());
+            task.kernel.passed_outputs.note_sent(file, receiver.as_ref());
         }
         Sink::new(task, &self.socket, None, 0)?.wrote(
             task,

@@ -10,11 +10,12 @@ use std::time::Duration;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
+use crate::scheduler::Wake;
 use crate::signal::Next;
 use crate::task::Task;
 use crate::time::{Timespec, Timeval};
 use crate::user::UserPtr;
-use crate::wait::{self, Wake};
+use crate::wait;
 use crate::world::Interest;
 
 /// When a call gives up, and where it reports the time that was left.

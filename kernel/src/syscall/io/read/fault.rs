@@ -8,10 +8,10 @@ use hindsight_vmm::{Access, AddrRange, Backing, PAGE_SIZE, UserAddr};
 
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::file::OpenFile;
 use crate::file::buffers::{Buffers, Scratch};
-use crate::file::{Kind, OpenFile};
 use crate::task::Task;
-use crate::world::{Answer, Transfer};
+use crate::world::{Answer, Kind, Transfer};
 
 const PAGE_LEN: usize = 4096;
 /// No one buffer in the queue of a stream socket is longer.

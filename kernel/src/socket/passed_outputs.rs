@@ -9,8 +9,8 @@ use std::rc::{Rc, Weak};
 use hindsight_vmm::Stream;
 
 use super::unix::{UnixEnd, remember};
-use super::{FileId, OpenFile};
-use crate::world::Opened;
+use crate::file::world_file::WorldFile;
+use crate::world::{FileId, Opened};
 
 #[derive(Clone, Default)]
 pub struct PassedOutputs(VecDeque<Passed>);
@@ -25,7 +25,7 @@ struct Passed {
 }
 
 impl PassedOutputs {
-    pub fn note_sent(&mut self, file: &OpenFile, to: Option<&Rc<UnixEnd>>) {
+    pub fn note_sent(&mut self, file: &WorldFile, to: Option<&Rc<UnixEnd>>) {
         if file.stream().is_some() || file.is_memory_device() {
             let (stream, to) = (file.stream(), to.map(Rc::downgrade));
             remember(&mut self.0, Passed { file: file.id(), stream, to });
@@ -33,8 +33,8 @@ impl PassedOutputs {
     }
 
     /// Gives a description that has arrived at `socket` the stream that it was sent as.
-    pub fn recognise(&mut self, opened: Opened, socket: &OpenFile) -> Opened {
-        let here = socket.unix.get().map(Rc::as_ptr);
+    pub fn recognise(&mut self, opened: Opened, socket: Option<&Rc<UnixEnd>>) -> Opened {
+        let here = socket.map(Rc::as_ptr);
         let oldest = |to| {
             let is_it =
                 |it: &Passed| it.file == opened.id && it.to.as_ref().map(Weak::as_ptr) == to;

@@ -11,11 +11,9 @@ use std::ops::Range;
 
 use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
-use super::objects::{Origin, is_program, is_stored_whole};
 use super::settled::is_settled;
-use crate::error::{SysResult, tolerate};
-use crate::file::{Contents, FileId};
-use crate::kernel::Kernel;
+use super::{MappedFiles, Origin, is_program, is_stored_whole};
+use crate::world::{Contents, FileId};
 
 #[derive(Default)]
 pub(super) struct Copies {
@@ -53,7 +51,7 @@ impl Copies {
     }
 }
 
-impl Kernel {
+impl MappedFiles<'_> {
     /// An object that shows the file as it is now, ready for a private mapping of these bytes.
     pub fn private_object(
         &mut self,
@@ -151,7 +149,7 @@ impl Kernel {
     }
 
     /// A mapping of the object is about to grow, perhaps because an outsider has appended to the file.
-    pub fn follow_growth(&mut self, object: ObjectId) -> SysResult<()> {
+    pub fn follow_growth(&mut self, object: ObjectId) -> Result<(), VmmError> {
         if let Some(id) = self.objects.file_of(object)
             && let Some(PrivateCopy::Stored { file: Some(file), .. }) =
                 self.objects.copies.all.get(&(id, object))
@@ -163,7 +161,7 @@ impl Kernel {
     }
 
     /// The file has changed. Gives the objects of its private mappings, which can all follow it now.
-    pub(super) fn copies_that_follow(&mut self, id: FileId) -> SysResult<Vec<ObjectId>> {
+    pub(super) fn copies_that_follow(&mut self, id: FileId) -> Result<Vec<ObjectId>, VmmError> {
         let mut following = Vec::new();
         for old in self.mapped_copies(id) {
             let object = match &self.objects.copies.all[&(id, old)] {
@@ -187,9 +185,12 @@ impl Kernel {
     }
 
     /// A simulated file moves out of the host's when it is first changed. A real one stays where it is.
-    fn present_file(&self, object: ObjectId, old: &ObjectFile) -> SysResult<ObjectFile> {
-        let contents = tolerate(self.open_origin(object, old).and_then(|it| Ok(it.contents()?)))?;
-        Ok(contents.map_or_else(|| Ok(old.clone()), |it| ObjectFile::reopen(&it.file, false))?)
+    fn present_file(&self, object: ObjectId, old: &ObjectFile) -> Result<ObjectFile, VmmError> {
+        match self.open_origin(object, old).and_then(|it| Ok(it.contents()?)) {
+            Ok(contents) => ObjectFile::reopen(&contents.file, false),
+            Err(VmmError::Refused(_)) => Ok(old.clone()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Guests can now store to the file through `shared`, so private mappings must show that.

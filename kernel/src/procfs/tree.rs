@@ -7,11 +7,12 @@ use std::rc::Rc;
 
 use hindsight_vmm::Pid;
 
-use super::OpenFile;
 use crate::errno::Errno;
+use crate::file::OpenFile;
+use crate::ipc::listing::{Listing, listing};
+use crate::procfs;
 use crate::task::Task;
 use crate::world::{Answer, Kind, Location};
-use crate::{ipc, procfs};
 
 /// Real entries of `/proc` that lend their metadata to those that are made up.
 pub const STAND_IN_FILE: &[u8] = b"/proc/version";
@@ -57,7 +58,7 @@ pub enum Directory {
 pub enum File {
     Text { pid: Pid, tid: Option<Pid>, name: &'static str },
     DescriptorInfo { file: Rc<OpenFile>, close_on_exec: bool },
-    IpcTable(ipc::Listing),
+    IpcTable(Listing),
 }
 
 /// Only a number's usual spelling names anything.
@@ -75,12 +76,14 @@ pub fn lookup(task: &Task, path: &[u8]) -> Answer<Option<Node>> {
         [b"thread-self"] => {
             return Ok(Some(Node::Link(format!("{}/task/{}", task.pid, task.tid).into())));
         }
-        [b"sysvipc", name] => return Ok(ipc::listing(name).map(File::IpcTable).map(Node::File)),
+        [b"sysvipc", name] => return Ok(listing(name).map(File::IpcTable).map(Node::File)),
         _ => number(names[0]).map(Pid),
     };
     let (pid, tid) = match id {
-        Some(pid) if task.kernel.any_process(pid).is_some() => (pid, None),
-        Some(tid) if let Some(thread) = task.kernel.threads.get(&tid) => (thread.pid, Some(tid)),
+        Some(pid) if task.kernel.processes.any(pid).is_some() => (pid, None),
+        Some(tid) if let Some(thread) = task.kernel.processes.thread(tid) => {
+            (thread.pid, Some(tid))
+        }
         Some(pid) if task.world().is_recorders_own(pid) => return Err(Errno::ENOENT),
         _ => return Ok(None),
     };
@@ -98,7 +101,7 @@ pub fn lookup(task: &Task, path: &[u8]) -> Answer<Option<Node>> {
 /// The main thread is listed for as long as the process is.
 fn listed_tids(task: &Task, pid: Pid) -> Vec<Pid> {
     std::iter::once(pid)
-        .chain(task.kernel.tids(pid).into_iter().filter(|&tid| tid != pid))
+        .chain(task.kernel.processes.tids(pid).into_iter().filter(|&tid| tid != pid))
         .collect()
 }
 
@@ -115,14 +118,14 @@ fn entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> Answer<Nod
 }
 
 fn permitted_entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> Option<Node> {
-    let own_thread = tid.and_then(|tid| task.kernel.threads.get(&tid));
-    let files = own_thread.or(task.kernel.first_thread(pid)).map(|thread| &thread.files);
+    let own_thread = tid.and_then(|tid| task.kernel.processes.thread(tid));
+    let files = own_thread.or(task.kernel.processes.first_thread(pid)).map(|thread| &thread.files);
     Some(match names {
         [] => Node::Directory(Directory::Process { is_thread: tid.is_some() }),
         [b"cwd"] => Node::Open(files?.cwd()),
         [b"root"] => files?.root().map_or(Node::Link(b"/".to_vec()), |it| Node::Open(it.directory)),
         [b"exe"] => {
-            let executable = task.kernel.processes.get(&pid)?.executable.as_ref()?;
+            let executable = task.kernel.processes.get(pid)?.executable.as_ref()?;
             Node::Open(task.own(task.world().open_contents(executable).ok()?))
         }
         [b"fd"] => Node::Directory(Directory::Descriptors(pid, tid, Kind::Symlink)),
@@ -149,7 +152,7 @@ fn permitted_entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> 
 pub fn owner(task: &Task, path: &[u8]) -> Option<(u32, u32)> {
     let mut names = path.strip_prefix(b"/proc/")?.split(|&byte| byte == b'/');
     let id = Pid(number(names.next()?)?);
-    let process = task.kernel.any_process(task.kernel.process_of(id).unwrap_or(id))?;
+    let process = task.kernel.processes.any(task.kernel.processes.process_of(id).unwrap_or(id))?;
     let (uid, gid) = (process.credentials.uid.effective, process.credentials.gid.effective);
     Some(if process.attributes.dumpable || names.next().is_none() { (uid, gid) } else { (0, 0) })
 }
@@ -171,7 +174,7 @@ pub(super) fn root_entries(task: &Task) -> Answer<Vec<(String, Kind)>> {
             records = &records[u16::from_le_bytes([*low, *high]).into()..];
         }
     }
-    let mut guests: Vec<_> = task.kernel.all_processes().map(|(pid, _)| pid).collect();
+    let mut guests: Vec<_> = task.kernel.processes.all().map(|(pid, _)| pid).collect();
     guests.sort_unstable();
     entries.extend(guests.iter().map(|pid| (pid.to_string(), Kind::Directory)));
     Ok(entries)
@@ -212,8 +215,8 @@ impl Directory {
                 entries.extend(tids.map(|tid| (tid.to_string(), Kind::Directory)));
             }
             Self::Descriptors(pid, tid, kind) => {
-                let thread = tid.and_then(|tid| task.kernel.threads.get(&tid));
-                let thread = thread.or(task.kernel.first_thread(pid)).into_iter();
+                let thread = tid.and_then(|tid| task.kernel.processes.thread(tid));
+                let thread = thread.or(task.kernel.processes.first_thread(pid)).into_iter();
                 let fds = thread.flat_map(|thread| thread.files.table.descriptors());
                 entries.extend(fds.map(|fd| (fd.to_string(), kind)));
             }
@@ -233,10 +236,8 @@ impl File {
                 let position = task.world().seek(file.handle(), 0, libc::SEEK_CUR).unwrap_or(0);
                 let flags = task.world().status_flags(file.handle())?
                     | if *close_on_exec { libc::O_CLOEXEC } else { 0 };
-                let pid =
-                    file.process.map(|pid| task.kernel.any_process(pid).map_or(-1, |_| pid.0));
-                let pid = pid.map(|pid| format!("Pid:\t{pid}\n")).unwrap_or_default();
-                Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\n{pid}").into())
+                let own_lines = file.ops().fdinfo(task);
+                Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\n{own_lines}").into())
             }
         }
     }

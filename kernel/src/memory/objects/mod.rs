@@ -3,20 +3,25 @@
 //! A shared mapping shows the file itself, and a private one a copy of it. Either way, each change
 //! that a guest makes to the file by other means must be reported here.
 
+mod private;
+mod remembered;
+mod settled;
+mod shared;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::rc::Rc;
 
 use hindsight_vmm::{ObjectFile, ObjectId, Recorder, VmmError};
 
-use super::private::Copies;
-use super::remembered::Remembered;
-use super::shared::SharedFiles;
+use self::private::Copies;
+use self::remembered::Remembered;
+use self::shared::SharedFiles;
 use crate::errno::Errno;
-use crate::error::SysResult;
-use crate::file::{Contents, FileId, FileVersion, OpenFile};
-use crate::kernel::Kernel;
+use crate::file::world_file::WorldFile;
+use crate::world::{Contents, FileId, FileVersion, World};
 
 /// A file is stored whole if it is at most so many times what is mapped of it, and so much more.
 const MOST_WASTE: (u64, u64) = (4, 64 << 10);
@@ -26,17 +31,24 @@ const BLOCK_LEN: u64 = 512;
 
 #[derive(Default)]
 pub struct Objects {
-    pub(super) copies: Copies,
-    pub(super) shared: SharedFiles,
-    pub(super) remembered: Remembered,
-    pub(super) origins: BTreeMap<ObjectId, Origin>,
+    copies: Copies,
+    shared: SharedFiles,
+    remembered: Remembered,
+    origins: BTreeMap<ObjectId, Origin>,
     /// Objects that were wanted for a mapping, which may have failed.
     requested: BTreeSet<ObjectId>,
 }
 
+/// The objects, with what it takes to change them.
+pub struct MappedFiles<'k> {
+    objects: &'k mut Objects,
+    machine: &'k mut Recorder,
+    world: &'k Rc<dyn World>,
+}
+
 /// The file that an object stands for, as it was when last mapped.
 #[derive(Clone)]
-pub(super) struct Origin {
+struct Origin {
     pub path: Vec<u8>,
     pub version: FileVersion,
     mode: u32,
@@ -45,12 +57,20 @@ pub(super) struct Origin {
 }
 
 impl Objects {
+    pub fn with<'k>(
+        &'k mut self,
+        machine: &'k mut Recorder,
+        world: &'k Rc<dyn World>,
+    ) -> MappedFiles<'k> {
+        MappedFiles { objects: self, machine, world }
+    }
+
     pub fn file_of(&self, object: ObjectId) -> Option<FileId> {
         self.origins.get(&object).map(|origin| origin.version.id)
     }
 
     /// The object is about to be mapped.
-    pub(super) fn request(&mut self, object: ObjectId, contents: &Contents, bytes: &Range<u64>) {
+    fn request(&mut self, object: ObjectId, contents: &Contents, bytes: &Range<u64>) {
         let Contents { ref path, version, mode, .. } = *contents;
         let mapped = bytes.end - bytes.start;
         self.origins.insert(object, Origin { path: path.clone(), version, mode, mapped });
@@ -62,17 +82,23 @@ impl Objects {
     fn mapped_itself(&self, id: FileId) -> Option<ObjectId> {
         self.shared.object(id).filter(|&object| !self.remembered.contains(object))
     }
+
+    /// Whether changes to the file must be reported to [`MappedFiles`].
+    pub fn is_shared(&self, id: FileId) -> bool {
+        let mut all = self.copies.of(id).chain(self.shared.object(id));
+        all.any(|object| !self.remembered.contains(object))
+    }
 }
 
 /// Whether it is an executable or a library, of which a debugger needs more than is mapped.
-pub(super) fn is_program(file: &File) -> bool {
+fn is_program(file: &File) -> bool {
     let mut head = [0; 18];
     file.read_exact_at(&mut head, 0).is_ok()
         && matches!(head, [0x7f, b'E', b'L', b'F', .., 2 | 3, 0])
 }
 
 /// Whether to store all of a file of which these bytes are mapped.
-pub(super) fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
+fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
     let len = contents.version.len;
     let mapped = bytes.end.min(len).saturating_sub(bytes.start);
     let is_little_more =
@@ -82,18 +108,12 @@ pub(super) fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
     is_little_more(mapped) && (len < SHORTEST_SPARSE || is_dense()) || is_program(&contents.file)
 }
 
-impl Kernel {
-    /// Whether changes to the file must be reported with the methods below.
-    pub fn is_shared(&self, id: FileId) -> bool {
-        let mut all = self.objects.copies.of(id).chain(self.objects.shared.object(id));
-        all.any(|object| !self.objects.remembered.contains(object))
-    }
-
-    pub fn file_written(&mut self, id: FileId, offset: u64, bytes: &[u8]) -> SysResult<()> {
+impl MappedFiles<'_> {
+    pub fn file_written(&mut self, id: FileId, offset: u64, bytes: &[u8]) -> Result<(), VmmError> {
         self.file_changed(id, |machine, object| machine.object_written(object, offset, bytes))
     }
 
-    pub fn file_resized(&mut self, id: FileId, len: u64) -> SysResult<()> {
+    pub fn file_resized(&mut self, id: FileId, len: u64) -> Result<(), VmmError> {
         self.file_changed(id, |machine, object| machine.object_resized(object, len))
     }
 
@@ -108,10 +128,10 @@ impl Kernel {
         &mut self,
         id: FileId,
         report: impl Fn(&mut Recorder, ObjectId) -> Result<(), VmmError>,
-    ) -> SysResult<()> {
+    ) -> Result<(), VmmError> {
         let copies = self.copies_that_follow(id)?;
         let mut objects = copies.into_iter().chain(self.objects.mapped_itself(id));
-        Ok(objects.try_for_each(|object| report(&mut self.machine, object))?)
+        objects.try_for_each(|object| report(self.machine, object))
     }
 
     /// Closes the files that are no longer mapped, and remembers their objects for a while.
@@ -132,7 +152,7 @@ impl Kernel {
         Ok(())
     }
 
-    pub(super) fn release_file_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
+    fn release_file_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
         if let Some(Origin { version, .. }) = self.objects.origins.remove(&object) {
             self.objects.shared.forget(version.id, object);
             self.objects.copies.forget(version.id, object);
@@ -142,11 +162,11 @@ impl Kernel {
     }
 
     /// A handle of the world's on the file that the object stands for.
-    pub(super) fn open_origin(&self, object: ObjectId, file: &ObjectFile) -> SysResult<OpenFile> {
+    fn open_origin(&self, object: ObjectId, file: &ObjectFile) -> Result<WorldFile, VmmError> {
         let Origin { path, version, mode, .. } =
             self.objects.origins.get(&object).ok_or(Errno::EIO)?.clone();
         let file = file.get()?.try_clone().map_err(Errno::from)?;
         let opened = self.world.open_contents(&Contents { file, path, version, mode })?;
-        Ok(OpenFile::new(&self.world, opened))
+        Ok(WorldFile::new(self.world, opened))
     }
 }

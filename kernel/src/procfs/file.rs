@@ -4,22 +4,24 @@ use std::cell::{Cell, RefCell};
 
 use hindsight_vmm::Pid;
 
-use super::proc::{File, Node, lookup, root_entries};
+use super::tree::{File, Node, lookup, root_entries};
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::file::buffers::PIPE_CHUNK;
+use crate::file::{FileOps, OpenFile};
 use crate::task::Task;
 use crate::world::{Answer, Kind, directory_record};
 
 /// An open file or directory that is made up. As on Linux, each read from the start sees it afresh.
-pub struct ProcNode {
-    pub path: Vec<u8>,
+pub struct ProcFile {
+    path: Vec<u8>,
     /// In bytes for a file, in entries for a directory.
     position: Cell<usize>,
     text: RefCell<Option<Vec<u8>>>,
     entries: RefCell<Option<Vec<(String, Kind)>>>,
 }
 
-impl ProcNode {
+impl ProcFile {
     pub fn new(path: Vec<u8>) -> Self {
         Self { path, position: Cell::new(0), text: RefCell::default(), entries: RefCell::default() }
     }
@@ -28,8 +30,22 @@ impl ProcNode {
     pub fn process(&self) -> Option<Pid> {
         str::from_utf8(self.path.strip_prefix(b"/proc/")?).ok()?.parse().ok().map(Pid)
     }
+}
 
-    pub fn seek(&self, offset: i64, whence: i32) -> Answer<u64> {
+impl FileOps for ProcFile {
+    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+        Ok(self.path.clone())
+    }
+
+    fn proc_path(&self) -> Option<&[u8]> {
+        Some(&self.path)
+    }
+
+    fn begin_write(&self, _: &Task, _: &OpenFile, _len: usize) -> Answer<usize> {
+        Ok(PIPE_CHUNK)
+    }
+
+    fn seek(&self, _: &Task, _: &OpenFile, offset: i64, whence: i32) -> Answer<u64> {
         let base = match whence {
             libc::SEEK_SET => 0,
             libc::SEEK_CUR => self.position.get(),
@@ -42,7 +58,14 @@ impl ProcNode {
         Ok(position as u64)
     }
 
-    pub fn read(&self, task: &mut Task, offset: Option<i64>, buf: &mut [u8]) -> Answer<usize> {
+    fn read(
+        &self,
+        task: &mut Task,
+        _: &OpenFile,
+        offset: Option<i64>,
+        buf: &mut [u8],
+        _flags: u32,
+    ) -> Answer<usize> {
         let start =
             offset.map_or(Ok(self.position.get()), usize::try_from).or(Err(Errno::EINVAL))?;
         if start == 0 || self.text.borrow().is_none() {
@@ -64,19 +87,26 @@ impl ProcNode {
     }
 
     /// Renames a thread, which is how `pthread_setname_np` names any but the calling one.
-    pub fn write(&self, task: &mut Task, name: &[u8]) -> SysResult<()> {
+    fn write(
+        &self,
+        task: &mut Task,
+        _: &OpenFile,
+        _offset: Option<i64>,
+        bytes: &[u8],
+        _flags: u32,
+    ) -> SysResult<usize> {
         let Ok(Some(Node::File(File::Text { pid, tid, .. }))) = lookup(task, &self.path) else {
             return Err(Errno::ESRCH.into());
         };
         if pid != task.pid {
             return Err(Errno::EINVAL.into());
         }
-        let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
-        Ok(task.kernel.task(tid.unwrap_or(pid)).ok_or(Errno::ESRCH)?.set_name(name)?)
+        let name = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+        task.kernel.task(tid.unwrap_or(pid)).ok_or(Errno::ESRCH)?.set_name(name)?;
+        Ok(bytes.len())
     }
 
-    /// Fills `buf` with records of `struct linux_dirent64`.
-    pub fn read_directory(&self, task: &Task, buf: &mut [u8]) -> Answer<usize> {
+    fn read_directory(&self, task: &Task, _: &OpenFile, buf: &mut [u8]) -> Answer<usize> {
         if self.position.get() == 0 || self.entries.borrow().is_none() {
             self.entries.replace(Some(match lookup(task, &self.path)? {
                 None if self.path == b"/proc" => root_entries(task)?,

@@ -5,11 +5,9 @@ use std::ops::Range;
 
 use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
-use super::objects::{Origin, is_program, is_stored_whole};
-use crate::error::SysResult;
-use crate::file::{Contents, FileId, OpenFile};
-use crate::kernel::Kernel;
-use crate::world::Upkeep;
+use super::{MappedFiles, Origin, is_program, is_stored_whole};
+use crate::file::world_file::WorldFile;
+use crate::world::{Contents, FileId, Upkeep};
 
 #[derive(Default)]
 pub(super) struct SharedFiles(BTreeMap<FileId, SharedFile>);
@@ -43,9 +41,13 @@ impl SharedFiles {
     }
 }
 
-impl Kernel {
+impl MappedFiles<'_> {
     /// The one object that is this file, ready for a mapping of these bytes.
-    pub fn shared_object(&mut self, source: &OpenFile, bytes: Range<u64>) -> SysResult<ObjectId> {
+    pub fn shared_object(
+        &mut self,
+        source: &WorldFile,
+        bytes: Range<u64>,
+    ) -> Result<ObjectId, VmmError> {
         let contents = self.world.shared_contents(source.handle())?;
         let id = contents.version.id;
         if let Some(old) = self.objects.shared.object(id)
@@ -100,7 +102,7 @@ impl Kernel {
     }
 
     /// Makes durable what has been stored through mappings of the object, if it is a file.
-    pub fn sync_object(&self, object: ObjectId) -> SysResult<()> {
+    pub fn sync_object(&self, object: ObjectId) -> Result<(), VmmError> {
         let id = self.objects.file_of(object);
         if id.and_then(|id| self.objects.shared.writable_object(id)).is_none() {
             return Ok(());

@@ -2,33 +2,32 @@
 //!
 //! A process lives while it has a thread. The thread whose id is the pid may end before the others.
 
-mod clone;
+mod accounting;
+pub mod clone;
 mod family;
 mod job;
-mod pidfd;
+mod parent;
+pub mod pidfd;
+pub mod table;
+pub mod thread;
 mod trace;
 mod usage;
+mod watchers;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{Pid, SpaceId, ThreadId, UserAddr};
+use hindsight_vmm::{Pid, SpaceId};
 
-pub use self::clone::{CLONE_CLEAR_SIGHAND, CloneRequest};
-pub use self::family::{Change, Family, Zombie};
-pub use self::pidfd::Watchers;
-pub use self::trace::Trace;
+pub use self::family::{Change, Family};
 pub use self::usage::{Rusage, Usage};
-use crate::credentials::{ALL_CAPABILITIES, Capability, IdChange};
-use crate::file::{Contents, Files};
-use crate::scheduler::Scheduling;
-use crate::signal::{ProcessSignals, SigSet, Signal, ThreadSignals};
+pub use self::watchers::Watchers;
+use crate::credentials::{Capability, IdChange};
+use crate::signal::{ProcessSignals, Signal};
 use crate::terminal::TerminalId;
-use crate::world::{Credentials, Ids, Limit};
+use crate::world::{ALL_CAPABILITIES, Contents, Credentials, Ids, Limit};
 
-/// The longest thread name, without its terminator.
-pub const NAME_MAX: usize = 15;
 pub const DEFAULT_TIMER_SLACK_NANOS: u64 = 50_000;
 
 /// A thread group, and what its threads share.
@@ -72,7 +71,7 @@ impl Process {
     }
 
     pub fn is_capable(&self, capability: Capability) -> bool {
-        self.credentials.capabilities.effective & (1 << capability as u32) != 0
+        self.credentials.is_capable(capability)
     }
 }
 
@@ -124,59 +123,6 @@ impl Default for Attributes {
             ambient_set: 0,
             timer_slack_nanos: DEFAULT_TIMER_SLACK_NANOS,
             personality: 0,
-        }
-    }
-}
-
-pub struct Thread {
-    pub id: ThreadId,
-    pub pid: Pid,
-    pub name: Vec<u8>,
-    pub files: Files,
-    pub signals: ThreadSignals,
-    pub scheduling: Scheduling,
-    pub hints: Hints,
-    /// The word that is cleared, and woken as a futex, when the thread ends.
-    pub clear_tid: UserAddr,
-    pub robust_list: UserAddr,
-    /// It is blocked in `wait4` or `waitid`.
-    pub awaits_children: bool,
-    /// The thread that waits in `vfork` until this one ends or execs.
-    pub vfork_parent: Option<Pid>,
-    /// The thread that this one waits for in `vfork`. Until then only a signal that kills counts.
-    pub vfork_child: Option<Pid>,
-    pub trace: Option<Trace>,
-    pub cpu_time: Duration,
-}
-
-/// What a thread has asked of the scheduler. It can read these back, but they decide nothing.
-#[derive(Clone, Default)]
-pub struct Hints {
-    pub nice: i32,
-    pub policy: i32,
-    pub priority: i32,
-    pub io_priority: u16,
-    /// One bit for each CPU.
-    pub affinity: Vec<u8>,
-}
-
-impl Thread {
-    pub fn new(id: ThreadId, pid: Pid, mask: SigSet, hints: Hints, files: Files) -> Self {
-        Self {
-            id,
-            pid,
-            name: Vec::new(),
-            files,
-            signals: ThreadSignals::new(mask),
-            scheduling: Scheduling::default(),
-            hints,
-            clear_tid: UserAddr(0),
-            robust_list: UserAddr(0),
-            awaits_children: false,
-            vfork_parent: None,
-            vfork_child: None,
-            trace: None,
-            cpu_time: Duration::ZERO,
         }
     }
 }

@@ -1,0 +1,81 @@
+//! A thread, and what it does not share with the rest of its process.
+
+use std::time::Duration;
+
+use hindsight_vmm::{Pid, ThreadId, UserAddr};
+
+use crate::file::Files;
+use crate::signal::{SigSet, ThreadSignals};
+use crate::wait::Continuation;
+
+/// The longest thread name, without its terminator.
+pub const NAME_MAX: usize = 15;
+
+pub struct Thread {
+    pub id: ThreadId,
+    pub pid: Pid,
+    pub tid: Pid,
+    pub name: Vec<u8>,
+    pub files: Files,
+    pub signals: ThreadSignals,
+    /// The rest of the system call that it is blocked in.
+    pub continuation: Option<Continuation>,
+    pub hints: Hints,
+    /// The word that is cleared, and woken as a futex, when the thread ends.
+    pub clear_tid: UserAddr,
+    pub robust_list: UserAddr,
+    /// It is blocked in `wait4` or `waitid`.
+    pub awaits_children: bool,
+    /// The thread that waits in `vfork` until this one ends or execs.
+    pub vfork_parent: Option<Pid>,
+    /// The thread that this one waits for in `vfork`. Until then only a signal that kills counts.
+    pub vfork_child: Option<Pid>,
+    pub trace: Option<Trace>,
+    pub cpu_time: Duration,
+}
+
+/// What a thread has asked of the scheduler. It can read these back, but they decide nothing.
+#[derive(Clone, Default)]
+pub struct Hints {
+    pub nice: i32,
+    pub policy: i32,
+    pub priority: i32,
+    pub io_priority: u16,
+    /// One bit for each CPU.
+    pub affinity: Vec<u8>,
+}
+
+impl Thread {
+    pub fn new(id: ThreadId, pid: Pid, tid: Pid, mask: SigSet, hints: Hints, files: Files) -> Self {
+        Self {
+            id,
+            pid,
+            tid,
+            name: Vec::new(),
+            files,
+            signals: ThreadSignals::new(mask),
+            continuation: None,
+            hints,
+            clear_tid: UserAddr(0),
+            robust_list: UserAddr(0),
+            awaits_children: false,
+            vfork_parent: None,
+            vfork_child: None,
+            trace: None,
+            cpu_time: Duration::ZERO,
+        }
+    }
+
+    pub fn is_traced_by(&self, tracer: Pid) -> bool {
+        self.trace.is_some_and(|trace| trace.tracer == tracer)
+    }
+}
+
+/// Another guest holds the thread still with `ptrace`.
+#[derive(Clone, Copy)]
+pub struct Trace {
+    /// A process.
+    pub tracer: Pid,
+    /// The tracer has not waited for the stop.
+    pub unreported: bool,
+}
