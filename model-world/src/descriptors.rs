@@ -2,8 +2,14 @@
 
 use std::rc::{Rc, Weak};
 
+use hindsight_kernel::Errno;
+use hindsight_kernel::world::{
+    Anonymous, Answer, Caller, Contents, Descriptors, End, EpollEvent, Handle, Kind, Opened,
+    RangeLock, TimerSetting, Transfer, Upkeep,
+};
 use zerocopy::IntoBytes;
 
+use super::ModelWorld;
 use super::counters::{Event, Timer};
 use super::description::{Description, Object};
 use super::devices::MemoryDevice;
@@ -13,12 +19,7 @@ use super::net::Socket;
 use super::pipe::{Pipe, PipeEnd};
 use super::queue::Packet;
 use super::terminal::TerminalSide;
-use super::{ModelWorld, fill, index, int};
-use hindsight_kernel::Errno;
-use hindsight_kernel::world::{
-    Anonymous, Answer, Caller, Contents, Descriptors, End, EpollEvent, Handle, Kind, Opened,
-    RangeLock, TimerSetting, Transfer, Upkeep,
-};
+use crate::convert::{fill, index, int};
 
 /// The most that one step of a transfer moves.
 const TRANSFER_CHUNK: usize = 1 << 18;

@@ -15,7 +15,8 @@ use super::devices::{MemoryDevice, Output};
 use super::files::{Body, DEV, Inode, Inotify, READ, Route, SEARCH, owner_for};
 use super::pipe::Pipe;
 use super::terminal::{SLAVE_MAJOR, Terminal};
-use super::{ModelWorld, fill, machine};
+use super::{ModelWorld, machine};
+use crate::convert::fill;
 
 /// Linux sets it on every file that is opened by name, though the C library calls it 0.
 const LARGE_FILE: i32 = 0o100_000;

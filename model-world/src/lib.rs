@@ -4,6 +4,7 @@
 //! only a [`VirtualClock`]. This module and the three named after the world's traits join them.
 
 mod clock;
+mod convert;
 mod counters;
 mod description;
 mod descriptors;
@@ -41,8 +42,6 @@ pub use self::devices::Streams;
 use self::devices::{Entropy, Input};
 use self::files::{Inode, Route, Tree};
 use self::net::{Net, Socket};
-
-const FIRST_PID: Pid = Pid(1000);
 
 struct ModelWorld {
     clock: Rc<VirtualClock>,
@@ -266,20 +265,4 @@ impl World for ModelWorld {
             look();
         }
     }
-}
-
-/// A length or an offset as an index. Hindsight builds only for 64-bit hosts.
-fn index(value: u64) -> usize {
-    usize::try_from(value).unwrap_or(usize::MAX)
-}
-
-/// A count as C's `int`.
-fn int(value: impl TryInto<i32>) -> i32 {
-    value.try_into().unwrap_or(i32::MAX)
-}
-
-/// Copies as many of `bytes` as fit.
-fn fill(buf: &mut [u8], bytes: &[u8]) {
-    let len = buf.len().min(bytes.len());
-    buf[..len].copy_from_slice(&bytes[..len]);
 }

@@ -9,8 +9,9 @@ use hindsight_vmm::Pid;
 use zerocopy::IntoBytes;
 
 use super::files::{DEV, DISK_PAGES, NAMELESS, PROC, SYS};
-use super::{FIRST_PID, fill};
+use crate::convert::fill;
 
+pub const FIRST_PID: Pid = Pid(1000);
 /// More than one, or many runtimes would start no threads.
 pub const CPUS: u64 = 4;
 pub const GIGAHERTZ: u128 = 2;

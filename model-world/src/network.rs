@@ -3,17 +3,19 @@
 use std::any::Any;
 use std::rc::Rc;
 
-use zerocopy::IntoBytes;
-
-use super::description::Description;
-use super::files::{Right, WRITE};
-use super::net::{Destination, Family, Name, Socket, family_of, interface_list};
-use super::queue::Packet;
-use super::{FIRST_PID, ModelWorld, fill};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
     Address, Answer, Caller, Handle, Incoming, Location, Network, Opened, Outgoing,
 };
+use zerocopy::IntoBytes;
+
+use super::ModelWorld;
+use super::description::Description;
+use super::files::{Right, WRITE};
+use super::net::{Destination, Family, Name, Socket, family_of, interface_list};
+use super::queue::Packet;
+use crate::convert::fill;
+use crate::machine::FIRST_PID;
 
 const SOCKET_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 /// The length of a `struct cmsghdr`.

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::description::Description;
-use super::files::{Inode, LONGEST_FILE};
-use super::{ModelWorld, index};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{Answer, RangeLock, directory_record};
+
+use super::ModelWorld;
+use super::description::Description;
+use super::files::{Inode, LONGEST_FILE};
+use crate::convert::index;
 
 impl Description {
     fn start(&self, offset: Option<i64>) -> Answer<u64> {

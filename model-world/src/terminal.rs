@@ -5,6 +5,8 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use hindsight_kernel::Errno;
+use hindsight_kernel::world::Answer;
 use libc::{ECHO, ICANON, ISIG, VEOF, VEOL, VERASE, VINTR, VKILL, VQUIT, VSUSP, VWERASE};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -12,9 +14,7 @@ use super::clock::VirtualClock;
 use super::description::{Object, Readiness};
 use super::files::Inode;
 use super::queue::Queue;
-use super::{fill, int};
-use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use crate::convert::{fill, int};
 
 pub const SLAVE_MAJOR: u32 = 136;
 const CAPACITY: usize = 1 << 16;

@@ -4,13 +4,11 @@
 //! have had before. Whether it is taken and all its details are a hash of that name and the seed.
 //! No generator is shared, so leaving one decision out changes no other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
-
-use super::script::Script;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -100,6 +98,9 @@ impl FromStr for Decision {
         })
     }
 }
+
+/// The way to take at each fork that is named, by its number.
+pub type Script = BTreeMap<u64, u32>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {

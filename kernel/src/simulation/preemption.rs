@@ -10,7 +10,7 @@ use hindsight_vmm::{LONGEST_INSTRUCTION, UserAddr};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::plan::{Plan, Purpose, log_uniform, some_time};
-use super::turn::Stride;
+use super::run_limit::Stride;
 use crate::error::RunError;
 use crate::task::Task;
 

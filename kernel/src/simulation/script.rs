@@ -4,19 +4,15 @@
 //! no other: the running thread goes on, or else the one that is first in line. Forks lie before
 //! each system call and atomic instruction, where a thread blocks or ends, and at `vassert_choose`.
 
-use std::collections::BTreeMap;
-
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::Simulator;
 use super::preemption::look_ahead;
-use super::turn::{STRETCH_TICKS, Stride};
+use super::run_limit::Stride;
+use super::turn::STRETCH_TICKS;
 use crate::error::RunError;
 use crate::scheduler::Arrival;
 use crate::task::Task;
-
-/// The way to take at each fork that is named, by its number.
-pub type Script = BTreeMap<u64, u32>;
 
 /// A thread that runs for this many instructions while another is ready is taken to wait for it.
 const LONGEST_STEPPED_TURN: u32 = 50_000;

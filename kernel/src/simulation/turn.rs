@@ -2,53 +2,21 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::{Slice, Stop, Ticks};
+use hindsight_vmm::Stop;
 
 use super::Simulator;
 use super::faults::is_in_loader;
 use super::plan::Decision;
 use super::preemption::{STRETCH_BITS, Search};
+use super::run_limit::Stride;
 use crate::error::RunError;
 use crate::scheduler::Arrival;
 use crate::task::Task;
 
 const TICK_NANOS: u64 = 5;
-/// What a system call or a trapped instruction counts as, in ticks.
-const STOP_TICKS: u64 = 1000;
 pub const STRETCH_TICKS: u64 = 1 << STRETCH_BITS;
 /// After this many ticks a thread lets the others go first.
 const QUANTUM: u64 = 1 << 18;
-
-/// How far a thread runs, unless it stops by itself first.
-#[derive(Clone, Copy)]
-pub enum Stride {
-    Ticks(u64),
-    /// To the target of the next branch that ticks.
-    PastTick,
-    Instructions(u32),
-}
-
-impl Stride {
-    /// Gives the stop, and what the way to it counts as in ticks.
-    fn take(self, task: &mut Task) -> Result<(Stop, u64), RunError> {
-        let (machine, thread) = (&mut task.kernel.machine, task.id);
-        let before = machine.total_ticks();
-        let stop = match self {
-            Self::Ticks(ticks) => {
-                machine.run(thread, Slice { ticks: Ticks(ticks), instructions: 0 })
-            }
-            Self::PastTick => machine.run(thread, Slice { ticks: Ticks(0), instructions: 1 }),
-            Self::Instructions(count) => machine.step(thread, count),
-        }?;
-        let ticks = machine.total_ticks().0 - before.0;
-        Ok(match (stop, self) {
-            // The machine also spends them on instructions that it answers by itself.
-            (Stop::SliceSpent, Self::Ticks(all)) => (stop, ticks.max(all)),
-            (Stop::SliceSpent, _) => (stop, ticks),
-            _ => (stop, ticks + STOP_TICKS),
-        })
-    }
-}
 
 /// How far one thread has come.
 #[derive(Default)]
@@ -78,7 +46,7 @@ impl Simulator {
             None => self.follow_seed(task, progress)?,
         };
         let Some(stride) = stride else { return Ok(false) };
-        let (stop, cost) = stride.take(task)?;
+        let (stop, cost) = stride.run(task)?;
         let time = Duration::from_nanos(cost * TICK_NANOS);
         self.world.pass_time(time);
         self.running_time.add_run(time);

@@ -10,11 +10,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
-
-use crate::index;
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::Answer;
+use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
+
+use crate::convert::index;
 
 const PAGE_LEN: usize = 4096;
 const PAGE: u64 = PAGE_LEN as u64;

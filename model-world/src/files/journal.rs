@@ -13,7 +13,7 @@ use hindsight_kernel::world::{Answer, FileId, Node};
 use super::data::Data;
 use super::inode::Inode;
 use super::{DISK, Tree};
-use crate::index;
+use crate::convert::index;
 
 const SECTOR: u64 = 512;
 /// A file is written back once this much is kept about it, and so are older changes to directories.

@@ -7,7 +7,7 @@ use hindsight_kernel::world::{Answer, Node};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Family, Name};
-use crate::fill;
+use crate::convert::fill;
 
 const NAME_LEN: usize = 16;
 const REQUEST_LEN: usize = 40;

@@ -1,13 +1,14 @@
 //! Socket options. Those that the model has no use for are only remembered.
 
+use hindsight_kernel::Errno;
+use hindsight_kernel::world::Answer;
 use libc::{SO_LINGER, SO_RCVBUF, SO_RCVTIMEO, SO_SNDBUF, SO_SNDTIMEO, SOL_SOCKET, SOL_TCP};
 use zerocopy::IntoBytes;
 
 use super::Family;
 use super::socket::{BUFFER_LEN, Socket, State};
-use crate::{FIRST_PID, int};
-use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use crate::convert::int;
+use crate::machine::FIRST_PID;
 
 const TIMEVAL_LEN: usize = 16;
 const TCP_INFO_LEN: usize = 104;

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use super::socket::{BUFFER_LEN, Link, Socket, State};
-use super::{Destination, Family, Name, interfaces};
-use crate::description::{Object, Readiness};
-use crate::fill;
-use crate::queue::{ATOMIC_LEN, Packet, Signal};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::Answer;
+
+use super::socket::{BUFFER_LEN, Link, Socket, State};
+use super::{Destination, Family, Name, interfaces};
+use crate::convert::fill;
+use crate::description::{Object, Readiness};
+use crate::queue::{ATOMIC_LEN, Packet, Signal};
 
 const LONGEST_UDP: usize = 65507;
 
