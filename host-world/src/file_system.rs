@@ -10,18 +10,18 @@ use super::HostWorld;
 use super::raw::{self, At, answer, c_string, syscall};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Answer, Caller, Change, Contents, Descriptors, FileSystem, Handle, Kind, Location, NewEntry,
-    Opened, Stat, Statx,
+    Caller, Change, Contents, Descriptors, ErrnoResult, FileSystem, Handle, Kind, Location,
+    NewEntry, Opened, Stat, Statx,
 };
 
-fn open(at: &At, flags: i32, mode: u32) -> Answer<Handle> {
+fn open(at: &At, flags: i32, mode: u32) -> ErrnoResult<Handle> {
     let flags = flags | libc::O_CLOEXEC | if at.follow { 0 } else { libc::O_NOFOLLOW };
     // SAFETY: the path is a C string.
     unsafe { syscall!(SYS_openat, at.directory, at.path.as_ptr(), flags, mode) }.map(raw::handle)
 }
 
 /// Opens a file for the world's own use.
-fn open_owned(at: Location, flags: i32) -> Answer<File> {
+fn open_owned(at: Location, flags: i32) -> ErrnoResult<File> {
     let handle = open(&At::named(at)?, flags, 0)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { File::from_raw_fd(handle.0) })
@@ -31,14 +31,14 @@ fn handle_of(file: &File) -> Handle {
     Handle(file.as_raw_fd())
 }
 
-pub fn stat(at: Location) -> Answer<Stat> {
+pub fn stat(at: Location) -> ErrnoResult<Stat> {
     let (at, mut stat) = (At::new(at)?, Stat::default());
     // SAFETY: the path is a C string, and `Stat` is the kernel's `struct stat`.
     unsafe { syscall!(SYS_newfstatat, at.directory, at.path.as_ptr(), &raw mut stat, at.flags()) }?;
     Ok(stat)
 }
 
-fn effective_access(at: &At, mode: u32) -> Answer<()> {
+fn effective_access(at: &At, mode: u32) -> ErrnoResult<()> {
     let flags = at.flags() | libc::AT_EACCESS;
     // SAFETY: the path is a C string. libc stands in for `faccessat2` where Linux lacks it.
     let result =
@@ -46,7 +46,7 @@ fn effective_access(at: &At, mode: u32) -> Answer<()> {
     if result == 0 { Ok(()) } else { Err(raw::last_errno()) }
 }
 
-fn set_mode(at: Location, mode: u32) -> Answer<()> {
+fn set_mode(at: Location, mode: u32) -> ErrnoResult<()> {
     if (!at.follow || at.path.is_empty()) && stat(at)?.kind() == Kind::Symlink {
         return Err(Errno::EOPNOTSUPP);
     }
@@ -55,7 +55,7 @@ fn set_mode(at: Location, mode: u32) -> Answer<()> {
     unsafe { syscall!(SYS_fchmodat, at.directory, at.path.as_ptr(), mode) }.map(drop)
 }
 
-fn change(at: Location, change: Change) -> Answer<()> {
+fn change(at: Location, change: Change) -> ErrnoResult<()> {
     match change {
         Change::Mode(mode) => set_mode(at, mode),
         Change::Owner { uid, gid } => {
@@ -88,7 +88,7 @@ fn change(at: Location, change: Change) -> Answer<()> {
     }
 }
 
-fn create(at: &At, entry: NewEntry) -> Answer<()> {
+fn create(at: &At, entry: NewEntry) -> ErrnoResult<()> {
     let (directory, path) = (raw::fd(&at.directory), &at.path);
     match entry {
         NewEntry::Directory { mode } => {
@@ -108,18 +108,21 @@ fn create(at: &At, entry: NewEntry) -> Answer<()> {
 }
 
 impl FileSystem for HostWorld {
-    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> Answer<Opened> {
+    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> ErrnoResult<Opened> {
         let at = At::named(at)?;
         // The kernel decides whose controlling terminal a file becomes.
         let call = || open(&at, flags | libc::O_NONBLOCK | libc::O_NOCTTY, mode);
         let creates = flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE;
-        let handle =
-            if creates { self.actor.creating(who, call) } else { self.actor.acting(who, call) }?;
+        let handle = if creates {
+            self.switcher.creating(who, call)
+        } else {
+            self.switcher.as_caller(who, call)
+        }?;
         self.table.add_opened(handle, flags, libc::O_NONBLOCK | libc::O_NOFOLLOW)
     }
 
-    fn open_executable(&self, who: Caller, at: Location) -> Answer<Contents> {
-        let found = self.actor.acting(who, || {
+    fn open_executable(&self, who: Caller, at: Location) -> ErrnoResult<Contents> {
+        let found = self.switcher.as_caller(who, || {
             let found = open_owned(at, libc::O_PATH)?;
             let at = Location::of(handle_of(&found));
             match stat(at)?.kind() {
@@ -134,49 +137,49 @@ impl FileSystem for HostWorld {
         self.contents(handle_of(&file))
     }
 
-    fn stat(&self, who: Caller, at: Location) -> Answer<Stat> {
-        if at.path.is_empty() { stat(at) } else { self.actor.acting(who, || stat(at)) }
+    fn stat(&self, who: Caller, at: Location) -> ErrnoResult<Stat> {
+        if at.path.is_empty() { stat(at) } else { self.switcher.as_caller(who, || stat(at)) }
     }
 
-    fn statx(&self, who: Caller, at: Location, flags: i32, mask: u32) -> Answer<Statx> {
+    fn statx(&self, who: Caller, at: Location, flags: i32, mask: u32) -> ErrnoResult<Statx> {
         let (at, mut statx) = (At::new(at)?, Statx::new_zeroed());
         let (path, flags) = (at.path.as_ptr(), at.flags() | flags);
         // SAFETY: the path is a C string, and `Statx` is as long as `struct statx`.
         let call =
             || unsafe { syscall!(SYS_statx, at.directory, path, flags, mask, &raw mut statx) };
-        self.actor.acting(who, call)?;
+        self.switcher.as_caller(who, call)?;
         Ok(statx)
     }
 
-    fn statfs(&self, who: Caller, at: Location) -> Answer<[u8; 120]> {
+    fn statfs(&self, who: Caller, at: Location) -> ErrnoResult<[u8; 120]> {
         let (at, mut statfs) = (At::absolute(at)?, [0; 120]);
         // SAFETY: the path is a C string, and the buffer is as long as `struct statfs`.
         let call = || unsafe { syscall!(SYS_statfs, at.path.as_ptr(), statfs.as_mut_ptr()) };
-        self.actor.acting(who, call)?;
+        self.switcher.as_caller(who, call)?;
         Ok(statfs)
     }
 
-    fn access(&self, who: Caller, at: Location, mode: u32) -> Answer<()> {
+    fn access(&self, who: Caller, at: Location, mode: u32) -> ErrnoResult<()> {
         let at = At::named(at)?;
-        self.actor.acting(who, || effective_access(&at, mode))
+        self.switcher.as_caller(who, || effective_access(&at, mode))
     }
 
-    fn read_link(&self, who: Caller, at: Location) -> Answer<Vec<u8>> {
+    fn read_link(&self, who: Caller, at: Location) -> ErrnoResult<Vec<u8>> {
         let at = At::new(at)?;
         let call = || answer(rustix::fs::readlinkat(raw::fd(&at.directory), &at.path, Vec::new()));
-        Ok(self.actor.acting(who, call)?.into_bytes())
+        Ok(self.switcher.as_caller(who, call)?.into_bytes())
     }
 
-    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> Answer<()> {
+    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> ErrnoResult<()> {
         let at = At::named(at)?;
-        self.actor.creating(who, || create(&at, entry))
+        self.switcher.creating(who, || create(&at, entry))
     }
 
-    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> Answer<()> {
+    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> ErrnoResult<()> {
         let (from, to) = (At::named(from)?, At::named(to)?);
         let (from_directory, to_directory) = (raw::fd(&from.directory), raw::fd(&to.directory));
         let flags = RenameFlags::from_bits_retain(flags);
-        self.actor.acting(who, || {
+        self.switcher.as_caller(who, || {
             answer(rustix::fs::renameat_with(
                 from_directory,
                 &from.path,
@@ -187,15 +190,15 @@ impl FileSystem for HostWorld {
         })
     }
 
-    fn remove(&self, who: Caller, at: Location, directory: bool) -> Answer<()> {
+    fn remove(&self, who: Caller, at: Location, directory: bool) -> ErrnoResult<()> {
         let at = At::named(at)?;
         let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         let call = || answer(rustix::fs::unlinkat(raw::fd(&at.directory), &at.path, flags));
-        self.actor.acting(who, call)
+        self.switcher.as_caller(who, call)
     }
 
-    fn change(&self, who: Caller, at: Location, what: Change) -> Answer<()> {
-        self.actor.acting(who, || change(at, what))
+    fn change(&self, who: Caller, at: Location, what: Change) -> ErrnoResult<()> {
+        self.switcher.as_caller(who, || change(at, what))
     }
 
     fn attribute(
@@ -204,11 +207,11 @@ impl FileSystem for HostWorld {
         at: Location,
         name: Option<&[u8]>,
         buf: &mut [u8],
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         let (at, name) = (At::absolute(at)?, name.map(c_string).transpose()?);
         let (path, start, len) = (at.path.as_ptr(), buf.as_mut_ptr(), buf.len());
         // SAFETY: the path and the name are C strings, and at most `len` bytes go to `start`.
-        self.actor.acting(who, || unsafe {
+        self.switcher.as_caller(who, || unsafe {
             match (&name, at.follow) {
                 (Some(name), true) => syscall!(SYS_getxattr, path, name.as_ptr(), start, len),
                 (Some(name), false) => syscall!(SYS_lgetxattr, path, name.as_ptr(), start, len),
@@ -218,15 +221,15 @@ impl FileSystem for HostWorld {
         })
     }
 
-    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> Answer<i32> {
+    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> ErrnoResult<i32> {
         let at = At::absolute(at)?;
         let mask = mask & !libc::IN_DONT_FOLLOW | if at.follow { 0 } else { libc::IN_DONT_FOLLOW };
         let mask = rustix::fs::inotify::WatchFlags::from_bits_retain(mask);
         let call = || answer(rustix::fs::inotify::add_watch(raw::fd(&inotify), &at.path, mask));
-        self.actor.acting(who, call)
+        self.switcher.as_caller(who, call)
     }
 
-    fn remove_watch(&self, inotify: Handle, watch: i32) -> Answer<()> {
+    fn remove_watch(&self, inotify: Handle, watch: i32) -> ErrnoResult<()> {
         answer(rustix::fs::inotify::remove_watch(raw::fd(&inotify), watch))
     }
 

@@ -5,10 +5,11 @@
 
 #![allow(unsafe_code)]
 
-mod acting;
 mod alarm;
+mod credentials;
 mod descriptors;
 mod file_system;
+mod group_probe;
 mod launch;
 mod network;
 mod outputs;
@@ -17,7 +18,6 @@ mod signals;
 mod startup;
 mod table;
 mod transfer;
-mod witness;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
@@ -27,17 +27,17 @@ use hindsight_vmm::Pid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::Timespec;
 
-use self::acting::Actor;
+use self::credentials::CredentialSwitcher;
+use self::group_probe::GroupProbe;
 pub use self::launch::{Launch, record};
 use self::outputs::Outputs;
 use self::raw::syscall;
-use self::signals::Inbox;
+use self::signals::SignalQueue;
 use self::table::Table;
-use self::witness::Witness;
 use hindsight_kernel::Errno;
 use hindsight_kernel::heartbeat;
 use hindsight_kernel::world::{
-    Answer, Caller, Clock, Credentials, FileId, Handle, Inherited, Interest, World,
+    Caller, Clock, Credentials, ErrnoResult, FileId, Handle, Inherited, Interest, World,
 };
 
 struct HostWorld {
@@ -46,10 +46,10 @@ struct HostWorld {
     /// The files on which the recorder has inherited POSIX locks.
     locked_files: Vec<FileId>,
     outputs: Outputs,
-    actor: Actor,
+    switcher: CredentialSwitcher,
     table: Table,
-    inbox: Inbox,
-    witness: OnceCell<Option<Witness>>,
+    signals: SignalQueue,
+    group_probe: OnceCell<Option<GroupProbe>>,
     /// The array for `ppoll`, kept to save an allocation at every wait.
     poll_set: RefCell<Vec<Interest>>,
 }
@@ -63,10 +63,10 @@ impl HostWorld {
             locked_files: startup::locked_files(&descriptors),
             outputs: Outputs::new(&descriptors),
             inherited_descriptors: Cell::new(descriptors),
-            actor: Actor::new(inherited.credentials.clone(), inherited.umask),
+            switcher: CredentialSwitcher::new(inherited.credentials.clone(), inherited.umask),
             table: Table::new()?,
-            inbox: Inbox::new()?,
-            witness: OnceCell::new(),
+            signals: SignalQueue::new()?,
+            group_probe: OnceCell::new(),
             poll_set: RefCell::default(),
             inherited,
         })
@@ -75,9 +75,9 @@ impl HostWorld {
     /// From now on, signals sent to the recorder are kept for the guest.
     fn catch_signals(&self) {
         // Without one, a signal for the group is taken to be for the recorder alone.
-        self.witness.get_or_init(|| Witness::start().ok());
+        self.group_probe.get_or_init(|| GroupProbe::start().ok());
         heartbeat::note_ignored(self.inherited.ignored_signals);
-        self.inbox.open();
+        self.signals.open();
     }
 }
 
@@ -142,21 +142,24 @@ impl World for HostWorld {
     }
 
     fn keep_credentials(&self, on: bool) {
-        self.actor.keep_credentials(on);
+        self.switcher.keep_credentials(on);
     }
 
     fn has_signal(&self) -> bool {
-        self.inbox.has_signal()
+        self.signals.has_signal()
     }
 
     fn take_signal(&self) -> Option<[u8; 128]> {
         // A signal from outside is dealt with in the recorder's own name.
-        self.actor.keep_credentials(false);
-        self.inbox.take()
+        self.switcher.keep_credentials(false);
+        self.signals.take()
     }
 
     fn was_sent_to_group(&self, signal: u8) -> bool {
-        self.witness.get().and_then(Option::as_ref).is_some_and(|witness| witness.saw(signal))
+        self.group_probe
+            .get()
+            .and_then(Option::as_ref)
+            .is_some_and(|group_probe| group_probe.saw(signal))
     }
 
     fn is_recorders_own(&self, id: Pid) -> bool {
@@ -169,13 +172,14 @@ impl World for HostWorld {
         }
     }
 
-    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> Answer<()> {
+    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> ErrnoResult<()> {
         if pid.0 <= 0 || self.is_recorders_own(pid) {
             return Err(Errno::ESRCH);
         }
         let who = Caller { credentials: sender, umask: self.inherited.umask };
         // SAFETY: `kill` takes no pointers.
-        self.actor.signalling(who, || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) })?;
+        self.switcher
+            .signalling(who, || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) })?;
         Ok(())
     }
 
@@ -184,7 +188,7 @@ impl World for HostWorld {
     }
 
     fn mute_terminal_signals(&self, input: bool, output: bool) {
-        self.inbox.mute_terminal(input, output);
+        self.signals.mute_terminal(input, output);
     }
 
     fn wait(&self, interests: &mut [Interest], timeout: Option<Duration>) {
@@ -197,7 +201,7 @@ impl World for HostWorld {
         let mut set = self.poll_set.borrow_mut();
         set.clear();
         set.extend_from_slice(interests);
-        set.push(Interest::new(Handle(self.inbox.descriptor()), libc::POLLIN));
+        set.push(Interest::new(Handle(self.signals.descriptor()), libc::POLLIN));
         heartbeat::waiting(|| raw::poll(&mut set, timeout.and_then(|it| it.try_into().ok())));
         interests.copy_from_slice(&set[..interests.len()]);
     }

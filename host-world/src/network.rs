@@ -10,15 +10,17 @@ use super::table::Entry;
 use super::{HostWorld, outputs};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Address, Answer, Caller, Handle, Incoming, Kind, Network, Opened, Outgoing, is_plain_option,
-    unix_path,
+    Address, Caller, ErrnoResult, Handle, Incoming, Kind, Network, Opened, Outgoing,
+    is_plain_option, unix_path,
 };
 
 /// The length of `struct sockaddr_storage`.
 const ADDRESS_LEN: usize = 128;
 
 /// Runs a call that fills in an address and its length.
-fn with_address<T>(call: impl FnOnce(*mut u8, *mut u32) -> Answer<T>) -> Answer<(T, Vec<u8>)> {
+fn with_address<T>(
+    call: impl FnOnce(*mut u8, *mut u32) -> ErrnoResult<T>,
+) -> ErrnoResult<(T, Vec<u8>)> {
     let mut address = [0; ADDRESS_LEN];
     let mut len = u32::try_from(ADDRESS_LEN).expect("it is small");
     let result = call(address.as_mut_ptr(), &raw mut len)?;
@@ -26,7 +28,7 @@ fn with_address<T>(call: impl FnOnce(*mut u8, *mut u32) -> Answer<T>) -> Answer<
 }
 
 /// No socket call takes a directory, so the recorder visits the guest's for a relative path.
-fn from_directory<T>(address: Address, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
+fn from_directory<T>(address: Address, call: impl FnOnce() -> ErrnoResult<T>) -> ErrnoResult<T> {
     if unix_path(address.bytes).is_none_or(|path| path.starts_with(b"/")) {
         return call();
     }
@@ -52,10 +54,10 @@ impl HostWorld {
 }
 
 impl Network for HostWorld {
-    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> Answer<Opened> {
+    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened> {
         // SAFETY: the call takes no pointers.
         let call = || unsafe { syscall!(SYS_socket, domain, kind | PRIVATE, protocol) };
-        Ok(self.add_socket(raw::handle(self.actor.acting(who, call)?), kind))
+        Ok(self.add_socket(raw::handle(self.switcher.as_caller(who, call)?), kind))
     }
 
     fn socket_pair(
@@ -64,27 +66,27 @@ impl Network for HostWorld {
         domain: i32,
         kind: i32,
         protocol: i32,
-    ) -> Answer<[Opened; 2]> {
+    ) -> ErrnoResult<[Opened; 2]> {
         let mut pair = [Handle(-1); 2];
         let ends = pair.as_mut_ptr();
         // SAFETY: the call writes two ints, and a handle is one.
         let call = || unsafe { syscall!(SYS_socketpair, domain, kind | PRIVATE, protocol, ends) };
-        self.actor.acting(who, call)?;
+        self.switcher.as_caller(who, call)?;
         Ok(pair.map(|handle| self.add_socket(handle, kind)))
     }
 
-    fn bind(&self, who: Caller, socket: Handle, address: Address) -> Answer<()> {
+    fn bind(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()> {
         let bytes = address.bytes;
         // SAFETY: the pointer and the length describe one slice.
         let call = || unsafe { syscall!(SYS_bind, socket, bytes.as_ptr(), bytes.len()) };
-        from_directory(address, || self.actor.creating(who, call)).map(drop)
+        from_directory(address, || self.switcher.creating(who, call)).map(drop)
     }
 
-    fn connect(&self, who: Caller, socket: Handle, address: Address) -> Answer<()> {
+    fn connect(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()> {
         let bytes = address.bytes;
         // SAFETY: the pointer and the length describe one slice.
         let call = || unsafe { syscall!(SYS_connect, socket, bytes.as_ptr(), bytes.len()) };
-        let connect = || from_directory(address, || self.actor.acting(who, call)).map(drop);
+        let connect = || from_directory(address, || self.switcher.as_caller(who, call)).map(drop);
         if !self.table.get(socket).shared {
             return connect();
         }
@@ -97,11 +99,11 @@ impl Network for HostWorld {
         result
     }
 
-    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> Answer<()> {
-        self.actor.acting(who, || answer(rustix::net::listen(fd(&socket), backlog)))
+    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> ErrnoResult<()> {
+        self.switcher.as_caller(who, || answer(rustix::net::listen(fd(&socket), backlog)))
     }
 
-    fn accept(&self, socket: Handle, flags: i32) -> Answer<(Opened, Vec<u8>)> {
+    fn accept(&self, socket: Handle, flags: i32) -> ErrnoResult<(Opened, Vec<u8>)> {
         if self.table.get(socket).shared
             && answer(rustix::net::sockopt::socket_acceptconn(fd(&socket)))?
             && !raw::is_ready(socket, libc::POLLIN)
@@ -117,22 +119,28 @@ impl Network for HostWorld {
         }
     }
 
-    fn shutdown(&self, socket: Handle, how: i32) -> Answer<()> {
+    fn shutdown(&self, socket: Handle, how: i32) -> ErrnoResult<()> {
         // SAFETY: the call takes no pointers.
         unsafe { syscall!(SYS_shutdown, socket, how) }.map(drop)
     }
 
-    fn local_address(&self, socket: Handle) -> Answer<Vec<u8>> {
+    fn local_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>> {
         // SAFETY: `with_address` passes a buffer and its length.
         Ok(with_address(|name, len| unsafe { syscall!(SYS_getsockname, socket, name, len) })?.1)
     }
 
-    fn peer_address(&self, socket: Handle) -> Answer<Vec<u8>> {
+    fn peer_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>> {
         // SAFETY: `with_address` passes a buffer and its length.
         Ok(with_address(|name, len| unsafe { syscall!(SYS_getpeername, socket, name, len) })?.1)
     }
 
-    fn option(&self, socket: Handle, level: i32, name: i32, buf: &mut [u8]) -> (Answer<()>, usize) {
+    fn option(
+        &self,
+        socket: Handle,
+        level: i32,
+        name: i32,
+        buf: &mut [u8],
+    ) -> (ErrnoResult<()>, usize) {
         if !is_plain_option(level, name) {
             return (Err(Errno::ENOPROTOOPT), 0);
         }
@@ -151,7 +159,7 @@ impl Network for HostWorld {
         level: i32,
         name: i32,
         value: &[u8],
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         if !is_plain_option(level, name) {
             return Err(Errno::ENOPROTOOPT);
         }
@@ -160,10 +168,10 @@ impl Network for HostWorld {
         let call = || unsafe { syscall!(SYS_setsockopt, socket, level, name, start, len) };
         // Servers set these two for every request, and they need no right.
         let common = level == libc::SOL_TCP && matches!(name, libc::TCP_NODELAY | libc::TCP_CORK);
-        if common { call() } else { self.actor.acting(who, call) }.map(drop)
+        if common { call() } else { self.switcher.as_caller(who, call) }.map(drop)
     }
 
-    fn attach_filter(&self, socket: Handle, name: i32, program: &[u8]) -> Answer<()> {
+    fn attach_filter(&self, socket: Handle, name: i32, program: &[u8]) -> ErrnoResult<()> {
         if !matches!(name, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_REUSEPORT_CBPF) {
             return Err(Errno::ENOPROTOOPT);
         }
@@ -175,7 +183,13 @@ impl Network for HostWorld {
         unsafe { syscall!(SYS_setsockopt, socket, libc::SOL_SOCKET, name, value, len) }.map(drop)
     }
 
-    fn send(&self, who: Caller, socket: Handle, message: Outgoing, flags: i32) -> Answer<usize> {
+    fn send(
+        &self,
+        who: Caller,
+        socket: Handle,
+        message: Outgoing,
+        flags: i32,
+    ) -> ErrnoResult<usize> {
         let Outgoing { data, address, control } = message;
         let mut vector =
             libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
@@ -190,8 +204,8 @@ impl Network for HostWorld {
         // SAFETY: every part of the message is a live slice, and is only read during the call.
         let call = || unsafe { syscall!(SYS_sendmsg, socket, &raw const header, flags) };
         match address {
-            Some(address) => from_directory(address, || self.actor.acting(who, call)),
-            None if !control.is_empty() => self.actor.acting(who, call),
+            Some(address) => from_directory(address, || self.switcher.as_caller(who, call)),
+            None if !control.is_empty() => self.switcher.as_caller(who, call),
             None => call(),
         }
     }
@@ -202,7 +216,7 @@ impl Network for HostWorld {
         buf: &mut [u8],
         control_len: usize,
         flags: i32,
-    ) -> Answer<Incoming> {
+    ) -> ErrnoResult<Incoming> {
         let mut vector = libc::iovec { iov_base: buf.as_mut_ptr().cast(), iov_len: buf.len() };
         let mut header = message_header(&mut vector);
         let mut control = vec![0u8; control_len];
@@ -224,7 +238,7 @@ impl Network for HostWorld {
         Ok(Incoming { len, address, control, flags })
     }
 
-    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> Answer<usize> {
+    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize> {
         let (len, start) = buf.map_or((0, ptr::null_mut()), |buf| (buf.len(), buf.as_mut_ptr()));
         let mut request = [len, start.expose_provenance()];
         // SAFETY: `struct ifconf` is a length, padded to a word, and a buffer that long or null.
@@ -232,7 +246,7 @@ impl Network for HostWorld {
         Ok(request[0])
     }
 
-    fn export(&self, handle: Handle) -> Answer<()> {
+    fn export(&self, handle: Handle) -> ErrnoResult<()> {
         let entry = self.table.get(handle);
         let flags = raw::status_flags(handle)?;
         if flags & entry.hidden_flags & libc::O_NONBLOCK != 0 {
@@ -243,7 +257,7 @@ impl Network for HostWorld {
         Ok(())
     }
 
-    fn import(&self, handle: Handle) -> Answer<Opened> {
+    fn import(&self, handle: Handle) -> ErrnoResult<Opened> {
         let stream = outputs::duplicated_by(handle);
         Ok(Opened { stream, ..self.table.add_shared(handle)? })
     }

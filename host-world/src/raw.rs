@@ -7,7 +7,7 @@ use std::ptr;
 use rustix::time::Timespec;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Handle, Interest, Location};
+use hindsight_kernel::world::{ErrnoResult, Handle, Interest, Location};
 
 /// Something that fits an argument register.
 pub trait Word {
@@ -58,7 +58,10 @@ pub(super) use syscall;
 /// # Safety
 ///
 /// Arguments that the call takes as pointers must be valid for its reads and writes.
-pub unsafe fn call<const N: usize>(number: libc::c_long, arguments: [usize; N]) -> Answer<usize> {
+pub unsafe fn call<const N: usize>(
+    number: libc::c_long,
+    arguments: [usize; N],
+) -> ErrnoResult<usize> {
     let [a, b, c, d, e, f] = std::array::from_fn(|i| arguments.get(i).copied().unwrap_or(0));
     // SAFETY: the caller vouches for the arguments.
     let result = unsafe { libc::syscall(number, a, b, c, d, e, f) };
@@ -70,7 +73,7 @@ pub fn last_errno() -> Errno {
 }
 
 /// Turns what rustix returns into an answer.
-pub fn answer<T>(result: rustix::io::Result<T>) -> Answer<T> {
+pub fn answer<T>(result: rustix::io::Result<T>) -> ErrnoResult<T> {
     result.map_err(Errno::from)
 }
 
@@ -84,7 +87,7 @@ pub fn fd(handle: &Handle) -> BorrowedFd<'_> {
     unsafe { BorrowedFd::borrow_raw(handle.0) }
 }
 
-pub fn c_string(bytes: impl Into<Vec<u8>>) -> Answer<CString> {
+pub fn c_string(bytes: impl Into<Vec<u8>>) -> ErrnoResult<CString> {
     CString::new(bytes).map_err(|_| Errno::EINVAL)
 }
 
@@ -102,18 +105,18 @@ pub struct At {
 
 impl At {
     /// For calls that have `AT_EMPTY_PATH`.
-    pub fn new(at: Location) -> Answer<Self> {
+    pub fn new(at: Location) -> ErrnoResult<Self> {
         let directory = at.directory.unwrap_or(Handle(libc::AT_FDCWD));
         Ok(Self { directory, path: c_string(at.path)?, follow: at.follow })
     }
 
     /// For calls that need a path even to name an open file.
-    pub fn named(at: Location) -> Answer<Self> {
+    pub fn named(at: Location) -> ErrnoResult<Self> {
         if at.path.is_empty() { Self::absolute(at) } else { Self::new(at) }
     }
 
     /// For calls that take no directory.
-    pub fn absolute(at: Location) -> Answer<Self> {
+    pub fn absolute(at: Location) -> ErrnoResult<Self> {
         let path = match (at.directory, at.path) {
             (Some(file), []) => link_to(file).into_bytes(),
             (None, path) | (_, path @ [b'/', ..]) => path.to_vec(),
@@ -146,11 +149,11 @@ pub fn is_ready(handle: Handle, events: i16) -> bool {
     interest[0].ready != 0
 }
 
-pub fn status_flags(handle: Handle) -> Answer<i32> {
+pub fn status_flags(handle: Handle) -> ErrnoResult<i32> {
     answer(rustix::fs::fcntl_getfl(fd(&handle))).map(|flags| flags.bits().cast_signed())
 }
 
-pub fn set_status_flags(handle: Handle, flags: i32) -> Answer<()> {
+pub fn set_status_flags(handle: Handle, flags: i32) -> ErrnoResult<()> {
     let flags = rustix::fs::OFlags::from_bits_retain(flags.cast_unsigned());
     answer(rustix::fs::fcntl_setfl(fd(&handle), flags))
 }

@@ -20,13 +20,13 @@ static PIPE: AtomicI32 = AtomicI32::new(-1);
 static RECORDER: AtomicI32 = AtomicI32::new(0);
 static FAULT_ACTIONS: OnceLock<[libc::sigaction; FAULTS.len()]> = OnceLock::new();
 
-pub struct Inbox {
+pub struct SignalQueue {
     reader: OwnedFd,
     writer: OwnedFd,
     muted: Cell<[bool; 2]>,
 }
 
-impl Inbox {
+impl SignalQueue {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         Ok(Self { reader, writer, muted: Cell::default() })
@@ -72,7 +72,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Inbox {
+impl Drop for SignalQueue {
     fn drop(&mut self) {
         let own = self.writer.as_raw_fd();
         let _ = PIPE.compare_exchange(own, -1, Ordering::SeqCst, Ordering::SeqCst);

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::io;
 
 use super::raw::{self, answer, syscall};
-use hindsight_kernel::world::{Answer, FileId, Handle, Kind, Opened};
+use hindsight_kernel::world::{ErrnoResult, FileId, Handle, Kind, Opened};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
@@ -55,21 +55,21 @@ impl Table {
     }
 
     /// Enters a file of any kind. The guest asked for `flags`, and the host was given `added` too.
-    pub fn add_opened(&self, handle: Handle, flags: i32, added: i32) -> Answer<Opened> {
+    pub fn add_opened(&self, handle: Handle, flags: i32, added: i32) -> ErrnoResult<Opened> {
         let opened = self.describe(handle, flags)?;
         self.set(handle, Entry { kind: opened.kind, shared: false, hidden_flags: added & !flags });
         Ok(opened)
     }
 
     /// Enters a file that came from outside.
-    pub fn add_shared(&self, handle: Handle) -> Answer<Opened> {
+    pub fn add_shared(&self, handle: Handle) -> ErrnoResult<Opened> {
         let opened = self.describe(handle, raw::status_flags(handle)?)?;
         self.set(handle, Entry { kind: opened.kind, shared: true, hidden_flags: 0 });
         Ok(opened)
     }
 
     /// Closes the handle if it cannot be described.
-    fn describe(&self, handle: Handle, flags: i32) -> Answer<Opened> {
+    fn describe(&self, handle: Handle, flags: i32) -> ErrnoResult<Opened> {
         let stat =
             answer(rustix::fs::fstat(raw::fd(&handle))).inspect_err(|_| _ = close(handle))?;
         Ok(Opened {
@@ -84,7 +84,7 @@ impl Table {
     }
 }
 
-pub fn close(handle: Handle) -> Answer<()> {
+pub fn close(handle: Handle) -> ErrnoResult<()> {
     // SAFETY: the handle's owner is giving it up.
     unsafe { syscall!(SYS_close, handle) }.map(drop)
 }

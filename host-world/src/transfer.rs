@@ -9,12 +9,12 @@ use rustix::net::SendFlags;
 use super::raw::{self, syscall};
 use super::table::{Entry, Table};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, End, Handle, Kind, Transfer};
+use hindsight_kernel::world::{End, ErrnoResult, Handle, Kind, Transfer};
 
 const NOWAIT: u32 = libc::RWF_NOWAIT.cast_unsigned();
 
 /// A signal for the guest has cut a host call short. The guest's call then waits, and meets it.
-fn interrupted_as_blocked<T>(result: Answer<T>) -> Answer<T> {
+fn interrupted_as_blocked<T>(result: ErrnoResult<T>) -> ErrnoResult<T> {
     result.map_err(|error| if error == Errno::EINTR { Errno::EAGAIN } else { error })
 }
 
@@ -29,7 +29,7 @@ fn must_wait(end: End, events: i16) -> bool {
         && raw::status_flags(end.handle).is_ok_and(|flags| flags & libc::O_ACCMODE != wrong_mode)
 }
 
-pub fn read(table: &Table, from: End, buf: &mut [u8], flags: u32) -> Answer<usize> {
+pub fn read(table: &Table, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize> {
     if may_block(table.get(from.handle), from) && !buf.is_empty() && must_wait(from, libc::POLLIN) {
         return Err(Errno::EAGAIN);
     }
@@ -47,7 +47,7 @@ pub fn read(table: &Table, from: End, buf: &mut [u8], flags: u32) -> Answer<usiz
     })
 }
 
-pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
+pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
     let entry = table.get(to.handle);
     if !may_block(entry, to) || bytes.is_empty() {
         return write_now(to, bytes, flags);
@@ -79,7 +79,7 @@ pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> Answer<usize> 
 /// The reader of a pseudo-terminal that came over a socket may be a guest, which cannot make room
 /// while the recorder waits. So a slave is written through a description that does not block, and
 /// a master, which cannot be opened again, gets no more than one that polls as writable must take.
-fn write_passed_device(to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
+fn write_passed_device(to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
     const SLAVE_MAJOR: u32 = 136;
     const SMALLEST_BUFFER: usize = 256;
     let device = raw::answer(rustix::fs::fstat(raw::fd(&to.handle)))?.st_rdev;
@@ -95,7 +95,7 @@ fn write_passed_device(to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
     write_now(to, &bytes[..bytes.len().min(most)], flags)
 }
 
-fn write_now(to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
+fn write_now(to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
     let (handle, start, len) = (to.handle, bytes.as_ptr(), bytes.len());
     let vector = libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len };
     // SAFETY: each call reads at most `len` bytes at `start`.
@@ -110,7 +110,13 @@ fn write_now(to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
     })
 }
 
-pub fn transfer(table: &Table, how: Transfer, from: End, to: End, mut len: usize) -> Answer<usize> {
+pub fn transfer(
+    table: &Table,
+    how: Transfer,
+    from: End,
+    to: End,
+    mut len: usize,
+) -> ErrnoResult<usize> {
     if how != Transfer::CopyRange && len != 0 {
         let (source, sink) = (table.get(from.handle), table.get(to.handle));
         if (may_block(source, from) && must_wait(from, libc::POLLIN))

@@ -45,7 +45,7 @@ impl Kernel {
         }
 
         self.machine.end_thread(id)?;
-        self.alert(pid);
+        self.wake_for_signal(pid);
         Ok(())
     }
 

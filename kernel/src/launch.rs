@@ -12,12 +12,12 @@ use hindsight_vmm::ThreadId;
 
 use crate::errno::Errno;
 use crate::error::{RunError, SysError};
-use crate::exec::{Invocation, Program, Unfit};
+use crate::exec::{ExecError, Invocation, Program};
 use crate::file::kinds::open_file;
 use crate::file::world_file::WorldFile;
 use crate::file::{FdTable, Files};
 use crate::kernel::Kernel;
-use crate::process::thread::{Hints, Thread};
+use crate::process::thread::{SchedAttr, Thread};
 use crate::process::{Attributes, Family, Process, Watchers};
 use crate::signal::{ProcessSignals, SigSet};
 use crate::world::{Clock, Contents, Inherited, Kind, Location, World};
@@ -30,7 +30,7 @@ pub enum LaunchError {
     #[error("cannot run {program:?}: it was not found in PATH")]
     NotInPath { program: OsString },
     #[error("cannot run {program:?}: {cause}")]
-    Unfit { program: OsString, cause: Unfit },
+    Exec { program: OsString, cause: ExecError },
     #[error("cannot inspect the recorder's own process: {0}")]
     Host(#[from] io::Error),
     #[error("cannot start in {directory:?} in the model: {errno}")]
@@ -42,7 +42,7 @@ impl LaunchError {
     pub fn is_not_found(&self) -> bool {
         match self {
             Self::NoCommand | Self::NotInPath { .. } => true,
-            Self::Unfit { cause, .. } => cause.errno() == Errno::ENOENT,
+            Self::Exec { cause, .. } => cause.errno() == Errno::ENOENT,
             Self::Host(_) | Self::Directory { .. } => false,
         }
     }
@@ -58,7 +58,7 @@ pub fn find_program(
 ) -> Result<Program, LaunchError> {
     let program = || arguments.first().map_or(name, |it| it).to_owned();
     let (path, file) = search_path(world, name, directories).map_err(|errno| match errno {
-        Some(errno) => LaunchError::Unfit { program: program(), cause: errno.into() },
+        Some(errno) => LaunchError::Exec { program: program(), cause: errno.into() },
         None => LaunchError::NotInPath { program: program() },
     })?;
     let arguments = arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
@@ -69,7 +69,7 @@ pub fn find_program(
     let mut open =
         |path: &[u8]| world.open_executable(world.inherited().caller(), Location::new(path));
     Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
-        .map_err(|cause| LaunchError::Unfit { program: program(), cause })
+        .map_err(|cause| LaunchError::Exec { program: program(), cause })
 }
 
 /// Fails with `None` if no directory has a file of that name.
@@ -162,10 +162,11 @@ impl Kernel {
         };
         self.machine.start_process(inherited.pid, inherited.parent)?;
         self.processes.add(inherited.pid, process);
-        let hints = Hints { nice: inherited.nice, affinity: inherited.cpus, ..Hints::default() };
+        let sched_attr =
+            SchedAttr { nice: inherited.nice, affinity: inherited.cpus, ..SchedAttr::default() };
         let mask = SigSet(inherited.blocked_signals);
         self.start_main_thread(
-            Thread::new(ThreadId::default(), inherited.pid, inherited.pid, mask, hints, files),
+            Thread::new(ThreadId::default(), inherited.pid, inherited.pid, mask, sched_attr, files),
             loaded.start,
         )
     }

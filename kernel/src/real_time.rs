@@ -8,7 +8,7 @@ use crate::error::RunError;
 use crate::exec::Program;
 use crate::kernel::Kernel;
 use crate::run::Driver;
-use crate::scheduler::{Arrival, Chaos, LONGEST_TURN};
+use crate::scheduler::{Chaos, EnqueueReason, LONGEST_TURN};
 use crate::syscall;
 use crate::task::Task;
 use crate::time_limit::OnTimeout;
@@ -30,7 +30,7 @@ const ENDLESS: Ticks = Ticks(1 << 28);
 enum Probe {
     Due,
     Running(Registers),
-    Over(Arrival),
+    Over(EnqueueReason),
 }
 
 pub struct RealTimeOptions {
@@ -84,7 +84,7 @@ impl Driver for RealTime<'_> {
         kernel.follow_job(false)?;
         let Some((tid, Ticks(ticks))) = kernel.scheduler.next_turn() else { return Ok(None) };
         let is_watched = ticks >= WATCHED_TURN && kernel.processes.thread_count() > 1;
-        self.probe = if is_watched { Probe::Due } else { Probe::Over(Arrival::Spent) };
+        self.probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
         (self.left, self.uncontested) = (ticks, 0);
         Ok(Some(tid))
     }
@@ -105,9 +105,9 @@ impl Driver for RealTime<'_> {
 
 impl RealTime<'_> {
     /// Runs one more slice, or says why the turn is over.
-    fn run_on(&mut self, task: &mut Task) -> Result<Option<Arrival>, RunError> {
+    fn run_on(&mut self, task: &mut Task) -> Result<Option<EnqueueReason>, RunError> {
         if task.kernel.scheduler.take_yield(task.tid) {
-            return Ok(Some(Arrival::Yielded));
+            return Ok(Some(EnqueueReason::Yielded));
         }
         if task.kernel.scheduler.is_uncontested() && !matches!(self.probe, Probe::Running(_)) {
             let slice = task.kernel.free_slice();
@@ -115,7 +115,7 @@ impl RealTime<'_> {
             // Hangups and job control are seen to between turns, so even this turn must end.
             let is_spent =
                 self.uncontested >= LONGEST_TURN && task.kernel.scheduler.is_uncontested();
-            return Ok(is_spent.then_some(Arrival::Spent));
+            return Ok(is_spent.then_some(EnqueueReason::Spent));
         }
         let left = Ticks(self.left);
         let slice = match self.probe {
@@ -127,7 +127,8 @@ impl RealTime<'_> {
             Probe::Due => Slice { instructions: 0, ..task.kernel.next_slice(left) },
             Probe::Running(before) => {
                 let spins = task.registers()? == before;
-                self.probe = Probe::Over(if spins { Arrival::Spinning } else { Arrival::Spent });
+                self.probe =
+                    Probe::Over(if spins { EnqueueReason::Spinning } else { EnqueueReason::Spent });
                 // The turn itself must be able to end between two ticks.
                 task.kernel.next_slice(Ticks(1))
             }

@@ -9,7 +9,7 @@ use hindsight_vmm::{Occasion, Pid, Query, RawSyscall, Stop};
 use crate::errno::Errno;
 use crate::error::{RunError, SysError, SysResult};
 use crate::kernel::Kernel;
-use crate::scheduler::{Juncture, Wake};
+use crate::scheduler::{PreemptionPoint, Wake};
 use crate::signal::Next;
 use crate::task::Task;
 
@@ -105,7 +105,7 @@ impl Task<'_> {
             Stop::Syscall(call) => {
                 let result = dispatch(self, call);
                 if result.is_ok() {
-                    self.kernel.scheduler.reconsider_turn(self.tid, Juncture::Syscall);
+                    self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::Syscall);
                 }
                 self.conclude(result)?;
             }

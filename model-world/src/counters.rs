@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_kernel::world::{Answer, Clock, TimerSetting};
+use hindsight_kernel::world::{Clock, ErrnoResult, TimerSetting};
 use hindsight_kernel::{Errno, Timespec};
 
 use super::clock::{VirtualClock, seconds_and_nanos};
 use super::description::{Object, Readiness};
 
 /// Takes a number from `count` if `buf` can hold it and it is not zero.
-fn read_number(buf: &mut [u8], take: impl FnOnce() -> u64) -> Answer<usize> {
+fn read_number(buf: &mut [u8], take: impl FnOnce() -> u64) -> ErrnoResult<usize> {
     let room = buf.first_chunk_mut().ok_or(Errno::EINVAL)?;
     *room = Some(take()).filter(|&number| number != 0).ok_or(Errno::EAGAIN)?.to_ne_bytes();
     Ok(room.len())
@@ -32,7 +32,7 @@ impl Event {
 }
 
 impl Object for Event {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         read_number(buf, || {
             let taken = self.count.get().min(if self.is_semaphore { 1 } else { u64::MAX });
             self.count.update(|count| count - taken);
@@ -41,7 +41,7 @@ impl Object for Event {
         })
     }
 
-    fn write(&self, bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, bytes: &[u8]) -> ErrnoResult<usize> {
         let added = bytes.first_chunk().map(|bytes| u64::from_ne_bytes(*bytes));
         let added = added.filter(|&added| added != u64::MAX).ok_or(Errno::EINVAL)?;
         let sum = self.count.get().checked_add(added).filter(|&sum| sum != u64::MAX);
@@ -67,7 +67,7 @@ pub struct Timer {
 }
 
 impl Timer {
-    pub fn new(time: &Rc<VirtualClock>, clock: i32) -> Answer<Self> {
+    pub fn new(time: &Rc<VirtualClock>, clock: i32) -> ErrnoResult<Self> {
         let clock = match clock {
             libc::CLOCK_REALTIME | libc::CLOCK_REALTIME_ALARM => Clock::Realtime,
             libc::CLOCK_MONOTONIC | libc::CLOCK_BOOTTIME | libc::CLOCK_BOOTTIME_ALARM => {
@@ -104,7 +104,7 @@ impl Timer {
         [self.interval.get(), left].map(seconds_and_nanos)
     }
 
-    pub fn set(&self, flags: i32, setting: TimerSetting) -> Answer<()> {
+    pub fn set(&self, flags: i32, setting: TimerSetting) -> ErrnoResult<()> {
         if flags & !(libc::TFD_TIMER_ABSTIME | libc::TFD_TIMER_CANCEL_ON_SET) != 0 {
             return Err(Errno::EINVAL);
         }
@@ -119,7 +119,7 @@ impl Timer {
 }
 
 impl Object for Timer {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         read_number(buf, || {
             let (count, next) = self.expiries();
             self.arm(next);

@@ -9,23 +9,23 @@ use hindsight_vmm::Stream;
 
 use super::files::{Inode, PROC};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Handle, Kind, Opened};
+use hindsight_kernel::world::{ErrnoResult, Handle, Kind, Opened};
 
 pub const READABLE: i16 = libc::POLLIN | libc::POLLRDNORM;
 pub const WRITABLE: i16 = libc::POLLOUT | libc::POLLWRNORM;
 
 /// What stands behind a file that is neither regular nor a directory.
 pub trait Object: Any {
-    fn read(&self, _buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, _buf: &mut [u8]) -> ErrnoResult<usize> {
         Err(Errno::EINVAL)
     }
 
     /// As [`Self::read`], but the bytes stay.
-    fn peek(&self, _buf: &mut [u8]) -> Answer<usize> {
+    fn peek(&self, _buf: &mut [u8]) -> ErrnoResult<usize> {
         Err(Errno::EINVAL)
     }
 
-    fn write(&self, _bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, _bytes: &[u8]) -> ErrnoResult<usize> {
         Err(Errno::EINVAL)
     }
 
@@ -37,7 +37,7 @@ pub trait Object: Any {
     }
 
     /// Any other request of `ioctl`.
-    fn control(&self, _request: u64, _value: u64, _buf: &mut [u8]) -> Answer<()> {
+    fn control(&self, _request: u64, _value: u64, _buf: &mut [u8]) -> ErrnoResult<()> {
         Err(Errno::ENOTTY)
     }
 }
@@ -154,13 +154,13 @@ impl Table {
         opened
     }
 
-    pub fn get(&self, handle: Handle) -> Answer<Rc<Description>> {
+    pub fn get(&self, handle: Handle) -> ErrnoResult<Rc<Description>> {
         let slot = usize::try_from(handle.0).or(Err(Errno::EBADF))?;
         self.slots.borrow().get(slot).cloned().flatten().ok_or(Errno::EBADF)
     }
 
     /// The object behind a handle. If it is of another type, the error is `otherwise`.
-    pub fn object<T: Object>(&self, handle: Handle, otherwise: Errno) -> Answer<Rc<T>> {
+    pub fn object<T: Object>(&self, handle: Handle, otherwise: Errno) -> ErrnoResult<Rc<T>> {
         self.get(handle)?.object().ok_or(otherwise)
     }
 

@@ -4,8 +4,8 @@ use std::rc::{Rc, Weak};
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Anonymous, Answer, Caller, Contents, Descriptors, End, EpollEvent, Handle, Kind, Opened,
-    RangeLock, TimerSetting, Transfer, Upkeep,
+    Anonymous, CacheOp, Caller, Contents, Descriptors, End, EpollEvent, ErrnoResult, Handle, Kind,
+    Opened, RangeLock, TimerSetting, Transfer,
 };
 use zerocopy::IntoBytes;
 
@@ -26,12 +26,12 @@ const TRANSFER_CHUNK: usize = 1 << 18;
 const COMMON_FLAGS: i32 = libc::O_CLOEXEC | libc::O_NONBLOCK;
 const ALL_SEALS: i32 = 0x3f;
 
-fn check_flags(flags: i32, known: i32) -> Answer<()> {
+fn check_flags(flags: i32, known: i32) -> ErrnoResult<()> {
     if flags & !known == 0 { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
 /// The object behind one end of a read or a write, unless the file is a regular one.
-fn stream_of(file: &Description, end: End) -> Answer<Option<&Rc<dyn Object>>> {
+fn stream_of(file: &Description, end: End) -> ErrnoResult<Option<&Rc<dyn Object>>> {
     let has_no_position = file.object.is_some() && file.object::<MemoryDevice>().is_none();
     if has_no_position && end.offset.is_some() {
         Err(Errno::ESPIPE)
@@ -41,7 +41,7 @@ fn stream_of(file: &Description, end: End) -> Answer<Option<&Rc<dyn Object>>> {
 }
 
 impl ModelWorld {
-    fn create_memory_file(&self, who: Caller, name: &[u8], flags: u32) -> Answer<Opened> {
+    fn create_memory_file(&self, who: Caller, name: &[u8], flags: u32) -> ErrnoResult<Opened> {
         const SEALABLE: u32 = libc::MFD_ALLOW_SEALING | libc::MFD_NOEXEC_SEAL;
         check_flags(
             flags.cast_signed(),
@@ -54,7 +54,12 @@ impl ModelWorld {
         self.open_inode(who, inode, libc::O_RDWR)
     }
 
-    fn check_transfer(&self, how: Transfer, from: &Description, to: &Description) -> Answer<()> {
+    fn check_transfer(
+        &self,
+        how: Transfer,
+        from: &Description,
+        to: &Description,
+    ) -> ErrnoResult<()> {
         let kinds = [from, to].map(|file| file.inode.kind());
         let are_one_pipe = kinds[0] == Kind::Pipe && Rc::ptr_eq(&from.inode, &to.inode);
         let fits = match how {
@@ -77,7 +82,7 @@ impl Descriptors for ModelWorld {
         modes.map(|(number, mode)| (int(number), self.open_standard(number, mode))).collect()
     }
 
-    fn create_anonymous(&self, who: Caller, what: Anonymous) -> Answer<Opened> {
+    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened> {
         let (name, object, flags, known): (_, Rc<dyn Object>, _, _) = match what {
             Anonymous::Memory { name, flags } => return self.create_memory_file(who, name, flags),
             Anonymous::Event { count, flags } => {
@@ -95,7 +100,7 @@ impl Descriptors for ModelWorld {
         Ok(self.table.open(inode, Some(object), libc::O_RDWR | flags & libc::O_NONBLOCK))
     }
 
-    fn create_pipe(&self, who: Caller, flags: i32) -> Answer<[Opened; 2]> {
+    fn create_pipe(&self, who: Caller, flags: i32) -> ErrnoResult<[Opened; 2]> {
         check_flags(flags, COMMON_FLAGS)?;
         let inode = self.tree.new_nameless(who, libc::S_IFIFO | 0o600, "pipe:[{}]");
         let pipe = Pipe::new(&self.clock);
@@ -107,33 +112,33 @@ impl Descriptors for ModelWorld {
         Ok([reader?, writer?])
     }
 
-    fn duplicate(&self, handle: Handle) -> Answer<Handle> {
+    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle> {
         Ok(self.table.add(self.table.get(handle)?).handle)
     }
 
-    fn open_lock_owner(&self, handle: Handle) -> Answer<Handle> {
+    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle> {
         Ok(self.table.open(Rc::clone(&self.table.get(handle)?.inode), None, libc::O_PATH).handle)
     }
 
-    fn close(&self, handle: Handle) -> Answer<()> {
+    fn close(&self, handle: Handle) -> ErrnoResult<()> {
         self.note_readiness_changed();
         self.table.close(handle);
         Ok(())
     }
 
-    fn path_of(&self, handle: Handle) -> Answer<Vec<u8>> {
+    fn path_of(&self, handle: Handle) -> ErrnoResult<Vec<u8>> {
         Ok(self.table.get(handle)?.inode.path())
     }
 
-    fn contents(&self, handle: Handle) -> Answer<Contents> {
+    fn contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         self.contents_of(&self.table.get(handle)?.inode, false)
     }
 
-    fn shared_contents(&self, handle: Handle) -> Answer<Contents> {
+    fn shared_contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         self.contents_of(&self.table.get(handle)?.inode, true)
     }
 
-    fn open_contents(&self, contents: &Contents) -> Answer<Opened> {
+    fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened> {
         let inode = match self.mapped.borrow().get(&contents.version.id).and_then(Weak::upgrade) {
             Some(inode) => inode,
             // It has been removed, and lives on only as this descriptor.
@@ -148,11 +153,11 @@ impl Descriptors for ModelWorld {
         Ok(self.table.open(inode, None, libc::O_RDONLY))
     }
 
-    fn status_flags(&self, handle: Handle) -> Answer<i32> {
+    fn status_flags(&self, handle: Handle) -> ErrnoResult<i32> {
         Ok(self.table.get(handle)?.flags.get())
     }
 
-    fn set_status_flags(&self, _who: Caller, handle: Handle, flags: i32) -> Answer<()> {
+    fn set_status_flags(&self, _who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()> {
         const SETTABLE: i32 =
             libc::O_APPEND | libc::O_NONBLOCK | libc::O_ASYNC | libc::O_DIRECT | libc::O_NOATIME;
         self.table.get(handle)?.flags.update(|old| old & !SETTABLE | flags & SETTABLE);
@@ -169,7 +174,7 @@ impl Descriptors for ModelWorld {
         fifo.and_then(|file| file.object::<PipeEnd>()).is_none_or(|end| end.has_met_writer())
     }
 
-    fn read(&self, from: End, buf: &mut [u8], _flags: u32) -> Answer<usize> {
+    fn read(&self, from: End, buf: &mut [u8], _flags: u32) -> ErrnoResult<usize> {
         let file = self.table.get(from.handle)?;
         match stream_of(&file, from)? {
             Some(object) => object.read(buf).inspect(|_| self.note_readiness_changed()),
@@ -177,7 +182,7 @@ impl Descriptors for ModelWorld {
         }
     }
 
-    fn write(&self, to: End, bytes: &[u8], flags: u32) -> Answer<usize> {
+    fn write(&self, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
         let file = self.table.get(to.handle)?;
         let Some(object) = stream_of(&file, to)? else {
             return self.write_file(&file, to.offset, bytes, flags);
@@ -190,7 +195,7 @@ impl Descriptors for ModelWorld {
         )
     }
 
-    fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> Answer<usize> {
+    fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> ErrnoResult<usize> {
         let source = self.table.get(from.handle)?;
         self.check_transfer(how, &source, &*self.table.get(to.handle)?)?;
         let mut bytes = vec![0; len.min(TRANSFER_CHUNK)];
@@ -205,7 +210,7 @@ impl Descriptors for ModelWorld {
         Ok(moved)
     }
 
-    fn seek(&self, handle: Handle, offset: i64, whence: i32) -> Answer<u64> {
+    fn seek(&self, handle: Handle, offset: i64, whence: i32) -> ErrnoResult<u64> {
         let file = self.table.get(handle)?;
         match stream_of(&file, End { handle, offset: Some(offset) })? {
             Some(_) => Ok(0),
@@ -213,17 +218,17 @@ impl Descriptors for ModelWorld {
         }
     }
 
-    fn read_directory(&self, handle: Handle, buf: &mut [u8]) -> Answer<usize> {
+    fn read_directory(&self, handle: Handle, buf: &mut [u8]) -> ErrnoResult<usize> {
         self.list(&*self.table.get(handle)?, buf)
     }
 
-    fn resize(&self, _who: Caller, handle: Handle, len: u64) -> Answer<()> {
+    fn resize(&self, _who: Caller, handle: Handle, len: u64) -> ErrnoResult<()> {
         let file = self.table.get(handle)?;
         let is_valid = file.writes() && i64::try_from(len).is_ok();
         if is_valid { self.tree.resize(&file.inode, len) } else { Err(Errno::EINVAL) }
     }
 
-    fn allocate(&self, handle: Handle, mode: u32, offset: u64, len: u64) -> Answer<()> {
+    fn allocate(&self, handle: Handle, mode: u32, offset: u64, len: u64) -> ErrnoResult<()> {
         let file = self.table.get(handle)?;
         match file.inode.kind() {
             _ if offset.cast_signed() < 0 || len.cast_signed() <= 0 => Err(Errno::EINVAL),
@@ -233,20 +238,22 @@ impl Descriptors for ModelWorld {
         }
     }
 
-    fn upkeep(&self, handle: Handle, what: Upkeep) -> Answer<()> {
+    fn cache_op(&self, handle: Handle, what: CacheOp) -> ErrnoResult<()> {
         let file = self.table.get(handle)?;
         match what {
-            Upkeep::SyncFileSystem => self.tree.sync_all(),
-            Upkeep::Sync | Upkeep::SyncData if file.object.is_some() => return Err(Errno::EINVAL),
-            Upkeep::Sync | Upkeep::SyncData => self.tree.sync(&file.inode),
+            CacheOp::SyncFileSystem => self.tree.sync_all(),
+            CacheOp::Sync | CacheOp::SyncData if file.object.is_some() => {
+                return Err(Errno::EINVAL);
+            }
+            CacheOp::Sync | CacheOp::SyncData => self.tree.sync(&file.inode),
             _ if file.inode.kind() == Kind::Pipe => return Err(Errno::ESPIPE),
             // `sync_file_range(2)` promises nothing after a crash.
-            Upkeep::SyncRange { .. } | Upkeep::Advise { .. } | Upkeep::ReadAhead { .. } => {}
+            CacheOp::SyncRange { .. } | CacheOp::Advise { .. } | CacheOp::ReadAhead { .. } => {}
         }
         Ok(())
     }
 
-    fn lock_file(&self, handle: Handle, operation: i32) -> Answer<()> {
+    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()> {
         let exclusive = match operation & !libc::LOCK_NB {
             libc::LOCK_SH => Some(false),
             libc::LOCK_EX => Some(true),
@@ -257,17 +264,23 @@ impl Descriptors for ModelWorld {
         file.inode.locks.borrow_mut().set_whole(file.number, exclusive)
     }
 
-    fn lock_range(&self, handle: Handle, lock: RangeLock) -> Answer<()> {
+    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()> {
         let file = self.table.get(handle)?;
         let (range, exclusive) = file.decode_lock(lock)?;
         file.inode.locks.borrow_mut().set_record(file.number, range, exclusive)
     }
 
-    fn test_range(&self, handle: Handle, lock: RangeLock) -> Answer<RangeLock> {
+    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock> {
         self.table.get(handle)?.test_lock(lock)
     }
 
-    fn file_control(&self, _who: Caller, handle: Handle, command: i32, value: i32) -> Answer<u64> {
+    fn file_control(
+        &self,
+        _who: Caller,
+        handle: Handle,
+        command: i32,
+        value: i32,
+    ) -> ErrnoResult<u64> {
         let file = self.table.get(handle)?;
         let pipe = || file.object::<PipeEnd>().ok_or(Errno::EBADF);
         let seals = || file.inode.seals.get().ok_or(Errno::EINVAL);
@@ -295,7 +308,7 @@ impl Descriptors for ModelWorld {
         request: u32,
         value: u64,
         buf: &mut [u8],
-    ) -> Answer<u64> {
+    ) -> ErrnoResult<u64> {
         let file = self.table.get(handle)?;
         let unread = match (&file.object, u64::from(request)) {
             (Some(object), libc::FIONREAD) => object.unread().ok_or(Errno::ENOTTY)?,
@@ -309,13 +322,13 @@ impl Descriptors for ModelWorld {
         Ok(0)
     }
 
-    fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> Answer<Opened> {
+    fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> ErrnoResult<Opened> {
         let side = self.table.object::<TerminalSide>(master, Errno::ENOTTY)?;
         let slave = side.is_master.then(|| Rc::clone(&side.terminal.slave_inode));
         self.open_inode(who, slave.ok_or(Errno::EIO)?, flags)
     }
 
-    fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> Answer<TimerSetting> {
+    fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> ErrnoResult<TimerSetting> {
         let timer = self.table.object::<Timer>(handle, Errno::EINVAL)?;
         let old = timer.setting();
         new.map_or(Ok(()), |(flags, setting)| timer.set(flags, setting)).map(|()| old)
@@ -327,7 +340,7 @@ impl Descriptors for ModelWorld {
         operation: i32,
         target: Handle,
         event: EpollEvent,
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         let file = self.table.get(target)?;
         let is_device = file.inode.kind() == Kind::CharacterDevice;
         if file.object.is_none() || is_device && file.object::<MemoryDevice>().is_some() {
@@ -337,7 +350,7 @@ impl Descriptors for ModelWorld {
         self.table.object::<Epoll>(epoll, Errno::EINVAL)?.change(operation, target, &file, event)
     }
 
-    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> Answer<usize> {
+    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize> {
         Ok(self.table.object::<Epoll>(epoll, Errno::EINVAL)?.take(events))
     }
 }

@@ -9,7 +9,7 @@ use super::clock::VirtualClock;
 use super::description::{Object, Readiness};
 use super::queue::Queue;
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 /// All that the model has of the outside, besides the host's files.
 pub trait Streams {
@@ -40,7 +40,7 @@ impl MemoryDevice {
 }
 
 impl Object for MemoryDevice {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         match self {
             Self::Null => return Ok(0),
             Self::Zero | Self::Full => buf.fill(0),
@@ -49,7 +49,7 @@ impl Object for MemoryDevice {
         Ok(buf.len())
     }
 
-    fn write(&self, bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, bytes: &[u8]) -> ErrnoResult<usize> {
         if matches!(self, Self::Full) { Err(Errno::ENOSPC) } else { Ok(bytes.len()) }
     }
 
@@ -65,7 +65,7 @@ pub struct Output {
 }
 
 impl Object for Output {
-    fn write(&self, bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, bytes: &[u8]) -> ErrnoResult<usize> {
         self.streams.write(self.stream, bytes);
         Ok(bytes.len())
     }
@@ -105,11 +105,11 @@ impl Input {
 }
 
 impl Object for Input {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         Ok(self.filled().take_bytes(buf, false, false).0)
     }
 
-    fn peek(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn peek(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         Ok(self.filled().take_bytes(buf, true, false).0)
     }
 

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 
 use super::description::{Description, Object, READABLE, Readiness, WRITABLE};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, EpollEvent, Handle};
+use hindsight_kernel::world::{EpollEvent, ErrnoResult, Handle};
 
 /// How many sets may lie above another, as on Linux.
 const DEEPEST: u8 = 4;
@@ -61,7 +61,7 @@ impl Epoll {
         handle: Handle,
         file: &Rc<Description>,
         event: EpollEvent,
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         let inner = file.object::<Self>();
         if inner.as_deref().is_some_and(|inner| std::ptr::eq(inner, self)) {
             return Err(Errno::EINVAL);
@@ -85,7 +85,7 @@ impl Epoll {
     }
 
     /// Notes that it is about to lie at `depth`, below `outer`.
-    fn sink(&self, depth: u8, outer: &Self) -> Answer<()> {
+    fn sink(&self, depth: u8, outer: &Self) -> ErrnoResult<()> {
         if depth > DEEPEST || std::ptr::eq(self, outer) {
             return Err(Errno::ELOOP);
         }

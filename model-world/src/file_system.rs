@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Answer, Caller, Change, Contents, FileSystem, Handle, Kind, Location, NewEntry, Node, Opened,
-    Stat, Statx,
+    Caller, Change, Contents, ErrnoResult, FileSystem, Handle, Kind, Location, NewEntry, Node,
+    Opened, Stat, Statx,
 };
 use hindsight_vmm::Stream;
 use zerocopy::IntoBytes;
@@ -23,7 +23,7 @@ const LARGE_FILE: i32 = 0o100_000;
 const MOST_TERMINALS: u32 = 4096;
 
 impl ModelWorld {
-    pub(super) fn route<'a>(&self, at: Location<'a>) -> Answer<Route<'a>> {
+    pub(super) fn route<'a>(&self, at: Location<'a>) -> ErrnoResult<Route<'a>> {
         let start = match at.directory {
             _ if at.path.starts_with(b"/") => Rc::clone(&self.tree.root),
             Some(handle) => Rc::clone(&self.table.get(handle)?.inode),
@@ -32,12 +32,17 @@ impl ModelWorld {
         Ok(Route { start, path: at.path, follow: at.follow })
     }
 
-    pub(super) fn find(&self, who: Caller, at: Location) -> Answer<Rc<Inode>> {
+    pub(super) fn find(&self, who: Caller, at: Location) -> ErrnoResult<Rc<Inode>> {
         self.tree.find(who, &self.route(at)?)
     }
 
     /// Opens a file whose permissions have been checked.
-    pub(super) fn open_inode(&self, who: Caller, inode: Rc<Inode>, flags: i32) -> Answer<Opened> {
+    pub(super) fn open_inode(
+        &self,
+        who: Caller,
+        inode: Rc<Inode>,
+        flags: i32,
+    ) -> ErrnoResult<Opened> {
         if flags & libc::O_PATH != 0 {
             return Ok(self.table.open(inode, None, flags));
         }
@@ -82,7 +87,7 @@ impl ModelWorld {
         self.table.add(Rc::new(description))
     }
 
-    fn open_device(&self, who: Caller, inode: &Inode) -> Answer<Rc<dyn Object>> {
+    fn open_device(&self, who: Caller, inode: &Inode) -> ErrnoResult<Rc<dyn Object>> {
         let device = inode.stat().special_device;
         if let Some(terminal) = inode.attached::<Terminal>() {
             return Ok(Rc::new(terminal.open_slave()?));
@@ -100,7 +105,7 @@ impl ModelWorld {
         Ok(Rc::new(Terminal::open_master(&self.clock, number, slave)))
     }
 
-    pub(super) fn contents_of(&self, inode: &Rc<Inode>, shared: bool) -> Answer<Contents> {
+    pub(super) fn contents_of(&self, inode: &Rc<Inode>, shared: bool) -> ErrnoResult<Contents> {
         let file = inode.data()?.borrow_mut().descriptor(shared)?;
         self.mapped.borrow_mut().insert(inode.id(), Rc::downgrade(inode));
         let stat = inode.stat();
@@ -126,11 +131,11 @@ fn statx(stat: &Stat) -> Statx {
 }
 
 impl FileSystem for ModelWorld {
-    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> Answer<Opened> {
+    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> ErrnoResult<Opened> {
         self.open_inode(who, self.tree.open(who, &self.route(at)?, flags, mode)?, flags)
     }
 
-    fn open_executable(&self, who: Caller, at: Location) -> Answer<Contents> {
+    fn open_executable(&self, who: Caller, at: Location) -> ErrnoResult<Contents> {
         let inode = self.find(who, at)?;
         match inode.kind() {
             Kind::Regular => inode.check(who, SEARCH)?,
@@ -140,23 +145,23 @@ impl FileSystem for ModelWorld {
         self.contents_of(&inode, false)
     }
 
-    fn stat(&self, who: Caller, at: Location) -> Answer<Stat> {
+    fn stat(&self, who: Caller, at: Location) -> ErrnoResult<Stat> {
         Ok(self.find(who, at)?.stat())
     }
 
-    fn statx(&self, who: Caller, at: Location, _flags: i32, _mask: u32) -> Answer<Statx> {
+    fn statx(&self, who: Caller, at: Location, _flags: i32, _mask: u32) -> ErrnoResult<Statx> {
         Ok(statx(&self.stat(who, at)?))
     }
 
-    fn statfs(&self, who: Caller, at: Location) -> Answer<[u8; 120]> {
+    fn statfs(&self, who: Caller, at: Location) -> ErrnoResult<[u8; 120]> {
         Ok(machine::statfs(self.find(who, at)?.id().device, self.tree.used_pages()))
     }
 
-    fn access(&self, who: Caller, at: Location, mode: u32) -> Answer<()> {
+    fn access(&self, who: Caller, at: Location, mode: u32) -> ErrnoResult<()> {
         self.find(who, at)?.check(who, mode)
     }
 
-    fn read_link(&self, who: Caller, at: Location) -> Answer<Vec<u8>> {
+    fn read_link(&self, who: Caller, at: Location) -> ErrnoResult<Vec<u8>> {
         match &self.find(who, Location { follow: false, ..at })?.body {
             Body::Symlink(target) => Ok(target.clone()),
             _ if at.path.is_empty() => Err(Errno::ENOENT),
@@ -164,7 +169,7 @@ impl FileSystem for ModelWorld {
         }
     }
 
-    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> Answer<()> {
+    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> ErrnoResult<()> {
         let route = self.route(at)?;
         let (mode, device) = match entry {
             NewEntry::Symlink { target } => return self.tree.symlink(who, &route, target),
@@ -180,15 +185,15 @@ impl FileSystem for ModelWorld {
         self.tree.make(who, &route, mode, device).map(drop)
     }
 
-    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> Answer<()> {
+    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> ErrnoResult<()> {
         self.tree.rename(who, &self.route(from)?, &self.route(to)?, flags)
     }
 
-    fn remove(&self, who: Caller, at: Location, directory: bool) -> Answer<()> {
+    fn remove(&self, who: Caller, at: Location, directory: bool) -> ErrnoResult<()> {
         self.tree.remove(who, &self.route(at)?, directory)
     }
 
-    fn change(&self, who: Caller, at: Location, change: Change) -> Answer<()> {
+    fn change(&self, who: Caller, at: Location, change: Change) -> ErrnoResult<()> {
         self.tree.change(who, &self.find(who, at)?, change)
     }
 
@@ -198,7 +203,7 @@ impl FileSystem for ModelWorld {
         at: Location,
         name: Option<&[u8]>,
         buf: &mut [u8],
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         let value = self.find(who, at)?.attribute(who, name)?;
         if !buf.is_empty() && buf.len() < value.len() {
             return Err(Errno::ERANGE);
@@ -207,14 +212,14 @@ impl FileSystem for ModelWorld {
         Ok(value.len())
     }
 
-    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> Answer<i32> {
+    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> ErrnoResult<i32> {
         let inotify = self.table.object::<Inotify>(inotify, Errno::EINVAL)?;
         let inode = self.find(who, at)?;
         inode.check(who, READ)?;
         inotify.add_watch(&inode, mask)
     }
 
-    fn remove_watch(&self, inotify: Handle, watch: i32) -> Answer<()> {
+    fn remove_watch(&self, inotify: Handle, watch: i32) -> ErrnoResult<()> {
         self.table.object::<Inotify>(inotify, Errno::EINVAL)?.remove_watch(watch)
     }
 

@@ -30,8 +30,8 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hindsight_kernel::world::{
-    Answer, Clock, Credentials, Damage, FileId, Handle, Inherited, Interest, ModelSettings, Node,
-    SimulatedWorld, World,
+    Clock, Credentials, Damage, ErrnoResult, FileId, Handle, Inherited, Interest, ModelSettings,
+    Node, SimulatedWorld, World,
 };
 use hindsight_kernel::{Errno, LaunchError, Scenario, Simulation};
 use hindsight_vmm::Pid;
@@ -69,7 +69,7 @@ pub fn prepare(scenario: Scenario, streams: Rc<dyn Streams>) -> Result<Simulatio
 }
 
 impl ModelWorld {
-    fn new(settings: ModelSettings, streams: Rc<dyn Streams>) -> Answer<Self> {
+    fn new(settings: ModelSettings, streams: Rc<dyn Streams>) -> ErrnoResult<Self> {
         let (clock, inherited) = (Rc::default(), machine::inherited(&settings.user));
         let tree = Tree::new(settings.root, settings.hidden, &clock)?;
         let who = inherited.caller();
@@ -95,7 +95,7 @@ impl ModelWorld {
         Ok(world)
     }
 
-    fn find_absolute(&self, path: &[u8]) -> Answer<Rc<Inode>> {
+    fn find_absolute(&self, path: &[u8]) -> ErrnoResult<Rc<Inode>> {
         let route = Route { start: Rc::clone(&self.tree.root), path, follow: true };
         self.tree.find(self.inherited.caller(), &route)
     }
@@ -108,7 +108,7 @@ impl ModelWorld {
         self.readiness_changed.set(true);
     }
 
-    fn socket_at(&self, handle: Handle) -> Answer<Rc<Socket>> {
+    fn socket_at(&self, handle: Handle) -> ErrnoResult<Rc<Socket>> {
         self.table.object(handle, Errno::ENOTSOCK)
     }
 }
@@ -152,7 +152,7 @@ impl SimulatedWorld for ModelWorld {
         time: Duration,
         random: &mut fastrand::Rng,
         is_wanted: &dyn Fn(FileId) -> bool,
-    ) -> Answer<Damage> {
+    ) -> ErrnoResult<Damage> {
         self.net.power_off(node, time);
         let loss = self.tree.lose_power(node, random)?;
         let wanted = loss.files.iter().filter(|inode| is_wanted(inode.id()));
@@ -161,7 +161,7 @@ impl SimulatedWorld for ModelWorld {
             dropped_writes: loss.dropped,
             torn_writes: loss.torn,
             undone_entries: loss.undone_entries,
-            contents: contents.collect::<Answer<_>>()?,
+            contents: contents.collect::<ErrnoResult<_>>()?,
         })
     }
 
@@ -238,7 +238,7 @@ impl World for ModelWorld {
     }
 
     /// The only processes outside are `init` and the first one's parent, which ignore all signals.
-    fn signal_outside(&self, _sender: &Credentials, pid: Pid, _signal: u8) -> Answer<()> {
+    fn signal_outside(&self, _sender: &Credentials, pid: Pid, _signal: u8) -> ErrnoResult<()> {
         if [Pid(1), self.inherited.parent].contains(&pid) { Ok(()) } else { Err(Errno::ESRCH) }
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Address, Answer, Caller, Handle, Incoming, Location, Network, Opened, Outgoing,
+    Address, Caller, ErrnoResult, Handle, Incoming, Location, Network, Opened, Outgoing,
 };
 use zerocopy::IntoBytes;
 
@@ -40,7 +40,13 @@ fn append(control: &mut Vec<u8>, room: usize, kind: i32, data: &[u8]) {
 }
 
 impl ModelWorld {
-    fn new_socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> Answer<Rc<Socket>> {
+    fn new_socket(
+        &self,
+        who: Caller,
+        domain: i32,
+        kind: i32,
+        protocol: i32,
+    ) -> ErrnoResult<Rc<Socket>> {
         Socket::new(&self.net, effective_ids(who), domain, kind & !SOCKET_FLAGS, protocol)
     }
 
@@ -50,7 +56,12 @@ impl ModelWorld {
         self.table.open(inode, Some(socket), libc::O_RDWR | flags & libc::SOCK_NONBLOCK)
     }
 
-    fn destination(&self, who: Caller, socket: &Socket, address: Address) -> Answer<Destination> {
+    fn destination(
+        &self,
+        who: Caller,
+        socket: &Socket,
+        address: Address,
+    ) -> ErrnoResult<Destination> {
         let peer = match socket.family.decode(address.bytes)? {
             Name::Inet(address) => return Ok(Destination::Inet(address)),
             Name::Netlink(_) => return Ok(Destination::Kernel),
@@ -66,7 +77,7 @@ impl ModelWorld {
     }
 
     /// The files that control messages pass. The kernel has checked their lengths.
-    fn passed_files(&self, mut control: &[u8]) -> Answer<Vec<Rc<dyn Any>>> {
+    fn passed_files(&self, mut control: &[u8]) -> ErrnoResult<Vec<Rc<dyn Any>>> {
         let mut files: Vec<Rc<dyn Any>> = Vec::new();
         while let Some(len) = control.first_chunk().map(|len| usize::from_ne_bytes(*len))
             && let Some(data) = control.get(HEADER_LEN..len)
@@ -105,7 +116,7 @@ impl ModelWorld {
 }
 
 impl Network for ModelWorld {
-    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> Answer<Opened> {
+    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened> {
         Ok(self.open_socket(self.new_socket(who, domain, kind, protocol)?, kind))
     }
 
@@ -115,7 +126,7 @@ impl Network for ModelWorld {
         domain: i32,
         kind: i32,
         protocol: i32,
-    ) -> Answer<[Opened; 2]> {
+    ) -> ErrnoResult<[Opened; 2]> {
         let new = || self.new_socket(who, domain, kind, protocol);
         let pair = [new()?, new()?];
         if domain != libc::AF_UNIX {
@@ -125,7 +136,7 @@ impl Network for ModelWorld {
         Ok(pair.map(|socket| self.open_socket(socket, kind)))
     }
 
-    fn bind(&self, who: Caller, socket: Handle, address: Address) -> Answer<()> {
+    fn bind(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()> {
         let socket = self.socket_at(socket)?;
         let name = socket.family.decode(address.bytes)?;
         if let Name::Unix(path) = &name
@@ -141,7 +152,7 @@ impl Network for ModelWorld {
         socket.bind(name, Right::LowPorts.is_held_by(who))
     }
 
-    fn connect(&self, who: Caller, handle: Handle, address: Address) -> Answer<()> {
+    fn connect(&self, who: Caller, handle: Handle, address: Address) -> ErrnoResult<()> {
         let socket = self.socket_at(handle)?;
         self.note_readiness_changed();
         if family_of(address.bytes)? == libc::AF_UNSPEC {
@@ -151,32 +162,38 @@ impl Network for ModelWorld {
         socket.connect(self.destination(who, &socket, address)?, effective_ids(who), waits)
     }
 
-    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> Answer<()> {
+    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> ErrnoResult<()> {
         self.socket_at(socket)?.listen(effective_ids(who), backlog)
     }
 
-    fn accept(&self, socket: Handle, flags: i32) -> Answer<(Opened, Vec<u8>)> {
+    fn accept(&self, socket: Handle, flags: i32) -> ErrnoResult<(Opened, Vec<u8>)> {
         let (connection, peer) = self.socket_at(socket)?.accept()?;
         let peer = connection.family.encode(&peer);
         Ok((self.open_socket(connection, flags), peer))
     }
 
-    fn shutdown(&self, socket: Handle, how: i32) -> Answer<()> {
+    fn shutdown(&self, socket: Handle, how: i32) -> ErrnoResult<()> {
         self.note_readiness_changed();
         self.socket_at(socket)?.shut_down(how)
     }
 
-    fn local_address(&self, socket: Handle) -> Answer<Vec<u8>> {
+    fn local_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>> {
         let socket = self.socket_at(socket)?;
         Ok(socket.family.encode(&socket.own_name()))
     }
 
-    fn peer_address(&self, socket: Handle) -> Answer<Vec<u8>> {
+    fn peer_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>> {
         let socket = self.socket_at(socket)?;
         Ok(socket.family.encode(&socket.peer_name()?))
     }
 
-    fn option(&self, socket: Handle, level: i32, name: i32, buf: &mut [u8]) -> (Answer<()>, usize) {
+    fn option(
+        &self,
+        socket: Handle,
+        level: i32,
+        name: i32,
+        buf: &mut [u8],
+    ) -> (ErrnoResult<()>, usize) {
         match self.socket_at(socket).and_then(|socket| socket.option(level, name)) {
             Ok(value) => {
                 fill(buf, &value);
@@ -193,15 +210,21 @@ impl Network for ModelWorld {
         level: i32,
         name: i32,
         value: &[u8],
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         self.socket_at(socket)?.set_option(level, name, value)
     }
 
-    fn attach_filter(&self, _socket: Handle, _name: i32, _program: &[u8]) -> Answer<()> {
+    fn attach_filter(&self, _socket: Handle, _name: i32, _program: &[u8]) -> ErrnoResult<()> {
         Err(Errno::ENOPROTOOPT)
     }
 
-    fn send(&self, who: Caller, socket: Handle, message: Outgoing, flags: i32) -> Answer<usize> {
+    fn send(
+        &self,
+        who: Caller,
+        socket: Handle,
+        message: Outgoing,
+        flags: i32,
+    ) -> ErrnoResult<usize> {
         let socket = self.socket_at(socket)?;
         if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
             return Err(Errno::EOPNOTSUPP);
@@ -225,7 +248,7 @@ impl Network for ModelWorld {
         buf: &mut [u8],
         control_len: usize,
         flags: i32,
-    ) -> Answer<Incoming> {
+    ) -> ErrnoResult<Incoming> {
         let socket = self.socket_at(socket)?;
         if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
             return Err(if flags & libc::MSG_OOB == 0 { Errno::EAGAIN } else { Errno::EINVAL });
@@ -240,7 +263,7 @@ impl Network for ModelWorld {
         Ok(Incoming { len, address, control, flags: cut | flags & libc::MSG_CMSG_CLOEXEC })
     }
 
-    fn interfaces(&self, _socket: Handle, buf: Option<&mut [u8]>) -> Answer<usize> {
+    fn interfaces(&self, _socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize> {
         let records = interface_list(self.clock.node.get());
         let Some(buf) = buf else { return Ok(size_of_val(&records)) };
         let fitting = records[..records.len().min(buf.len() / records[0].len())].as_flattened();
@@ -248,11 +271,11 @@ impl Network for ModelWorld {
         Ok(fitting.len())
     }
 
-    fn export(&self, _handle: Handle) -> Answer<()> {
+    fn export(&self, _handle: Handle) -> ErrnoResult<()> {
         Ok(())
     }
 
-    fn import(&self, handle: Handle) -> Answer<Opened> {
+    fn import(&self, handle: Handle) -> ErrnoResult<Opened> {
         Ok(self.table.get(handle)?.opened(handle))
     }
 }

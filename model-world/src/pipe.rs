@@ -7,7 +7,7 @@ use super::clock::VirtualClock;
 use super::description::{Object, Readiness};
 use super::queue::{ATOMIC_LEN, Queue};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 const DEFAULT_CAPACITY: usize = 1 << 16;
 const LARGEST_CAPACITY: usize = 1 << 20;
@@ -39,7 +39,7 @@ impl Pipe {
         })
     }
 
-    pub fn open(self: &Rc<Self>, flags: i32) -> Answer<Rc<PipeEnd>> {
+    pub fn open(self: &Rc<Self>, flags: i32) -> ErrnoResult<Rc<PipeEnd>> {
         let access = flags & libc::O_ACCMODE;
         let (reads, writes) = (access != libc::O_WRONLY, access != libc::O_RDONLY);
         if !reads && self.readers.get() == 0 {
@@ -59,7 +59,7 @@ impl PipeEnd {
     }
 
     /// Gives the capacity, after making it at least `wanted` if that is given.
-    pub fn capacity(&self, wanted: Option<usize>) -> Answer<usize> {
+    pub fn capacity(&self, wanted: Option<usize>) -> ErrnoResult<usize> {
         let queue = &self.pipe.queue;
         match wanted.map(|len| len.max(ATOMIC_LEN).next_power_of_two()) {
             Some(len) if len > LARGEST_CAPACITY => return Err(Errno::EPERM),
@@ -70,7 +70,7 @@ impl PipeEnd {
         Ok(queue.capacity.get())
     }
 
-    fn take(&self, buf: &mut [u8], peek: bool) -> Answer<usize> {
+    fn take(&self, buf: &mut [u8], peek: bool) -> ErrnoResult<usize> {
         match self.pipe.queue.take_bytes(buf, peek, false).0 {
             0 if !buf.is_empty() && self.pipe.writers.get() != 0 => Err(Errno::EAGAIN),
             len => Ok(len),
@@ -79,15 +79,15 @@ impl PipeEnd {
 }
 
 impl Object for PipeEnd {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         self.take(buf, false)
     }
 
-    fn peek(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn peek(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         self.take(buf, true)
     }
 
-    fn write(&self, bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, bytes: &[u8]) -> ErrnoResult<usize> {
         let Pipe { queue, readers, .. } = &*self.pipe;
         let len = bytes.len().min(queue.room());
         match () {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, RangeLock, directory_record};
+use hindsight_kernel::world::{ErrnoResult, RangeLock, directory_record};
 
 use super::ModelWorld;
 use super::description::Description;
@@ -11,15 +11,15 @@ use super::files::{Inode, LONGEST_FILE};
 use crate::convert::index;
 
 impl Description {
-    fn start(&self, offset: Option<i64>) -> Answer<u64> {
+    fn start(&self, offset: Option<i64>) -> ErrnoResult<u64> {
         offset.map_or(Ok(self.position.get()), u64::try_from).or(Err(Errno::EINVAL))
     }
 
-    pub fn peek_file(&self, offset: Option<i64>, buf: &mut [u8]) -> Answer<usize> {
+    pub fn peek_file(&self, offset: Option<i64>, buf: &mut [u8]) -> ErrnoResult<usize> {
         self.inode.data()?.borrow().read(self.start(offset)?, buf)
     }
 
-    pub fn read_file(&self, offset: Option<i64>, buf: &mut [u8]) -> Answer<usize> {
+    pub fn read_file(&self, offset: Option<i64>, buf: &mut [u8]) -> ErrnoResult<usize> {
         let len = self.peek_file(offset, buf)?;
         if offset.is_none() {
             self.position.update(|position| position + len as u64);
@@ -31,7 +31,7 @@ impl Description {
     }
 
     /// What `whence` stands for, plus `offset`.
-    fn locate(&self, offset: i64, whence: i32) -> Answer<u64> {
+    fn locate(&self, offset: i64, whence: i32) -> ErrnoResult<u64> {
         let base = match whence {
             libc::SEEK_SET => 0,
             libc::SEEK_CUR => self.position.get(),
@@ -42,7 +42,7 @@ impl Description {
         u64::try_from(sum).or(Err(Errno::EINVAL))
     }
 
-    pub fn seek(&self, offset: i64, whence: i32) -> Answer<u64> {
+    pub fn seek(&self, offset: i64, whence: i32) -> ErrnoResult<u64> {
         let len = self.inode.stat().len;
         self.position.set(match (whence, u64::try_from(offset)) {
             // A file has no holes to show.
@@ -55,7 +55,7 @@ impl Description {
     }
 
     /// The bytes that a lock is about, and whether it is exclusive unless it unlocks.
-    pub fn decode_lock(&self, lock: RangeLock) -> Answer<(Range<u64>, Option<bool>)> {
+    pub fn decode_lock(&self, lock: RangeLock) -> ErrnoResult<(Range<u64>, Option<bool>)> {
         let start = self.locate(lock.start, lock.whence.into())?;
         let other = start.cast_signed().checked_add(lock.len).ok_or(Errno::EOVERFLOW)?;
         let other = u64::try_from(other).or(Err(Errno::EINVAL))?;
@@ -70,7 +70,7 @@ impl Description {
         Ok((start.min(other)..end, exclusive))
     }
 
-    pub fn test_lock(&self, mut lock: RangeLock) -> Answer<RangeLock> {
+    pub fn test_lock(&self, mut lock: RangeLock) -> ErrnoResult<RangeLock> {
         let (range, exclusive) = self.decode_lock(lock)?;
         let locks = self.inode.locks.borrow();
         let Some(held) = locks.conflict(self.number, range, exclusive.ok_or(Errno::EINVAL)?) else {
@@ -97,7 +97,7 @@ impl ModelWorld {
         offset: Option<i64>,
         bytes: &[u8],
         flags: u32,
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         let has = |flag: i32| flags & flag.cast_unsigned() != 0;
         let appends =
             file.has_flag(libc::O_APPEND) && !has(libc::RWF_NOAPPEND) || has(libc::RWF_APPEND);
@@ -120,7 +120,7 @@ impl ModelWorld {
         file: &Description,
         mode: i32,
         range: Range<u64>,
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         use libc::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, FALLOC_FL_ZERO_RANGE};
         const CHUNK: u64 = 1 << 20;
         let len = file.inode.data().or(Err(Errno::ENODEV))?.borrow().len();
@@ -149,7 +149,7 @@ impl ModelWorld {
         }
     }
 
-    pub(super) fn list(&self, file: &Description, buf: &mut [u8]) -> Answer<usize> {
+    pub(super) fn list(&self, file: &Description, buf: &mut [u8]) -> ErrnoResult<usize> {
         let (inode, mut listing) = (&file.inode, file.listing.borrow_mut());
         if inode.is_directory() && inode.is_unlinked() {
             return Err(Errno::ENOENT);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, FileId, Node};
+use hindsight_kernel::world::{ErrnoResult, FileId, Node};
 
 use super::ModelWorld;
 use super::clock::{START_OF_RUN, UPTIME};
@@ -91,7 +91,7 @@ const GENERATED: [(&str, Generator); 16] = [
 ];
 
 /// Makes the directories on the way, and gives the last with the name in it.
-fn parent_of<'a>(tree: &Tree, path: &'a str) -> Answer<(Rc<Inode>, &'a str)> {
+fn parent_of<'a>(tree: &Tree, path: &'a str) -> ErrnoResult<(Rc<Inode>, &'a str)> {
     let (directories, name) = path.rsplit_once('/').ok_or(Errno::EINVAL)?;
     let mut here = Rc::clone(&tree.root);
     for name in directories.split('/') {
@@ -110,13 +110,13 @@ fn add(tree: &Tree, parent: &Rc<Inode>, name: &str, device: u64, mode: u32) -> R
     inode
 }
 
-fn add_at(tree: &Tree, path: &str, mode: u32) -> Answer<Rc<Inode>> {
+fn add_at(tree: &Tree, path: &str, mode: u32) -> ErrnoResult<Rc<Inode>> {
     let (parent, name) = parent_of(tree, path)?;
     Ok(add(tree, &parent, name, parent.id().device, mode))
 }
 
 /// Puts them over the host's. Gives those whose text is made whenever they are opened.
-pub fn plant(world: &ModelWorld) -> Answer<BTreeMap<FileId, Generator>> {
+pub fn plant(world: &ModelWorld) -> ErrnoResult<BTreeMap<FileId, Generator>> {
     let (tree, mut generated) = (&world.tree, BTreeMap::new());
     for (path, _, device) in &MOUNTS[1..] {
         add(tree, &tree.root, &path[1..], *device, libc::S_IFDIR | 0o755);

@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 use libc::{ECHO, ICANON, ISIG, VEOF, VEOL, VERASE, VINTR, VKILL, VQUIT, VSUSP, VWERASE};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -98,7 +98,7 @@ impl Terminal {
         TerminalSide { terminal, is_master: true }
     }
 
-    pub fn open_slave(self: Rc<Self>) -> Answer<TerminalSide> {
+    pub fn open_slave(self: Rc<Self>) -> ErrnoResult<TerminalSide> {
         if self.is_locked.get() || !self.has_master.get() {
             return Err(Errno::EIO);
         }
@@ -216,7 +216,7 @@ impl TerminalSide {
 }
 
 impl Object for TerminalSide {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         let by_line = !self.is_master && self.terminal.settings.get().has(ICANON);
         match self.queues().0.take_bytes(buf, false, by_line).0 {
             0 if buf.is_empty() => Ok(0),
@@ -230,7 +230,7 @@ impl Object for TerminalSide {
         }
     }
 
-    fn write(&self, bytes: &[u8]) -> Answer<usize> {
+    fn write(&self, bytes: &[u8]) -> ErrnoResult<usize> {
         let taken = &bytes[..bytes.len().min(self.queues().1.room())];
         match () {
             () if !self.is_master && self.is_hung_up() => return Err(Errno::EIO),
@@ -254,7 +254,7 @@ impl Object for TerminalSide {
         Some(self.queues().0.unread())
     }
 
-    fn control(&self, request: u64, value: u64, buf: &mut [u8]) -> Answer<()> {
+    fn control(&self, request: u64, value: u64, buf: &mut [u8]) -> ErrnoResult<()> {
         use libc::*;
         let (terminal, mut settings) = (&*self.terminal, self.terminal.settings.get());
         match request {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use hindsight_kernel::world::{
-    Address, Descriptors, End, FileSystem, Location, ModelSettings, Network, Node, Upkeep, User,
+    Address, CacheOp, Descriptors, End, FileSystem, Location, ModelSettings, Network, Node, User,
 };
 use hindsight_vmm::Stream;
 
@@ -53,18 +53,18 @@ impl ModelWorld {
         file
     }
 
-    fn take(&self, handle: Handle) -> Answer<Vec<u8>> {
+    fn take(&self, handle: Handle) -> ErrnoResult<Vec<u8>> {
         let mut buf = vec![0; 1 << 14];
         self.read(end(handle), &mut buf, 0).map(|len| buf[..len].to_vec())
     }
 
-    fn get(&self, path: &str) -> Answer<Vec<u8>> {
+    fn get(&self, path: &str) -> ErrnoResult<Vec<u8>> {
         self.take(self.open(self.inherited.caller(), at(path), libc::O_RDONLY, 0)?.handle)
     }
 
     fn sync_path(&self, path: &str) {
         let file = self.open(self.inherited.caller(), at(path), libc::O_RDONLY, 0).unwrap().handle;
-        self.upkeep(file, Upkeep::Sync).unwrap();
+        self.cache_op(file, CacheOp::Sync).unwrap();
     }
 
     fn socket_on(&self, node: u8, kind: i32) -> Handle {
@@ -77,7 +77,7 @@ impl ModelWorld {
         call(Address { bytes: &bytes, directory: Handle(-1) })
     }
 
-    fn dial(&self, socket: Handle, address: &str) -> Answer<()> {
+    fn dial(&self, socket: Handle, address: &str) -> ErrnoResult<()> {
         Self::with_address(address, |address| {
             self.connect(self.inherited.caller(), socket, address)
         })

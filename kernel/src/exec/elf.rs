@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use hindsight_vmm::{AddrRange, PAGE_SIZE, Protection, USER_RANGE};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::Unfit;
+use super::ExecError;
 use crate::memory::{is_mappable, page_floor};
 use crate::user::PATH_MAX;
 
@@ -54,20 +54,20 @@ impl ProgramHeader {
         }
     }
 
-    fn check_loadable(&self, file_len: u64) -> Result<(), Unfit> {
+    fn check_loadable(&self, file_len: u64) -> Result<(), ExecError> {
         let in_file = self.offset.checked_add(self.file_size).is_some_and(|end| end <= file_len);
         if self.file_size > self.memory_size {
-            Err(Unfit::Malformed("a segment is larger in the file than in memory"))
+            Err(ExecError::Malformed("a segment is larger in the file than in memory"))
         } else if self
             .address
             .checked_add(self.memory_size)
             .is_none_or(|end| end > USER_RANGE.end.0)
         {
-            Err(Unfit::Malformed("a segment lies outside the address space"))
+            Err(ExecError::Malformed("a segment lies outside the address space"))
         } else if self.file_size != 0 && !in_file {
-            Err(Unfit::Malformed("a segment lies past the end of the file"))
+            Err(ExecError::Malformed("a segment lies past the end of the file"))
         } else if self.file_size != 0 && self.offset % PAGE_SIZE != self.address % PAGE_SIZE {
-            Err(Unfit::Malformed("a segment is misaligned"))
+            Err(ExecError::Malformed("a segment is misaligned"))
         } else {
             Ok(())
         }
@@ -89,12 +89,12 @@ pub struct Elf {
     pub executable_stack: bool,
 }
 
-fn read(file: &File, offset: u64, into: &mut [u8]) -> Result<(), Unfit> {
-    file.read_exact_at(into, offset).map_err(|_| Unfit::Malformed("its headers are cut short"))
+fn read(file: &File, offset: u64, into: &mut [u8]) -> Result<(), ExecError> {
+    file.read_exact_at(into, offset).map_err(|_| ExecError::Malformed("its headers are cut short"))
 }
 
 impl Elf {
-    pub fn parse(file: &File, file_len: u64) -> Result<Self, Unfit> {
+    pub fn parse(file: &File, file_len: u64) -> Result<Self, ExecError> {
         let header = read_header(file)?;
         let mut table = vec![ProgramHeader::new_zeroed(); header.table_entries.into()];
         read(file, header.table_offset, table.as_mut_bytes())?;
@@ -105,11 +105,11 @@ impl Elf {
         segments.iter().try_for_each(|segment| segment.check_loadable(file_len))?;
         let start = segments.iter().map(|segment| segment.address).min();
         let end = segments.iter().map(|segment| segment.address + segment.memory_size).max();
-        let (start, end) = start.zip(end).ok_or(Unfit::Malformed("it has nothing to load"))?;
+        let (start, end) = start.zip(end).ok_or(ExecError::Malformed("it has nothing to load"))?;
         let span = AddrRange::new(page_floor(start), end.next_multiple_of(PAGE_SIZE));
         let relocatable = header.kind == libc::ET_DYN;
         if !relocatable && !is_mappable(span) {
-            return Err(Unfit::Misplaced(span));
+            return Err(ExecError::Misplaced(span));
         }
 
         let aligns = segments.iter().map(|segment| segment.align).filter(|it| it.is_power_of_two());
@@ -132,29 +132,29 @@ impl Elf {
     }
 }
 
-fn read_header(file: &File) -> Result<FileHeader, Unfit> {
+fn read_header(file: &File) -> Result<FileHeader, ExecError> {
     let mut header = FileHeader::new_zeroed();
     read(file, 0, header.as_mut_bytes())?;
     let table_size = usize::from(header.table_entries) * HEADER_ENTRY_SIZE;
     if !header.ident.starts_with(MAGIC) {
-        Err(Unfit::UnknownFormat)
+        Err(ExecError::UnknownFormat)
     } else if header.ident[libc::EI_CLASS] == libc::ELFCLASS32 {
-        Err(Unfit::ThirtyTwoBit)
+        Err(ExecError::ThirtyTwoBit)
     } else if header.machine != libc::EM_X86_64 {
-        Err(Unfit::OtherProcessor)
+        Err(ExecError::OtherProcessor)
     } else if ![libc::ET_EXEC, libc::ET_DYN].contains(&header.kind) {
-        Err(Unfit::NotAProgram)
+        Err(ExecError::NotAProgram)
     } else if usize::from(header.table_entry_size) != HEADER_ENTRY_SIZE
         || table_size > LARGEST_TABLE
     {
-        Err(Unfit::Malformed("its program header table has the wrong size"))
+        Err(ExecError::Malformed("its program header table has the wrong size"))
     } else {
         Ok(header)
     }
 }
 
-fn read_interpreter(file: &File, entry: &ProgramHeader) -> Result<Vec<u8>, Unfit> {
-    const BAD: Unfit = Unfit::Malformed("the name of its interpreter is not a path");
+fn read_interpreter(file: &File, entry: &ProgramHeader) -> Result<Vec<u8>, ExecError> {
+    const BAD: ExecError = ExecError::Malformed("the name of its interpreter is not a path");
     let Ok(len @ 2..=PATH_MAX) = usize::try_from(entry.file_size) else { return Err(BAD) };
     let mut path = vec![0; len];
     read(file, entry.offset, &mut path)?;

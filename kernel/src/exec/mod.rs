@@ -29,9 +29,9 @@ const DEEPEST_SCRIPT: usize = 5;
 
 /// Why a file cannot be executed.
 #[derive(Debug, thiserror::Error)]
-pub enum Unfit {
+pub enum ExecError {
     #[error(transparent)]
-    Unopened(#[from] Errno),
+    Open(#[from] Errno),
     #[error("it is neither an ELF program nor a script that starts with #!")]
     UnknownFormat,
     #[error("it is a 32-bit program, and only x86-64 programs are supported")]
@@ -49,15 +49,15 @@ pub enum Unfit {
     #[error("its interpreters are scripts nested too deeply")]
     TooDeep,
     #[error("its interpreter {:?}: {cause}", String::from_utf8_lossy(path))]
-    Interpreter { path: Vec<u8>, cause: Box<Unfit> },
+    Interpreter { path: Vec<u8>, cause: Box<ExecError> },
     #[error("its dynamic loader {:?}: {cause}", String::from_utf8_lossy(path))]
-    Loader { path: Vec<u8>, cause: Box<Unfit> },
+    Loader { path: Vec<u8>, cause: Box<ExecError> },
 }
 
-impl Unfit {
+impl ExecError {
     pub fn errno(&self) -> Errno {
         match self {
-            Self::Unopened(errno) => *errno,
+            Self::Open(errno) => *errno,
             Self::TooDeep => Errno::ELOOP,
             Self::Loader { cause, .. } if cause.errno() == Errno::ENOEXEC => Errno::ELIBBAD,
             Self::Interpreter { cause, .. } | Self::Loader { cause, .. } => cause.errno(),
@@ -88,7 +88,7 @@ struct Image {
 }
 
 impl Image {
-    fn new(contents: Contents) -> Result<Self, Unfit> {
+    fn new(contents: Contents) -> Result<Self, ExecError> {
         Ok(Self { elf: Elf::parse(&contents.file, contents.version.len)?, contents })
     }
 }
@@ -109,7 +109,7 @@ impl Program {
         file: Contents,
         mut invocation: Invocation,
         open: Opener,
-    ) -> Result<Self, Unfit> {
+    ) -> Result<Self, ExecError> {
         if invocation.arguments.is_empty() {
             invocation.arguments.push(Vec::new());
         }
@@ -130,29 +130,29 @@ fn follow(
     arguments: &mut Vec<Vec<u8>>,
     open: Opener,
     depth: usize,
-) -> Result<(Image, Option<Image>), Unfit> {
+) -> Result<(Image, Option<Image>), ExecError> {
     let mut head = [0; script::HEAD_LEN];
     let len = file.file.read_at(&mut head, 0).map_err(Errno::from)?;
     if head.starts_with(elf::MAGIC) {
         let executable = Image::new(file)?;
         let loader = executable.elf.interpreter.as_ref().map(|path| {
-            let loader = open(path).map_err(Unfit::from).and_then(Image::new);
-            loader.map_err(|cause| Unfit::Loader { path: path.clone(), cause: cause.into() })
+            let loader = open(path).map_err(ExecError::from).and_then(Image::new);
+            loader.map_err(|cause| ExecError::Loader { path: path.clone(), cause: cause.into() })
         });
         return Ok((executable, loader.transpose()?));
     }
-    let line = head[..len].strip_prefix(b"#!").ok_or(Unfit::UnknownFormat)?;
-    let (interpreter, argument) = script::parse(line).ok_or(Unfit::BadScript)?;
+    let line = head[..len].strip_prefix(b"#!").ok_or(ExecError::UnknownFormat)?;
+    let (interpreter, argument) = script::parse(line).ok_or(ExecError::BadScript)?;
     if depth == DEEPEST_SCRIPT {
-        return Err(Unfit::TooDeep);
+        return Err(ExecError::TooDeep);
     }
     let first = [Some(interpreter), argument, Some(path)];
     arguments.splice(..1, first.into_iter().flatten().map(<[u8]>::to_vec));
-    let file = open(interpreter).map_err(Unfit::from);
+    let file = open(interpreter).map_err(ExecError::from);
     file.and_then(|file| follow(file, interpreter, arguments, open, depth + 1)).map_err(|cause| {
         match cause {
-            Unfit::TooDeep => cause,
-            _ => Unfit::Interpreter { path: interpreter.to_vec(), cause: cause.into() },
+            ExecError::TooDeep => cause,
+            _ => ExecError::Interpreter { path: interpreter.to_vec(), cause: cause.into() },
         }
     })
 }
@@ -169,7 +169,7 @@ impl Task<'_> {
         let old = self.thread_mut();
         let files = old.files.for_clone(true, true);
         let mut thread =
-            Thread::new(old.id, old.pid, old.pid, old.signals.mask, old.hints.clone(), files);
+            Thread::new(old.id, old.pid, old.pid, old.signals.mask, old.sched_attr.clone(), files);
         thread.signals.pending = std::mem::take(&mut old.signals.pending);
         thread.cpu_time = old.cpu_time;
         let (pid, tid) = (self.pid, self.tid);

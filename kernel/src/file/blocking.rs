@@ -43,33 +43,33 @@ impl Attempt {
 
 /// What a call does when its file is not ready.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum Blocking {
     /// It fails with `EAGAIN`.
-    None,
+    Never,
     /// It waits, unless the file has `O_NONBLOCK`.
     AsFile,
     /// The same, but a timeout is `EINPROGRESS`.
     Connecting,
 }
 
-impl Patience {
+impl Blocking {
     pub fn unless(dont_wait: bool) -> Self {
-        if dont_wait { Self::None } else { Self::AsFile }
+        if dont_wait { Self::Never } else { Self::AsFile }
     }
 }
 
 /// Repeats `attempt` until it is done, blocking the thread in between.
-pub fn persist(
+pub fn retry_blocking(
     task: &mut Task,
-    patience: Patience,
+    blocking: Blocking,
     attempt: impl FnMut(&mut Task) -> SysResult<Attempt> + 'static,
 ) -> SysResult {
-    Call { attempt, patience, timeout: None, pause: SHORTEST_PAUSE, done: 0 }.go_on(task, None)
+    Call { attempt, blocking, timeout: None, pause: SHORTEST_PAUSE, done: 0 }.go_on(task, None)
 }
 
 struct Call<F> {
     attempt: F,
-    patience: Patience,
+    blocking: Blocking,
     timeout: Option<Timeout>,
     pause: Duration,
     done: u64,
@@ -90,10 +90,10 @@ impl<F: FnMut(&mut Task) -> SysResult<Attempt> + 'static> Call<F> {
         };
         let give_up = |answer: Result<u64, Errno>| Ok(if done == 0 { answer? } else { done });
         if let (None, Some((file, events))) = (wake, &awaited) {
-            if self.patience == Patience::None || file.is_nonblocking() {
+            if self.blocking == Blocking::Never || file.is_nonblocking() {
                 return give_up(Err(Errno::EAGAIN));
             }
-            self.timeout = timeout_of(task, file, *events, self.patience);
+            self.timeout = timeout_of(task, file, *events, self.blocking);
         }
         if wake == Some(Wake::Interrupted) {
             // signal(7): a socket with a timeout never restarts.
@@ -126,9 +126,9 @@ impl<F: FnMut(&mut Task) -> SysResult<Attempt> + 'static> Call<F> {
 }
 
 /// The time limit that the file itself puts on a wait for `events`.
-fn timeout_of(task: &Task, file: &OpenFile, events: i16, patience: Patience) -> Option<Timeout> {
+fn timeout_of(task: &Task, file: &OpenFile, events: i16, blocking: Blocking) -> Option<Timeout> {
     let (limit, answer) = file.ops().wait_limit(task, file, events)?;
     let answer = answer
-        .map_err(|errno| if patience == Patience::Connecting { Errno::EINPROGRESS } else { errno });
+        .map_err(|errno| if blocking == Blocking::Connecting { Errno::EINPROGRESS } else { errno });
     Some(Timeout { deadline: task.kernel.now().checked_add(limit)?, answer })
 }

@@ -12,14 +12,14 @@ use super::buffers::{Buffers, MAX_TRANSFER, PIPE_CHUNK};
 use crate::error::SysResult;
 use crate::file::world_file::WorldFile;
 use crate::task::Task;
-use crate::world::{Answer, Kind};
+use crate::world::{ErrnoResult, Kind};
 
 /// What one kind of file does. The defaults leave everything to the world.
 ///
 /// Reads and writes never sleep: they fail with `EAGAIN`, and the caller waits for the file to poll ready.
 pub trait FileOps: Any {
     /// What `/proc/self/fd` shows for it.
-    fn path(&self, file: &OpenFile) -> Answer<Vec<u8>> {
+    fn path(&self, file: &OpenFile) -> ErrnoResult<Vec<u8>> {
         file.world_path()
     }
 
@@ -34,7 +34,7 @@ pub trait FileOps: Any {
     }
 
     /// Fails if the kind cannot be read, whatever its access mode.
-    fn check_readable(&self) -> Answer<()> {
+    fn check_readable(&self) -> ErrnoResult<()> {
         Ok(())
     }
 
@@ -57,12 +57,12 @@ pub trait FileOps: Any {
         offset: Option<i64>,
         buf: &mut [u8],
         flags: u32,
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         task.world().read(file.end(offset), buf, flags)
     }
 
     /// Called once for a write of `len` bytes. Gives the most that one [`Self::write`] should be handed.
-    fn begin_write(&self, _task: &Task, file: &OpenFile, _len: usize) -> Answer<usize> {
+    fn begin_write(&self, _task: &Task, file: &OpenFile, _len: usize) -> ErrnoResult<usize> {
         Ok(if file.kind() == Kind::Pipe || file.is_memory_device() {
             PIPE_CHUNK
         } else {
@@ -82,12 +82,12 @@ pub trait FileOps: Any {
         Ok(file.write_to_world(offset, bytes, flags)?)
     }
 
-    fn seek(&self, task: &Task, file: &OpenFile, offset: i64, whence: i32) -> Answer<u64> {
+    fn seek(&self, task: &Task, file: &OpenFile, offset: i64, whence: i32) -> ErrnoResult<u64> {
         task.world().seek(file.handle(), offset, whence)
     }
 
     /// Fills `buf` with records of `struct linux_dirent64`.
-    fn read_directory(&self, task: &Task, file: &OpenFile, buf: &mut [u8]) -> Answer<usize> {
+    fn read_directory(&self, task: &Task, file: &OpenFile, buf: &mut [u8]) -> ErrnoResult<usize> {
         task.world().read_directory(file.handle(), buf)
     }
 
@@ -97,7 +97,7 @@ pub trait FileOps: Any {
         _task: &Task,
         _file: &OpenFile,
         _events: i16,
-    ) -> Option<(Duration, Answer<u64>)> {
+    ) -> Option<(Duration, ErrnoResult<u64>)> {
         None
     }
 }
@@ -133,7 +133,7 @@ impl OpenFile {
     }
 
     /// What `/proc/self/fd` shows for it.
-    pub fn path(&self) -> Answer<Vec<u8>> {
+    pub fn path(&self) -> ErrnoResult<Vec<u8>> {
         self.ops.path(self)
     }
 
@@ -146,7 +146,7 @@ impl OpenFile {
     }
 
     /// Gives up one descriptor's hold on the file, with the error that Linux reports for that.
-    pub(super) fn close(self: Rc<Self>) -> Answer<()> {
+    pub(super) fn close(self: Rc<Self>) -> ErrnoResult<()> {
         if Rc::strong_count(&self) == 1 { self.close_handles() } else { self.flush() }
     }
 }

@@ -14,7 +14,7 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::procfs::tree::{self, Node};
 use crate::task::Task;
-use crate::world::{Answer, Location};
+use crate::world::{ErrnoResult, Location};
 
 const MAX_LINKS: u32 = 40;
 
@@ -75,7 +75,7 @@ impl GuestPath {
         Ok(Self::new(task, dirfd, path, flags)?)
     }
 
-    pub fn new(task: &Task, dirfd: i32, path: Vec<u8>, flags: i32) -> Answer<Self> {
+    pub fn new(task: &Task, dirfd: i32, path: Vec<u8>, flags: i32) -> ErrnoResult<Self> {
         if path.is_empty() && flags & libc::AT_EMPTY_PATH == 0 {
             return Err(Errno::ENOENT);
         }
@@ -104,7 +104,7 @@ impl GuestPath {
             .then(|| Location { follow: false, ..self.given.location() })
     }
 
-    pub fn resolve(self, task: &Task) -> Answer<Target> {
+    pub fn resolve(self, task: &Task) -> ErrnoResult<Target> {
         let is_link = |at| task.world().read_link(task.caller(), at).is_ok();
         match self.shortcut() {
             Some(at) if !self.follows() || !is_link(at) => Ok(self.given),
@@ -113,7 +113,7 @@ impl GuestPath {
     }
 
     /// Resolves the path the slow way.
-    pub fn walk(self, task: &Task) -> Answer<Target> {
+    pub fn walk(self, task: &Task) -> ErrnoResult<Target> {
         walk(task, self.given, MAX_LINKS)
     }
 }
@@ -134,7 +134,7 @@ fn drop_last_name(path: &mut Vec<u8>) {
     path.truncate(path.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
 }
 
-fn walk(task: &Task, given: Target, mut links_left: u32) -> Answer<Target> {
+fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> {
     // `here` is absolute and free of links, and is empty for the root.
     let mut here = match given.path.first() {
         None => return Ok(given),
@@ -227,7 +227,7 @@ fn walk_from(
     rest: &[u8],
     follow: bool,
     links_left: u32,
-) -> Answer<Target> {
+) -> ErrnoResult<Target> {
     let path = match rest.iter().position(|&byte| byte != b'/') {
         Some(start) => rest[start..].to_vec(),
         None if rest.is_empty() => Vec::new(),

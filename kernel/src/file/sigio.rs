@@ -5,11 +5,11 @@ use crate::errno::Errno;
 use crate::kernel::Kernel;
 use crate::signal::{SigInfo, Signal, Target};
 use crate::task::Task;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 
 impl Task<'_> {
     /// An id of 0 takes the owner away.
-    pub fn set_file_owner(&mut self, fd: i32, owner: Owner) -> Answer<()> {
+    pub fn set_file_owner(&mut self, fd: i32, owner: Owner) -> ErrnoResult<()> {
         let file = self.file(fd)?;
         let (Owner::Thread(id) | Owner::Process(id) | Owner::Group(id)) = owner;
         let exists = self.kernel.processes.process_of(id).is_ok()
@@ -36,8 +36,8 @@ impl Kernel {
         for &(fd, owner) in &causes {
             let info = info.descriptor().map_or(info, |_| info.with_descriptor(fd));
             match owner {
-                Owner::Thread(tid) => self.post(Target::Thread(tid), info),
-                Owner::Process(pid) => self.post(Target::Process(pid), info),
+                Owner::Thread(tid) => self.send_signal(Target::Thread(tid), info),
+                Owner::Process(pid) => self.send_signal(Target::Process(pid), info),
                 Owner::Group(group) => self.signal_group(group, info),
             }
         }

@@ -12,14 +12,14 @@ use crate::task::Task;
 use crate::world::{Kind, Location, Stat};
 
 /// One write that is about to be made.
-pub struct Sink<'a> {
+pub struct PendingWrite<'a> {
     file: &'a OpenFile,
     /// Where the bytes will land, if that matters.
     position: Option<u64>,
     is_mapped: bool,
 }
 
-impl<'a> Sink<'a> {
+impl<'a> PendingWrite<'a> {
     pub fn new(
         task: &Task,
         file: &'a OpenFile,

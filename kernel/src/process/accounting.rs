@@ -48,7 +48,7 @@ impl Task<'_> {
         } else {
             return;
         };
-        self.kernel.post(Target::Process(self.pid), SigInfo::from_kernel(signal));
+        self.kernel.send_signal(Target::Process(self.pid), SigInfo::from_kernel(signal));
     }
 
     /// Whether `RLIMIT_NPROC` allows one more thread. Only guests count against it.

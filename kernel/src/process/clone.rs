@@ -9,7 +9,7 @@ use hindsight_vmm::{Pid, Registers, SpaceId};
 use super::{Attributes, Family, Process, Watchers};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
-use crate::scheduler::Juncture;
+use crate::scheduler::PreemptionPoint;
 use crate::signal::Signal;
 use crate::task::Task;
 use crate::user::UserPtr;
@@ -53,7 +53,7 @@ impl Task<'_> {
 
         let parent = self.thread();
         let mut thread =
-            Thread::new(id, pid, tid, parent.signals.mask, parent.hints.clone(), files);
+            Thread::new(id, pid, tid, parent.signals.mask, parent.sched_attr.clone(), files);
         thread.name.clone_from(&parent.name);
         // Two threads that run at once in one space cannot share a signal stack.
         if !request.has(libc::CLONE_VM) || request.has(libc::CLONE_VFORK) {
@@ -75,7 +75,7 @@ impl Task<'_> {
         self.kernel.scheduler.enqueue(tid);
         let result = tid.0.cast_unsigned().into();
         if !request.has(libc::CLONE_VFORK) {
-            self.kernel.scheduler.reconsider_turn(self.tid, Juncture::NewThread);
+            self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::NewThread);
             return Ok(result);
         }
         self.thread_mut().vfork_child = Some(tid);

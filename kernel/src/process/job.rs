@@ -19,7 +19,7 @@ impl Kernel {
     /// Signals every member, with no check of permissions.
     pub fn signal_group(&mut self, group: Pid, info: SigInfo) {
         for pid in self.processes.group_members(group) {
-            self.post(Target::Process(pid), info);
+            self.send_signal(Target::Process(pid), info);
         }
     }
 
@@ -93,7 +93,7 @@ impl Kernel {
         for tid in self.processes.tids(pid) {
             self.scheduler.enqueue(tid);
             // Linux starts the call again, which may now find itself in a terminal's background.
-            self.scheduler.wake_watcher(tid);
+            self.scheduler.wake_poller(tid);
         }
         true
     }

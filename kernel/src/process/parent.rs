@@ -30,7 +30,7 @@ impl Kernel {
         if let Some(signal) = signal.filter(|_| !muted) {
             let (code, status) = change.code_and_status();
             let info = SigInfo::from_child(signal, code, pid, uid, status, clock_ticks(time));
-            self.post(Target::Process(parent), info);
+            self.send_signal(Target::Process(parent), info);
         }
         if is_sigchld && (action.is_ignore() || action.has(libc::SA_NOCLDWAIT)) {
             self.processes.reap(pid);
@@ -51,7 +51,7 @@ impl Kernel {
             let number = self.processes.get(child).map(|it| it.attributes.parent_death_signal);
             if let Ok(signal) = Signal::new(number.unwrap_or(0).into()) {
                 let info = SigInfo::from_process(signal, libc::SI_USER, parent, uid);
-                self.post(Target::Process(child), info);
+                self.send_signal(Target::Process(child), info);
             }
         }
     }

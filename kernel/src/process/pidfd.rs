@@ -12,12 +12,12 @@ use crate::file::world_file::WorldFile;
 use crate::file::{FileOps, OpenFile};
 use crate::kernel::Kernel;
 use crate::task::Task;
-use crate::world::{Answer, FileId, Location, Opened};
+use crate::world::{ErrnoResult, FileId, Location, Opened};
 
 pub struct PidFd(pub Pid);
 
 impl FileOps for PidFd {
-    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+    fn path(&self, _: &OpenFile) -> ErrnoResult<Vec<u8>> {
         Ok(b"anon_inode:[pidfd]".to_vec())
     }
 
@@ -25,7 +25,7 @@ impl FileOps for PidFd {
         format!("Pid:\t{}\n", task.kernel.processes.any(self.0).map_or(-1, |_| self.0.0))
     }
 
-    fn check_readable(&self) -> Answer<()> {
+    fn check_readable(&self) -> ErrnoResult<()> {
         Err(Errno::EINVAL)
     }
 }
@@ -39,7 +39,7 @@ pub struct NewPidfd {
 
 impl Task<'_> {
     /// Of `flags` only `O_NONBLOCK` matters.
-    pub fn new_pidfd(&self, pid: Pid, flags: i32) -> Answer<NewPidfd> {
+    pub fn new_pidfd(&self, pid: Pid, flags: i32) -> ErrnoResult<NewPidfd> {
         let world = &self.kernel.world;
         let ends = world.create_pipe(self.caller(), flags & libc::O_NONBLOCK)?;
         let stat = world.stat(self.caller(), Location::of(ends[0].handle));
@@ -49,7 +49,7 @@ impl Task<'_> {
     }
 
     /// The process that a descriptor stands for, which may be gone.
-    pub fn process_of_descriptor(&self, fd: i32) -> Answer<Pid> {
+    pub fn process_of_descriptor(&self, fd: i32) -> ErrnoResult<Pid> {
         self.file(fd)?.downcast::<PidFd>().map(|it| it.0).ok_or(Errno::EBADF)
     }
 }

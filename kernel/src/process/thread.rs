@@ -20,7 +20,7 @@ pub struct Thread {
     pub signals: ThreadSignals,
     /// The rest of the system call that it is blocked in.
     pub continuation: Option<Continuation>,
-    pub hints: Hints,
+    pub sched_attr: SchedAttr,
     /// The word that is cleared, and woken as a futex, when the thread ends.
     pub clear_tid: UserAddr,
     pub robust_list: UserAddr,
@@ -36,7 +36,7 @@ pub struct Thread {
 
 /// What a thread has asked of the scheduler. It can read these back, but they decide nothing.
 #[derive(Clone, Default)]
-pub struct Hints {
+pub struct SchedAttr {
     pub nice: i32,
     pub policy: i32,
     pub priority: i32,
@@ -46,7 +46,14 @@ pub struct Hints {
 }
 
 impl Thread {
-    pub fn new(id: ThreadId, pid: Pid, tid: Pid, mask: SigSet, hints: Hints, files: Files) -> Self {
+    pub fn new(
+        id: ThreadId,
+        pid: Pid,
+        tid: Pid,
+        mask: SigSet,
+        sched_attr: SchedAttr,
+        files: Files,
+    ) -> Self {
         Self {
             id,
             pid,
@@ -55,7 +62,7 @@ impl Thread {
             files,
             signals: ThreadSignals::new(mask),
             continuation: None,
-            hints,
+            sched_attr,
             clear_tid: UserAddr(0),
             robust_list: UserAddr(0),
             awaits_children: false,

@@ -10,7 +10,7 @@ use crate::error::SysResult;
 use crate::file::buffers::PIPE_CHUNK;
 use crate::file::{FileOps, OpenFile};
 use crate::task::Task;
-use crate::world::{Answer, Kind, directory_record};
+use crate::world::{ErrnoResult, Kind, directory_record};
 
 /// An open file or directory that is made up. As on Linux, each read from the start sees it afresh.
 pub struct ProcFile {
@@ -33,7 +33,7 @@ impl ProcFile {
 }
 
 impl FileOps for ProcFile {
-    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+    fn path(&self, _: &OpenFile) -> ErrnoResult<Vec<u8>> {
         Ok(self.path.clone())
     }
 
@@ -41,11 +41,11 @@ impl FileOps for ProcFile {
         Some(&self.path)
     }
 
-    fn begin_write(&self, _: &Task, _: &OpenFile, _len: usize) -> Answer<usize> {
+    fn begin_write(&self, _: &Task, _: &OpenFile, _len: usize) -> ErrnoResult<usize> {
         Ok(PIPE_CHUNK)
     }
 
-    fn seek(&self, _: &Task, _: &OpenFile, offset: i64, whence: i32) -> Answer<u64> {
+    fn seek(&self, _: &Task, _: &OpenFile, offset: i64, whence: i32) -> ErrnoResult<u64> {
         let base = match whence {
             libc::SEEK_SET => 0,
             libc::SEEK_CUR => self.position.get(),
@@ -65,7 +65,7 @@ impl FileOps for ProcFile {
         offset: Option<i64>,
         buf: &mut [u8],
         _flags: u32,
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         let start =
             offset.map_or(Ok(self.position.get()), usize::try_from).or(Err(Errno::EINVAL))?;
         if start == 0 || self.text.borrow().is_none() {
@@ -106,7 +106,7 @@ impl FileOps for ProcFile {
         Ok(bytes.len())
     }
 
-    fn read_directory(&self, task: &Task, _: &OpenFile, buf: &mut [u8]) -> Answer<usize> {
+    fn read_directory(&self, task: &Task, _: &OpenFile, buf: &mut [u8]) -> ErrnoResult<usize> {
         if self.position.get() == 0 || self.entries.borrow().is_none() {
             self.entries.replace(Some(match lookup(task, &self.path)? {
                 None if self.path == b"/proc" => root_entries(task)?,

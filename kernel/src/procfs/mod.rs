@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use crate::kernel::Kernel;
 use crate::memory::{self, AddressSpace};
-use crate::process::thread::{Hints, Thread};
+use crate::process::thread::{SchedAttr, Thread};
 use crate::process::{Change, Process};
 use crate::signal::{Action, Signal};
 use crate::task::Task;
@@ -186,7 +186,8 @@ impl Subject<'_> {
     }
 
     fn allowed_cpus(&self) -> String {
-        let mask = self.thread.map_or(&self.kernel.world.inherited().cpus, |it| &it.hints.affinity);
+        let mask =
+            self.thread.map_or(&self.kernel.world.inherited().cpus, |it| &it.sched_attr.affinity);
         let cpus: Vec<_> =
             (0..mask.len() * 8).filter(|cpu| mask[cpu / 8] >> (cpu % 8) & 1 != 0).collect();
         let runs = cpus.chunk_by(|cpu, next| cpu + 1 == *next).map(|run| match run {
@@ -213,7 +214,7 @@ impl Subject<'_> {
         let Self { process, thread, layout, .. } = self;
         let Process { parent, group, session, .. } = process;
         let AddressSpace { code, data, heap, arguments, environment, first_rsp, .. } = layout;
-        let hints = thread.map_or_else(Hints::default, |thread| thread.hints.clone());
+        let sched_attr = thread.map_or_else(SchedAttr::default, |thread| thread.sched_attr.clone());
         let time = clock_ticks(self.cpu_time());
         let reaped_time = clock_ticks(process.family.reaped_usage.cpu_time);
         let ending = process.family.unreported.filter(|it| matches!(it, Change::Ended(_)));
@@ -245,12 +246,12 @@ impl Subject<'_> {
             ") {} {parent} {group} {session} {terminal} {foreground} 0 0 0 0 0 {time} 0 \
              {reaped_time} 0 {} {} {} 0 0 0 {} 0 {} {} 0 0 0 {} {}\n",
             self.state().0,
-            20 + hints.nice,
-            hints.nice,
+            20 + sched_attr.nice,
+            sched_attr.nice,
             spaced(numbers),
             process.family.exit_signal.map_or(0, Signal::number),
-            hints.priority,
-            hints.policy,
+            sched_attr.priority,
+            sched_attr.policy,
             spaced(addresses.map(|address| address.0)),
             ending.map_or(0, Change::wait_status),
         );

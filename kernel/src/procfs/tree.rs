@@ -12,7 +12,7 @@ use crate::file::OpenFile;
 use crate::ipc::listing::{Listing, listing};
 use crate::procfs;
 use crate::task::Task;
-use crate::world::{Answer, Kind, Location};
+use crate::world::{ErrnoResult, Kind, Location};
 
 /// Real entries of `/proc` that lend their metadata to those that are made up.
 pub const STAND_IN_FILE: &[u8] = b"/proc/version";
@@ -68,7 +68,7 @@ fn number(name: &[u8]) -> Option<i32> {
 }
 
 /// What an absolute path free of links names, or `None` if that is the world's business.
-pub fn lookup(task: &Task, path: &[u8]) -> Answer<Option<Node>> {
+pub fn lookup(task: &Task, path: &[u8]) -> ErrnoResult<Option<Node>> {
     let Some(path) = path.strip_prefix(b"/proc/") else { return Ok(None) };
     let names: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
     let id = match names[..] {
@@ -105,7 +105,7 @@ fn listed_tids(task: &Task, pid: Pid) -> Vec<Pid> {
         .collect()
 }
 
-fn entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> Answer<Node> {
+fn entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> ErrnoResult<Node> {
     let is_private = match names {
         [b"cwd" | b"root" | b"exe"] | [b"fd" | b"fdinfo", _] => true,
         [name] => procfs::PRIVATE_NAMES.iter().any(|it| it.as_bytes() == *name),
@@ -158,7 +158,7 @@ pub fn owner(task: &Task, path: &[u8]) -> Option<(u32, u32)> {
 }
 
 /// The world's `/proc`, with the guests in place of the recorder and its helpers.
-pub(super) fn root_entries(task: &Task) -> Answer<Vec<(String, Kind)>> {
+pub(super) fn root_entries(task: &Task) -> ErrnoResult<Vec<(String, Kind)>> {
     const LEN_AT: usize = 16;
     let (world, flags) = (task.world(), libc::O_RDONLY | libc::O_DIRECTORY);
     let directory = task.own(world.open(task.caller(), Location::new(b"/proc"), flags, 0)?);
@@ -226,7 +226,7 @@ impl Directory {
 }
 
 impl File {
-    pub(super) fn text(&self, task: &mut Task) -> Answer<Vec<u8>> {
+    pub(super) fn text(&self, task: &mut Task) -> ErrnoResult<Vec<u8>> {
         match self {
             Self::Text { pid, tid, name } => {
                 procfs::proc_file(task, *pid, *tid, name.as_bytes()).ok_or(Errno::ESRCH)

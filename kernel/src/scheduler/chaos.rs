@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, Ticks};
 
-use super::policy::{Arrival, Juncture, Policy, random_extra_instructions};
+use super::policy::{EnqueueReason, Policy, PreemptionPoint, random_extra_instructions};
 
 // Each of these is a range of powers of two.
 const EPOCH_TICKS: RangeInclusive<u32> = 12..=21;
@@ -80,12 +80,12 @@ impl Chaos {
 }
 
 impl Policy for Chaos {
-    fn add(&mut self, tid: Pid, why: Arrival, now: Duration) {
-        if why == Arrival::Alone {
+    fn add(&mut self, tid: Pid, why: EnqueueReason, now: Duration) {
+        if why == EnqueueReason::Alone {
             return self.ready.push_back(tid);
         }
         // These are drawn even when the time forbids a hold, to keep later choices the seed's.
-        let rarity = if why == Arrival::Started { STARTS_PER_HOLD } else { TURNS_PER_HOLD };
+        let rarity = if why == EnqueueReason::Started { STARTS_PER_HOLD } else { TURNS_PER_HOLD };
         let wanted = self.random.u32(..rarity) == 0;
         let hold = Duration::from_micros(self.power_of_two(HOLD_MICROS));
         if wanted && self.held.is_none() && now >= self.calm_until {
@@ -93,7 +93,7 @@ impl Policy for Chaos {
             self.calm_until = now + hold * (1 + CALM_PER_HOLD);
             return;
         }
-        if why == Arrival::Spinning {
+        if why == EnqueueReason::Spinning {
             self.epoch.priorities.insert(tid, u8::MAX);
         }
         self.ready.push_back(tid);
@@ -124,10 +124,12 @@ impl Policy for Chaos {
         self.held.map(|(_, until)| until)
     }
 
-    fn switches_at(&mut self, juncture: Juncture) -> bool {
-        match juncture {
-            Juncture::Syscall => self.random.u64(..self.epoch.syscalls_per_switch.max(1)) == 0,
-            Juncture::NewThread => self.random.bool(),
+    fn switches_at(&mut self, point: PreemptionPoint) -> bool {
+        match point {
+            PreemptionPoint::Syscall => {
+                self.random.u64(..self.epoch.syscalls_per_switch.max(1)) == 0
+            }
+            PreemptionPoint::NewThread => self.random.bool(),
         }
     }
 
@@ -143,10 +145,10 @@ mod tests {
     /// The order of the turns of four threads that never block, with a millisecond for each.
     fn schedule(seed: u64) -> Vec<Pid> {
         let mut chaos = Chaos::new(seed);
-        (1..=4).for_each(|tid| chaos.add(Pid(tid), Arrival::Started, Duration::ZERO));
+        (1..=4).for_each(|tid| chaos.add(Pid(tid), EnqueueReason::Started, Duration::ZERO));
         let turns = (0..20_000).map(Duration::from_millis).filter_map(|now| {
             let (tid, _) = chaos.next(now)?;
-            chaos.add(tid, Arrival::Spent, now);
+            chaos.add(tid, EnqueueReason::Spent, now);
             Some(tid)
         });
         turns.collect()

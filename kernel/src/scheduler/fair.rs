@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, Ticks};
 
-use super::policy::{Arrival, Juncture, LONGEST_TURN, Policy, random_extra_instructions};
+use super::policy::{
+    EnqueueReason, LONGEST_TURN, Policy, PreemptionPoint, random_extra_instructions,
+};
 
 /// A thread's turns may be this much longer for each that it has used up. So short-lived threads
 /// interleave finely, which exposes races, and long computations are rarely interrupted.
@@ -27,11 +29,14 @@ impl Fair {
 }
 
 impl Policy for Fair {
-    fn add(&mut self, tid: Pid, why: Arrival, _now: Duration) {
+    fn add(&mut self, tid: Pid, why: EnqueueReason, _now: Duration) {
         match why {
-            Arrival::Spent => *self.spent.entry(tid).or_default() += 1,
-            Arrival::Spinning => drop(self.spent.remove(&tid)),
-            Arrival::Alone | Arrival::Started | Arrival::Woken | Arrival::Yielded => {}
+            EnqueueReason::Spent => *self.spent.entry(tid).or_default() += 1,
+            EnqueueReason::Spinning => drop(self.spent.remove(&tid)),
+            EnqueueReason::Alone
+            | EnqueueReason::Started
+            | EnqueueReason::Woken
+            | EnqueueReason::Yielded => {}
         }
         self.queue.push_back(tid);
     }
@@ -52,8 +57,8 @@ impl Policy for Fair {
         self.queue.is_empty()
     }
 
-    fn switches_at(&mut self, juncture: Juncture) -> bool {
-        if juncture == Juncture::NewThread
+    fn switches_at(&mut self, point: PreemptionPoint) -> bool {
+        if point == PreemptionPoint::NewThread
             && let Some(tid) = self.running
         {
             self.spent.remove(&tid);
@@ -72,7 +77,7 @@ mod tests {
     use super::*;
 
     /// The longest of many turns of a thread that always ends them for the same reason.
-    fn longest_turn(why: Arrival) -> u64 {
+    fn longest_turn(why: EnqueueReason) -> u64 {
         let mut fair = Fair::new(1);
         let turns = (0..500).map(|_| {
             fair.add(Pid(1), why, Duration::ZERO);
@@ -83,7 +88,7 @@ mod tests {
 
     #[test]
     fn turns_grow_for_work_and_not_for_spinning() {
-        assert!(longest_turn(Arrival::Spent) > 100 * TURN_GROWTH);
-        assert!(longest_turn(Arrival::Spinning) <= 2 * TURN_GROWTH);
+        assert!(longest_turn(EnqueueReason::Spent) > 100 * TURN_GROWTH);
+        assert!(longest_turn(EnqueueReason::Spinning) <= 2 * TURN_GROWTH);
     }
 }

@@ -15,7 +15,7 @@ use hindsight_vmm::{Pid, Ticks};
 
 pub use self::chaos::Chaos;
 use self::fair::Fair;
-pub use self::policy::{Arrival, Juncture, LONGEST_TURN, Policy};
+pub use self::policy::{EnqueueReason, LONGEST_TURN, Policy, PreemptionPoint};
 pub use self::wait_queue::WaitQueue;
 use crate::world::{Interest, World};
 
@@ -106,11 +106,11 @@ impl Scheduler {
     /// Has a new thread, or one that may have something to do again, wait for a turn.
     pub fn enqueue(&mut self, tid: Pid) {
         let is_new = self.threads.get(&tid).is_some_and(|it| !it.has_had_turn);
-        self.enqueue_as(tid, if is_new { Arrival::Started } else { Arrival::Woken });
+        self.enqueue_as(tid, if is_new { EnqueueReason::Started } else { EnqueueReason::Woken });
     }
 
-    pub fn enqueue_as(&mut self, tid: Pid, why: Arrival) {
-        let why = if self.threads.len() == 1 { Arrival::Alone } else { why };
+    pub fn enqueue_as(&mut self, tid: Pid, why: EnqueueReason) {
+        let why = if self.threads.len() == 1 { EnqueueReason::Alone } else { why };
         if let Some(thread) = self.threads.get_mut(&tid)
             && !std::mem::replace(&mut thread.is_queued, true)
         {
@@ -128,12 +128,12 @@ impl Scheduler {
     }
 
     /// Lets the policy end the turn of the running thread early.
-    pub fn reconsider_turn(&mut self, tid: Pid, juncture: Juncture) {
+    pub fn reconsider_turn(&mut self, tid: Pid, point: PreemptionPoint) {
         let count = self.threads.len();
         if let Some(thread) = self.threads.get_mut(&tid).filter(|_| count > 1) {
             // A lone thread's turn is too long to finish in company.
-            let was_alone = juncture == Juncture::NewThread && count == 2;
-            thread.is_yielding |= self.policy.switches_at(juncture) || was_alone;
+            let was_alone = point == PreemptionPoint::NewThread && count == 2;
+            thread.is_yielding |= self.policy.switches_at(point) || was_alone;
         }
     }
 
@@ -225,7 +225,7 @@ impl Scheduler {
     }
 
     /// Has the thread look again at the descriptors that it waits for, if it does.
-    pub fn wake_watcher(&mut self, tid: Pid) {
+    pub fn wake_poller(&mut self, tid: Pid) {
         if self.pollers.contains(&tid) {
             self.wake(tid, Wake::Ready);
         }

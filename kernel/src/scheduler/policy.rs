@@ -11,7 +11,7 @@ const MOST_EXTRA_INSTRUCTIONS: u32 = 64;
 
 /// Why a thread wants a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
+pub enum EnqueueReason {
     /// It is the only thread, whatever else is true of it.
     Alone,
     /// It has never had one.
@@ -28,7 +28,7 @@ pub enum Arrival {
 
 /// A place where a turn can end early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Juncture {
+pub enum PreemptionPoint {
     /// The thread has made a system call.
     Syscall,
     /// The thread has started another.
@@ -39,7 +39,7 @@ pub enum Juncture {
 /// Times are on the monotonic clock.
 pub trait Policy {
     /// Takes a thread that it does not hold already.
-    fn add(&mut self, tid: Pid, why: Arrival, now: Duration);
+    fn add(&mut self, tid: Pid, why: EnqueueReason, now: Duration);
     /// Forgets a thread that has ended.
     fn remove(&mut self, tid: Pid);
     /// Gives up the thread that runs next, with the ticks that its turn lasts.
@@ -53,7 +53,7 @@ pub trait Policy {
         None
     }
     /// Whether the running thread's turn ends here.
-    fn switches_at(&mut self, juncture: Juncture) -> bool;
+    fn switches_at(&mut self, point: PreemptionPoint) -> bool;
     /// How far past its last tick a slice goes, when something else may come next.
     fn extra_instructions(&mut self) -> u32;
 }

@@ -12,7 +12,7 @@ impl Task<'_> {
     pub fn set_mask(&mut self, mask: SigSet) {
         let old = std::mem::replace(&mut self.thread_mut().signals.mask, mask.blockable());
         if !(mask & !old & self.process().signals.pending.set()).is_empty() {
-            self.kernel.alert(self.pid);
+            self.kernel.wake_for_signal(self.pid);
         }
     }
 

@@ -7,11 +7,11 @@ use super::pipe::SignalPipe;
 use super::{SigInfo, SigSet};
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::Buffers;
 use crate::file::{FileOps, OpenFile};
 use crate::task::Task;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 
 /// The size of `struct signalfd_siginfo`.
 const RECORD_LEN: usize = 128;
@@ -25,7 +25,7 @@ impl SignalFd {
 }
 
 impl FileOps for SignalFd {
-    fn path(&self, _: &OpenFile) -> Answer<Vec<u8>> {
+    fn path(&self, _: &OpenFile) -> ErrnoResult<Vec<u8>> {
         Ok(b"anon_inode:[signalfd]".to_vec())
     }
 
@@ -41,7 +41,7 @@ impl FileOps for SignalFd {
 
 impl Task<'_> {
     /// Of `flags` only `O_NONBLOCK` matters.
-    pub fn new_signal_file(&mut self, mask: SigSet, flags: i32) -> Answer<Rc<OpenFile>> {
+    pub fn new_signal_file(&mut self, mask: SigSet, flags: i32) -> ErrnoResult<Rc<OpenFile>> {
         let ends = self.world().create_pipe(self.caller(), flags & libc::O_NONBLOCK)?;
         let [reader, writer] = ends.map(|end| self.world_file(end));
         let pipe = SignalPipe::new(mask, writer);
@@ -67,7 +67,7 @@ impl Task<'_> {
         if buffers.remaining() < RECORD_LEN {
             return Err(Errno::EINVAL.into());
         }
-        persist(self, Patience::AsFile, move |task| {
+        retry_blocking(self, Blocking::AsFile, move |task| {
             let mask = pipe.mask();
             while buffers.remaining() >= RECORD_LEN
                 && let Some(info) = task.dequeue_any_signal(mask)

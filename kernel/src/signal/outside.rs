@@ -70,7 +70,7 @@ impl Kernel {
         let ends = matches!(signal, Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM);
         let members = members.filter(|members| !members.is_empty() || !ends);
         for pid in members.unwrap_or_else(|| self.roots()) {
-            self.post(Target::Process(pid), info);
+            self.send_signal(Target::Process(pid), info);
         }
     }
 
@@ -130,7 +130,7 @@ impl Kernel {
         let threads = self.live_threads();
         on_timeout(&mut self.machine, &threads);
         for pid in self.processes.pids().collect::<Vec<_>>() {
-            self.post(Target::Process(pid), SigInfo::from_kernel(Signal::SIGKILL));
+            self.send_signal(Target::Process(pid), SigInfo::from_kernel(Signal::SIGKILL));
         }
     }
 }

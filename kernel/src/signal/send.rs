@@ -17,7 +17,7 @@ impl Kernel {
     }
 
     /// Queues a signal, with no check of permissions or limits.
-    pub fn post(&mut self, target: Target, info: SigInfo) {
+    pub fn send_signal(&mut self, target: Target, info: SigInfo) {
         let (Ok(signal), Ok(pid)) = (info.signal(), self.processes.process_of(target.id())) else {
             return;
         };
@@ -43,22 +43,22 @@ impl Kernel {
             pending.push(signal, info);
         }
         if self.signal_pipes.note_signal(signal) {
-            self.wake_watchers(pid);
+            self.wake_pollers(pid);
         }
         match target {
-            Target::Process(pid) => self.alert(pid),
-            Target::Thread(tid) => self.alert_thread(tid),
+            Target::Process(pid) => self.wake_for_signal(pid),
+            Target::Thread(tid) => self.wake_thread_for_signal(tid),
         }
     }
 
     /// Gives a turn to each blocked thread of the process that has a signal to take.
-    pub fn alert(&mut self, pid: Pid) {
+    pub fn wake_for_signal(&mut self, pid: Pid) {
         if self.processes.get(pid).is_some_and(|it| !it.signals.pending.set().is_empty()) {
-            self.processes.tids(pid).into_iter().for_each(|tid| self.alert_thread(tid));
+            self.processes.tids(pid).into_iter().for_each(|tid| self.wake_thread_for_signal(tid));
         }
     }
 
-    fn alert_thread(&mut self, tid: Pid) {
+    fn wake_thread_for_signal(&mut self, tid: Pid) {
         if let Some(task) = self.task(tid)
             && task.kernel.scheduler.is_blocked(tid)
             && (task.next_signal().is_some() || task.has_awaited_signal())
@@ -78,8 +78,8 @@ impl Kernel {
     }
 
     /// Has the threads of the process look again at the descriptors that they wait for.
-    pub fn wake_watchers(&mut self, pid: Pid) {
-        self.processes.tids(pid).into_iter().for_each(|tid| self.scheduler.wake_watcher(tid));
+    pub fn wake_pollers(&mut self, pid: Pid) {
+        self.processes.tids(pid).into_iter().for_each(|tid| self.scheduler.wake_poller(tid));
     }
 }
 
@@ -92,7 +92,7 @@ impl Task<'_> {
     /// Sends the calling thread a signal that its system call provoked, such as `SIGPIPE`.
     pub fn raise(&mut self, signal: Signal) {
         let info = self.signal_from_self(signal, libc::SI_USER);
-        self.kernel.post(Target::Thread(self.tid), info);
+        self.kernel.send_signal(Target::Thread(self.tid), info);
     }
 
     pub fn blocks_or_ignores(&self, signal: Signal) -> bool {
@@ -107,6 +107,6 @@ impl Task<'_> {
             self.process_mut().signals.action_mut(signal).handler = Action::DEFAULT;
             self.set_mask(self.thread().signals.mask & !SigSet::from(signal));
         }
-        self.kernel.post(Target::Thread(self.tid), info);
+        self.kernel.send_signal(Target::Thread(self.tid), info);
     }
 }

@@ -57,7 +57,7 @@ impl Simulator {
             return self.choose(task, raw);
         }
         self.nodes.note_call(task, raw);
-        match self.befall(task, raw)? {
+        match self.decide_fault(task, raw)? {
             Effect::GoesOn(raw) => syscall::dispatch(task, raw),
             Effect::Fails(errno) => Err(errno.into()),
             Effect::Waits(time) => {
@@ -68,7 +68,7 @@ impl Simulator {
         }
     }
 
-    fn befall(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult<Effect> {
+    fn decide_fault(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult<Effect> {
         let node = self.nodes.of(task.pid);
         let is_spared = node == Node::CHECKER && self.nodes.count() != 0;
         if is_spared || self.plan.faults.is_empty() || is_in_loader(task) {

@@ -32,15 +32,15 @@ use self::plan::Purpose;
 pub use self::plan::{Decision, Fault, Plan, Script};
 use self::priorities::Priorities;
 use self::running_time::RunningTime;
-use self::script::Following;
 pub use self::script::Fork;
+use self::script::ScriptCursor;
 use self::turn::Progress;
 use crate::error::RunError;
 use crate::exec::Program;
 use crate::kernel::Kernel;
 use crate::launch::{LaunchError, find_program};
 use crate::time_limit::LiveThread;
-use crate::world::{Answer, ModelSettings, Node, SimulatedWorld, User};
+use crate::world::{ErrnoResult, ModelSettings, Node, SimulatedWorld, User};
 
 const ENVIRONMENT: [(&str, &str); 4] = [
     ("HOME", "/tmp"),
@@ -135,7 +135,7 @@ struct Simulator {
     refusals: BTreeMap<Pid, u8>,
     /// How often each thread has called `vassert_choose`.
     choices: BTreeMap<Pid, u64>,
-    following: Following,
+    script_cursor: ScriptCursor,
     running_time: RunningTime,
     hang_after: Option<Duration>,
     system_calls: u64,
@@ -147,7 +147,7 @@ impl Simulation {
     /// `build` makes the world that the scenario describes.
     pub fn prepare(
         scenario: Scenario,
-        build: impl FnOnce(ModelSettings) -> Answer<Rc<dyn SimulatedWorld>>,
+        build: impl FnOnce(ModelSettings) -> ErrnoResult<Rc<dyn SimulatedWorld>>,
     ) -> Result<Self, LaunchError> {
         let Scenario { command, nodes, plan, directory, hidden, user, .. } = scenario;
         let name = command.first().ok_or(LaunchError::NoCommand)?;
@@ -182,7 +182,7 @@ impl Simulation {
             chances: BTreeMap::new(),
             refusals: BTreeMap::new(),
             choices: BTreeMap::new(),
-            following: Following::default(),
+            script_cursor: ScriptCursor::default(),
             running_time: RunningTime::default(),
             hang_after: scenario.hang_after,
             system_calls: 0,
@@ -212,13 +212,14 @@ impl Simulation {
         kernel
             .machine
             .finish(kernel.processes.first_status().expect("the first process has ended"))?;
-        let Simulator { world, injected: faults, preemptions, following, nodes, .. } = simulator;
+        let Simulator { world, injected: faults, preemptions, script_cursor, nodes, .. } =
+            simulator;
         Ok(Outcome {
             ending,
             node_exit: nodes.first_exit,
             faults,
             preemptions,
-            forks: following.forks,
+            forks: script_cursor.forks,
             elapsed: world.elapsed(),
         })
     }

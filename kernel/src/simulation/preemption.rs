@@ -10,7 +10,7 @@ use hindsight_vmm::{LONGEST_INSTRUCTION, UserAddr};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use super::plan::{Plan, Purpose, log_uniform, some_time};
-use super::run_limit::Stride;
+use super::run_limit::RunLimit;
 use crate::error::RunError;
 use crate::task::Task;
 
@@ -29,7 +29,7 @@ enum Places {
 }
 
 /// The way to one preemption.
-pub struct Search {
+pub struct PreemptionSearch {
     /// How long the thread then stays off the processor, so that sleeping threads can overtake it.
     pub hold: Duration,
     /// How far into the stretch the stepping starts.
@@ -40,7 +40,7 @@ pub struct Search {
     was_in_library: bool,
 }
 
-impl Search {
+impl PreemptionSearch {
     /// Half of all seeds look only at the program's own code, where most mistakes are.
     pub fn new(plan: &Plan, random: &mut fastrand::Rng) -> Self {
         let hold = some_time(random, Duration::from_micros(100), 8);
@@ -67,9 +67,13 @@ impl Search {
     }
 
     /// How to go on from `ticks` into the stretch, or `None` if this is the place.
-    pub fn next_stride(&mut self, task: &mut Task, ticks: u64) -> Result<Option<Stride>, RunError> {
+    pub fn next_limit(
+        &mut self,
+        task: &mut Task,
+        ticks: u64,
+    ) -> Result<Option<RunLimit>, RunError> {
         if ticks < self.start {
-            return Ok(Some(Stride::Ticks(self.start - ticks)));
+            return Ok(Some(RunLimit::Ticks(self.start - ticks)));
         }
         let rip = UserAddr(task.registers()?.rip);
         let is_in_library =
@@ -77,12 +81,12 @@ impl Search {
         let has_returned = std::mem::replace(&mut self.was_in_library, is_in_library);
         let is_wanted =
             |it: &Instruction| self.places == Places::Everywhere || is_shared_access(it);
-        let (is_place, stride) = match is_in_library {
+        let (is_place, limit) = match is_in_library {
             // Every way back from a library is a tick.
-            true => (false, Stride::PastTick),
+            true => (false, RunLimit::PastTick),
             false => {
                 let (next, count) = look_ahead(task, is_wanted)?;
-                (has_returned || is_wanted(&next), Stride::Instructions(count))
+                (has_returned || is_wanted(&next), RunLimit::Instructions(count))
             }
         };
         if self.steps_left == 0 || is_place && self.places_left == 0 {
@@ -90,7 +94,7 @@ impl Search {
         }
         self.places_left -= u64::from(is_place);
         self.steps_left -= 1;
-        Ok(Some(stride))
+        Ok(Some(limit))
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use hindsight_vmm::{Pid, Ticks};
 
 use super::plan::{Plan, Purpose};
-use crate::scheduler::{Arrival, Juncture, Policy};
+use crate::scheduler::{EnqueueReason, Policy, PreemptionPoint};
 
 /// How many ranks a new thread chooses from, at the least.
 const SPREAD: u64 = 1 << 10;
@@ -95,9 +95,9 @@ impl Priorities {
 }
 
 impl Policy for Priorities {
-    fn add(&mut self, tid: Pid, why: Arrival, _now: Duration) {
+    fn add(&mut self, tid: Pid, why: EnqueueReason, _now: Duration) {
         let ranking = &mut *self.0.borrow_mut();
-        if matches!(why, Arrival::Spent | Arrival::Spinning | Arrival::Yielded) {
+        if matches!(why, EnqueueReason::Spent | EnqueueReason::Spinning | EnqueueReason::Yielded) {
             ranking.last_rank += 1;
             ranking.ranks.insert(tid, ranking.last_rank);
         }
@@ -124,7 +124,7 @@ impl Policy for Priorities {
         self.0.borrow().held.first().map(|&(until, _)| until)
     }
 
-    fn switches_at(&mut self, _juncture: Juncture) -> bool {
+    fn switches_at(&mut self, _juncture: PreemptionPoint) -> bool {
         false
     }
 

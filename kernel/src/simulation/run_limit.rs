@@ -10,14 +10,14 @@ const STOP_TICKS: u64 = 1000;
 
 /// How far a thread runs, unless it stops by itself first.
 #[derive(Clone, Copy)]
-pub enum Stride {
+pub enum RunLimit {
     Ticks(u64),
     /// To the target of the next branch that ticks.
     PastTick,
     Instructions(u32),
 }
 
-impl Stride {
+impl RunLimit {
     /// Gives the stop, and what the way to it counts as in ticks.
     pub fn run(self, task: &mut Task) -> Result<(Stop, u64), RunError> {
         let (machine, thread) = (&mut task.kernel.machine, task.id);

@@ -8,10 +8,10 @@ use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::Simulator;
 use super::preemption::look_ahead;
-use super::run_limit::Stride;
+use super::run_limit::RunLimit;
 use super::turn::STRETCH_TICKS;
 use crate::error::RunError;
-use crate::scheduler::Arrival;
+use crate::scheduler::EnqueueReason;
 use crate::task::Task;
 
 /// A thread that runs for this many instructions while another is ready is taken to wait for it.
@@ -25,7 +25,7 @@ pub struct Fork {
 }
 
 #[derive(Default)]
-pub struct Following {
+pub struct ScriptCursor {
     pub forks: Vec<Fork>,
     /// The instructions that the running thread has been stepped for.
     steps: u32,
@@ -43,33 +43,33 @@ impl Simulator {
     /// The way to take, of `ways`.
     pub(super) fn fork(&mut self, ways: u32, preempts: bool) -> u32 {
         let Some(script) = self.plan.script.as_ref().filter(|_| ways > 1) else { return 0 };
-        let way = script.get(&(self.following.forks.len() as u64)).copied().unwrap_or(0);
-        self.following.forks.push(Fork { ways, preempts });
+        let way = script.get(&(self.script_cursor.forks.len() as u64)).copied().unwrap_or(0);
+        self.script_cursor.forks.push(Fork { ways, preempts });
         way.min(ways - 1)
     }
 
     /// Call between two turns.
     pub(super) fn choose_successor(&mut self) {
-        self.following.steps = 0;
-        if self.plan.script.is_some() && !std::mem::take(&mut self.following.has_successor) {
+        self.script_cursor.steps = 0;
+        if self.plan.script.is_some() && !std::mem::take(&mut self.script_cursor.has_successor) {
             let way = self.fork(self.priorities.ready(), false);
             self.priorities.pick(way);
         }
     }
 
     /// How far the thread runs next, or `None` if its turn is over.
-    pub(super) fn follow_script(&mut self, task: &mut Task) -> Result<Option<Stride>, RunError> {
+    pub(super) fn follow_script(&mut self, task: &mut Task) -> Result<Option<RunLimit>, RunError> {
         let others = self.priorities.ready();
         let yields = task.kernel.scheduler.take_yield(task.tid);
         if others == 0 {
-            return Ok(Some(Stride::Ticks(STRETCH_TICKS)));
+            return Ok(Some(RunLimit::Ticks(STRETCH_TICKS)));
         }
         let (instruction, count) =
             look_ahead(task, |it| synchronises(it) || it.mnemonic() == Mnemonic::Pause)?;
-        let is_first_step = self.following.steps == 0;
-        self.following.steps += count;
+        let is_first_step = self.script_cursor.steps == 0;
+        self.script_cursor.steps += count;
         let way = match () {
-            () if self.following.steps > LONGEST_STEPPED_TURN => 1,
+            () if self.script_cursor.steps > LONGEST_STEPPED_TURN => 1,
             () if yields || instruction.mnemonic() == Mnemonic::Pause && !is_first_step => {
                 1 + self.fork(others, false)
             }
@@ -78,11 +78,11 @@ impl Simulator {
             () => 0,
         };
         if way == 0 {
-            return Ok(Some(Stride::Instructions(count)));
+            return Ok(Some(RunLimit::Instructions(count)));
         }
         self.priorities.pick(way - 1);
-        self.following.has_successor = true;
-        task.kernel.scheduler.enqueue_as(task.tid, Arrival::Yielded);
+        self.script_cursor.has_successor = true;
+        task.kernel.scheduler.enqueue_as(task.tid, EnqueueReason::Yielded);
         Ok(None)
     }
 }

@@ -7,10 +7,10 @@ use hindsight_vmm::Stop;
 use super::Simulator;
 use super::faults::is_in_loader;
 use super::plan::Decision;
-use super::preemption::{STRETCH_BITS, Search};
-use super::run_limit::Stride;
+use super::preemption::{PreemptionSearch, STRETCH_BITS};
+use super::run_limit::RunLimit;
 use crate::error::RunError;
-use crate::scheduler::Arrival;
+use crate::scheduler::EnqueueReason;
 use crate::task::Task;
 
 const TICK_NANOS: u64 = 5;
@@ -26,7 +26,7 @@ pub struct Progress {
     /// Ticks into its stretch, once that has begun.
     ticks: Option<u64>,
     used_quantum: u64,
-    search: Option<Search>,
+    search: Option<PreemptionSearch>,
 }
 
 impl Simulator {
@@ -41,12 +41,12 @@ impl Simulator {
     }
 
     fn advance_task(&mut self, task: &mut Task, progress: &mut Progress) -> Result<bool, RunError> {
-        let stride = match self.plan.script {
+        let limit = match self.plan.script {
             Some(_) => self.follow_script(task)?,
             None => self.follow_seed(task, progress)?,
         };
-        let Some(stride) = stride else { return Ok(false) };
-        let (stop, cost) = stride.run(task)?;
+        let Some(limit) = limit else { return Ok(false) };
+        let (stop, cost) = limit.run(task)?;
         let time = Duration::from_nanos(cost * TICK_NANOS);
         self.world.pass_time(time);
         self.running_time.add_run(time);
@@ -74,34 +74,35 @@ impl Simulator {
         &mut self,
         task: &mut Task,
         progress: &mut Progress,
-    ) -> Result<Option<Stride>, RunError> {
+    ) -> Result<Option<RunLimit>, RunError> {
         let (tid, now) = (task.tid, task.kernel.now());
         let yields = task.kernel.scheduler.take_yield(task.tid);
         if yields || progress.used_quantum >= QUANTUM {
             progress.used_quantum = 0;
-            task.kernel.scheduler.enqueue_as(tid, Arrival::Spent);
+            task.kernel.scheduler.enqueue_as(tid, EnqueueReason::Spent);
             return Ok(None);
         }
         if self.priorities.is_outranked(tid, now) {
-            task.kernel.scheduler.enqueue_as(tid, Arrival::Woken);
+            task.kernel.scheduler.enqueue_as(tid, EnqueueReason::Woken);
             return Ok(None);
         }
-        if progress.ticks.is_none() && progress.search.as_mut().is_none_or(Search::outlasts_stretch)
+        if progress.ticks.is_none()
+            && progress.search.as_mut().is_none_or(PreemptionSearch::outlasts_stretch)
         {
             self.begin_stretch(task, progress);
         }
-        let stride = match (&mut progress.search, progress.ticks) {
-            (Some(search), Some(ticks)) => search.next_stride(task, ticks)?,
-            (None, Some(ticks)) => Some(Stride::Ticks(STRETCH_TICKS - ticks)),
+        let limit = match (&mut progress.search, progress.ticks) {
+            (Some(search), Some(ticks)) => search.next_limit(task, ticks)?,
+            (None, Some(ticks)) => Some(RunLimit::Ticks(STRETCH_TICKS - ticks)),
             // The stretch has ended before the search did.
             (_, None) => None,
         };
-        if let Some(Search { hold, .. }) = progress.search.take_if(|_| stride.is_none()) {
+        if let Some(PreemptionSearch { hold, .. }) = progress.search.take_if(|_| limit.is_none()) {
             progress.used_quantum = 0;
-            task.kernel.scheduler.enqueue_as(tid, Arrival::Yielded);
+            task.kernel.scheduler.enqueue_as(tid, EnqueueReason::Yielded);
             self.priorities.hold(tid, now + hold);
         }
-        Ok(stride)
+        Ok(limit)
     }
 
     fn begin_stretch(&mut self, task: &mut Task, progress: &mut Progress) {
@@ -113,7 +114,7 @@ impl Simulator {
             if progress.search.is_none()
                 && let Some(mut random) = self.plan.take(decision)
             {
-                progress.search = Some(Search::new(&self.plan, &mut random));
+                progress.search = Some(PreemptionSearch::new(&self.plan, &mut random));
                 self.preemptions.push(decision);
             }
         }

@@ -15,7 +15,7 @@ use crate::file::{FileOps, OpenFile};
 use crate::socket::unix::UnixEnd;
 use crate::task::Task;
 use crate::time::Timeval;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 
 pub struct Socket {
     family: Family,
@@ -77,7 +77,7 @@ pub fn autobind(task: &Task, file: &OpenFile, asked: Option<&[u8]>) -> bool {
 }
 
 impl FileOps for Socket {
-    fn begin_write(&self, task: &Task, file: &OpenFile, len: usize) -> Answer<usize> {
+    fn begin_write(&self, task: &Task, file: &OpenFile, len: usize) -> ErrnoResult<usize> {
         autobind(task, file, None);
         chunk_len(file, len)
     }
@@ -100,7 +100,7 @@ impl FileOps for Socket {
         task: &Task,
         file: &OpenFile,
         events: i16,
-    ) -> Option<(Duration, Answer<u64>)> {
+    ) -> Option<(Duration, ErrnoResult<u64>)> {
         if self.may_time_out.get() {
             Some((socket_timeout(task, file, events)?, Err(Errno::EAGAIN)))
         } else {
@@ -112,7 +112,7 @@ impl FileOps for Socket {
 const STREAM_CHUNK: usize = 256 << 10;
 
 /// How many of `len` bytes to hand to the socket at a time. A datagram cannot be divided.
-fn chunk_len(socket: &OpenFile, len: usize) -> Answer<usize> {
+fn chunk_len(socket: &OpenFile, len: usize) -> ErrnoResult<usize> {
     if len <= STREAM_CHUNK || socket.is_stream_socket() {
         Ok(STREAM_CHUNK)
     } else if len <= MAX_DATAGRAM {

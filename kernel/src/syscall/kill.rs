@@ -134,7 +134,7 @@ pub fn send(task: &mut Task, target: Target, info: Option<SigInfo>) -> Result<u6
             _ => return Err(Errno::EAGAIN),
         }
     }
-    task.kernel.post(target, info);
+    task.kernel.send_signal(target, info);
     // A signal that kills or stops does so before its sender runs on, whichever thread takes it.
     if !handled {
         task.kernel.scheduler.request_yield(task.tid);

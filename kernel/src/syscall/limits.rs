@@ -82,7 +82,7 @@ fn io_priority_of<'t>(task: &'t mut Task, which: i32, who: Pid) -> Result<&'t mu
         GROUP | USER => task.tid,
         _ => return Err(Errno::EINVAL),
     };
-    Ok(&mut task.named_thread(tid)?.hints.io_priority)
+    Ok(&mut task.named_thread(tid)?.sched_attr.io_priority)
 }
 
 fn sys_ioprio_get(task: &mut Task, which: i32, who: Pid) -> SysResult {

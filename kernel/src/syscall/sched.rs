@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::credentials::Capability;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult, tolerate};
-use crate::process::thread::Hints;
+use crate::process::thread::SchedAttr;
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
@@ -29,29 +29,29 @@ syscalls! {
     getpriority => sys_getpriority, partial("a group or a user means the caller");
     setpriority => sys_setpriority, partial("guests only; decides nothing");
     sched_getattr => sys_sched_getattr;
-    sched_setattr => sys_sched_setattr, partial("guests only; decides nothing; no deadline policy or utilisation hints");
+    sched_setattr => sys_sched_setattr, partial("guests only; decides nothing; no deadline policy or utilisation sched_attr");
     getcpu => sys_getcpu, partial("always CPU 0");
 }
 
 const SCHED_EXT: i32 = 7;
 
 /// A process that is no guest, or that has ended, reads as the recorder did when it started.
-fn hints(task: &mut Task, tid: Pid) -> Result<Hints, Errno> {
+fn sched_attr(task: &mut Task, tid: Pid) -> Result<SchedAttr, Errno> {
     match hints_mut(task, tid) {
         Err(Errno::EPERM) => {
             let Inherited { nice, cpus, .. } = task.world().inherited();
-            Ok(Hints { nice: *nice, affinity: cpus.clone(), ..Hints::default() })
+            Ok(SchedAttr { nice: *nice, affinity: cpus.clone(), ..SchedAttr::default() })
         }
         result => result.cloned(),
     }
 }
 
-fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut Hints, Errno> {
+fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut SchedAttr, Errno> {
     if tid.0 < 0 {
         return Err(Errno::ESRCH);
     }
     if task.named_thread(tid).is_ok() {
-        return Ok(&mut task.named_thread(tid)?.hints);
+        return Ok(&mut task.named_thread(tid)?.sched_attr);
     }
     let exists = task.kernel.processes.any(tid).is_some()
         || task.world().signal_outside(&task.process().credentials, tid, 0) != Err(Errno::ESRCH);
@@ -75,7 +75,7 @@ fn sys_sched_getaffinity(task: &mut Task, tid: Pid, size: u32, out: UserAddr) ->
     if (size as usize) < needed || !size.is_multiple_of(8) {
         return Err(Errno::EINVAL.into());
     }
-    let mut mask = hints(task, tid)?.affinity;
+    let mut mask = sched_attr(task, tid)?.affinity;
     mask.truncate(size as usize);
     task.write_bytes(out, &mask)?;
     Ok(mask.len() as u64)
@@ -86,11 +86,11 @@ fn sys_sched_setaffinity(task: &mut Task, tid: Pid, size: u32, wanted: UserAddr)
     let mut mask = task.read_bytes(wanted, available.len().min(size as usize))?;
     mask.resize(available.len(), 0);
     mask.iter_mut().zip(available).for_each(|(byte, available)| *byte &= available);
-    let hints = hints_mut(task, tid)?;
+    let sched_attr = hints_mut(task, tid)?;
     if mask.iter().all(|&byte| byte == 0) {
         return Err(Errno::EINVAL.into());
     }
-    hints.affinity = mask;
+    sched_attr.affinity = mask;
     Ok(0)
 }
 
@@ -113,7 +113,7 @@ fn sys_sched_get_priority_max(_: &mut Task, policy: i32) -> SysResult {
 }
 
 fn sys_sched_getscheduler(task: &mut Task, tid: Pid) -> SysResult {
-    Ok(hints(task, not_negative(tid)?)?.policy.cast_unsigned().into())
+    Ok(sched_attr(task, not_negative(tid)?)?.policy.cast_unsigned().into())
 }
 
 fn sys_sched_setscheduler(
@@ -126,7 +126,7 @@ fn sys_sched_setscheduler(
         return Err(Errno::EINVAL.into());
     }
     let priority = read_priority(task, tid, priority)?;
-    hints(task, tid)?;
+    sched_attr(task, tid)?;
     set_policy(task, tid, policy, priority)
 }
 
@@ -148,8 +148,8 @@ fn set_policy(task: &mut Task, tid: Pid, policy: i32, priority: i32) -> SysResul
     {
         return Err(Errno::EPERM.into());
     }
-    let hints = hints_mut(task, tid)?;
-    (hints.policy, hints.priority) = (policy, priority);
+    let sched_attr = hints_mut(task, tid)?;
+    (sched_attr.policy, sched_attr.priority) = (policy, priority);
     Ok(0)
 }
 
@@ -157,14 +157,14 @@ fn sys_sched_getparam(task: &mut Task, tid: Pid, out: UserPtr<i32>) -> SysResult
     if out.is_null() {
         return Err(Errno::EINVAL.into());
     }
-    let priority = hints(task, not_negative(tid)?)?.priority;
+    let priority = sched_attr(task, not_negative(tid)?)?.priority;
     task.write(out, &priority)?;
     Ok(0)
 }
 
 fn sys_sched_setparam(task: &mut Task, tid: Pid, priority: UserPtr<i32>) -> SysResult {
     let priority = read_priority(task, tid, priority)?;
-    let policy = hints(task, tid)?.policy;
+    let policy = sched_attr(task, tid)?.policy;
     set_policy(task, tid, policy, priority)
 }
 
@@ -195,7 +195,7 @@ fn sys_sched_getattr(
     if out.is_null() || !ATTRIBUTES_SIZES.contains(&size) || flags != 0 {
         return Err(Errno::EINVAL.into());
     }
-    let Hints { nice, policy, priority, .. } = hints(task, not_negative(tid)?)?;
+    let SchedAttr { nice, policy, priority, .. } = sched_attr(task, not_negative(tid)?)?;
     let flags = u64::from(policy & libc::SCHED_RESET_ON_FORK != 0);
     let (size, policy) = (size.min(ATTRIBUTES_SIZE), policy & !libc::SCHED_RESET_ON_FORK);
     let attributes = Attributes { size, policy, flags, nice, priority, ..Attributes::default() };
@@ -226,7 +226,7 @@ fn sys_sched_setattr(task: &mut Task, tid: Pid, new: UserPtr<Attributes>, flags:
         return Err(Errno::EINVAL.into());
     }
     let Attributes { policy, flags, nice, priority, .. } = read_attributes(task, new.addr())?;
-    hints(task, tid)?;
+    sched_attr(task, tid)?;
     if flags > 1 {
         return Err(Errno::EINVAL.into());
     }
@@ -240,7 +240,7 @@ fn sys_sched_setattr(task: &mut Task, tid: Pid, new: UserPtr<Attributes>, flags:
 }
 
 fn sys_sched_rr_get_interval(task: &mut Task, tid: Pid, out: UserPtr<Timespec>) -> SysResult {
-    hints(task, not_negative(tid)?)?;
+    sched_attr(task, not_negative(tid)?)?;
     task.write(out, &Duration::from_millis(1).into())?;
     Ok(0)
 }
@@ -262,7 +262,7 @@ fn rank(nice: i32) -> u64 {
 }
 
 fn sys_getpriority(task: &mut Task, which: u32, who: Pid) -> SysResult {
-    Ok(rank(hints(task, subject(task, which, who)?)?.nice))
+    Ok(rank(sched_attr(task, subject(task, which, who)?)?.nice))
 }
 
 fn sys_setpriority(task: &mut Task, which: u32, who: Pid, wanted: i32) -> SysResult {

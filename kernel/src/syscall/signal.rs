@@ -110,7 +110,7 @@ fn sys_rt_sigtimedwait(
     let finish = move |task: &mut Task, wake| {
         task.thread_mut().signals.awaited = SigSet::EMPTY;
         // Other threads may now take what this one had first claim to.
-        task.kernel.alert(task.pid);
+        task.kernel.wake_for_signal(task.pid);
         let missed = if wake == Wake::TimedOut { Errno::EAGAIN } else { Errno::EINTR };
         let info = task.dequeue_signal(set).ok_or(missed)?;
         task.write_optional(out, &info)?;
@@ -143,7 +143,7 @@ fn sys_signalfd4(
         return task.install(file, flags);
     }
     task.file(fd)?.downcast::<SignalFd>().ok_or(Errno::EINVAL)?.set_mask(mask);
-    task.kernel.wake_watchers(task.pid);
+    task.kernel.wake_pollers(task.pid);
     Ok(fd.cast_unsigned().into())
 }
 

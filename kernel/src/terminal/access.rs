@@ -8,7 +8,7 @@ use crate::errno::Errno;
 use crate::file::OpenFile;
 use crate::signal::{SigInfo, Signal};
 use crate::task::Task;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TerminalUse {
@@ -20,7 +20,7 @@ pub enum TerminalUse {
 
 impl Task<'_> {
     /// Fails if the task may not use the file now, having signalled its group if that is due.
-    pub fn check_terminal_access(&mut self, file: &OpenFile, what: TerminalUse) -> Answer<()> {
+    pub fn check_terminal_access(&mut self, file: &OpenFile, what: TerminalUse) -> ErrnoResult<()> {
         if !file.may_be_terminal() || file.is_terminal_master() && what != TerminalUse::Change {
             return Ok(());
         }
@@ -56,7 +56,7 @@ impl Task<'_> {
         Err(Errno::ERESTARTSYS)
     }
 
-    fn stop_background_group(&mut self, group: Pid, signal: Signal) -> Answer<()> {
+    fn stop_background_group(&mut self, group: Pid, signal: Signal) -> ErrnoResult<()> {
         if self.kernel.is_orphaned_group(group) {
             return Err(Errno::EIO);
         }
@@ -66,7 +66,7 @@ impl Task<'_> {
 
     /// Has the world signal the recorder's group, which may have members outside. Both calls are
     /// checked as the guest's would be, and do nothing else.
-    fn provoke_world(&self, file: &OpenFile, what: TerminalUse) -> Answer<()> {
+    fn provoke_world(&self, file: &OpenFile, what: TerminalUse) -> ErrnoResult<()> {
         self.world().mute_terminal_signals(false, false);
         let result = if what == TerminalUse::Read {
             self.world().read(file.end(None), &mut [], 0).map(drop)

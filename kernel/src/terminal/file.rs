@@ -7,7 +7,7 @@ use crate::error::SysResult;
 use crate::file::buffers::MAX_DATAGRAM;
 use crate::file::{FileOps, OpenFile};
 use crate::task::Task;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 use crate::world::ioctl::{self, TERMIOS_LEN};
 
 pub struct TerminalFile;
@@ -20,13 +20,13 @@ impl FileOps for TerminalFile {
         offset: Option<i64>,
         buf: &mut [u8],
         flags: u32,
-    ) -> Answer<usize> {
+    ) -> ErrnoResult<usize> {
         task.check_terminal_access(file, TerminalUse::Read)?;
         task.world().read(file.end(offset), buf, flags)
     }
 
     /// A device may take each write as one record.
-    fn begin_write(&self, _: &Task, _: &OpenFile, _len: usize) -> Answer<usize> {
+    fn begin_write(&self, _: &Task, _: &OpenFile, _len: usize) -> ErrnoResult<usize> {
         Ok(MAX_DATAGRAM)
     }
 
@@ -49,7 +49,7 @@ impl FileOps for TerminalFile {
         task: &Task,
         file: &OpenFile,
         events: i16,
-    ) -> Option<(Duration, Answer<u64>)> {
+    ) -> Option<(Duration, ErrnoResult<u64>)> {
         if events == libc::POLLIN { Some((terminal_timeout(task, file)?, Ok(0))) } else { None }
     }
 }

@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::errno::Errno;
 use crate::file::world_file::WorldFile;
-use crate::world::{Answer, Location, World};
+use crate::world::{ErrnoResult, Location, World};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TerminalId {
@@ -56,7 +56,7 @@ pub fn query<T: FromBytes + IntoBytes>(
     world: &dyn World,
     file: &WorldFile,
     request: u64,
-) -> Answer<T> {
+) -> ErrnoResult<T> {
     let (mut value, request) = (T::new_zeroed(), request.try_into().or(Err(Errno::ENOTTY))?);
     world.device_control(
         world.inherited().caller(),

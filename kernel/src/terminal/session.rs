@@ -12,13 +12,18 @@ use crate::file::world_file::WorldFile;
 use crate::kernel::Kernel;
 use crate::signal::{SigInfo, Signal, Target};
 use crate::task::Task;
-use crate::world::{Answer, Location};
+use crate::world::{ErrnoResult, Location};
 
 const HANGUP: [Signal; 2] = [Signal::SIGHUP, Signal::SIGCONT];
 
 impl Task<'_> {
     /// `TIOCSCTTY`.
-    pub fn take_terminal(&mut self, file: &OpenFile, id: TerminalId, steal: bool) -> Answer<()> {
+    pub fn take_terminal(
+        &mut self,
+        file: &OpenFile,
+        id: TerminalId,
+        steal: bool,
+    ) -> ErrnoResult<()> {
         let process = self.process();
         let (is_leader, is_admin) =
             (process.session == self.pid, process.is_capable(Capability::SysAdmin));
@@ -58,7 +63,7 @@ impl Task<'_> {
     }
 
     /// Opens what `/dev/tty` stands for, whoever may open it by its own name.
-    pub fn open_own_terminal(&mut self, flags: i32) -> Answer<Rc<OpenFile>> {
+    pub fn open_own_terminal(&mut self, flags: i32) -> ErrnoResult<Rc<OpenFile>> {
         self.kernel.notice_hangups();
         let id = self.process().terminal.ok_or(Errno::ENXIO)?;
         let node = self.kernel.terminals.controlling.get(&id).and_then(|it| it.node.as_ref());
@@ -78,7 +83,7 @@ impl Task<'_> {
 }
 
 impl Kernel {
-    fn node_of(&self, file: &OpenFile) -> Answer<WorldFile> {
+    fn node_of(&self, file: &OpenFile) -> ErrnoResult<WorldFile> {
         let who = self.world.inherited().caller();
         let opened = if file.is_terminal_master() {
             self.world.open_terminal_peer(who, file.handle(), libc::O_PATH)
@@ -124,7 +129,7 @@ impl Kernel {
         if self.processes.contains(session) {
             self.terminals.hung_up.insert(session, foreground);
             for signal in HANGUP {
-                self.post(Target::Process(session), SigInfo::from_kernel(signal));
+                self.send_signal(Target::Process(session), SigInfo::from_kernel(signal));
             }
         }
     }

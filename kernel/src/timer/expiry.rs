@@ -62,6 +62,6 @@ impl Kernel {
                 SigInfo::from_timer(signal, number, overrun, timer.value)
             }
         };
-        self.post(target, info);
+        self.send_signal(target, info);
     }
 }

@@ -3,7 +3,7 @@
 use hindsight_vmm::Stream;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::{Answer, Caller, Contents, FileId, Kind};
+use super::{Caller, Contents, ErrnoResult, FileId, Kind};
 
 /// The world's name for an open file description. It is valid until [`Descriptors::close`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,7 +89,7 @@ pub enum Transfer {
 
 /// What to make durable, or to say about future use.
 #[derive(Clone, Copy, Debug)]
-pub enum Upkeep {
+pub enum CacheOp {
     Sync,
     SyncData,
     SyncFileSystem,
@@ -105,57 +105,63 @@ pub trait Descriptors {
     fn stream_reached(&self, _opened: &Opened) -> Option<Stream> {
         None
     }
-    fn create_anonymous(&self, who: Caller, what: Anonymous) -> Answer<Opened>;
+    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened>;
     /// The reading and the writing end.
-    fn create_pipe(&self, who: Caller, flags: i32) -> Answer<[Opened; 2]>;
+    fn create_pipe(&self, who: Caller, flags: i32) -> ErrnoResult<[Opened; 2]>;
     /// Another handle on the same description.
-    fn duplicate(&self, handle: Handle) -> Answer<Handle>;
+    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle>;
     /// A new description of the same file, to own locks. It is opened whatever the guest's rights.
-    fn open_lock_owner(&self, handle: Handle) -> Answer<Handle>;
+    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle>;
     /// The handle is gone even if this fails, as it does when delayed writes could not be made.
-    fn close(&self, handle: Handle) -> Answer<()>;
+    fn close(&self, handle: Handle) -> ErrnoResult<()>;
     /// What closing one of several descriptors of a description does: some file systems, such as
     /// NFS, make their delayed writes at every close, and report the errors there.
-    fn flush(&self, _handle: Handle) -> Answer<()> {
+    fn flush(&self, _handle: Handle) -> ErrnoResult<()> {
         Ok(())
     }
 
     /// What `/proc/self/fd` shows for the handle.
-    fn path_of(&self, handle: Handle) -> Answer<Vec<u8>>;
-    fn contents(&self, handle: Handle) -> Answer<Contents>;
+    fn path_of(&self, handle: Handle) -> ErrnoResult<Vec<u8>>;
+    fn contents(&self, handle: Handle) -> ErrnoResult<Contents>;
     /// As [`Self::contents`], but stores and writes through either reach the other.
-    fn shared_contents(&self, handle: Handle) -> Answer<Contents> {
+    fn shared_contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         self.contents(handle)
     }
     /// A handle on a file that is mapped or executed.
-    fn open_contents(&self, contents: &Contents) -> Answer<Opened>;
+    fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened>;
     /// As `F_GETFL`.
-    fn status_flags(&self, handle: Handle) -> Answer<i32>;
-    fn set_status_flags(&self, who: Caller, handle: Handle, flags: i32) -> Answer<()>;
+    fn status_flags(&self, handle: Handle) -> ErrnoResult<i32>;
+    fn set_status_flags(&self, who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()>;
     /// Whether the status flags hold `O_NONBLOCK`.
     fn is_nonblocking(&self, handle: Handle) -> bool;
     /// Whether a FIFO that is open for reading has, or has had, a writer.
     fn has_met_writer(&self, handle: Handle) -> bool;
 
     /// `flags` are those of `preadv2`.
-    fn read(&self, from: End, buf: &mut [u8], flags: u32) -> Answer<usize>;
-    fn write(&self, to: End, bytes: &[u8], flags: u32) -> Answer<usize>;
-    fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> Answer<usize>;
-    fn seek(&self, handle: Handle, offset: i64, whence: i32) -> Answer<u64>;
+    fn read(&self, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize>;
+    fn write(&self, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize>;
+    fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> ErrnoResult<usize>;
+    fn seek(&self, handle: Handle, offset: i64, whence: i32) -> ErrnoResult<u64>;
     /// Fills `buf` with records of `struct linux_dirent64`.
-    fn read_directory(&self, handle: Handle, buf: &mut [u8]) -> Answer<usize>;
-    fn resize(&self, who: Caller, handle: Handle, len: u64) -> Answer<()>;
-    fn allocate(&self, handle: Handle, mode: u32, offset: u64, len: u64) -> Answer<()>;
-    fn upkeep(&self, handle: Handle, what: Upkeep) -> Answer<()>;
+    fn read_directory(&self, handle: Handle, buf: &mut [u8]) -> ErrnoResult<usize>;
+    fn resize(&self, who: Caller, handle: Handle, len: u64) -> ErrnoResult<()>;
+    fn allocate(&self, handle: Handle, mode: u32, offset: u64, len: u64) -> ErrnoResult<()>;
+    fn cache_op(&self, handle: Handle, what: CacheOp) -> ErrnoResult<()>;
 
     /// As `flock`.
-    fn lock_file(&self, handle: Handle, operation: i32) -> Answer<()>;
+    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()>;
     /// As `F_OFD_SETLK`.
-    fn lock_range(&self, handle: Handle, lock: RangeLock) -> Answer<()>;
+    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()>;
     /// As `F_OFD_GETLK`.
-    fn test_range(&self, handle: Handle, lock: RangeLock) -> Answer<RangeLock>;
+    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock>;
     /// One of the [`PLAIN_FILE_CONTROLS`].
-    fn file_control(&self, who: Caller, handle: Handle, command: i32, value: i32) -> Answer<u64>;
+    fn file_control(
+        &self,
+        who: Caller,
+        handle: Handle,
+        command: i32,
+        value: i32,
+    ) -> ErrnoResult<u64>;
     /// A request that [`super::ioctl::shape`] knows. It takes `value` or `buf`, as its shape says.
     fn device_control(
         &self,
@@ -164,21 +170,21 @@ pub trait Descriptors {
         request: u32,
         value: u64,
         buf: &mut [u8],
-    ) -> Answer<u64>;
+    ) -> ErrnoResult<u64>;
     /// Opens the other side of a pseudo-terminal's master.
-    fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> Answer<Opened>;
+    fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> ErrnoResult<Opened>;
 
     /// Gives the old setting of a timerfd, after replacing it if there is a new one.
-    fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> Answer<TimerSetting>;
+    fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> ErrnoResult<TimerSetting>;
     fn epoll_control(
         &self,
         epoll: Handle,
         operation: i32,
         target: Handle,
         event: EpollEvent,
-    ) -> Answer<()>;
+    ) -> ErrnoResult<()>;
     /// Takes the events that are ready, which may be none.
-    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> Answer<usize>;
+    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize>;
 }
 
 const F_SETSIG: i32 = 10;

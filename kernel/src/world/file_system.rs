@@ -4,7 +4,7 @@ use std::fs::File;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Answer, Caller, Handle, Opened};
+use super::{Caller, ErrnoResult, Handle, Opened};
 
 /// A file, named by a path that starts at an open directory.
 #[derive(Clone, Copy, Debug)]
@@ -166,20 +166,20 @@ pub enum Change<'a> {
 
 pub trait FileSystem {
     /// Opening a FIFO for writing gives `ENXIO` while it has no reader.
-    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> Answer<Opened>;
+    fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> ErrnoResult<Opened>;
     /// Makes the checks of `execve`: a regular file, execute permission, no `noexec` mount.
-    fn open_executable(&self, who: Caller, at: Location) -> Answer<Contents>;
-    fn stat(&self, who: Caller, at: Location) -> Answer<Stat>;
-    fn statx(&self, who: Caller, at: Location, flags: i32, mask: u32) -> Answer<Statx>;
+    fn open_executable(&self, who: Caller, at: Location) -> ErrnoResult<Contents>;
+    fn stat(&self, who: Caller, at: Location) -> ErrnoResult<Stat>;
+    fn statx(&self, who: Caller, at: Location, flags: i32, mask: u32) -> ErrnoResult<Statx>;
     /// A `struct statfs`.
-    fn statfs(&self, who: Caller, at: Location) -> Answer<[u8; 120]>;
+    fn statfs(&self, who: Caller, at: Location) -> ErrnoResult<[u8; 120]>;
     /// Checks the `R_OK`, `W_OK` and `X_OK` of `mode` against the caller's file system ids.
-    fn access(&self, who: Caller, at: Location, mode: u32) -> Answer<()>;
-    fn read_link(&self, who: Caller, at: Location) -> Answer<Vec<u8>>;
-    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> Answer<()>;
-    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> Answer<()>;
-    fn remove(&self, who: Caller, at: Location, directory: bool) -> Answer<()>;
-    fn change(&self, who: Caller, at: Location, change: Change) -> Answer<()>;
+    fn access(&self, who: Caller, at: Location, mode: u32) -> ErrnoResult<()>;
+    fn read_link(&self, who: Caller, at: Location) -> ErrnoResult<Vec<u8>>;
+    fn create(&self, who: Caller, at: Location, entry: NewEntry) -> ErrnoResult<()>;
+    fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> ErrnoResult<()>;
+    fn remove(&self, who: Caller, at: Location, directory: bool) -> ErrnoResult<()>;
+    fn change(&self, who: Caller, at: Location, change: Change) -> ErrnoResult<()>;
     /// Reads an extended attribute, or without a name the list of them. Gives the length alone if
     /// `buf` is empty.
     fn attribute(
@@ -188,9 +188,9 @@ pub trait FileSystem {
         at: Location,
         name: Option<&[u8]>,
         buf: &mut [u8],
-    ) -> Answer<usize>;
-    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> Answer<i32>;
-    fn remove_watch(&self, inotify: Handle, watch: i32) -> Answer<()>;
+    ) -> ErrnoResult<usize>;
+    fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> ErrnoResult<i32>;
+    fn remove_watch(&self, inotify: Handle, watch: i32) -> ErrnoResult<()>;
     fn sync_all(&self);
 }
 

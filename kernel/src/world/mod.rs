@@ -23,8 +23,8 @@ pub use self::simulated::*;
 
 use crate::errno::Errno;
 
-/// What the world answers. Its errors are the guest's to handle.
-pub type Answer<T> = Result<T, Errno>;
+/// A result whose error is the guest's to handle, as those of a world all are.
+pub type ErrnoResult<T> = Result<T, Errno>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clock {
@@ -79,7 +79,7 @@ pub trait World: FileSystem + Descriptors + Network {
     /// neither see nor signal those.
     fn is_recorders_own(&self, id: Pid) -> bool;
     /// Sends a signal to one process that is not a guest.
-    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> Answer<()>;
+    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> ErrnoResult<()>;
     /// Stops the recorder as `signal` would, until it is continued.
     fn suspend(&self, signal: u8);
     /// Says whether the guest that is about to use a terminal ignores or blocks `SIGTTIN` and

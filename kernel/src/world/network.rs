@@ -1,6 +1,6 @@
 //! The part of a world that works on sockets, and the socket options that it knows.
 
-use super::{Answer, Caller, Handle, Opened};
+use super::{Caller, ErrnoResult, Handle, Opened};
 
 /// The bytes of a `struct sockaddr`.
 #[derive(Clone, Copy, Debug)]
@@ -29,26 +29,32 @@ pub struct Incoming {
 }
 
 pub trait Network {
-    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> Answer<Opened>;
+    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened>;
     fn socket_pair(
         &self,
         who: Caller,
         domain: i32,
         kind: i32,
         protocol: i32,
-    ) -> Answer<[Opened; 2]>;
-    fn bind(&self, who: Caller, socket: Handle, address: Address) -> Answer<()>;
+    ) -> ErrnoResult<[Opened; 2]>;
+    fn bind(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
     /// Behaves as on a socket with `O_NONBLOCK`.
-    fn connect(&self, who: Caller, socket: Handle, address: Address) -> Answer<()>;
-    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> Answer<()>;
+    fn connect(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
+    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> ErrnoResult<()>;
     /// Gives the connection and its peer's address.
-    fn accept(&self, socket: Handle, flags: i32) -> Answer<(Opened, Vec<u8>)>;
-    fn shutdown(&self, socket: Handle, how: i32) -> Answer<()>;
-    fn local_address(&self, socket: Handle) -> Answer<Vec<u8>>;
-    fn peer_address(&self, socket: Handle) -> Answer<Vec<u8>>;
+    fn accept(&self, socket: Handle, flags: i32) -> ErrnoResult<(Opened, Vec<u8>)>;
+    fn shutdown(&self, socket: Handle, how: i32) -> ErrnoResult<()>;
+    fn local_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
+    fn peer_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
     /// Reads an option for which [`is_plain_option`] holds, and gives its length, which is
     /// also known after `ERANGE`.
-    fn option(&self, socket: Handle, level: i32, name: i32, buf: &mut [u8]) -> (Answer<()>, usize);
+    fn option(
+        &self,
+        socket: Handle,
+        level: i32,
+        name: i32,
+        buf: &mut [u8],
+    ) -> (ErrnoResult<()>, usize);
     fn set_option(
         &self,
         who: Caller,
@@ -56,23 +62,29 @@ pub trait Network {
         level: i32,
         name: i32,
         value: &[u8],
-    ) -> Answer<()>;
+    ) -> ErrnoResult<()>;
     /// Attaches a classic BPF program with `SO_ATTACH_FILTER` or `SO_ATTACH_REUSEPORT_CBPF`.
-    fn attach_filter(&self, socket: Handle, name: i32, program: &[u8]) -> Answer<()>;
-    fn send(&self, who: Caller, socket: Handle, message: Outgoing, flags: i32) -> Answer<usize>;
+    fn attach_filter(&self, socket: Handle, name: i32, program: &[u8]) -> ErrnoResult<()>;
+    fn send(
+        &self,
+        who: Caller,
+        socket: Handle,
+        message: Outgoing,
+        flags: i32,
+    ) -> ErrnoResult<usize>;
     fn receive(
         &self,
         socket: Handle,
         buf: &mut [u8],
         control_len: usize,
         flags: i32,
-    ) -> Answer<Incoming>;
+    ) -> ErrnoResult<Incoming>;
     /// Fills `buf` with the records of `SIOCGIFCONF`, or with no buffer says how long they are.
-    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> Answer<usize>;
+    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize>;
     /// Prepares a handle for being sent, perhaps to a process outside.
-    fn export(&self, handle: Handle) -> Answer<()>;
+    fn export(&self, handle: Handle) -> ErrnoResult<()>;
     /// Takes ownership of a handle that was received.
-    fn import(&self, handle: Handle) -> Answer<Opened>;
+    fn import(&self, handle: Handle) -> ErrnoResult<Opened>;
 }
 
 /// Whether a socket option's value is plain data. The gaps are options that hold pointers or

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Answer, FileId, Handle, World};
+use super::{ErrnoResult, FileId, Handle, World};
 
 /// Who starts the run. Like the files, which belong to users of the host, this is one of its inputs.
 #[derive(Clone, Debug)]
@@ -77,7 +77,7 @@ pub trait SimulatedWorld: World {
         time: Duration,
         random: &mut fastrand::Rng,
         is_wanted: &dyn Fn(FileId) -> bool,
-    ) -> Answer<Damage>;
+    ) -> ErrnoResult<Damage>;
     /// Splits the network for `time`. `side` has a bit for each node that is cut off from the others.
     fn partition(&self, side: u64, time: Duration);
     /// Moves the node's wall clock.

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
 
 use crate::convert::index;
@@ -54,18 +54,18 @@ impl Data {
     }
 
     /// Whether the host lets its file be read.
-    pub fn check_readable(&self) -> Answer<()> {
+    pub fn check_readable(&self) -> ErrnoResult<()> {
         self.open_base().map(drop)
     }
 
-    fn open_base(&self) -> Answer<Option<File>> {
+    fn open_base(&self) -> ErrnoResult<Option<File>> {
         let Some((path, _)) = &self.base else { return Ok(None) };
         // It may have been replaced by a FIFO, or by a link to a terminal.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOFOLLOW;
         Ok(Some(rustix::fs::open(path, flags, Mode::empty())?.into()))
     }
 
-    pub fn read(&self, offset: u64, buf: &mut [u8]) -> Answer<usize> {
+    pub fn read(&self, offset: u64, buf: &mut [u8]) -> ErrnoResult<usize> {
         let len = buf.len().min(index(self.len.saturating_sub(offset)));
         if len == 0 {
             return Ok(0);
@@ -105,14 +105,14 @@ impl Data {
     }
 
     /// Up to `len` bytes.
-    pub fn copy(&self, offset: u64, len: u64) -> Answer<Vec<u8>> {
+    pub fn copy(&self, offset: u64, len: u64) -> ErrnoResult<Vec<u8>> {
         let mut bytes = vec![0; index(len.min(self.len.saturating_sub(offset)))];
         self.read(offset, &mut bytes)?;
         Ok(bytes)
     }
 
     /// Writes all of the bytes, or none.
-    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Answer<()> {
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> ErrnoResult<()> {
         if bytes.is_empty() {
             return Ok(());
         }
@@ -126,7 +126,7 @@ impl Data {
         Ok(())
     }
 
-    fn write_pages(&mut self, offset: u64, end: u64, bytes: &[u8]) -> Answer<()> {
+    fn write_pages(&mut self, offset: u64, end: u64, bytes: &[u8]) -> ErrnoResult<()> {
         let numbers = offset / PAGE..end.div_ceil(PAGE);
         let missing: Vec<_> = numbers.clone().filter(|it| !self.pages.contains_key(it)).collect();
         if self.usage.get() + missing.len() as u64 > DISK_PAGES {
@@ -146,7 +146,7 @@ impl Data {
         Ok(())
     }
 
-    pub fn resize(&mut self, len: u64) -> Answer<()> {
+    pub fn resize(&mut self, len: u64) -> ErrnoResult<()> {
         if len > LONGEST_FILE {
             return Err(Errno::EFBIG);
         }
@@ -168,7 +168,7 @@ impl Data {
     }
 
     /// A descriptor with the present content. If `shared`, it stays the file itself.
-    pub fn descriptor(&mut self, shared: bool) -> Answer<File> {
+    pub fn descriptor(&mut self, shared: bool) -> ErrnoResult<File> {
         if let Some(file) = &self.mapped {
             return Ok(file.try_clone()?);
         }

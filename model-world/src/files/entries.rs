@@ -7,7 +7,7 @@ use super::journal::Relink;
 use super::resolve::{Route, Slot};
 use super::{PROC, SYS, Tree, owner_for};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller, Kind};
+use hindsight_kernel::world::{Caller, ErrnoResult, Kind};
 
 impl Slot {
     fn relink(&self, new: Option<&Rc<Inode>>) -> Relink {
@@ -16,7 +16,7 @@ impl Slot {
     }
 
     /// Whether the caller may fill, empty or replace it.
-    fn check_changeable(&self, who: Caller) -> Answer<()> {
+    fn check_changeable(&self, who: Caller) -> ErrnoResult<()> {
         if self.parent.is_unlinked() {
             return Err(Errno::ENOENT);
         }
@@ -35,7 +35,13 @@ impl Slot {
 
 impl Tree {
     /// The file that `open` with these flags gives, made or emptied as they ask.
-    pub fn open(&self, who: Caller, route: &Route, flags: i32, mode: u32) -> Answer<Rc<Inode>> {
+    pub fn open(
+        &self,
+        who: Caller,
+        route: &Route,
+        flags: i32,
+        mode: u32,
+    ) -> ErrnoResult<Rc<Inode>> {
         let has = |flag| flags & flag == flag;
         let route = Route { follow: route.follow && !has(libc::O_NOFOLLOW), ..route.clone() };
         let writes = flags & libc::O_ACCMODE != libc::O_RDONLY;
@@ -75,7 +81,7 @@ impl Tree {
         Ok(inode)
     }
 
-    fn unnamed_file(&self, who: Caller, route: &Route, mode: u32) -> Answer<Rc<Inode>> {
+    fn unnamed_file(&self, who: Caller, route: &Route, mode: u32) -> ErrnoResult<Rc<Inode>> {
         let parent = self.find(who, route)?;
         parent.directory()?;
         parent.check(who, WRITE | SEARCH)?;
@@ -94,7 +100,7 @@ impl Tree {
         self.new_inode(owner, above.device, mode & !(who.umask & 0o777))
     }
 
-    fn vacancy(&self, who: Caller, route: &Route, for_directory: bool) -> Answer<Slot> {
+    fn vacancy(&self, who: Caller, route: &Route, for_directory: bool) -> ErrnoResult<Slot> {
         let slot = self.walk(who, route, false)?;
         match slot.inode {
             Some(_) => Err(Errno::EEXIST),
@@ -103,7 +109,7 @@ impl Tree {
         }
     }
 
-    fn fill(&self, who: Caller, slot: &Slot, inode: Rc<Inode>) -> Answer<Rc<Inode>> {
+    fn fill(&self, who: Caller, slot: &Slot, inode: Rc<Inode>) -> ErrnoResult<Rc<Inode>> {
         slot.check_changeable(who)?;
         self.change_entries(vec![slot.relink(Some(&inode))]);
         slot.parent.notify_entry(libc::IN_CREATE, 0, &slot.name, &inode);
@@ -111,7 +117,13 @@ impl Tree {
     }
 
     /// As `mknod`, but `mode` may also ask for a directory.
-    pub fn make(&self, who: Caller, route: &Route, mode: u32, device: u64) -> Answer<Rc<Inode>> {
+    pub fn make(
+        &self,
+        who: Caller,
+        route: &Route,
+        mode: u32,
+        device: u64,
+    ) -> ErrnoResult<Rc<Inode>> {
         let kind = Kind::of_mode(mode);
         let slot = self.vacancy(who, route, kind == Kind::Directory)?;
         let inode = self.child_of(who, &slot.parent, mode);
@@ -124,7 +136,7 @@ impl Tree {
         self.fill(who, &slot, inode)
     }
 
-    pub fn symlink(&self, who: Caller, route: &Route, target: &[u8]) -> Answer<()> {
+    pub fn symlink(&self, who: Caller, route: &Route, target: &[u8]) -> ErrnoResult<()> {
         if target.is_empty() {
             return Err(Errno::ENOENT);
         }
@@ -133,7 +145,7 @@ impl Tree {
         self.fill(who, &slot, inode).map(drop)
     }
 
-    pub fn link(&self, who: Caller, route: &Route, inode: Rc<Inode>) -> Answer<()> {
+    pub fn link(&self, who: Caller, route: &Route, inode: Rc<Inode>) -> ErrnoResult<()> {
         let slot = self.vacancy(who, route, false)?;
         if inode.id().device != slot.parent.id().device {
             return Err(Errno::EXDEV);
@@ -145,7 +157,7 @@ impl Tree {
         }
     }
 
-    pub fn remove(&self, who: Caller, route: &Route, directory: bool) -> Answer<()> {
+    pub fn remove(&self, who: Caller, route: &Route, directory: bool) -> ErrnoResult<()> {
         let slot = self.walk(who, route, false)?;
         let inode = slot.existing()?;
         match &slot.name[..] {
@@ -162,7 +174,12 @@ impl Tree {
         Ok(())
     }
 
-    fn check_removable(&self, slot: &Slot, inode: &Rc<Inode>, as_directory: bool) -> Answer<()> {
+    fn check_removable(
+        &self,
+        slot: &Slot,
+        inode: &Rc<Inode>,
+        as_directory: bool,
+    ) -> ErrnoResult<()> {
         match (as_directory, inode.is_directory()) {
             (false, true) => Err(Errno::EISDIR),
             (true, false) => Err(Errno::ENOTDIR),
@@ -172,7 +189,7 @@ impl Tree {
         }
     }
 
-    pub fn rename(&self, who: Caller, from: &Route, to: &Route, flags: u32) -> Answer<()> {
+    pub fn rename(&self, who: Caller, from: &Route, to: &Route, flags: u32) -> ErrnoResult<()> {
         if !matches!(flags, 0 | libc::RENAME_NOREPLACE | libc::RENAME_EXCHANGE) {
             return Err(Errno::EINVAL);
         }

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use hindsight_kernel::world::{Answer, Kind, Stat};
+use hindsight_kernel::world::{ErrnoResult, Kind, Stat};
 
 use super::data::{Data, Usage};
 use super::inode::{Body, Directory, Inode};
@@ -34,7 +34,7 @@ fn keeps_its_time(path: &[u8]) -> bool {
     path.ends_with(b".py") && path.windows(LIBRARY.len()).any(|part| part == LIBRARY)
 }
 
-pub fn load(path: PathBuf, usage: &Usage) -> Answer<Option<Rc<Inode>>> {
+pub fn load(path: PathBuf, usage: &Usage) -> ErrnoResult<Option<Rc<Inode>>> {
     let metadata = match fs::symlink_metadata(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         result => result?,
@@ -58,7 +58,7 @@ pub fn load(path: PathBuf, usage: &Usage) -> Answer<Option<Rc<Inode>>> {
 
 impl Tree {
     /// The entry `name`, which is neither `.` nor `..`.
-    pub fn entry(&self, parent: &Rc<Inode>, name: &[u8]) -> Answer<Option<Rc<Inode>>> {
+    pub fn entry(&self, parent: &Rc<Inode>, name: &[u8]) -> ErrnoResult<Option<Rc<Inode>>> {
         let mut directory = parent.directory()?.borrow_mut();
         let inode = match (directory.entries.get(name), &directory.host) {
             (Some(known), _) => known.clone(),
@@ -75,13 +75,13 @@ impl Tree {
         Ok(inode)
     }
 
-    fn load_entry(&self, host: &Path, name: &[u8]) -> Answer<Option<Rc<Inode>>> {
+    fn load_entry(&self, host: &Path, name: &[u8]) -> ErrnoResult<Option<Rc<Inode>>> {
         let path = host.join(OsStr::from_bytes(name));
         if self.hidden.contains(&path) { Ok(None) } else { load(path, &self.usage) }
     }
 
     /// All the entries but `.` and `..`, in the order of their bytes.
-    pub fn entries(&self, parent: &Rc<Inode>) -> Answer<Vec<(Vec<u8>, Rc<Inode>)>> {
+    pub fn entries(&self, parent: &Rc<Inode>) -> ErrnoResult<Vec<(Vec<u8>, Rc<Inode>)>> {
         let directory = parent.directory()?;
         let host = directory.borrow().host.clone();
         for entry in host.map(fs::read_dir).transpose()?.into_iter().flatten() {

@@ -10,7 +10,7 @@ use super::data::Data;
 use super::locks::Locks;
 use super::notify::Watch;
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller, FileId, Kind, Stat};
+use hindsight_kernel::world::{Caller, ErrnoResult, FileId, Kind, Stat};
 
 pub const READ: u32 = 4;
 pub const WRITE: u32 = 2;
@@ -112,7 +112,7 @@ impl Inode {
         stat
     }
 
-    pub fn data(&self) -> Answer<&RefCell<Data>> {
+    pub fn data(&self) -> ErrnoResult<&RefCell<Data>> {
         match &self.body {
             Body::Regular(data) => Ok(data),
             Body::Directory(_) => Err(Errno::EISDIR),
@@ -120,7 +120,7 @@ impl Inode {
         }
     }
 
-    pub fn directory(&self) -> Answer<&RefCell<Directory>> {
+    pub fn directory(&self) -> ErrnoResult<&RefCell<Directory>> {
         match &self.body {
             Body::Directory(directory) => Ok(directory),
             _ => Err(Errno::ENOTDIR),
@@ -164,7 +164,7 @@ impl Inode {
     }
 
     /// `path_resolution(7)`, for any of [`READ`], [`WRITE`] and [`SEARCH`].
-    pub fn check(&self, who: Caller, wanted: u32) -> Answer<()> {
+    pub fn check(&self, who: Caller, wanted: u32) -> ErrnoResult<()> {
         let Stat { mode, uid, gid, .. } = *self.status.borrow();
         let mut allowed = match () {
             () if who.credentials.uid.fs == uid => mode >> 6,
@@ -179,7 +179,7 @@ impl Inode {
         if wanted & !allowed == 0 { Ok(()) } else { Err(Errno::EACCES) }
     }
 
-    pub fn check_owner(&self, who: Caller) -> Answer<()> {
+    pub fn check_owner(&self, who: Caller) -> ErrnoResult<()> {
         let owns = who.credentials.uid.fs == self.status.borrow().uid;
         if owns || Right::Owner.is_held_by(who) { Ok(()) } else { Err(Errno::EPERM) }
     }

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use hindsight_kernel::world::{Answer, FileId, Node};
+use hindsight_kernel::world::{ErrnoResult, FileId, Node};
 
 use super::data::Data;
 use super::inode::Inode;
@@ -74,7 +74,7 @@ impl Edit<'_> {
         }
     }
 
-    fn apply(&self, data: &mut Data) -> Answer<()> {
+    fn apply(&self, data: &mut Data) -> ErrnoResult<()> {
         match self {
             Self::Write(offset, bytes) => data.write(*offset, bytes),
             Self::Resize(len) => data.resize(*len),
@@ -150,7 +150,7 @@ impl Tree {
         }
     }
 
-    pub(super) fn journalled(&self, inode: &Rc<Inode>, edit: Edit) -> Answer<()> {
+    pub(super) fn journalled(&self, inode: &Rc<Inode>, edit: Edit) -> ErrnoResult<()> {
         let (mut journal, node) = (self.journal.borrow_mut(), self.clock.node.get());
         let (mut data, id) = (inode.data()?.borrow_mut(), inode.id());
         let (start, len) = edit.extent(data.len());
@@ -191,7 +191,7 @@ impl Tree {
     }
 
     /// Undoes some of what `node` has not synced. What is left is on the disk.
-    pub fn lose_power(&self, node: Node, random: &mut fastrand::Rng) -> Answer<Loss> {
+    pub fn lose_power(&self, node: Node, random: &mut fastrand::Rng) -> ErrnoResult<Loss> {
         let (mut journal, mut loss) = (self.journal.borrow_mut(), Loss::default());
         let by_node =
             |_: &FileId, file: &mut DirtyFile| file.edits.iter().any(|it| it.node == node);
@@ -230,7 +230,12 @@ impl Tree {
 }
 
 impl DirtyFile {
-    fn lose_edits(&self, node: Node, random: &mut fastrand::Rng, loss: &mut Loss) -> Answer<()> {
+    fn lose_edits(
+        &self,
+        node: Node,
+        random: &mut fastrand::Rng,
+        loss: &mut Loss,
+    ) -> ErrnoResult<()> {
         let data = &mut *self.inode.data()?.borrow_mut();
         for Unsynced { edit, old_len, old_bytes, .. } in self.edits.iter().rev() {
             data.resize(*old_len)?;
@@ -259,7 +264,7 @@ impl DirtyFile {
 }
 
 /// Writes some of the sectors. The new length may reach the disk without the last of them.
-fn tear(data: &mut Data, offset: u64, bytes: &[u8], random: &mut fastrand::Rng) -> Answer<()> {
+fn tear(data: &mut Data, offset: u64, bytes: &[u8], random: &mut fastrand::Rng) -> ErrnoResult<()> {
     let end = offset + bytes.len() as u64;
     for sector in offset / SECTOR..end.div_ceil(SECTOR) {
         let (from, to) = (offset.max(sector * SECTOR), end.min((sector + 1) * SECTOR));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 #[derive(Default)]
 pub struct Locks {
@@ -30,7 +30,7 @@ fn find_conflict<'a>(locks: &'a [Held], wanted: &Held) -> Option<&'a Held> {
 
 impl Locks {
     /// `None` unlocks. As on Linux, the old lock is lost even if the new one is refused.
-    pub fn set_whole(&mut self, owner: u64, exclusive: Option<bool>) -> Answer<()> {
+    pub fn set_whole(&mut self, owner: u64, exclusive: Option<bool>) -> ErrnoResult<()> {
         self.whole.retain(|held| held.owner != owner);
         let Some(is_exclusive) = exclusive else { return Ok(()) };
         let wanted = Held { owner, range: 0..u64::MAX, is_exclusive };
@@ -51,7 +51,7 @@ impl Locks {
         owner: u64,
         mut range: Range<u64>,
         exclusive: Option<bool>,
-    ) -> Answer<()> {
+    ) -> ErrnoResult<()> {
         if exclusive.is_some_and(|it| self.conflict(owner, range.clone(), it).is_some()) {
             return Err(Errno::EAGAIN);
         }

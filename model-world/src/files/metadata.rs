@@ -5,12 +5,12 @@ use std::rc::Rc;
 use super::Tree;
 use super::inode::{Inode, READ, Right, WRITE, is_in_group};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller, Change, Kind};
+use hindsight_kernel::world::{Caller, Change, ErrnoResult, Kind};
 
 const UNCHANGED: u32 = u32::MAX;
 
 impl Tree {
-    pub fn change(&self, who: Caller, inode: &Rc<Inode>, change: Change) -> Answer<()> {
+    pub fn change(&self, who: Caller, inode: &Rc<Inode>, change: Change) -> ErrnoResult<()> {
         match change {
             Change::Mode(_) if inode.kind() == Kind::Symlink => return Err(Errno::EOPNOTSUPP),
             Change::Mode(mode) => {
@@ -46,7 +46,7 @@ impl Tree {
         Ok(())
     }
 
-    fn set_times(&self, who: Caller, inode: &Inode, times: [[i64; 2]; 2]) -> Answer<()> {
+    fn set_times(&self, who: Caller, inode: &Inode, times: [[i64; 2]; 2]) -> ErrnoResult<()> {
         let (old, now) = (inode.stat(), self.clock.file_time());
         let choose = |time: [i64; 2], old| match time[1] {
             libc::UTIME_NOW => Ok(now),
@@ -68,7 +68,7 @@ impl Tree {
     }
 }
 
-fn set_owner(who: Caller, inode: &Inode, uid: u32, gid: u32) -> Answer<()> {
+fn set_owner(who: Caller, inode: &Inode, uid: u32, gid: u32) -> ErrnoResult<()> {
     let mut status = inode.status.borrow_mut();
     let owns = who.credentials.uid.fs == status.uid;
     let allowed = (uid == UNCHANGED || owns && uid == status.uid)
@@ -85,7 +85,7 @@ fn set_owner(who: Caller, inode: &Inode, uid: u32, gid: u32) -> Answer<()> {
     Ok(())
 }
 
-fn check_attribute(who: Caller, inode: &Inode, name: &[u8], wanted: u32) -> Answer<()> {
+fn check_attribute(who: Caller, inode: &Inode, name: &[u8], wanted: u32) -> ErrnoResult<()> {
     match inode.kind() {
         _ if name.is_empty() => Err(Errno::ERANGE),
         _ if !name.starts_with(b"user.") => Err(Errno::EOPNOTSUPP),
@@ -96,7 +96,7 @@ fn check_attribute(who: Caller, inode: &Inode, name: &[u8], wanted: u32) -> Answ
 
 impl Inode {
     /// The value of an extended attribute, or without a name the list of them.
-    pub fn attribute(&self, who: Caller, name: Option<&[u8]>) -> Answer<Vec<u8>> {
+    pub fn attribute(&self, who: Caller, name: Option<&[u8]>) -> ErrnoResult<Vec<u8>> {
         let attributes = self.attributes.borrow();
         let Some(name) = name else {
             return Ok(attributes

@@ -26,7 +26,7 @@ pub use self::notify::Inotify;
 pub use self::resolve::Route;
 use super::clock::VirtualClock;
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller, Kind, Stat};
+use hindsight_kernel::world::{Caller, ErrnoResult, Kind, Stat};
 
 // The device numbers of the file systems.
 pub const DISK: u64 = 0x801;
@@ -47,7 +47,7 @@ pub struct Tree {
 
 impl Tree {
     /// `root` is the host's directory that guests see as `/`.
-    pub fn new(root: PathBuf, hidden: Vec<PathBuf>, clock: &Rc<VirtualClock>) -> Answer<Self> {
+    pub fn new(root: PathBuf, hidden: Vec<PathBuf>, clock: &Rc<VirtualClock>) -> ErrnoResult<Self> {
         let usage = data::Usage::default();
         Ok(Self {
             root: host_view::load(root, &usage)?.ok_or(Errno::ENOENT)?,
@@ -96,7 +96,7 @@ impl Tree {
         status
     }
 
-    pub fn write(&self, inode: &Rc<Inode>, offset: u64, bytes: &[u8]) -> Answer<()> {
+    pub fn write(&self, inode: &Rc<Inode>, offset: u64, bytes: &[u8]) -> ErrnoResult<()> {
         let data = inode.data()?;
         let grows = offset.saturating_add(bytes.len() as u64) > data.borrow().len();
         if inode.has_seal(libc::F_SEAL_WRITE | libc::F_SEAL_FUTURE_WRITE)
@@ -107,7 +107,7 @@ impl Tree {
         self.journalled(inode, journal::Edit::Write(offset, bytes.into()))
     }
 
-    pub fn resize(&self, inode: &Rc<Inode>, len: u64) -> Answer<()> {
+    pub fn resize(&self, inode: &Rc<Inode>, len: u64) -> ErrnoResult<()> {
         let old = inode.data()?.borrow().len();
         if len > old && inode.has_seal(libc::F_SEAL_GROW)
             || len < old && inode.has_seal(libc::F_SEAL_SHRINK)

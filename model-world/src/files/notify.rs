@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::inode::Inode;
 use crate::description::{Object, Readiness};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 /// Linux's default `max_queued_events`.
 const MOST_EVENTS: usize = 16384;
@@ -30,7 +30,7 @@ pub struct Watch {
 }
 
 impl Inotify {
-    pub fn add_watch(self: &Rc<Self>, inode: &Rc<Inode>, mask: u32) -> Answer<i32> {
+    pub fn add_watch(self: &Rc<Self>, inode: &Rc<Inode>, mask: u32) -> ErrnoResult<i32> {
         if mask & libc::IN_ALL_EVENTS == 0 {
             return Err(Errno::EINVAL);
         }
@@ -53,7 +53,7 @@ impl Inotify {
         Ok(number)
     }
 
-    pub fn remove_watch(&self, number: i32) -> Answer<()> {
+    pub fn remove_watch(&self, number: i32) -> ErrnoResult<()> {
         let inode = self.watched.borrow_mut().remove(&number).ok_or(Errno::EINVAL)?;
         if let Some(inode) = inode.upgrade() {
             let is_it = |it: &Watch| it.number == number && std::ptr::eq(it.inotify.as_ptr(), self);
@@ -81,7 +81,7 @@ impl Inotify {
 }
 
 impl Object for Inotify {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         let (mut events, mut len) = (self.events.borrow_mut(), 0);
         while let Some(event) = events.pop_front_if(|event| len + event.len() <= buf.len()) {
             buf[len..len + event.len()].copy_from_slice(&event);

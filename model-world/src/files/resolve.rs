@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::Tree;
 use super::inode::{Body, Inode, SEARCH};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller};
+use hindsight_kernel::world::{Caller, ErrnoResult};
 
 const MAX_LINKS: u32 = 40;
 const MAX_NAME: usize = 255;
@@ -34,7 +34,7 @@ impl Slot {
         !matches!(&self.name[..], b"" | b"." | b"..")
     }
 
-    pub fn existing(&self) -> Answer<Rc<Inode>> {
+    pub fn existing(&self) -> ErrnoResult<Rc<Inode>> {
         let inode = self.inode.clone().ok_or(Errno::ENOENT)?;
         if self.wants_directory && !inode.is_directory() { Err(Errno::ENOTDIR) } else { Ok(inode) }
     }
@@ -46,12 +46,12 @@ fn names(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 }
 
 impl Tree {
-    pub fn find(&self, who: Caller, route: &Route) -> Answer<Rc<Inode>> {
+    pub fn find(&self, who: Caller, route: &Route) -> ErrnoResult<Rc<Inode>> {
         self.walk(who, route, route.follow || route.path.ends_with(b"/"))?.existing()
     }
 
     /// `follow` says whether a symbolic link in the last step stands for its target.
-    pub fn walk(&self, who: Caller, route: &Route, follow: bool) -> Answer<Slot> {
+    pub fn walk(&self, who: Caller, route: &Route, follow: bool) -> ErrnoResult<Slot> {
         let mut here =
             Rc::clone(if route.path.starts_with(b"/") { &self.root } else { &route.start });
         let mut left: Vec<_> = names(route.path).collect();
@@ -79,7 +79,7 @@ impl Tree {
         Ok(Slot { inode: Some(Rc::clone(&here)), parent: here, name: Vec::new(), wants_directory })
     }
 
-    fn step(&self, who: Caller, here: &Rc<Inode>, name: &[u8]) -> Answer<Option<Rc<Inode>>> {
+    fn step(&self, who: Caller, here: &Rc<Inode>, name: &[u8]) -> ErrnoResult<Option<Rc<Inode>>> {
         here.directory()?;
         here.check(who, SEARCH)?;
         match name {

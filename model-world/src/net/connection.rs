@@ -8,7 +8,7 @@ use super::socket::{Link, Socket, State};
 use super::{Family, Name};
 use crate::queue::{Packet, Signal};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 /// Linux's default `somaxconn`.
 const LONGEST_BACKLOG: usize = 4096;
@@ -37,7 +37,7 @@ impl Socket {
         }
     }
 
-    pub fn listen(self: &Rc<Self>, owner: (u32, u32), backlog: i32) -> Answer<()> {
+    pub fn listen(self: &Rc<Self>, owner: (u32, u32), backlog: i32) -> ErrnoResult<()> {
         match self.state() {
             _ if self.is_datagram() => return Err(Errno::EOPNOTSUPP),
             State::Idle | State::Listening { .. } if self.is_bound() || self.is_tcp() => {}
@@ -52,7 +52,7 @@ impl Socket {
     }
 
     /// Gives the connection and its peer's name.
-    pub fn accept(&self) -> Answer<(Rc<Self>, Name)> {
+    pub fn accept(&self) -> ErrnoResult<(Rc<Self>, Name)> {
         if !self.is_listening() || self.is_shut_for_reading.get() {
             return Err(if self.is_datagram() { Errno::EOPNOTSUPP } else { Errno::EINVAL });
         }
@@ -64,7 +64,7 @@ impl Socket {
     }
 
     /// The address that a packet is really sent to, and the one that it comes from.
-    pub(super) fn endpoints(self: &Rc<Self>, mut to: SocketAddr) -> Answer<[SocketAddr; 2]> {
+    pub(super) fn endpoints(self: &Rc<Self>, mut to: SocketAddr) -> ErrnoResult<[SocketAddr; 2]> {
         if to.is_ipv4()
             && self.family == Family::Inet6
             && self.is_set(libc::SOL_IPV6, libc::IPV6_V6ONLY)
@@ -86,7 +86,12 @@ impl Socket {
     }
 
     /// Fails with `EINPROGRESS` or `EALREADY` while the outcome is not known. Asking again gives it.
-    pub fn connect(self: &Rc<Self>, to: Destination, owner: (u32, u32), waits: bool) -> Answer<()> {
+    pub fn connect(
+        self: &Rc<Self>,
+        to: Destination,
+        owner: (u32, u32),
+        waits: bool,
+    ) -> ErrnoResult<()> {
         match (self.state(), to) {
             (_, to) if self.is_datagram() => self.aim(to),
             (State::Idle, Destination::Unix(listener)) => self.connect_unix(&listener, owner),
@@ -102,7 +107,7 @@ impl Socket {
         }
     }
 
-    fn outcome(&self) -> Answer<()> {
+    fn outcome(&self) -> ErrnoResult<()> {
         if matches!(self.state(), State::Refused) {
             self.take_error()?;
         }
@@ -114,7 +119,7 @@ impl Socket {
         }
     }
 
-    fn aim(self: &Rc<Self>, to: Destination) -> Answer<()> {
+    fn aim(self: &Rc<Self>, to: Destination) -> ErrnoResult<()> {
         self.state.replace(match to {
             Destination::Unix(peer) if peer.kind != self.kind => return Err(Errno::EPROTOTYPE),
             Destination::Unix(peer) => State::Aimed(peer.own_name(), Rc::downgrade(&peer)),
@@ -129,7 +134,7 @@ impl Socket {
     }
 
     /// `connect` with `AF_UNSPEC`.
-    pub fn disconnect(&self) -> Answer<()> {
+    pub fn disconnect(&self) -> ErrnoResult<()> {
         match self.state() {
             State::Aimed(..) => drop(self.state.replace(State::Idle)),
             _ if self.is_tcp() => self.abort(),
@@ -139,7 +144,7 @@ impl Socket {
         Ok(())
     }
 
-    fn connect_unix(&self, listener: &Self, owner: (u32, u32)) -> Answer<()> {
+    fn connect_unix(&self, listener: &Self, owner: (u32, u32)) -> ErrnoResult<()> {
         match listener.state() {
             _ if listener.kind != self.kind => return Err(Errno::EPROTOTYPE),
             State::Listening { backlog } if listener.inbox.packets() > backlog => {
@@ -153,7 +158,7 @@ impl Socket {
         Ok(())
     }
 
-    fn connect_tcp(self: &Rc<Self>, address: SocketAddr) -> Answer<()> {
+    fn connect_tcp(self: &Rc<Self>, address: SocketAddr) -> ErrnoResult<()> {
         let [to, from] = self.endpoints(address)?;
         let node = self.net.route(self.node, to.ip())?;
         let arrival = self.net.arrival(self.node, node) + self.delay.take();
@@ -186,7 +191,7 @@ impl Socket {
         listener.inbox.send_unordered(arrival, Signal::Packet(packet));
     }
 
-    pub fn shut_down(&self, how: i32) -> Answer<()> {
+    pub fn shut_down(&self, how: i32) -> ErrnoResult<()> {
         let (reading, writing) = match how {
             libc::SHUT_RD => (true, false),
             libc::SHUT_WR => (false, true),

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Node};
+use hindsight_kernel::world::{ErrnoResult, Node};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Family, Name};
@@ -61,7 +61,7 @@ pub fn interface_list(node: Node) -> [[u8; REQUEST_LEN]; 2] {
 }
 
 /// Answers in a `struct ifreq`.
-pub fn answer_request(node: Node, request: u64, buf: &mut [u8]) -> Answer<()> {
+pub fn answer_request(node: Node, request: u64, buf: &mut [u8]) -> ErrnoResult<()> {
     if buf.len() != REQUEST_LEN {
         return Err(Errno::ENOTTY);
     }
@@ -129,7 +129,7 @@ impl Interface {
 }
 
 /// The datagrams that answer a request. Links and addresses can be listed, and no more.
-pub fn answer_netlink(node: Node, port: u32, request: &[u8]) -> Answer<Vec<Vec<u8>>> {
+pub fn answer_netlink(node: Node, port: u32, request: &[u8]) -> ErrnoResult<Vec<Vec<u8>>> {
     const ERROR: u16 = 2;
     const DONE: u16 = 3;
     const MULTIPART: u16 = 2;

@@ -17,7 +17,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Node};
+use hindsight_kernel::world::{ErrnoResult, Node};
 
 pub use self::connection::Destination;
 pub use self::interfaces::interface_list;
@@ -88,7 +88,7 @@ impl Net {
     }
 
     /// The node that `from` reaches at an address.
-    fn route(&self, from: Node, ip: IpAddr) -> Answer<Node> {
+    fn route(&self, from: Node, ip: IpAddr) -> ErrnoResult<Node> {
         match ip {
             _ if ip.is_loopback() || ip.is_unspecified() => Ok(from),
             IpAddr::V4(v4) if v4.octets()[..3] == from.address().octets()[..3] => {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use zerocopy::IntoBytes;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, unix_path};
+use hindsight_kernel::world::{ErrnoResult, unix_path};
 
 const LONGEST_UNIX_PATH: usize = 108;
 
@@ -26,16 +26,16 @@ pub enum Name {
     Netlink(u32),
 }
 
-pub fn family_of(address: &[u8]) -> Answer<i32> {
+pub fn family_of(address: &[u8]) -> ErrnoResult<i32> {
     Ok(u16::from_ne_bytes(*address.first_chunk().ok_or(Errno::EINVAL)?).into())
 }
 
-fn field<const LEN: usize>(address: &[u8], at: usize) -> Answer<[u8; LEN]> {
+fn field<const LEN: usize>(address: &[u8], at: usize) -> ErrnoResult<[u8; LEN]> {
     address.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(Errno::EINVAL)
 }
 
 impl Family {
-    pub fn numbered(domain: i32) -> Answer<Self> {
+    pub fn numbered(domain: i32) -> ErrnoResult<Self> {
         let all = [Self::Unix, Self::Inet, Self::Inet6, Self::Netlink];
         all.into_iter().find(|&family| family as i32 == domain).ok_or(Errno::EAFNOSUPPORT)
     }
@@ -54,7 +54,7 @@ impl Family {
         }
     }
 
-    pub fn decode(self, address: &[u8]) -> Answer<Name> {
+    pub fn decode(self, address: &[u8]) -> ErrnoResult<Name> {
         let inet = |ip: IpAddr| {
             Ok(Name::Inet((ip.to_canonical(), u16::from_be_bytes(field(address, 2)?)).into()))
         };

@@ -1,7 +1,7 @@
 //! Socket options. Those that the model has no use for are only remembered.
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 use libc::{SO_LINGER, SO_RCVBUF, SO_RCVTIMEO, SO_SNDBUF, SO_SNDTIMEO, SOL_SOCKET, SOL_TCP};
 use zerocopy::IntoBytes;
 
@@ -36,7 +36,7 @@ impl Socket {
             .is_some_and(|it| it[..4] != [0; 4] && it[4..8] == [0; 4])
     }
 
-    fn check_level(&self, level: i32) -> Answer<()> {
+    fn check_level(&self, level: i32) -> ErrnoResult<()> {
         let fits = match level {
             SOL_SOCKET => true,
             _ if self.family == Family::Unix => return Err(Errno::EOPNOTSUPP),
@@ -50,7 +50,7 @@ impl Socket {
         if fits { Ok(()) } else { Err(Errno::ENOPROTOOPT) }
     }
 
-    pub fn option(&self, level: i32, name: i32) -> Answer<Vec<u8>> {
+    pub fn option(&self, level: i32, name: i32) -> ErrnoResult<Vec<u8>> {
         self.check_level(level)?;
         let key = usual_name(level, name);
         if let Some(value) = self.options.borrow().get(&key) {
@@ -113,7 +113,7 @@ impl Socket {
         info
     }
 
-    pub fn set_option(&self, level: i32, name: i32, value: &[u8]) -> Answer<()> {
+    pub fn set_option(&self, level: i32, name: i32, value: &[u8]) -> ErrnoResult<()> {
         use libc::{SO_ACCEPTCONN, SO_DOMAIN, SO_ERROR, SO_PEERCRED, SO_PROTOCOL, SO_TYPE};
         self.check_level(level)?;
         let key = usual_name(level, name);

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::rc::{Rc, Weak};
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Node};
+use hindsight_kernel::world::{ErrnoResult, Node};
 
 use super::socket::Socket;
 use super::{Name, Net};
@@ -35,7 +35,7 @@ impl Net {
             .collect()
     }
 
-    fn free_port(&self, node: Node, kind: i32) -> Answer<u16> {
+    fn free_port(&self, node: Node, kind: i32) -> ErrnoResult<u16> {
         let last = self.ports.borrow().last_ephemeral;
         let later = (*EPHEMERAL.start()).max(last + 1)..=*EPHEMERAL.end();
         let port = later.chain(EPHEMERAL).find(|&port| self.holders(node, kind, port).is_empty());
@@ -87,7 +87,7 @@ impl Socket {
         own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || takes_both)
     }
 
-    pub(super) fn check_port(&self, address: SocketAddr) -> Answer<()> {
+    pub(super) fn check_port(&self, address: SocketAddr) -> ErrnoResult<()> {
         let conflicts = |other: &Socket| {
             let both = |name| [self, other].iter().all(|it| it.is_set(libc::SOL_SOCKET, name));
             let overlaps = other.covers(address.ip())
@@ -105,7 +105,7 @@ impl Socket {
     }
 
     /// The caller makes the file for a Unix socket's path.
-    pub fn bind(self: &Rc<Self>, name: Name, is_privileged: bool) -> Answer<()> {
+    pub fn bind(self: &Rc<Self>, name: Name, is_privileged: bool) -> ErrnoResult<()> {
         if self.is_bound() {
             return Err(Errno::EINVAL);
         }
@@ -129,11 +129,15 @@ impl Socket {
         Ok(())
     }
 
-    pub(super) fn bind_if_unbound(self: &Rc<Self>) -> Answer<()> {
+    pub(super) fn bind_if_unbound(self: &Rc<Self>) -> ErrnoResult<()> {
         if self.is_bound() { Ok(()) } else { self.bind(self.family.unnamed(), false) }
     }
 
-    fn take_port(self: &Rc<Self>, mut address: SocketAddr, privileged: bool) -> Answer<SocketAddr> {
+    fn take_port(
+        self: &Rc<Self>,
+        mut address: SocketAddr,
+        privileged: bool,
+    ) -> ErrnoResult<SocketAddr> {
         if self.net.route(self.node, address.ip()) != Ok(self.node) {
             return Err(Errno::EADDRNOTAVAIL);
         }

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Node};
+use hindsight_kernel::world::{ErrnoResult, Node};
 
 use super::{Family, Name, Net};
 use crate::description::{READABLE, Readiness, WRITABLE};
@@ -71,7 +71,7 @@ impl Socket {
         domain: i32,
         kind: i32,
         protocol: i32,
-    ) -> Answer<Rc<Self>> {
+    ) -> ErrnoResult<Rc<Self>> {
         use libc::{SOCK_DGRAM, SOCK_RAW, SOCK_SEQPACKET, SOCK_STREAM};
         let family = Family::numbered(domain)?;
         let kind = match (family, kind, protocol) {
@@ -145,7 +145,7 @@ impl Socket {
         self.name.borrow().clone().unwrap_or(self.family.unnamed())
     }
 
-    pub fn peer_name(&self) -> Answer<Name> {
+    pub fn peer_name(&self) -> ErrnoResult<Name> {
         match self.state() {
             State::Connected(_) if self.is_tcp() && self.inbox.is_reset() => Err(Errno::ENOTCONN),
             State::Connected(link) if self.has_come(link.since) => Ok(link.name),
@@ -163,7 +163,7 @@ impl Socket {
     }
 
     /// Fails with the error that has not been reported, if there is one.
-    pub(super) fn take_error(&self) -> Answer<()> {
+    pub(super) fn take_error(&self) -> ErrnoResult<()> {
         let Some(errno) = self.pending_error() else { return Ok(()) };
         self.has_reported_reset.set(self.inbox.is_reset());
         self.error.set(None);

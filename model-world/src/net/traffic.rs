@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::Answer;
+use hindsight_kernel::world::ErrnoResult;
 
 use super::socket::{BUFFER_LEN, Link, Socket, State};
 use super::{Destination, Family, Name, interfaces};
@@ -16,7 +16,7 @@ const LONGEST_UDP: usize = 65507;
 
 impl Socket {
     /// Gives how many of the packet's bytes were taken.
-    pub fn send(self: &Rc<Self>, packet: Packet, to: Option<Destination>) -> Answer<usize> {
+    pub fn send(self: &Rc<Self>, packet: Packet, to: Option<Destination>) -> ErrnoResult<usize> {
         self.take_error()?;
         let to = match (self.state(), to) {
             (State::Connected(link), _) => return self.send_along(&link, packet),
@@ -41,7 +41,7 @@ impl Socket {
         Ok(len)
     }
 
-    fn send_along(&self, link: &Link, mut packet: Packet) -> Answer<usize> {
+    fn send_along(&self, link: &Link, mut packet: Packet) -> ErrnoResult<usize> {
         if !self.has_come(link.since) {
             return Err(Errno::EAGAIN);
         }
@@ -69,7 +69,7 @@ impl Socket {
         Ok(len)
     }
 
-    fn send_unix_datagram(&self, peer: &Self, mut packet: Packet) -> Answer<()> {
+    fn send_unix_datagram(&self, peer: &Self, mut packet: Packet) -> ErrnoResult<()> {
         match peer.state() {
             _ if peer.kind != self.kind => return Err(Errno::EPROTOTYPE),
             State::Aimed(_, its) if !std::ptr::eq(its.as_ptr(), self) => return Err(Errno::EPERM),
@@ -85,7 +85,7 @@ impl Socket {
         Ok(())
     }
 
-    fn send_udp(self: &Rc<Self>, address: SocketAddr, mut packet: Packet) -> Answer<()> {
+    fn send_udp(self: &Rc<Self>, address: SocketAddr, mut packet: Packet) -> ErrnoResult<()> {
         if packet.bytes.len() > LONGEST_UDP {
             return Err(Errno::EMSGSIZE);
         }
@@ -107,7 +107,7 @@ impl Socket {
         Ok(())
     }
 
-    fn ask_kernel(self: &Rc<Self>, request: &[u8]) -> Answer<()> {
+    fn ask_kernel(self: &Rc<Self>, request: &[u8]) -> ErrnoResult<()> {
         self.bind_if_unbound()?;
         let Name::Netlink(port) = self.own_name() else { return Err(Errno::EINVAL) };
         if !self.inbox.is_writable() {
@@ -122,7 +122,7 @@ impl Socket {
     }
 
     /// Gives the length, which for a message may exceed `buf`, and the rest of what was sent.
-    pub fn receive(&self, buf: &mut [u8], peek: bool) -> Answer<(usize, Packet)> {
+    pub fn receive(&self, buf: &mut [u8], peek: bool) -> ErrnoResult<(usize, Packet)> {
         match self.state() {
             _ if self.is_datagram() => self.take_error()?,
             State::Connected(_) | State::Refused => {}
@@ -147,11 +147,11 @@ impl Socket {
 
 /// Writing needs the caller's credentials, so it goes through [`Socket::send`].
 impl Object for Socket {
-    fn read(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn read(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         if buf.is_empty() { Ok(0) } else { Ok(self.receive(buf, false)?.0.min(buf.len())) }
     }
 
-    fn peek(&self, buf: &mut [u8]) -> Answer<usize> {
+    fn peek(&self, buf: &mut [u8]) -> ErrnoResult<usize> {
         Ok(self.receive(buf, true)?.0.min(buf.len()))
     }
 
@@ -164,7 +164,7 @@ impl Object for Socket {
         Some(if self.is_datagram() { first() } else { self.inbox.unread() })
     }
 
-    fn control(&self, request: u64, _value: u64, buf: &mut [u8]) -> Answer<()> {
+    fn control(&self, request: u64, _value: u64, buf: &mut [u8]) -> ErrnoResult<()> {
         match request {
             libc::TIOCOUTQ | libc::SIOCOUTQNSD | hindsight_kernel::world::ioctl::SIOCATMARK => {
                 buf.fill(0)

@@ -7,7 +7,7 @@ use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
 use super::{MappedFiles, Origin, is_program, is_stored_whole};
 use crate::file::world_file::WorldFile;
-use crate::world::{Contents, FileId, Upkeep};
+use crate::world::{CacheOp, Contents, FileId};
 
 #[derive(Default)]
 pub(super) struct SharedFiles(BTreeMap<FileId, SharedFile>);
@@ -108,6 +108,6 @@ impl MappedFiles<'_> {
             return Ok(());
         }
         let file = self.open_origin(object, self.machine.followed_file(object)?)?;
-        Ok(self.world.upkeep(file.handle(), Upkeep::SyncData)?)
+        Ok(self.world.cache_op(file.handle(), CacheOp::SyncData)?)
     }
 }

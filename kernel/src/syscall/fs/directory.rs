@@ -14,7 +14,7 @@ use crate::file::{OpenFile, Root, sink};
 use crate::syscall::io::read::fault::Room;
 use crate::syscall::io::read::seek;
 use crate::task::Task;
-use crate::world::{Answer, Kind, Location};
+use crate::world::{ErrnoResult, Kind, Location};
 
 syscalls! {
     getcwd => sys_getcwd;
@@ -111,7 +111,7 @@ fn list(task: &mut Task, fd: i32, out: UserAddr, room: u32, convert: fn(&mut [u8
     Ok(records.len() as u64)
 }
 
-fn read_records(task: &Task, directory: &OpenFile, room: usize) -> Answer<Scratch> {
+fn read_records(task: &Task, directory: &OpenFile, room: usize) -> ErrnoResult<Scratch> {
     let mut records = Scratch::new(room);
     // The world leaves the padding of records as it finds it.
     records.fill(0);

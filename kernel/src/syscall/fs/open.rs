@@ -8,14 +8,14 @@ use libc::{AT_FDCWD, O_ACCMODE, O_CREAT, O_DIRECTORY, O_NONBLOCK, O_PATH, O_RDON
 use super::NO_FOLLOW;
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::kinds::open_file;
 use crate::file::path::{GuestPath, Target};
 use crate::file::world_file::OWN_TERMINAL;
 use crate::file::{OpenFile, sink};
 use crate::procfs::file::ProcFile;
 use crate::task::Task;
-use crate::world::{Answer, Contents, Kind, Opened, Stat};
+use crate::world::{Contents, ErrnoResult, Kind, Opened, Stat};
 
 syscalls! {
     open => sys_open;
@@ -42,7 +42,7 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
     let may_wait = flags & (O_NONBLOCK | O_PATH) == 0;
     let changes = flags & (O_ACCMODE | O_TRUNC) != 0 && flags & O_DIRECTORY == 0 && !exclusive;
     let mut opened = None;
-    persist(task, Patience::AsFile, move |task| {
+    retry_blocking(task, Blocking::AsFile, move |task| {
         let file = match opened.take() {
             Some(file) => file,
             None => {
@@ -88,11 +88,11 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
     })
 }
 
-fn stat(task: &Task, path: &GuestPath) -> Answer<Stat> {
+fn stat(task: &Task, path: &GuestPath) -> ErrnoResult<Stat> {
     task.world().stat(task.caller(), path.clone().resolve(task)?.location())
 }
 
-pub fn open(task: &Task, path: &GuestPath, flags: i32, mode: u32) -> Answer<Rc<OpenFile>> {
+pub fn open(task: &Task, path: &GuestPath, flags: i32, mode: u32) -> ErrnoResult<Rc<OpenFile>> {
     if let Some(at) = path.shortcut() {
         match task.world().open(task.caller(), at, flags, mode).map(|opened| task.own(opened)) {
             Ok(file) if file.in_proc() || (file.kind() == Kind::Symlink && path.follows()) => {}
@@ -106,7 +106,7 @@ pub fn open(task: &Task, path: &GuestPath, flags: i32, mode: u32) -> Answer<Rc<O
     open_target(task, path.clone().walk(task)?, flags, mode)
 }
 
-fn open_target(task: &Task, target: Target, flags: i32, mode: u32) -> Answer<Rc<OpenFile>> {
+fn open_target(task: &Task, target: Target, flags: i32, mode: u32) -> ErrnoResult<Rc<OpenFile>> {
     let world_flags = match &target.made_up {
         Some(made_up) if made_up.is_writable() => flags & !(O_ACCMODE | O_TRUNC),
         Some(_) if flags & (O_ACCMODE | O_TRUNC) != O_RDONLY => return Err(Errno::EACCES),

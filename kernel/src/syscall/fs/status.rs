@@ -14,7 +14,7 @@ use crate::file::path::{GuestPath, Target, resolve};
 use crate::procfs::tree::{self, Extent, Node};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Caller, Credentials, Kind, Location, Stat, Statx};
+use crate::world::{Caller, Credentials, ErrnoResult, Kind, Location, Stat, Statx};
 
 syscalls! {
     stat => sys_stat;
@@ -99,7 +99,7 @@ fn disguised<T: Status>(task: &Task, mut status: T, target: &Target) -> T {
 fn inquire<T: Status>(
     task: &mut Task,
     (dirfd, path, flags): (i32, UserAddr, i32),
-    ask: impl Fn(&Task, Location) -> Answer<T>,
+    ask: impl Fn(&Task, Location) -> ErrnoResult<T>,
 ) -> SysResult<T> {
     check_flags(flags, STAT_FLAGS)?;
     // Linux 6.11 began to take a null path for an empty one.

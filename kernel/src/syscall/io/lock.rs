@@ -6,13 +6,13 @@ use hindsight_vmm::Pid;
 
 use crate::errno::Errno;
 use crate::error::SysResult;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::locks::{Claim, LockWait};
 use crate::file::{OpenFile, sink};
 use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, FileId, RangeLock};
+use crate::world::{ErrnoResult, FileId, RangeLock};
 
 syscalls! {
     flock => sys_flock;
@@ -33,10 +33,10 @@ fn acquire(
     file: FileId,
     claim: Option<Claim>,
     wait: bool,
-    attempt: impl Fn(&mut Task) -> Answer<()> + 'static,
+    attempt: impl Fn(&mut Task) -> ErrnoResult<()> + 'static,
 ) -> SysResult {
     let mut waiting = None;
-    persist(task, Patience::AsFile, move |task| match attempt(task) {
+    retry_blocking(task, Blocking::AsFile, move |task| match attempt(task) {
         Err(Errno::EAGAIN) if wait => {
             if claim.as_ref().is_some_and(|claim| task.kernel.would_deadlock(task.pid, claim)) {
                 return Err(Errno::EDEADLK.into());
@@ -67,7 +67,7 @@ fn sys_flock(task: &mut Task, fd: i32, operation: i32) -> SysResult {
 }
 
 /// The request as a process's holder must make it: that description has a position of its own.
-fn from_start(task: &Task, file: &OpenFile, mut lock: RangeLock) -> Answer<RangeLock> {
+fn from_start(task: &Task, file: &OpenFile, mut lock: RangeLock) -> ErrnoResult<RangeLock> {
     let origin = match i32::from(lock.whence) {
         libc::SEEK_SET => 0,
         libc::SEEK_CUR => task.world().seek(file.handle(), 0, libc::SEEK_CUR).unwrap_or(0),

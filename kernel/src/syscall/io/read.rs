@@ -12,7 +12,7 @@ use super::Placement;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::{Buffers, CHUNK, IoVector, Scratch};
 use crate::task::Task;
 use crate::user::UserPtr;
@@ -88,7 +88,7 @@ fn read(task: &mut Task, file: Rc<OpenFile>, buffers: Buffers, place: Placement)
     };
     // Other files give what they have, and asking again could take a second message.
     let fills_buffers = file.kind().is_always_ready() || file.is_memory_device();
-    persist(task, Patience::unless(place.dont_wait), move |task| {
+    retry_blocking(task, Blocking::unless(place.dont_wait), move |task| {
         loop {
             match read_chunk(task, &file, &mut buffers, place) {
                 Ok(CHUNK) if fills_buffers && buffers.remaining() != 0 => {}

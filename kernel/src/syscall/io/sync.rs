@@ -2,7 +2,7 @@
 
 use crate::error::SysResult;
 use crate::task::Task;
-use crate::world::Upkeep;
+use crate::world::CacheOp;
 
 syscalls! {
     sync => sys_sync, class(SyncsFileSystem);
@@ -14,8 +14,8 @@ syscalls! {
     readahead => sys_readahead;
 }
 
-fn upkeep(task: &Task, fd: i32, what: Upkeep) -> SysResult {
-    task.world().upkeep(task.file(fd)?.handle(), what)?;
+fn cache_op(task: &Task, fd: i32, what: CacheOp) -> SysResult {
+    task.world().cache_op(task.file(fd)?.handle(), what)?;
     Ok(0)
 }
 
@@ -25,25 +25,25 @@ fn sys_sync(task: &mut Task) -> SysResult {
 }
 
 fn sys_syncfs(task: &mut Task, fd: i32) -> SysResult {
-    upkeep(task, fd, Upkeep::SyncFileSystem)
+    cache_op(task, fd, CacheOp::SyncFileSystem)
 }
 
 fn sys_fsync(task: &mut Task, fd: i32) -> SysResult {
-    upkeep(task, fd, Upkeep::Sync)
+    cache_op(task, fd, CacheOp::Sync)
 }
 
 fn sys_fdatasync(task: &mut Task, fd: i32) -> SysResult {
-    upkeep(task, fd, Upkeep::SyncData)
+    cache_op(task, fd, CacheOp::SyncData)
 }
 
 fn sys_sync_file_range(task: &mut Task, fd: i32, offset: i64, len: i64, flags: u32) -> SysResult {
-    upkeep(task, fd, Upkeep::SyncRange { offset, len, flags })
+    cache_op(task, fd, CacheOp::SyncRange { offset, len, flags })
 }
 
 fn sys_fadvise64(task: &mut Task, fd: i32, offset: i64, len: i64, advice: i32) -> SysResult {
-    upkeep(task, fd, Upkeep::Advise { offset, len, advice })
+    cache_op(task, fd, CacheOp::Advise { offset, len, advice })
 }
 
 fn sys_readahead(task: &mut Task, fd: i32, offset: i64, len: u64) -> SysResult {
-    upkeep(task, fd, Upkeep::ReadAhead { offset, len })
+    cache_op(task, fd, CacheOp::ReadAhead { offset, len })
 }

@@ -12,7 +12,7 @@ use crate::task::Task;
 use crate::terminal::access::TerminalUse;
 use crate::terminal::{TerminalId, query};
 use crate::user::UserPtr;
-use crate::world::Answer;
+use crate::world::ErrnoResult;
 
 /// Whether a background process gets `SIGTTOU` for the request.
 pub fn changes_terminal(request: u32) -> bool {
@@ -101,7 +101,7 @@ fn set_foreground(
     Ok(())
 }
 
-fn set_outside_foreground(task: &Task, file: &OpenFile, group: Pid) -> Answer<()> {
+fn set_outside_foreground(task: &Task, file: &OpenFile, group: Pid) -> ErrnoResult<()> {
     let (request, mut group) =
         (TIOCSPGRP.try_into().or(Err(Errno::ENOTTY))?, group.0.to_ne_bytes());
     task.world().device_control(task.caller(), file.handle(), request, 0, &mut group).map(drop)

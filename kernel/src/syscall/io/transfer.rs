@@ -12,12 +12,12 @@ use super::write::write_vectors;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::{CHUNK, IoVector, MAX_TRANSFER, PIPE_CHUNK, Scratch};
-use crate::file::sink::{self, Sink};
+use crate::file::sink::{self, PendingWrite};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Kind, Transfer};
+use crate::world::{ErrnoResult, Kind, Transfer};
 
 syscalls! {
     sendfile => sys_sendfile, class(Copies { to: 0 });
@@ -37,7 +37,7 @@ struct Side {
 }
 
 impl Side {
-    fn new(task: &Task, fd: i32) -> Answer<Self> {
+    fn new(task: &Task, fd: i32) -> ErrnoResult<Self> {
         Ok(Self { file: task.file(fd)?, offset: None })
     }
 
@@ -138,7 +138,7 @@ fn transfer(
     // With a pipe at either end, Linux returns as soon as it has moved anything.
     let completes = from.file.kind() != Kind::Pipe && to.file.kind() != Kind::Pipe;
     let mut done = 0;
-    persist(task, Patience::unless(flags & libc::SPLICE_F_NONBLOCK != 0), move |task| {
+    retry_blocking(task, Blocking::unless(flags & libc::SPLICE_F_NONBLOCK != 0), move |task| {
         loop {
             match step(task, how, &mut from, &mut to, len - done) {
                 Ok(moved) => {
@@ -171,7 +171,7 @@ fn step(
     to: &mut Side,
     len: usize,
 ) -> SysResult<usize> {
-    let sink = Sink::new(task, &to.file, to.offset(), 0)?;
+    let sink = PendingWrite::new(task, &to.file, to.offset(), 0)?;
     let mut len = sink.allowed(task, len)?;
     let mut seen = None;
     if sink.is_observed() && len != 0 {
@@ -191,7 +191,7 @@ fn step(
 
 /// The next bytes of the source, which stay there. A source that could give other bytes when it is
 /// read again is refused with `EINVAL`, on which programs fall back to `read` and `write`.
-fn peek(task: &Task, how: Transfer, from: &Side, len: usize) -> Answer<Scratch> {
+fn peek(task: &Task, how: Transfer, from: &Side, len: usize) -> ErrnoResult<Scratch> {
     let (world, file) = (task.world(), &from.file);
     let mut bytes = Scratch::new(len);
     let len = match file.kind() {

@@ -11,9 +11,9 @@ use super::Placement;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::{Buffers, CHUNK, IoVector, MAX_DATAGRAM, PIPE_CHUNK};
-use crate::file::sink::{self, Sink};
+use crate::file::sink::{self, PendingWrite};
 use crate::task::Task;
 use crate::user::UserPtr;
 use crate::world::Kind;
@@ -79,7 +79,7 @@ pub(super) fn write_vectors(
 
 fn write(task: &mut Task, file: Rc<OpenFile>, mut buffers: Buffers, place: Placement) -> SysResult {
     let mut chunk = file.ops().begin_write(task, &file, buffers.remaining())?;
-    persist(task, Patience::unless(place.dont_wait), move |task| {
+    retry_blocking(task, Blocking::unless(place.dont_wait), move |task| {
         loop {
             let wanted = buffers.remaining().min(chunk);
             let len = match write_chunk(task, &file, &mut buffers, wanted, place) {
@@ -124,7 +124,7 @@ fn write_chunk(
     place: Placement,
 ) -> SysResult<usize> {
     let offset = place.offset_after(buffers.done());
-    let sink = Sink::new(task, file, offset, place.flags)?;
+    let sink = PendingWrite::new(task, file, offset, place.flags)?;
     let wanted = sink.allowed(task, wanted)?;
     let bytes = buffers.gather(task, wanted)?;
     if bytes.len() < wanted && !file.kind().is_always_ready() {

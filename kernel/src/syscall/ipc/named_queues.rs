@@ -185,7 +185,7 @@ fn sys_mq_timedsend(
             && through.strong_count() != 0
         {
             let info = task.signal_from_self(signal, libc::SI_MESGQ).with_value(value);
-            task.kernel.post(Target::Process(pid), info);
+            task.kernel.send_signal(Target::Process(pid), info);
         }
         Ok(0)
     })

@@ -9,7 +9,7 @@ use super::socket_of;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::socket::file::{Socket, autobind, unix_end};
 use crate::task::Task;
 use crate::user::UserPtr;
@@ -80,11 +80,11 @@ fn sys_bind(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult {
 fn sys_connect(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult {
     let socket = socket_of(task, fd)?;
     let address = SocketAddress::read(task, addr, len)?;
-    let patience = if address.is_unix() { Patience::AsFile } else { Patience::Connecting };
+    let blocking = if address.is_unix() { Blocking::AsFile } else { Blocking::Connecting };
     autobind(task, &socket, None);
     let mut has_waited = false;
     // Asking again gives the outcome of the connection that is under way.
-    persist(task, patience, move |task| {
+    retry_blocking(task, blocking, move |task| {
         match task.world().connect(task.caller(), socket.handle(), address.get()) {
             Ok(()) => {
                 task.note_connected(&socket, address.get());
@@ -122,7 +122,7 @@ fn sys_accept4(
     if flags & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) != 0 {
         return Err(Errno::EINVAL.into());
     }
-    persist(task, Patience::AsFile, move |task| {
+    retry_blocking(task, Blocking::AsFile, move |task| {
         task.free_descriptor(0)?;
         let (opened, peer) = match task.world().accept(listener.handle(), flags) {
             Err(Errno::EAGAIN) => return Ok(Attempt::unready(&listener, libc::POLLIN, 0)),

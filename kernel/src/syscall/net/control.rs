@@ -14,7 +14,7 @@ use crate::process::pidfd::PidFd;
 use crate::socket::file::{Socket, unix_end};
 use crate::socket::unix::Sender;
 use crate::task::Task;
-use crate::world::{Answer, Handle, Ids, Opened};
+use crate::world::{ErrnoResult, Handle, Ids, Opened};
 
 /// Linux's default `optmem_max`, which bounds the control messages of one call.
 pub const MAX_LEN: usize = 128 << 10;
@@ -35,7 +35,7 @@ const CREDENTIALS: (i32, i32) = (libc::SOL_SOCKET, libc::SCM_CREDENTIALS);
 /// The level and type of a message, and where its data lies.
 type Message = ((i32, i32), Range<usize>);
 
-fn parse(control: &[u8]) -> Answer<Vec<Message>> {
+fn parse(control: &[u8]) -> ErrnoResult<Vec<Message>> {
     let (mut messages, mut start) = (Vec::new(), 0);
     while let Some(Ok((header, _))) = control.get(start..).map(Header::read_from_prefix) {
         if header.len < HEADER_LEN || header.len > control.len() - start {
@@ -49,7 +49,10 @@ fn parse(control: &[u8]) -> Answer<Vec<Message>> {
 
 /// Makes the guest's messages fit for the world. The files must be kept until they are sent.
 /// Also gives the credentials that the messages claim.
-pub fn export(task: &mut Task, control: &mut [u8]) -> Answer<(Vec<Rc<OpenFile>>, Option<Sender>)> {
+pub fn export(
+    task: &mut Task,
+    control: &mut [u8],
+) -> ErrnoResult<(Vec<Rc<OpenFile>>, Option<Sender>)> {
     let (mut files, mut claimed) = (Vec::new(), None);
     for (kind, data) in parse(control)? {
         let (ints, _) = control[data].as_chunks_mut();
@@ -78,7 +81,7 @@ pub fn export(task: &mut Task, control: &mut [u8]) -> Answer<(Vec<Rc<OpenFile>>,
 }
 
 /// `unix(7)`: only the privileged may claim what is not theirs.
-fn check_claim(task: &Task, Sender { pid, uid, gid }: Sender) -> Answer<()> {
+fn check_claim(task: &Task, Sender { pid, uid, gid }: Sender) -> ErrnoResult<()> {
     let process = task.process();
     let holds = |ids: Ids, id| [ids.real, ids.effective, ids.saved].contains(&id);
     let allowed = (pid == task.pid.0 || process.is_capable(Capability::SysAdmin))
@@ -107,7 +110,7 @@ pub fn import(
     socket: &OpenFile,
     control: &mut Vec<u8>,
     flags: i32,
-) -> Answer<bool> {
+) -> ErrnoResult<bool> {
     let mut complete = true;
     // Linux puts at most one such message in a call, after all the others.
     let Some((_, data)) = parse(control)?.into_iter().find(|(kind, _)| *kind == RIGHTS) else {

@@ -18,7 +18,7 @@ use crate::file::OpenFile;
 use crate::file::buffers::{Buffers, MAX_VECTORS};
 use crate::task::Task;
 use crate::user::UserPtr;
-use crate::world::{Answer, Kind};
+use crate::world::{ErrnoResult, Kind};
 
 /// Linux's `struct msghdr`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -61,10 +61,10 @@ impl BatchEntry {
 }
 
 /// The field at `offset` in the structure at `base`.
-fn field<T>(base: UserAddr, offset: usize) -> Answer<UserPtr<T>> {
+fn field<T>(base: UserAddr, offset: usize) -> ErrnoResult<UserPtr<T>> {
     base.checked_add(offset as u64).map(UserPtr::new).ok_or(Errno::EFAULT)
 }
 
-fn socket_of(task: &Task, fd: i32) -> Answer<Rc<OpenFile>> {
+fn socket_of(task: &Task, fd: i32) -> ErrnoResult<Rc<OpenFile>> {
     Some(task.file(fd)?).filter(|file| file.kind() == Kind::Socket).ok_or(Errno::ENOTSOCK)
 }

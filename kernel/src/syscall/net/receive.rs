@@ -9,7 +9,7 @@ use super::{BatchEntry, Header, address, control, field, socket_of};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::{Buffers, CHUNK, MAX_VECTORS, Scratch};
 use crate::syscall::io::read::fault::{Room, socket_read_len};
 use crate::task::Task;
@@ -34,8 +34,8 @@ struct Receiving {
 }
 
 /// Urgent data and the error queue are never waited for.
-fn patience(flags: i32) -> Patience {
-    Patience::unless(flags & (libc::MSG_DONTWAIT | libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0)
+fn blocking(flags: i32) -> Blocking {
+    Blocking::unless(flags & (libc::MSG_DONTWAIT | libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0)
 }
 
 impl Receiving {
@@ -60,7 +60,7 @@ impl Receiving {
     }
 
     fn run(mut self, task: &mut Task) -> SysResult {
-        persist(task, patience(self.flags), move |task| self.attempt(task))
+        retry_blocking(task, blocking(self.flags), move |task| self.attempt(task))
     }
 
     fn attempt(&mut self, task: &mut Task) -> SysResult<Attempt> {
@@ -177,7 +177,7 @@ fn sys_recvmmsg(
         BatchEntry::store_len(task, entry, len).map(|()| true)
     };
     let mut received = 0;
-    persist(task, patience(flags), move |task| {
+    retry_blocking(task, blocking(flags), move |task| {
         while received < count {
             match receive_one(task, &socket, received) {
                 Ok(true) => received += 1,

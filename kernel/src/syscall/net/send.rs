@@ -9,9 +9,9 @@ use super::{BatchEntry, Header, control, socket_of};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
-use crate::file::blocking::{Attempt, Patience, persist};
+use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::buffers::{Buffers, MAX_VECTORS};
-use crate::file::sink::{self, Sink};
+use crate::file::sink::{self, PendingWrite};
 use crate::socket::unix::Sender;
 use crate::task::Task;
 use crate::user::UserPtr;
@@ -70,7 +70,7 @@ impl Sending {
     }
 
     fn run(mut self, task: &mut Task) -> SysResult {
-        persist(task, patience(self.flags), move |task| self.attempt(task))
+        retry_blocking(task, blocking(self.flags), move |task| self.attempt(task))
     }
 
     fn attempt(&mut self, task: &mut Task) -> SysResult<Attempt> {
@@ -121,7 +121,7 @@ impl Sending {
             let receiver = task.receiver(&self.socket, address);
             task.kernel.passed_outputs.note_sent(file, receiver.as_ref());
         }
-        Sink::new(task, &self.socket, None, 0)?.wrote(
+        PendingWrite::new(task, &self.socket, None, 0)?.wrote(
             task,
             &data[..len],
             Some(&mut self.buffers),
@@ -138,8 +138,8 @@ impl Sending {
     }
 }
 
-pub(super) fn patience(flags: i32) -> Patience {
-    Patience::unless(flags & libc::MSG_DONTWAIT != 0)
+pub(super) fn blocking(flags: i32) -> Blocking {
+    Blocking::unless(flags & libc::MSG_DONTWAIT != 0)
 }
 
 fn sys_sendto(
@@ -173,7 +173,7 @@ fn sys_sendmmsg(
     let socket = socket_of(task, fd)?;
     let count = MAX_VECTORS.min(count as usize);
     let (mut sent, mut under_way) = (0, None);
-    persist(task, patience(flags), move |task| {
+    retry_blocking(task, blocking(flags), move |task| {
         while sent < count {
             let entry = entries.at(sent)?;
             let mut attempt = |task: &mut Task| -> SysResult<Option<Sending>> {

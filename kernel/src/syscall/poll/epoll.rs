@@ -5,7 +5,7 @@ use std::rc::Rc;
 use hindsight_vmm::UserAddr;
 use zerocopy::IntoBytes;
 
-use super::{Question, Report, Timeout, Watched, wait_for};
+use super::{PollCall, Report, Timeout, Watched, wait_for};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::OpenFile;
@@ -62,10 +62,10 @@ struct EpollWait {
     capacity: usize,
 }
 
-impl Question for EpollWait {
+impl PollCall for EpollWait {
     const ALWAYS_INTERRUPTIBLE: bool = false;
 
-    fn ask(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
+    fn poll(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
         // An edge that is taken and cannot be stored would be lost.
         let room = writable_len(task, self.out, self.capacity * EVENT_LEN)? / EVENT_LEN;
         if room != 0 {

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Question, Timeout, Watched, wait_for};
+use super::{PollCall, Timeout, Watched, wait_for};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::signal::SigSet;
@@ -32,8 +32,8 @@ struct Poll {
     entries: Vec<Entry>,
 }
 
-impl Question for Poll {
-    fn ask(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
+impl PollCall for Poll {
+    fn poll(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
         let mut watched = Watched::default();
         for entry in &mut self.entries {
             entry.ready = 0;

@@ -91,12 +91,12 @@ impl Watched {
 }
 
 /// One of these calls, between two looks at its descriptors.
-trait Question: 'static {
+trait PollCall: 'static {
     /// Whether a signal fails the call even if it has no time left to wait.
     const ALWAYS_INTERRUPTIBLE: bool = true;
 
     /// Gives the number of descriptors that are ready, or what to wait for if none is.
-    fn ask(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>>;
+    fn poll(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>>;
 
     /// Stores the outcome of the last look. Not called if a signal ends the wait.
     fn store(&mut self, _task: &mut Task) -> SysResult<()> {
@@ -108,14 +108,14 @@ fn has_signal(task: &Task) -> bool {
     matches!(task.next_signal(), Some(Next::Handled(_)))
 }
 
-fn wait_for<Q: Question>(
+fn wait_for<Q: PollCall>(
     task: &mut Task,
-    mut question: Q,
+    mut call: Q,
     timeout: Timeout,
     wake: Option<Wake>,
 ) -> SysResult {
     task.refresh_signal_files();
-    let count = match question.ask(task)? {
+    let count = match call.poll(task)? {
         Ok(count) => count,
         Err(_)
             if wake == Some(Wake::Interrupted) || (Q::ALWAYS_INTERRUPTIBLE && has_signal(task)) =>
@@ -127,11 +127,11 @@ fn wait_for<Q: Question>(
         Err(Watched { files, interests }) => {
             return wait::block(interests, timeout.deadline, move |task, wake| {
                 drop(files);
-                wait_for(task, question, timeout, Some(wake))
+                wait_for(task, call, timeout, Some(wake))
             });
         }
     };
-    question.store(task)?;
+    call.store(task)?;
     timeout.report(task)?;
     Ok(count as u64)
 }

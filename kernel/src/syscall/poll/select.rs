@@ -4,7 +4,7 @@ use hindsight_vmm::UserAddr;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
 use zerocopy::IntoBytes;
 
-use super::{Question, Report, Timeout, Watched, wait_for};
+use super::{PollCall, Report, Timeout, Watched, wait_for};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::task::Task;
@@ -53,8 +53,8 @@ impl Select {
     }
 }
 
-impl Question for Select {
-    fn ask(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
+impl PollCall for Select {
+    fn poll(&mut self, task: &mut Task) -> SysResult<Result<usize, Watched>> {
         let mut watched = Watched::default();
         for &(fd, events) in &self.asked {
             watched.add(task.file(i32::try_from(fd).or(Err(Errno::EBADF))?)?, events);

@@ -11,7 +11,7 @@ use crate::error::SysResult;
 use crate::file::OpenFile;
 use crate::file::buffers::{Buffers, Scratch};
 use crate::task::Task;
-use crate::world::{Answer, Kind, Transfer};
+use crate::world::{ErrnoResult, Kind, Transfer};
 
 const PAGE_LEN: usize = 4096;
 /// No one buffer in the queue of a stream socket is longer.
@@ -69,8 +69,8 @@ pub(super) fn read_short(
     file: &OpenFile,
     offset: Option<i64>,
     room: Room,
-    read: impl Fn(&mut Task, Option<i64>, &mut [u8]) -> Answer<usize>,
-) -> Answer<Scratch> {
+    read: impl Fn(&mut Task, Option<i64>, &mut [u8]) -> ErrnoResult<usize>,
+) -> ErrnoResult<Scratch> {
     let take = |task: &mut Task, offset, len| {
         let mut bytes = Scratch::new(len);
         read(task, offset, &mut bytes).map(|len| {
@@ -99,12 +99,12 @@ pub(super) fn read_short(
     if bytes.len() <= room.writable { Ok(bytes) } else { Err(Errno::EFAULT) }
 }
 
-fn position(task: &Task, file: &OpenFile) -> Answer<i64> {
+fn position(task: &Task, file: &OpenFile) -> ErrnoResult<i64> {
     super::seek(task, file, 0, libc::SEEK_CUR).map(u64::cast_signed).or(Err(Errno::EFAULT))
 }
 
 /// A pipe gives up only those of its buffers that fit whole, and keeps the rest.
-fn read_pipe(task: &Task, pipe: &OpenFile, room: Room) -> Answer<Scratch> {
+fn read_pipe(task: &Task, pipe: &OpenFile, room: Room) -> ErrnoResult<Scratch> {
     // `tee` into a pipe with one slot copies the first buffer, and so tells its length.
     let world = task.world();
     let [reader, writer] = world.create_pipe(task.caller(), 0)?.map(|end| task.own(end));
@@ -133,7 +133,12 @@ fn read_pipe(task: &Task, pipe: &OpenFile, room: Room) -> Answer<Scratch> {
 
 /// How much to ask of a socket with these `flags` of `recv`. A stream keeps what cannot be stored. A
 /// datagram is taken all the same, and so lost.
-pub fn socket_read_len(task: &Task, socket: &OpenFile, room: Room, flags: i32) -> Answer<usize> {
+pub fn socket_read_len(
+    task: &Task,
+    socket: &OpenFile,
+    room: Room,
+    flags: i32,
+) -> ErrnoResult<usize> {
     if room.is_whole() || !socket.is_stream_socket() {
         return Ok(room.wanted);
     }

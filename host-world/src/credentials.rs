@@ -12,11 +12,11 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::raw::{answer, syscall};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{Answer, Caller, Credentials};
+use hindsight_kernel::world::{Caller, Credentials, ErrnoResult};
 
 const UNCHANGED: u32 = u32::MAX;
 
-pub struct Actor {
+pub struct CredentialSwitcher {
     own: Credentials,
     own_umask: u32,
     /// The thread's supplementary groups. They stay after a call: a recorder that can set them is
@@ -29,7 +29,7 @@ pub struct Actor {
     kept: RefCell<Option<Credentials>>,
 }
 
-impl Actor {
+impl CredentialSwitcher {
     pub fn new(own: Credentials, own_umask: u32) -> Self {
         let (may_keep, kept) = Default::default();
         let scope = std::fs::read("/proc/sys/kernel/yama/ptrace_scope");
@@ -58,7 +58,11 @@ impl Actor {
         }
     }
 
-    pub fn acting<T>(&self, who: Caller, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
+    pub fn as_caller<T>(
+        &self,
+        who: Caller,
+        call: impl FnOnce() -> ErrnoResult<T>,
+    ) -> ErrnoResult<T> {
         let guest = who.credentials;
         if self.kept.borrow().as_ref() == Some(guest) {
             return call();
@@ -81,32 +85,40 @@ impl Actor {
     }
 
     /// For calls that may create a file.
-    pub fn creating<T>(&self, who: Caller, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
+    pub fn creating<T>(
+        &self,
+        who: Caller,
+        call: impl FnOnce() -> ErrnoResult<T>,
+    ) -> ErrnoResult<T> {
         if who.umask == self.own_umask {
-            return self.acting(who, call);
+            return self.as_caller(who, call);
         }
         umask(Mode::from_bits_retain(who.umask));
-        let result = self.acting(who, call);
+        let result = self.as_caller(who, call);
         umask(Mode::from_bits_retain(self.own_umask));
         result
     }
 
     /// For `kill`, which also grants what the real user id may do.
-    pub fn signalling<T>(&self, who: Caller, call: impl FnOnce() -> Answer<T>) -> Answer<T> {
+    pub fn signalling<T>(
+        &self,
+        who: Caller,
+        call: impl FnOnce() -> ErrnoResult<T>,
+    ) -> ErrnoResult<T> {
         self.keep_credentials(false);
         let real = who.credentials.uid.real;
         if real == self.own.uid.real {
-            return self.acting(who, call);
+            return self.as_caller(who, call);
         }
         // SAFETY: the call takes no pointers.
         let set_real = |uid: u32| unsafe { syscall!(SYS_setresuid, uid, UNCHANGED, UNCHANGED) };
         set_real(real)?;
-        let result = self.acting(who, call);
+        let result = self.as_caller(who, call);
         set_real(self.own.uid.real).expect("a recorder that could change its id still can");
         result
     }
 
-    fn set_groups(&self, wanted: &[u32]) -> Answer<()> {
+    fn set_groups(&self, wanted: &[u32]) -> ErrnoResult<()> {
         let mut groups = self.groups.borrow_mut();
         if *groups != wanted {
             // SAFETY: the pointer and the length describe one slice.
@@ -126,7 +138,7 @@ impl Actor {
             && guest.capabilities.effective == 0
     }
 
-    fn assume(&self, guest: &Credentials) -> Answer<()> {
+    fn assume(&self, guest: &Credentials) -> ErrnoResult<()> {
         let Credentials { uid, gid, .. } = guest;
         // SAFETY: none of these calls takes a pointer. Unlike libc's, they change one thread.
         unsafe {
@@ -161,7 +173,7 @@ impl Actor {
         answer(set_dumpable_behavior(DumpableBehavior::Dumpable))
     }
 
-    fn set_effective(&self, effective: u64) -> Answer<()> {
+    fn set_effective(&self, effective: u64) -> ErrnoResult<()> {
         let own = self.own.capabilities;
         let sets = CapabilitySets {
             effective: CapabilitySet::from_bits_retain(effective & own.permitted),
@@ -172,7 +184,7 @@ impl Actor {
     }
 }
 
-impl Drop for Actor {
+impl Drop for CredentialSwitcher {
     fn drop(&mut self) {
         self.restore_own();
     }

@@ -15,12 +15,12 @@ use super::raw::syscall;
 /// It answers at once, unless someone has stopped it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub struct Witness {
+pub struct GroupProbe {
     pid: libc::pid_t,
     socket: UnixStream,
 }
 
-impl Witness {
+impl GroupProbe {
     pub fn start() -> io::Result<Self> {
         let (socket, far_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(PATIENCE))?;
@@ -56,7 +56,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for GroupProbe {
     fn drop(&mut self) {
         // SAFETY: the only pointer is null. Until it is reaped, the pid is our child's.
         unsafe {
