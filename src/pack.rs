@@ -10,7 +10,6 @@ use hindsight_symbols::{SYSTEM_DEBUG_DIRECTORY, Search, SourceFile, Symbols};
 
 use crate::arguments::{PackArguments, UnpackArguments};
 use crate::attachments::{Attachments, search_in};
-use crate::inventory::Inventory;
 use crate::status::Status;
 use crate::{terminal, text};
 
@@ -24,17 +23,17 @@ pub fn run(arguments: &PackArguments) -> Result<Status> {
     }
     let was_running = is_being_recorded(&path);
     let recording = Recording::open(&path)?;
-    let (inventory, read) = Inventory::take(&recording);
+    let (index, read) = crate::verify::read_log(&recording);
     read?;
     let search = search_in(&recording, arguments.places.search())?;
     let mut gathered = Gathered::default();
     if arguments.debug_info || arguments.sources {
-        for file in &inventory.files {
+        for file in index.files() {
             let stored = recording.open_file(file.hash)?.path;
             file.names.iter().for_each(|name| gathered.add(arguments, &search, &stored, name));
         }
     }
-    let hashes: Vec<_> = inventory.files.iter().map(|file| file.hash).collect();
+    let hashes: Vec<_> = index.files().iter().map(|file| file.hash).collect();
     let bytes = write_pack(&recording, &hashes, &gathered.attachments.0, output)?;
 
     if was_running && !is_being_recorded(&path) {
@@ -42,7 +41,7 @@ pub fn run(arguments: &PackArguments) -> Result<Status> {
         std::fs::remove_file(output)?;
         return run(arguments);
     }
-    if inventory.trailer.is_none() {
+    if index.trailer().is_none() {
         terminal::warn_incomplete();
     }
     if let Some(started) = Outline::read(output)?.started {

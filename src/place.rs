@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
-use hindsight_replay_log::{Effect, Recording};
+use hindsight_replay_log::{ClockSpan, Recording};
 use hindsight_vmm::{Moment, Ticks, UserAddr};
 
 use crate::text;
@@ -105,19 +105,16 @@ impl Time {
 
 /// The first event at which the recorded clock has reached `time`. It reads only the log.
 pub fn moment_at(recording: &Recording, time: Time) -> Result<Moment> {
-    let mut span = None;
-    for (number, event) in (0..).zip(recording.events()?) {
-        for effect in event?.effects {
-            let Effect::Clock { unix_nanos: now } = effect else { continue };
-            let start = span.map_or(now, |(start, _)| start);
-            span = Some((start, now));
-            if (start - start % SECOND..=now).contains(&time.unix_nanos(start)) {
-                return Ok(Moment { event: number, ticks: Ticks(0), rip: UserAddr(0) });
-            }
+    let mut indexer = recording.indexer()?;
+    while indexer.next().transpose()?.is_some() {
+        if let Some(ClockSpan { first, latest }) = indexer.index().clock()
+            && (first - first % SECOND..=latest).contains(&time.unix_nanos(first))
+        {
+            return Ok(Moment::after(indexer.index().events() - 1));
         }
     }
-    let (start, end) = span.context("this recording has no clock")?;
-    let (start, end) = (text::time(start), text::time(end));
+    let clock = indexer.index().clock().context("this recording has no clock")?;
+    let (start, end) = (text::time(clock.first), text::time(clock.latest));
     bail!("{time} is not in this recording, which runs from {start} to {end} (UTC)")
 }
 

@@ -2,24 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use hindsight_kernel::signal_name;
-use hindsight_replay_log::{Effect, Recording};
+use hindsight_replay_log::{Crash, Recording, TaskStart};
 use hindsight_symbols::Search;
 use hindsight_vmm::{ExitStatus, FailureKind, Moment, Observer, Pause, Pid};
 use hindsight_vmm::{Replay, Resume, Timeline};
 
 use crate::failure::FailureDetails;
 use crate::place::{self, Place};
-
-/// Those with which a program ends itself, on purpose or not.
-const CRASHES: [i32; 7] = [
-    libc::SIGILL,
-    libc::SIGTRAP,
-    libc::SIGABRT,
-    libc::SIGBUS,
-    libc::SIGFPE,
-    libc::SIGSEGV,
-    libc::SIGSYS,
-];
 
 /// Nothing that a debugger has set stops a traveller.
 struct Deaf<'a>(&'a mut dyn FnMut() -> bool);
@@ -139,17 +128,11 @@ fn check(pause: Pause) -> Result<Pause> {
 
 /// Just after the event that makes the process.
 pub fn birth(recording: &Recording, wanted: Pid) -> Result<Moment> {
-    for (number, event) in (0..).zip(recording.events()?) {
-        for effect in event?.effects {
-            match effect {
-                Effect::CreateThread { pid, .. } if pid == wanted => {
-                    return Ok(Moment::after(number));
-                }
-                Effect::CreateThread { pid, tid, .. } if tid == wanted => {
-                    bail!("{wanted} is a thread of process {pid}; use --pid {pid}")
-                }
-                _ => {}
-            }
+    let mut indexer = recording.indexer()?;
+    while indexer.next().transpose()?.is_some() {
+        if let Some(TaskStart { pid, event }) = indexer.index().first_task(wanted) {
+            ensure!(pid == wanted, "{wanted} is a thread of process {pid}; use --pid {pid}");
+            return Ok(Moment::after(event));
         }
     }
     bail!("this recording has no process {wanted}; `hindsight ps` lists those that it has")
@@ -158,22 +141,17 @@ pub fn birth(recording: &Recording, wanted: Pid) -> Result<Moment> {
 /// The process whose end to show, and a line about that end. Unless one is `wanted`, it is the first
 /// process or, if that did not crash, the first that did.
 pub fn ending(recording: &Recording, wanted: Option<Pid>) -> Result<(Pid, String)> {
-    let (mut chosen, mut status, mut crash) = (wanted, None, None);
-    let is_crash =
-        |it| matches!(it, ExitStatus::Killed(signal) if CRASHES.contains(&signal.into()));
     // A damaged log is the replay's to report, when it gets there.
-    for effect in recording.events()?.map_while(Result::ok).flat_map(|event| event.effects) {
-        match effect {
-            Effect::CreateThread { pid, .. } => chosen = chosen.or(Some(pid)),
-            Effect::EndProcess { pid, status: it } if Some(pid) == chosen => status = Some(it),
-            Effect::EndProcess { pid, status } if is_crash(status) && wanted.is_none() => {
-                crash = crash.or(Some((pid, Some(status))));
-            }
-            _ => {}
-        }
-    }
-    let first = (chosen.context("this recording has no process")?, status);
-    let (pid, status) = crash.filter(|_| !status.is_some_and(is_crash)).unwrap_or(first);
+    let (index, _) = recording.indexer()?.finish();
+    let first = index.processes().first().map(|process| process.pid);
+    let pid = wanted.or(first).context("this recording has no process")?;
+    let ends = index.processes().iter().filter(|it| it.pid == pid).filter_map(|it| it.end);
+    let status = ends.map(|end| end.status).next_back();
+    let has_crashed = status.is_some_and(|status| Crash::new(pid, status).is_some());
+    let (pid, status) = match index.first_crash().filter(|_| wanted.is_none() && !has_crashed) {
+        Some(Crash { pid, signal }) => (pid, Some(ExitStatus::Killed(signal))),
+        None => (pid, status),
+    };
     let line = match status {
         Some(ExitStatus::Killed(signal)) => format!("is killed here by {}", signal_name(signal)),
         Some(ExitStatus::Exited(code)) => format!("exits here with status {code}"),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::numbers::{
-    AddrRange, Digest, FileHash, ObjectId, Pid, SpaceId, ThreadId, Ticks, UserAddr,
+    AddrRange, Digest, FileHash, Moment, ObjectId, Pid, SpaceId, ThreadId, Ticks, UserAddr,
 };
 
 /// What is known before the first event.
@@ -50,6 +50,21 @@ pub struct Event {
 }
 
 impl Event {
+    /// Where its thread stopped, if this is event `number`. The first event has no moment.
+    pub fn moment(&self, number: u64) -> Option<Moment> {
+        Some(Moment { event: number.checked_sub(1)?, ticks: self.ticks, rip: self.rip })
+    }
+
+    /// The ranges in which it maps files privately and as executable.
+    pub fn private_code(&self) -> impl Iterator<Item = AddrRange> {
+        self.effects.iter().filter_map(|effect| match *effect {
+            Effect::Map { range, protection, backing: Backing::Private { .. }, .. } => {
+                protection.execute.then_some(range)
+            }
+            _ => None,
+        })
+    }
+
     /// Gives what only an earlier format holds the form that it has today.
     pub(crate) fn upgraded(mut self) -> Self {
         for effect in &mut self.effects {

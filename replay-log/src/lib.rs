@@ -15,6 +15,7 @@ mod error;
 mod event;
 #[cfg(test)]
 mod forgery_tests;
+mod index;
 mod limits;
 mod numbers;
 mod outline;
@@ -32,6 +33,9 @@ pub use digest_chain::DigestChain;
 pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
+pub use index::{
+    ClockSpan, Crash, Exec, Index, IndexedFile, Indexer, Process, ProcessEnd, TaskStart,
+};
 pub use limits::Limit;
 pub use numbers::*;
 pub use outline::Outline;

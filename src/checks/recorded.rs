@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hindsight_replay_log::{Content, Effect, FileHash, Recording};
+use hindsight_replay_log::{FileHash, IndexedFile, Recording};
 use hindsight_symbols::{Exports, Layout, Symbols};
 use hindsight_vmm::{Definition, loops_to_start};
 
@@ -24,42 +24,15 @@ pub struct Recorded(Vec<File>);
 
 impl Recorded {
     pub fn list(recording: &Recording, symbols: &mut Symbols) -> Result<Self> {
-        let (mut files, mut objects) = (Vec::<File>::new(), std::collections::BTreeMap::new());
         // Damage is for the replay to report, when it gets there.
-        for effect in recording.events()?.map_while(Result::ok).flat_map(|event| event.effects) {
-            match effect {
-                Effect::CreateObject {
-                    object,
-                    name,
-                    content: Content::Fixed(hash) | Content::Copy(hash),
-                    ..
-                } => {
-                    objects.insert(object, hash);
-                    if files.iter().any(|file| file.hash == hash) {
-                        continue;
-                    }
-                    let path = recording.open_file(hash)?.path;
-                    let bias = Layout::read(&path).and_then(|it| {
-                        it.bias(it.code().first()?.clone(), it.code().first()?.start)
-                    });
-                    let exports = bias.map(|_| symbols.exports(&path, &name)).unwrap_or_default();
-                    files.push(File {
-                        hash,
-                        name: name.into_vec(),
-                        path,
-                        exports,
-                        bias: bias.unwrap_or(0),
-                        is_program: false,
-                    });
-                }
-                Effect::ReleaseObject { object } => drop(objects.remove(&object)),
-                Effect::Program { object, .. } => {
-                    let program =
-                        files.iter_mut().filter(|file| objects.get(&object) == Some(&file.hash));
-                    program.for_each(|file| file.is_program = true);
-                }
-                _ => {}
-            }
+        let ((index, _), mut files) = (recording.indexer()?.finish(), Vec::new());
+        for &IndexedFile { hash, ref first_name, is_program, .. } in index.files() {
+            let Some(name) = first_name.clone() else { continue };
+            let path = recording.open_file(hash)?.path;
+            let bias = Layout::read(&path)
+                .and_then(|it| it.bias(it.code().first()?.clone(), it.code().first()?.start));
+            let exports = bias.map(|_| symbols.exports(&path, &name)).unwrap_or_default();
+            files.push(File { hash, name, path, exports, bias: bias.unwrap_or(0), is_program });
         }
         files.retain(|file| !file.exports.0.is_empty());
         files.sort_by_key(|file| !file.is_program);

@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use hindsight_replay_log::{CpuDescription, Recording};
+use hindsight_replay_log::{CpuDescription, IndexedFile, Recording};
 use hindsight_symbols::{Search, Symbols};
 use hindsight_vmm::{VirtualCpu, VmmError};
 
 use crate::attachments::search_in;
 use crate::debug_info::DebugInfoArguments;
-use crate::inventory::NeededFile;
 use crate::status::Status;
 use crate::{data_directory, terminal, verify};
 
@@ -19,14 +18,14 @@ const MOST_PROGRAMS: usize = 20;
 pub fn examine(path: &Path, places: &DebugInfoArguments) -> Result<Status> {
     let path = data_directory::locate(path);
     let recording = Recording::open(&path)?;
-    let inventory = match verify::check(&recording) {
-        Ok(inventory) => inventory,
+    let index = match verify::check(&recording) {
+        Ok(index) => index,
         Err(status) => return Ok(status),
     };
     let header = recording.header();
     let CpuDescription { vendor, brand, features } = &header.cpu;
     let missing = VirtualCpu::from_names(features).err();
-    let ending = if inventory.trailer.is_some() { "complete" } else { "incomplete" };
+    let ending = if index.trailer().is_some() { "complete" } else { "incomplete" };
     let mut rows = vec![
         ("recording", format!("{}, intact and {ending}", path.display())),
         ("made by", format!("hindsight {} on {}, {brand}", header.release, header.platform)),
@@ -37,7 +36,7 @@ pub fn examine(path: &Path, places: &DebugInfoArguments) -> Result<Status> {
         rows.push(("vendor", format!("{vendor}, and this is {}: {risk}", VirtualCpu::vendor())));
     }
     let search = search_in(&recording, places.search())?;
-    for file in inventory.files.iter().filter(|file| file.is_program).take(MOST_PROGRAMS) {
+    for file in index.files().iter().filter(|file| file.is_program).take(MOST_PROGRAMS) {
         rows.push(("program", describe(&recording, file, &search)?));
     }
     let verdict = if missing.is_none() { "this machine can replay it" } else { "not on this CPU" };
@@ -49,7 +48,7 @@ pub fn examine(path: &Path, places: &DebugInfoArguments) -> Result<Status> {
     Ok(Status::Passed)
 }
 
-fn describe(recording: &Recording, file: &NeededFile, search: &Search) -> Result<String> {
+fn describe(recording: &Recording, file: &IndexedFile, search: &Search) -> Result<String> {
     let name = file.names.first().map_or(&[][..], Vec::as_slice);
     let stored = recording.open_file(file.hash)?.path;
     let sources = Symbols::new(search.clone()).source_files(&stored, name);

@@ -9,7 +9,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::Result;
 use hindsight_kernel::signal_name;
 use hindsight_replay_log::{
-    Cause, Effect, Event, Exception, ExitStatus, Instruction, Moment, Pid, ThreadId,
+    Cause, Effect, Event, Exception, ExitStatus, Instruction, Pid, ThreadId,
 };
 
 use crate::arguments::RecordingChoice;
@@ -81,10 +81,7 @@ impl Printer {
                 _ => {}
             }
         }
-        let moment = match number.checked_sub(1) {
-            Some(last) => Moment { event: last, ticks: event.ticks, rip: event.rip }.to_string(),
-            None => "start".to_owned(),
-        };
+        let moment = event.moment(number).map_or("start".to_owned(), |it| it.to_string());
         let tid = tid.unwrap_or_default();
         lines.iter().try_for_each(|line| writeln!(out, "{moment:<28} {tid} {line}"))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Supervisor};
-use hindsight_replay_log::{Backing, Content, Effect, FileHash, Recording, Stock};
+use hindsight_replay_log::{Crash, FileHash, Recording, Stock};
 use hindsight_vmm::{
     DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
     Resume, Silence, StartUp, UserAddr, may_hold_site,
@@ -18,7 +18,6 @@ use tempfile::TempDir;
 use super::input::{Input, SharedInput};
 use crate::arguments::ModelOptions;
 use crate::catalog::Catalog;
-use crate::crash::Crash;
 use crate::interrupt::{self, Deadline};
 use crate::report::Site;
 use crate::run::create_recording;
@@ -195,35 +194,14 @@ impl<'a> Laboratory<'a> {
 
     /// A failed assertion counts before a crash, and that before the run's end, as likelier causes.
     fn examine(&self, recording: &Recording, trial: &mut Trial) -> Result<()> {
-        let (mut asserting, mut changeable) = (BTreeSet::new(), BTreeSet::new());
-        // No stored file says what such code holds.
-        let mut runs_changeable_file = false;
-        for event in recording.events()? {
-            for effect in event?.effects {
-                match effect {
-                    Effect::CreateObject { object, content, .. } => {
-                        if let Content::Fixed(hash) | Content::Copy(hash) = content {
-                            asserting.extend(self.may_assert(recording, hash)?.then_some(hash));
-                        }
-                        changeable.extend(
-                            matches!(content, Content::Copy(_) | Content::Blank).then_some(object),
-                        );
-                    }
-                    Effect::Map {
-                        protection,
-                        backing: Backing::Private { object, .. } | Backing::Shared { object, .. },
-                        ..
-                    } => {
-                        runs_changeable_file |= protection.execute && changeable.contains(&object);
-                    }
-                    _ => {}
-                }
-                if let (Some(Crash { pid, signal }), None) = (Crash::of(&effect), trial.victim) {
-                    (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
-                }
-            }
+        let (index, mut asserting) = (recording.index()?, BTreeSet::new());
+        for file in index.files().iter().filter(|file| file.first_name.is_some()) {
+            asserting.extend(self.may_assert(recording, file.hash)?.then_some(file.hash));
         }
-        if !asserting.is_empty() || runs_changeable_file {
+        if let Some(Crash { pid, signal }) = index.first_crash() {
+            (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
+        }
+        if !asserting.is_empty() || index.runs_changeable_file() {
             let (platform, assertion_limit) = (self.platform, DEFAULT_ASSERTION_LIMIT);
             let options =
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };

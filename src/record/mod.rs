@@ -15,11 +15,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use hindsight_host_world::Launch;
 use hindsight_kernel::LaunchError;
-use hindsight_replay_log::{LogError, Recording};
+use hindsight_replay_log::{Crash, LogError, Recording};
 use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
 use crate::arguments::{Keep, RecordArguments};
-use crate::crash::Crash;
 use crate::{data_directory, signal_exit, terminal, text, timeout, watchdog};
 
 // As `env` and `timeout` have them.
@@ -106,7 +105,7 @@ fn watch_for_crash(recorder: &mut Recorder) -> Arc<OnceLock<Crash>> {
     let first = Arc::new(OnceLock::new());
     let noted = Arc::clone(&first);
     recorder.log_mut().observe(move |event| {
-        if let Some(crash) = event.effects.iter().find_map(Crash::of) {
+        if let Some(crash) = Crash::in_event(event) {
             noted.get_or_init(|| crash);
         }
     });

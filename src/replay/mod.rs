@@ -300,12 +300,7 @@ impl Request<'_> {
 /// What an event prints bears its time, and so belongs to the span that starts then.
 fn before_event(recording: &Recording, number: u64) -> Result<Moment> {
     let event = recording.events_from(number)?.next().transpose()?;
-    Ok(match (number.checked_sub(1), event) {
-        (Some(previous), Some(event)) => {
-            Moment { event: previous, ticks: event.ticks, rip: event.rip }
-        }
-        _ => Moment::after(0),
-    })
+    Ok(event.and_then(|event| event.moment(number)).unwrap_or(Moment::after(0)))
 }
 
 fn catch_signals() {

@@ -1,10 +1,8 @@
 //! What the log alone tells of a replay: how long it is, where it can be cut, and what it runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use hindsight_replay_log::{
-    AddrRange, Backing, Cause, Content, Effect, Event, FileHash, Recording,
-};
+use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Recording};
 use hindsight_vmm::{Moment, Ticks, WORK_PER_EVENT};
 
 use crate::arguments::Shard;
@@ -35,14 +33,13 @@ impl Survey {
     /// It ends at any damage, which the replay then finds for itself.
     pub fn take(recording: &Recording, from: Moment, to: Moment, stop: &dyn Fn() -> bool) -> Self {
         let (mut survey, mut ruler) = (Self::default(), Ruler::default());
-        let (mut objects, mut work, mut ends) = (BTreeMap::new(), 0u64, [None; 2]);
+        let (mut indexer, mut work, mut ends) = (recording.indexer().ok(), 0u64, [None; 2]);
         let (mut is_whole, mut loading) = (true, Loading::default());
-        for (number, event) in (0u64..).zip(recording.events().into_iter().flatten()) {
+        for (number, event) in (0u64..).zip(indexer.iter_mut().flatten()) {
             let (Ok(event), false) = (event, stop()) else {
                 is_whole = false;
                 break;
             };
-            survey.note_files(&event.effects, &mut objects);
             loading.pass(&event, work);
             let Some(previous) = number.checked_sub(1) else { continue };
             for (end, moment) in ends.iter_mut().zip([from, to]) {
@@ -59,6 +56,8 @@ impl Survey {
             }
             work = next;
         }
+        let files = indexer.iter().flat_map(|indexer| indexer.index().files());
+        survey.files = files.filter(|file| file.is_code).map(|file| file.hash).collect();
         let absent = ends.iter().zip([from, to]).filter(|(end, _)| end.is_none() && is_whole);
         let mut absent = absent.map(|(_, moment)| moment);
         survey.missing = absent.find(|moment| ![Moment::after(0), Moment::END].contains(moment));
@@ -67,29 +66,6 @@ impl Survey {
         ruler.cuts.dedup_by_key(|cut| cut.moment);
         survey.cuts = [vec![first], ruler.cuts, vec![last]].concat();
         survey
-    }
-
-    fn note_files(
-        &mut self,
-        effects: &[Effect],
-        objects: &mut BTreeMap<hindsight_vmm::ObjectId, FileHash>,
-    ) {
-        for effect in effects {
-            match *effect {
-                Effect::CreateObject {
-                    object,
-                    content: Content::Fixed(hash) | Content::Copy(hash),
-                    ..
-                } => drop(objects.insert(object, hash)),
-                Effect::ReleaseObject { object } => drop(objects.remove(&object)),
-                Effect::Map {
-                    protection,
-                    backing: Backing::Private { object, .. } | Backing::Shared { object, .. },
-                    ..
-                } if protection.execute => self.files.extend(objects.get(&object)),
-                _ => {}
-            }
-        }
     }
 
     /// The cuts of one shard, with both of its ends.
@@ -121,12 +97,7 @@ impl Loading {
             return;
         }
         if event.cause == Cause::Start {
-            self.code.extend(event.effects.iter().filter_map(|effect| match *effect {
-                Effect::Map { range, protection, backing: Backing::Private { .. }, .. } => {
-                    protection.execute.then_some(range)
-                }
-                _ => None,
-            }));
+            self.code.extend(event.private_code());
             // A static program has no loader.
             self.is_over = self.code.len() < 2;
         } else {

@@ -20,9 +20,7 @@ impl Faults {
             }
             let event = event?;
             Heartbeat::beat();
-            if matches!(event.cause, Cause::Syscall { .. }) {
-                let moment =
-                    Moment { event: number.saturating_sub(1), ticks: event.ticks, rip: event.rip };
+            if let (Cause::Syscall { .. }, Some(moment)) = (event.cause, event.moment(number)) {
                 located.extend(
                     left.next_if(|it| it.system_call == calls).map(|it| (it.clone(), moment)),
                 );
