@@ -7,7 +7,8 @@ use std::rc::Rc;
 
 use hindsight_replay_log::{FILES, FileHash, Recording};
 use hindsight_symbols::{SiteRecord, list_sites};
-use hindsight_vmm::{Checks, Site, Timeline};
+use hindsight_timeline::Timeline;
+use hindsight_vmm::{Checks, Site};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::report::{self, SiteKind};

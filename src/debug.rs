@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use anyhow::{Context, Result, ensure};
 use hindsight_gdb_bridge::Listener;
 use hindsight_symbols::Search;
-use hindsight_vmm::{Console, Pid, Purpose, Silence, Timeline};
+use hindsight_timeline::{Purpose, Timeline};
+use hindsight_vmm::{Console, Pid, Silence};
 
 use crate::arguments::DebugArguments;
 use crate::catalog::Catalog;

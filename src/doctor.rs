@@ -8,8 +8,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use hindsight_cache::user_cache;
 use hindsight_gdb_bridge::{BridgeError, gdb_lacks_xml};
-use hindsight_replay_log::{FORMAT_VERSION, user_cache};
+use hindsight_replay_log::FORMAT_VERSION;
 use hindsight_vmm::{CpuLevel, PlatformKind, Probe, VirtualCpu};
 
 use self::trial::Trial;

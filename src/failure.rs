@@ -1,10 +1,12 @@
 //! What is known about a failed assertion, for the terminal and for the report.
 
 use anyhow::{Context, Result};
+use hindsight_analysis::{Blame, blame};
 use hindsight_kernel::{describe_syscall, signal_name};
 use hindsight_symbols::{Mapping, Search, Symbols};
-use hindsight_vmm::{Blame, Failure, FailureKind, Moment, Observer, Pause};
-use hindsight_vmm::{Replay, SpaceId, ThreadInfo, Timeline, UserAddr, Writer};
+use hindsight_timeline::{Observer, StopReason, Timeline, Writer};
+use hindsight_vmm::{Failure, FailureKind, Moment};
+use hindsight_vmm::{Replay, SpaceId, ThreadInfo, UserAddr};
 
 use crate::report::{self, Frame, Scene};
 use crate::{mappings, text};
@@ -28,7 +30,7 @@ pub struct Suspect {
 
 impl FailureDetails {
     /// `replay` must still stand at the failure.
-    pub fn gather(replay: &mut Replay, failure: Failure, search: &Search) -> Result<Self> {
+    pub fn gather(replay: &Replay, failure: Failure, search: &Search) -> Result<Self> {
         let thread = replay.current_thread().context("no thread is at the failed assertion")?;
         let mut symbols = Symbols::new(search.clone());
         let scene = scene(replay, &mut symbols, &thread)?;
@@ -49,11 +51,11 @@ impl FailureDetails {
         if self.failure.kind != FailureKind::False {
             return Ok(true);
         }
-        let Some(writers) = timeline.blame(observer)? else { return Ok(false) };
+        let Some(writers) = blame(timeline, observer)? else { return Ok(false) };
         let (bookmark, mut symbols) = (timeline.bookmark()?, Symbols::new(search.clone()));
         let count = writers.len();
         for Blame { range, moment, thread, by } in writers {
-            if timeline.seek(moment, observer)? == Pause::Interrupted {
+            if timeline.seek(moment, observer)? == StopReason::Interrupted {
                 break;
             }
             let scene = scene(timeline, &mut symbols, &thread)?;
@@ -143,7 +145,7 @@ impl From<hindsight_symbols::Frame> for Frame {
     }
 }
 
-fn scene(replay: &mut Replay, symbols: &mut Symbols, thread: &ThreadInfo) -> Result<Scene> {
+fn scene(replay: &Replay, symbols: &mut Symbols, thread: &ThreadInfo) -> Result<Scene> {
     let mappings = file_mappings(replay, thread.space)?;
     let [general @ .., next_instruction, _, _, _] = replay.registers(thread.id)?.to_array();
     let mut read = |address, buffer: &mut [u8]| {

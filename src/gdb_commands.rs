@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 use hindsight_gdb_bridge::Guide;
 use hindsight_symbols::Search;
-use hindsight_vmm::{Failure, Moment, Pid, ReplayError, Site, Timeline};
+use hindsight_timeline::Timeline;
+use hindsight_vmm::{Failure, Moment, Pid, ReplayError, Site};
 
 use crate::catalog::Catalog;
 use crate::failure::{FailureDetails, verdict};

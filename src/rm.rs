@@ -32,7 +32,7 @@ pub fn run(arguments: &RmArguments) -> Result<Status> {
 /// unpacked copy, which goes with it.
 fn remove(path: &Path) -> Result<(), LogError> {
     let recording = path.is_dir().then(|| Recording::open(path).ok()).flatten();
-    let cached = recording.and_then(|recording| hindsight_vmm::cached_checkpoints(&recording));
+    let cached = recording.and_then(|recording| hindsight_timeline::cached_checkpoints(&recording));
     hindsight_replay_log::remove(path)?;
     let _ = cached.map(std::fs::remove_dir_all);
     Ok(())

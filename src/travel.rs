@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use hindsight_kernel::signal_name;
 use hindsight_replay_log::{Crash, Recording, TaskStart};
 use hindsight_symbols::Search;
-use hindsight_vmm::{ExitStatus, FailureKind, Moment, Observer, Pause, Pid};
-use hindsight_vmm::{Replay, Resume, Timeline};
+use hindsight_timeline::{Observer, ReplaySession, Resume, StopReason, Timeline};
+use hindsight_vmm::{ExitStatus, FailureKind, Moment, Pid};
 
 use crate::failure::FailureDetails;
 use crate::place::{self, Place};
@@ -18,7 +18,7 @@ impl Observer for Deaf<'_> {
         self.0()
     }
 
-    fn wants(&mut self, _: &mut Replay, _: &Pause) -> bool {
+    fn wants(&mut self, _: &mut ReplaySession, _: &StopReason) -> bool {
         false
     }
 }
@@ -61,8 +61,8 @@ impl Traveller<'_> {
         self.seek(birth(self.timeline.recording(), pid)?)?;
         loop {
             match self.resume(Resume::UntilProcess(pid))? {
-                Pause::Stepped => return Ok(()),
-                Pause::LastMoment | Pause::End => {
+                StopReason::Stepped => return Ok(()),
+                StopReason::LastMoment | StopReason::End => {
                     bail!("process {pid} executes no instruction in this recording")
                 }
                 _ => {}
@@ -73,7 +73,9 @@ impl Traveller<'_> {
     /// In whichever process it is.
     pub fn go_to_failure(&mut self, number: usize) -> Result<FailureDetails> {
         match check(self.timeline.go_to_failure(number, &mut Deaf(self.interrupted))?)? {
-            Pause::Failure(failure) => FailureDetails::gather(self.timeline, failure, self.search),
+            StopReason::Failure(failure) => {
+                FailureDetails::gather(self.timeline, failure, self.search)
+            }
             _ => match self.timeline.failures().len() {
                 0 => bail!("no assertion fails in this recording"),
                 last => bail!("there is no failure {number}: the last is {last}"),
@@ -87,11 +89,11 @@ impl Traveller<'_> {
         let mut count = 0;
         loop {
             match self.resume(Resume::Continue)? {
-                Pause::Failure(failure) if count + 1 == number => {
+                StopReason::Failure(failure) if count + 1 == number => {
                     return FailureDetails::gather(self.timeline, failure, self.search);
                 }
-                Pause::Failure(_) => count += 1,
-                Pause::LastMoment | Pause::End => {
+                StopReason::Failure(_) => count += 1,
+                StopReason::LastMoment | StopReason::End => {
                     ensure!(count > 0, "no assertion fails in process {pid}");
                     bail!("there is no failure {number} in process {pid}: the last is {count}");
                 }
@@ -104,7 +106,7 @@ impl Traveller<'_> {
     pub fn go_to_blame(&mut self, mut failure: FailureDetails) -> Result<FailureDetails> {
         ensure!(failure.failure.kind == FailureKind::False, "only a false assertion has blame");
         if !failure.find_blame(self.timeline, self.search, &mut Deaf(self.interrupted))? {
-            check(Pause::Interrupted)?;
+            check(StopReason::Interrupted)?;
         }
         let likeliest = failure.blame.first();
         self.seek(likeliest.context("nothing wrote the memory that the assertion read")?.moment)?;
@@ -116,14 +118,14 @@ impl Traveller<'_> {
         check(self.timeline.go_to_failure(usize::MAX, &mut Deaf(self.interrupted))?).map(drop)
     }
 
-    fn resume(&mut self, how: Resume) -> Result<Pause> {
+    fn resume(&mut self, how: Resume) -> Result<StopReason> {
         check(self.timeline.resume(how, &mut Deaf(self.interrupted))?)
     }
 }
 
-fn check(pause: Pause) -> Result<Pause> {
-    ensure!(pause != Pause::Interrupted, "interrupted");
-    Ok(pause)
+fn check(reason: StopReason) -> Result<StopReason> {
+    ensure!(reason != StopReason::Interrupted, "interrupted");
+    Ok(reason)
 }
 
 /// Just after the event that makes the process.

@@ -7,9 +7,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use harness::{Build, Recording, platforms};
 use hindsight_replay_log::Recording as Log;
-use hindsight_vmm::{AddrRange, DEFAULT_ASSERTION_LIMIT, Moment, Pause, PlatformKind, Purpose};
-use hindsight_vmm::{Observer, Watch, WatchKind, Writer};
-use hindsight_vmm::{Replay, ReplayOptions, Resume, Reverse, Silence, Ticks, Timeline, UserAddr};
+use hindsight_timeline::{
+    Observer, Purpose, ReplaySession, Resume, Reverse, StopReason, Timeline, Watch, WatchKind,
+    Writer,
+};
+use hindsight_vmm::{AddrRange, DEFAULT_ASSERTION_LIMIT, Moment, PlatformKind};
+use hindsight_vmm::{ReplayOptions, Silence, Ticks, UserAddr};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -36,7 +39,7 @@ fn busy(length: &str) -> Recording {
 }
 
 /// A hash of every register of every thread, and of all the memory that may have changed.
-fn state(replay: &mut Replay) -> u64 {
+fn state(replay: &mut ReplaySession) -> u64 {
     let mut hasher = DefaultHasher::new();
     for thread in replay.threads() {
         replay.registers(thread.id).unwrap().to_array().hash(&mut hasher);
@@ -46,7 +49,7 @@ fn state(replay: &mut Replay) -> u64 {
     hasher.finish()
 }
 
-fn step(timeline: &mut Timeline) -> Pause {
+fn step(timeline: &mut Timeline) -> StopReason {
     let thread = timeline.current_thread().unwrap().id;
     timeline.resume(Resume::Step(thread), &mut || false).unwrap()
 }
@@ -55,9 +58,9 @@ fn step(timeline: &mut Timeline) -> Pause {
 fn compare_with_straight_replay(recording: &Recording, seen: &BTreeMap<Moment, u64>) {
     let log = Log::open(recording.path()).unwrap();
     let mut replay =
-        Replay::open(&log, options(platforms().pop().unwrap()), Box::new(Silence)).unwrap();
+        ReplaySession::open(&log, options(platforms().pop().unwrap()), Box::new(Silence)).unwrap();
     for (&moment, &expected) in seen {
-        while replay.resume_until(moment, &mut || false).unwrap() != Pause::Arrived {}
+        while replay.resume_until(moment, &mut || false).unwrap() != StopReason::Arrived {}
         assert_eq!((replay.moment(), state(&mut replay)), (moment, expected));
     }
 }
@@ -80,16 +83,19 @@ fn any_sequence_of_seeks_and_steps_gives_the_state_of_a_straight_replay() {
                     let event = random.random_range(0..ticks.len() - 5);
                     let ticks = Ticks(random.random_range(0..=ticks[event]));
                     let target = Moment { ticks, ..Moment::after(event as u64) };
-                    assert_eq!(timeline.seek(target, &mut || false).unwrap(), Pause::Arrived);
+                    assert_eq!(timeline.seek(target, &mut || false).unwrap(), StopReason::Arrived);
                     assert!(timeline.moment() >= target);
                 }
                 3..6 => {
                     let pause = timeline.reverse(Reverse::Step(thread), &mut || false).unwrap();
-                    assert!(timeline.moment() < from || pause == Pause::FirstMoment, "seed {seed}");
+                    assert!(
+                        timeline.moment() < from || pause == StopReason::FirstMoment,
+                        "seed {seed}"
+                    );
                 }
                 6 => timeline.checkpoint().unwrap(),
                 _ if from.event + 9 < ticks.len() as u64
-                    && step(&mut timeline) == Pause::LastMoment =>
+                    && step(&mut timeline) == StopReason::LastMoment =>
                 {
                     timeline.seek(from, &mut || false).map(drop).unwrap()
                 }
@@ -110,7 +116,7 @@ impl Observer for Deaf {
         false
     }
 
-    fn wants(&mut self, _: &mut Replay, _: &Pause) -> bool {
+    fn wants(&mut self, _: &mut ReplaySession, _: &StopReason) -> bool {
         false
     }
 }
@@ -119,15 +125,20 @@ impl Observer for Deaf {
 fn steps_back_retrace_the_steps_forward() {
     let recording = busy("800");
     let mut timeline = open(&recording, platforms().pop().unwrap());
-    while !matches!(timeline.resume(Resume::Continue, &mut || false).unwrap(), Pause::Signal(_)) {}
+    while !matches!(
+        timeline.resume(Resume::Continue, &mut || false).unwrap(),
+        StopReason::Signal(_)
+    ) {}
     let thread = timeline.current_thread().unwrap().id;
     let mut path = Vec::new();
     while path.len() < 300 {
-        assert_eq!(timeline.resume(Resume::Step(thread), &mut Deaf).unwrap(), Pause::Stepped);
+        assert_eq!(timeline.resume(Resume::Step(thread), &mut Deaf).unwrap(), StopReason::Stepped);
         path.push(timeline.moment());
     }
     for &expected in path.iter().rev().skip(1) {
-        while timeline.reverse(Reverse::Step(thread), &mut || false).unwrap() != Pause::Stepped {}
+        while timeline.reverse(Reverse::Step(thread), &mut || false).unwrap() != StopReason::Stepped
+        {
+        }
         assert_eq!(timeline.moment(), expected);
     }
 }
@@ -139,9 +150,10 @@ fn going_back_meets_the_pauses_of_going_forward() {
         let mut timeline = open(&recording, platform);
         let first = timeline.current_thread().unwrap();
         timeline.follow(first.pid);
-        while !matches!(timeline.resume(Resume::Continue, &mut || false).unwrap(), Pause::Signal(_))
-        {
-        }
+        while !matches!(
+            timeline.resume(Resume::Continue, &mut || false).unwrap(),
+            StopReason::Signal(_)
+        ) {}
         let regions = timeline.regions(first.space).unwrap().clone();
         let name = |object| {
             timeline.object(object).unwrap().name.windows(10).any(|it| it == b"memfd:busy")
@@ -157,19 +169,22 @@ fn going_back_meets_the_pauses_of_going_forward() {
         let mut forward = Vec::new();
         loop {
             match timeline.resume(Resume::Continue, &mut || false).unwrap() {
-                Pause::LastMoment => break,
-                Pause::Watch(hit) => forward.push((hit.moment, Pause::Watch(hit))),
+                StopReason::LastMoment => break,
+                StopReason::Watch(hit) => forward.push((hit.moment, StopReason::Watch(hit))),
                 pause => forward.push((timeline.moment(), pause)),
             }
         }
         // Five churns of five rounds each, in two processes.
-        let stores = |(_, it): &&(_, Pause)| matches!(it, Pause::Watch(hit) if hit.by == Writer::Instruction && hit.moment > forward.iter().find(|it| matches!(it.1, Pause::Signal(_))).unwrap().0);
+        let stores = |(_, it): &&(_, StopReason)| matches!(it, StopReason::Watch(hit) if hit.by == Writer::Instruction && hit.moment > forward.iter().find(|it| matches!(it.1, StopReason::Signal(_))).unwrap().0);
         assert!((20..=25).contains(&forward.iter().filter(stores).count()), "{forward:?}");
         for expected in forward.into_iter().rev() {
             let pause = timeline.reverse(Reverse::Continue, &mut || false).unwrap();
             assert_eq!((timeline.moment(), pause), expected);
         }
-        assert_eq!(timeline.reverse(Reverse::Continue, &mut || false).unwrap(), Pause::FirstMoment);
+        assert_eq!(
+            timeline.reverse(Reverse::Continue, &mut || false).unwrap(),
+            StopReason::FirstMoment
+        );
         assert_eq!((timeline.moment().event, timeline.moment().ticks), (0, Ticks(0)));
     }
 }
@@ -181,7 +196,7 @@ fn checkpoints_on_disk_give_the_same_state_and_damaged_ones_are_passed_over() {
     for work in [40_000_000, 80_000_000, 130_000_000] {
         while timeline.work() < work {
             let next = Moment::after(timeline.moment().event + 1);
-            assert_eq!(timeline.seek(next, &mut || false).unwrap(), Pause::Arrived);
+            assert_eq!(timeline.seek(next, &mut || false).unwrap(), StopReason::Arrived);
         }
         timeline.save_approach(&mut || false);
         seen.insert(timeline.moment(), state(&mut timeline));
@@ -204,7 +219,7 @@ fn checkpoints_on_disk_give_the_same_state_and_damaged_ones_are_passed_over() {
                 .unwrap();
             assert_eq!(state(&mut timeline), expected);
         }
-        while timeline.resume(Resume::Continue, &mut || false).unwrap() != Pause::End {}
+        while timeline.resume(Resume::Continue, &mut || false).unwrap() != StopReason::End {}
         turns
     };
     let with = platforms().into_iter().map(visit).max().unwrap();
@@ -226,11 +241,11 @@ fn first_writer(case: &str, level: &str, platform: &str) -> (Writer, bool) {
     let recording = program.record(platform);
     let mut timeline = open(&recording, platform);
     assert!(
-        matches!(timeline.go_to_failure(1, &mut || false).unwrap(), Pause::Failure(_)),
+        matches!(timeline.go_to_failure(1, &mut || false).unwrap(), StopReason::Failure(_)),
         "{case}"
     );
     let (moment, before, counts) = (timeline.moment(), state(&mut timeline), timeline.counts());
-    let blame = timeline.blame(&mut || false).unwrap().unwrap();
+    let blame = hindsight_analysis::blame(&mut timeline, &mut || false).unwrap().unwrap();
     assert_eq!(
         (timeline.moment(), state(&mut timeline), timeline.counts()),
         (moment, before, counts)

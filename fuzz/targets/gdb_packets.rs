@@ -11,8 +11,9 @@ use std::sync::LazyLock;
 use hindsight_gdb_bridge::{Guide, Listener};
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
-use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pid, PlatformKind, Purpose};
-use hindsight_vmm::{ReplayError, ReplayOptions, Silence, Timeline};
+use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pid, PlatformKind};
+use hindsight_timeline::{Purpose, Timeline};
+use hindsight_vmm::{ReplayError, ReplayOptions, Silence};
 use tempfile::TempDir;
 
 /// A replay may leave checkpoints in its recording, so this holds a copy.

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use hindsight_vmm::{Backing, ObjectId, Region, Replay, SpaceId, UserAddr};
+use hindsight_timeline::ReplaySession;
+use hindsight_vmm::{Backing, ObjectId, Region, SpaceId, UserAddr};
 
 /// A memory object, such as a mapped file.
 #[derive(Clone, Debug)]
@@ -33,7 +34,7 @@ pub(crate) trait Debuggee {
     fn executable(&self, space: SpaceId) -> Option<Executable>;
 }
 
-impl Debuggee for Replay {
+impl Debuggee for ReplaySession {
     fn read_all(&mut self, space: SpaceId, addr: u64, buf: &mut [u8]) -> bool {
         self.read(space, UserAddr(addr), buf).is_ok_and(|len| len == buf.len())
     }
@@ -55,7 +56,7 @@ impl Debuggee for Replay {
     }
 }
 
-fn describe(replay: &Replay, id: ObjectId) -> Option<Object> {
+fn describe(replay: &ReplaySession, id: ObjectId) -> Option<Object> {
     let info = replay.object(id).ok()?;
     Some(Object { id, name: info.name.to_vec(), stored: info.stored.map(PathBuf::from) })
 }

@@ -3,7 +3,8 @@
 //! gdb cannot interrupt a `monitor` command, and assumes that the program stays where it is. So a
 //! command that moves the replay is only noted, as an errand, and the next `continue` runs it.
 
-use hindsight_vmm::{Failure, Pid, ReplayError, Timeline};
+use hindsight_timeline::Timeline;
+use hindsight_vmm::{Failure, Pid, ReplayError};
 
 use crate::execution::Execution;
 use crate::inferior::Inferior;

@@ -4,9 +4,8 @@
 //! past a breakpoint, it aborts on hearing from any other. Such a pause is held, and is reported
 //! when gdb next lets that thread run. If the step ends the thread, the thread is shown once more.
 
-use hindsight_vmm::{
-    Hit, Observer, Pause, Replay, ReplayError, Resume, Reverse, ThreadId, UserAddr,
-};
+use hindsight_timeline::{Hit, Observer, ReplaySession, Resume, Reverse, StopReason};
+use hindsight_vmm::{ReplayError, ThreadId, UserAddr};
 
 use crate::Guide;
 use crate::inferior::Inferior;
@@ -39,12 +38,12 @@ impl Observer for Sieve<'_> {
         (self.interrupted)()
     }
 
-    fn wants(&mut self, replay: &mut Replay, pause: &Pause) -> bool {
+    fn wants(&mut self, replay: &mut ReplaySession, reason: &StopReason) -> bool {
         let Some(thread) = replay.current_thread() else { return false };
-        match pause {
+        match reason {
             // gdb steps around a handler by running to a breakpoint, which works only forward.
-            Pause::Signal(_) if self.stepped == Some(thread.id) => !self.backward,
-            _ => self.traps.wants(replay, thread.space, thread.id, pause),
+            StopReason::Signal(_) if self.stepped == Some(thread.id) => !self.backward,
+            _ => self.traps.wants(replay, thread.space, thread.id, reason),
         }
     }
 }
@@ -110,7 +109,7 @@ impl<'a> Execution<'a> {
         self.error.get_or_insert(error);
     }
 
-    /// Runs to the replay's next pause. None if that is no business of gdb's.
+    /// Runs to the replay's next stop. None if that is no business of gdb's.
     fn advance(
         &mut self,
         inferior: &mut Inferior,
@@ -127,15 +126,15 @@ impl<'a> Execution<'a> {
         let stepped = stepping.as_ref().map(|(thread, _)| thread.id);
         let Inferior { timeline, traps, .. } = inferior;
         let sieve = &mut Sieve { traps, stepped, backward, interrupted };
-        let pause = if backward {
+        let reason = if backward {
             timeline.reverse(stepped.map_or(Reverse::Continue, Reverse::Step), sieve)
         } else if timeline.is_at_last_moment() {
-            Ok(Pause::LastMoment)
+            Ok(StopReason::LastMoment)
         } else {
             timeline.resume(stepped.map_or(Resume::Continue, Resume::Step), sieve)
         };
-        let pause = match pause {
-            Ok(pause) => pause,
+        let reason = match reason {
+            Ok(reason) => reason,
             Err(error) => {
                 self.break_down(error);
                 return Some(inferior.stop(end));
@@ -143,33 +142,33 @@ impl<'a> Execution<'a> {
         };
 
         let current = timeline.current_thread().filter(|each| each.pid == inferior.pid);
-        let reason = match pause {
-            Pause::Stepped => {
+        let reason = match reason {
+            StopReason::Stepped => {
                 let (thread, range) = stepping?;
                 let rip = timeline.registers(thread.id).ok()?.rip;
                 let goes_on =
                     range.contains(&rip) && !traps.is_hit(timeline, thread.space, thread.id);
                 return (!goes_on).then_some(Stop { tid: thread.tid, reason: Reason::Stepped });
             }
-            Pause::Breakpoint => {
+            StopReason::Breakpoint => {
                 let rip = timeline.registers(current?.id).ok()?.rip;
                 Reason::Breakpoint(traps.kind_at(UserAddr(rip))?)
             }
-            Pause::Watch(hit) => return Some(self.watched(inferior, &hit)),
-            Pause::SyscallEntry(number) => Reason::SyscallEntry(number),
-            Pause::SyscallReturn(number) => Reason::SyscallReturn(number),
-            Pause::Signal(signal) => Reason::Signal(signal),
-            Pause::Exec => {
+            StopReason::Watch(hit) => return Some(self.watched(inferior, &hit)),
+            StopReason::SyscallEntry(number) => Reason::SyscallEntry(number),
+            StopReason::SyscallReturn(number) => Reason::SyscallReturn(number),
+            StopReason::Signal(signal) => Reason::Signal(signal),
+            StopReason::Exec => {
                 inferior.load_program(current?.space);
                 Reason::Exec
             }
-            Pause::Failure(failure) => {
+            StopReason::Failure(failure) => {
                 self.messages.push(self.guide.describe(timeline, &failure));
                 Reason::Announced
             }
-            Pause::Interrupted => Reason::Interrupted,
-            Pause::Arrived => return None,
-            Pause::FirstMoment | Pause::LastMoment | Pause::End => {
+            StopReason::Interrupted => Reason::Interrupted,
+            StopReason::Arrived => return None,
+            StopReason::FirstMoment | StopReason::LastMoment | StopReason::End => {
                 self.messages.push(edge(inferior, request));
                 end
             }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use hindsight_symbols::{Layout, Rendezvous};
-use hindsight_vmm::{ObjectId, Pid, SpaceId, ThreadInfo, Timeline, UserAddr};
+use hindsight_timeline::Timeline;
+use hindsight_vmm::{ObjectId, Pid, SpaceId, ThreadInfo, UserAddr};
 
 use crate::BridgeError;
 use crate::debuggee::{Debuggee, Mapped, Object};

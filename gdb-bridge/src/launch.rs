@@ -11,7 +11,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::thread::JoinHandle;
 
 use hindsight_symbols::Search;
-use hindsight_vmm::Timeline;
+use hindsight_timeline::Timeline;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 

@@ -1,6 +1,6 @@
 //! One debugger's conversation, and the filter for the packets that gdbstub has no hook for.
 
-use gdbstub::stub::MultiThreadStopReason as StopReason;
+use gdbstub::stub::MultiThreadStopReason as GdbStop;
 use hindsight_vmm::{Pid, ReplayError};
 
 use crate::documents::{self, Documents};
@@ -176,8 +176,8 @@ impl Session<'_, '_> {
             _ => reason.field(),
         };
         let stop = match reason {
-            Reason::Gone => StopReason::Exited(0),
-            _ => StopReason::SignalWithThread { tid: to_gdb(tid), signal: reason.signal() },
+            Reason::Gone => GdbStop::Exited(0),
+            _ => GdbStop::SignalWithThread { tid: to_gdb(tid), signal: reason.signal() },
         };
         let answer = append(self.stub.report(&mut self.target, stop)?, &field);
         Ok(self.remember_stop(tid, answer))

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use gdbstub::common::Signal;
-use hindsight_vmm::{Pid, UserAddr, WatchKind};
+use hindsight_timeline::WatchKind;
+use hindsight_vmm::{Pid, UserAddr};
 
 use crate::signals;
 use crate::traps::BreakpointKind;

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use hindsight_vmm::{AddrRange, Pause, Registers, Replay, SpaceId, ThreadId, UserAddr};
-use hindsight_vmm::{Watch, WatchKind};
+use hindsight_timeline::{ReplaySession, StopReason, Watch, WatchKind};
+use hindsight_vmm::{AddrRange, Registers, SpaceId, ThreadId, UserAddr};
 
 use crate::agent::{Condition, Subject};
 use crate::debuggee::Debuggee;
@@ -43,7 +43,7 @@ impl Traps {
     pub fn answer(
         &mut self,
         packet: &[u8],
-        replay: &mut Replay,
+        replay: &mut ReplaySession,
         space: SpaceId,
     ) -> Option<Vec<u8>> {
         let text = str::from_utf8(packet).ok()?;
@@ -65,7 +65,7 @@ impl Traps {
         sets: bool,
         kind: usize,
         fields: &str,
-        replay: &mut Replay,
+        replay: &mut ReplaySession,
         space: SpaceId,
     ) -> Option<()> {
         let (place, conditions) = fields.split_once(';').unwrap_or((fields, ""));
@@ -90,7 +90,7 @@ impl Traps {
     }
 
     /// Drops those that name addresses. The space may live on, as that of a vfork child's parent.
-    pub fn clear(&mut self, replay: &mut Replay, space: SpaceId) {
+    pub fn clear(&mut self, replay: &mut ReplaySession, space: SpaceId) {
         for (addr, _) in std::mem::take(&mut self.breakpoints).into_keys() {
             let _ = replay.set_breakpoint(space, addr, false);
         }
@@ -102,7 +102,7 @@ impl Traps {
     }
 
     /// Whether the thread stands at a breakpoint whose condition holds.
-    pub fn is_hit(&self, replay: &mut Replay, space: SpaceId, thread: ThreadId) -> bool {
+    pub fn is_hit(&self, replay: &mut ReplaySession, space: SpaceId, thread: ThreadId) -> bool {
         let Ok(registers) = replay.registers(thread) else { return false };
         let addr = UserAddr(registers.rip);
         let mut stopped = Stopped { replay, space, registers };
@@ -113,17 +113,17 @@ impl Traps {
     /// Whether a pause of `thread`, which runs in `space`, is one that the debugger asked for.
     pub fn wants(
         &self,
-        replay: &mut Replay,
+        replay: &mut ReplaySession,
         space: SpaceId,
         thread: ThreadId,
-        pause: &Pause,
+        reason: &StopReason,
     ) -> bool {
-        match *pause {
-            Pause::Breakpoint => self.is_hit(replay, space, thread),
-            Pause::Signal(signal) => {
+        match *reason {
+            StopReason::Breakpoint => self.is_hit(replay, space, thread),
+            StopReason::Signal(signal) => {
                 !self.passed_signals.contains(&signals::from_linux(signal).0.into())
             }
-            Pause::SyscallEntry(number) | Pause::SyscallReturn(number) => {
+            StopReason::SyscallEntry(number) | StopReason::SyscallReturn(number) => {
                 self.syscalls.is_empty() || self.syscalls.contains(&number)
             }
             _ => true,
@@ -137,7 +137,7 @@ fn numbers<'a>(fields: impl Iterator<Item = &'a str>) -> Option<Vec<u64>> {
 }
 
 struct Stopped<'a> {
-    replay: &'a mut Replay,
+    replay: &'a mut ReplaySession,
     space: SpaceId,
     registers: Registers,
 }

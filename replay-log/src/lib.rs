@@ -24,7 +24,6 @@ mod reader;
 mod signal_mask;
 mod stock;
 mod store;
-mod user_cache;
 mod writer;
 
 pub use budget::OnStop;
@@ -45,7 +44,6 @@ pub use serde_bytes::ByteBuf;
 pub use signal_mask::spawn_with_signals_blocked;
 pub use stock::Stock;
 pub use store::StoredFile;
-pub use user_cache::user_cache;
 pub use writer::Writer;
 
 /// The format that this release writes. It also reads every earlier one.

@@ -10,8 +10,8 @@ use anyhow::{Result, bail};
 use hindsight_kernel::{Ending, LiveThread, Outcome, Plan, Scenario, Supervisor};
 use hindsight_replay_log::{Crash, FileHash, Recording, Stock};
 use hindsight_vmm::{
-    DEFAULT_ASSERTION_LIMIT, ExitStatus, Pause, Pid, PlatformKind, Recorder, Replay, ReplayOptions,
-    Resume, Silence, StartUp, UserAddr, may_hold_site,
+    DEFAULT_ASSERTION_LIMIT, ExitStatus, Outcome as ReplayOutcome, Pid, PlatformKind, Recorder,
+    Replay, ReplayOptions, Silence, StartUp, UserAddr, may_hold_site,
 };
 use tempfile::TempDir;
 
@@ -207,17 +207,10 @@ impl<'a> Laboratory<'a> {
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
             let mut replay = Replay::open(recording, options, Box::new(Silence))?;
             let catalog = Catalog::new(recording, None);
-            loop {
-                match replay.resume(Resume::Continue, &mut || Deadline::after(None).says_stop())? {
-                    Pause::Failure(failure) => {
-                        trial.failure = Some(Failure::Assertion(failure.site));
-                        trial.assertion =
-                            replay.site(&failure).map(|site| (failure, catalog.site(site)));
-                    }
-                    Pause::End | Pause::Interrupted => {}
-                    _ => continue,
-                }
-                break;
+            let stop = &mut || Deadline::after(None).says_stop();
+            if let ReplayOutcome::Failure(failure) = replay.resume(stop)? {
+                trial.failure = Some(Failure::Assertion(failure.site));
+                trial.assertion = replay.site(&failure).map(|site| (failure, catalog.site(site)));
             }
             let counted =
                 replay.tallies().into_iter().map(|(at, it)| catalog.site(at).with_tally(it));

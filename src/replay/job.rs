@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use hindsight_replay_log::Recording;
-use hindsight_vmm::{Console, Digest, ExitStatus, Found, Moment, Pause, Purpose};
-use hindsight_vmm::{ReplayOptions, Tallies, Tally, Timeline};
+use hindsight_timeline::{Found, Purpose, StopReason, Timeline};
+use hindsight_vmm::{Console, Digest, ExitStatus, Moment};
+use hindsight_vmm::{ReplayOptions, Tallies, Tally};
 
 use crate::catalog::Catalog;
 
@@ -56,7 +57,7 @@ impl Job {
     pub fn go_to(&mut self, start: Moment, stop: Stop<'_>) -> Result<bool> {
         if !(self.reached..=self.timeline.moment()).contains(&start) {
             self.reached = Moment::END;
-            if self.timeline.seek(start, &mut || stop())? == Pause::Interrupted {
+            if self.timeline.seek(start, &mut || stop())? == StopReason::Interrupted {
                 return Ok(false);
             }
         }
@@ -68,8 +69,8 @@ impl Job {
     pub fn visit(&mut self, found: &Found, stop: Stop<'_>) -> Result<bool> {
         self.reached = Moment::END;
         match self.timeline.evaluate_at(found, &mut || stop())? {
-            Pause::Interrupted => return Ok(false),
-            Pause::Failure(_) => self.reached = found.moment.just_after(),
+            StopReason::Interrupted => return Ok(false),
+            StopReason::Failure(_) => self.reached = found.moment.just_after(),
             _ => bail!("the assertion that failed at {} does not fail again", found.moment),
         }
         Ok(true)
@@ -100,12 +101,12 @@ impl Job {
         let mut is_due = || std::mem::replace(&mut has_begun, true) && Instant::now() >= due;
         loop {
             return Ok(match timeline.resume_until(until, &mut is_due)? {
-                Pause::Interrupted => Ending::Paused,
-                Pause::Failure(failure) => Ending::Failure(
+                StopReason::Interrupted => Ending::Paused,
+                StopReason::Failure(failure) => Ending::Failure(
                     timeline.found(&failure).context("no thread is at the failed assertion")?,
                 ),
-                Pause::Arrived => Ending::Arrived,
-                Pause::End => Ending::End(timeline.exit_status()),
+                StopReason::Arrived => Ending::Arrived,
+                StopReason::End => Ending::End(timeline.exit_status()),
                 _ => continue,
             });
         }

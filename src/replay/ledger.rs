@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use hindsight_symbols::Search;
-use hindsight_vmm::{Found, Moment, Tallies, Timeline};
+use hindsight_timeline::{Found, Timeline};
+use hindsight_vmm::{Moment, Tallies};
 
 use super::job::{Ending, Stop, Stretch};
 use super::store::Store;

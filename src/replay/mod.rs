@@ -100,7 +100,7 @@ impl Request<'_> {
     fn writable(&self, recording: &Recording) -> Vec<PathBuf> {
         // Not all of the cache, which also holds code for later recordings to run.
         let cache = ["checkpoints", "unfinished"].into_iter();
-        let cache = cache.filter_map(|name| Some(hindsight_vmm::user_cache()?.join(name)));
+        let cache = cache.filter_map(|name| Some(hindsight_cache::user_cache()?.join(name)));
         let cache = cache.filter(|it| data_directory::create(it).is_ok());
         let fixed = [recording.path().into(), "/dev/kvm".into()];
         fixed.into_iter().chain(cache).chain(self.outputs.directories()).collect()

@@ -26,7 +26,7 @@ impl<'a> Store<'a> {
         let report = report.filter(|_| outputs.keeps_json());
         let path = report.map(Path::to_owned).or_else(|| {
             let key = xxh3_64(&serde_json::to_vec(&(task, shard)).ok()?);
-            Some(hindsight_vmm::user_cache()?.join(format!("unfinished/{key:016x}.json")))
+            Some(hindsight_cache::user_cache()?.join(format!("unfinished/{key:016x}.json")))
         });
         Self { outputs, path, is_cache: report.is_none() }
     }

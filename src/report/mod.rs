@@ -11,7 +11,8 @@ mod summary;
 
 use std::collections::BTreeMap;
 
-use hindsight_vmm::{ExitStatus, Found, Moment, ReplayError, Tally};
+use hindsight_timeline::Found;
+use hindsight_vmm::{ExitStatus, Moment, ReplayError, Tally};
 use serde::{Deserialize, Serialize};
 
 pub use self::file::{Output, Outputs, replace};

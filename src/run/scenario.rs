@@ -34,7 +34,7 @@ pub fn scenario(
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let folders = [data_directory::path().ok(), hindsight_vmm::user_cache()];
+    let folders = [data_directory::path().ok(), hindsight_cache::user_cache()];
     let hidden = own_files.iter().copied().chain(folders.iter().map(Option::as_deref));
     let hidden = hidden.flatten().filter_map(real_path);
     let groups = getgroups()?.into_iter().map(|group| group.as_raw()).collect();

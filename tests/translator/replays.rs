@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use hindsight_replay_log::Recording as Log;
-use hindsight_vmm::{Console, DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pause, Pid, PlatformKind};
-use hindsight_vmm::{Replay, ReplayOptions, Resume, Stream, UserAddr};
+use hindsight_timeline::{ReplaySession, Resume, StopReason};
+use hindsight_vmm::{Console, DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pid, PlatformKind};
+use hindsight_vmm::{ReplayOptions, Stream, UserAddr};
 use iced_x86::{Decoder, FlowControl, Instruction};
 
 use super::program::Batch;
@@ -27,7 +28,7 @@ impl Console for Output {
 
 pub struct Session<'a> {
     recording: &'a Recording,
-    replay: Replay,
+    replay: ReplaySession,
     output: Output,
     /// The ticks up to each event.
     ticks_at_event: Vec<u64>,
@@ -44,7 +45,7 @@ impl<'a> Session<'a> {
             checks: None,
         };
         let output = Output::default();
-        let replay = Replay::open(&log, options, Box::new(output.clone())).unwrap();
+        let replay = ReplaySession::open(&log, options, Box::new(output.clone())).unwrap();
         let mut total = 0;
         let totals = log.events().unwrap().map(|event| {
             total += event.unwrap().ticks.0;
@@ -59,8 +60,8 @@ impl<'a> Session<'a> {
         let mut failures = Vec::new();
         loop {
             match self.resume(batch, Resume::Continue) {
-                Pause::End => break,
-                Pause::Failure(failure) => failures.push(failure),
+                StopReason::End => break,
+                StopReason::Failure(failure) => failures.push(failure),
                 _ => {}
             }
         }
@@ -80,8 +81,8 @@ impl<'a> Session<'a> {
         self.replay.set_breakpoint(thread.space, start, true).unwrap();
         loop {
             match self.resume(batch, Resume::Continue) {
-                Pause::Breakpoint => break,
-                pause => assert!(matches!(pause, Pause::Signal(_)), "{pause:?}"),
+                StopReason::Breakpoint => break,
+                pause => assert!(matches!(pause, StopReason::Signal(_)), "{pause:?}"),
             }
         }
         self.replay.set_breakpoint(thread.space, start, false).unwrap();
@@ -96,7 +97,7 @@ impl<'a> Session<'a> {
             let after = self.replay.moment();
             let context =
                 || format!("{pause:?} from {before} to {after} in {}", batch.describe(case));
-            let retired = pause == Pause::Stepped;
+            let retired = pause == StopReason::Stepped;
             let expected = u64::from(retired && could_move_backward(&instruction));
             assert_eq!(self.ticks() - ticks, expected, "{}", context());
             assert!(after > before, "{}", context());
@@ -114,7 +115,7 @@ impl<'a> Session<'a> {
         self.ticks_at_event[usize::try_from(moment.event).unwrap()] + moment.ticks.0
     }
 
-    fn resume(&mut self, batch: &Batch, how: Resume) -> Pause {
+    fn resume(&mut self, batch: &Batch, how: Resume) -> StopReason {
         self.replay.resume(how, &mut || false).unwrap_or_else(|error| {
             let rip = self.replay.moment().rip.0;
             let case = batch

@@ -2,8 +2,7 @@
 //!
 //! It has two faces. A [`Recorder`] runs threads for a kernel, and applies and logs what the kernel
 //! does to them. A [`Replay`] runs the same threads and applies the logged effects, with no kernel.
-//! Both change the machine through the same function, so they cannot drift apart. A [`Timeline`] is a
-//! replay that can also go back.
+//! Both change the machine through the same function, so they cannot drift apart.
 
 mod assertion;
 mod checks;
@@ -17,15 +16,15 @@ mod recorder;
 mod regions;
 mod replay;
 mod space;
-mod timeline;
-mod user_cache;
 mod worker;
 
 pub use assertion::{AssertionCounts, Called, DEFAULT_ASSERTION_LIMIT, Failure, FailureKind};
+pub use assertion::{Calls, Reads};
+pub use checks::ZONE as CHECK_ZONE;
 pub use checks::{CHECK_LIBRARIES, Check, Checks, Definition, MOST_CHECK_SYMBOLS, MOST_CHECKS};
 pub use checks::{Relocation, Segment, Symbol, builtin};
 pub use error::VmmError;
-pub use helper::helper_file;
+pub use helper::{Usage, helper_file};
 pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
     Protection, SpaceId, Stream, ThreadId, Ticks, UserAddr,
@@ -38,13 +37,14 @@ pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
-pub use replay::{Console, Divergence, Pause, Replay, ReplayError, ReplayOptions, Resume};
-pub use replay::{Hit, Silence, WORK_PER_EVENT, Watch, WatchKind, Writer};
-pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
-pub use timeline::{
-    Blame, Bookmark, Found, Observer, Purpose, Reverse, Timeline, cached_checkpoints,
+pub use replay::{
+    Console, Divergence, Replay, ReplayError, ReplayOptions, Silence, WORK_PER_EVENT,
 };
-pub use user_cache::user_cache;
+pub use replay::{
+    Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
+};
+pub use replay::{PageAddress, Recipe, ReplaySnapshot};
+pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
 pub use worker::Worker;
 
 /// [`PAGE_SIZE`] as an index.

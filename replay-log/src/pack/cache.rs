@@ -11,12 +11,12 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use hindsight_cache::user_cache;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::entries::{Entry, PackReader};
 use super::unpack;
 use crate::error::LogError;
-use crate::user_cache;
 
 const KEPT_COPIES: usize = 8;
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);

@@ -10,12 +10,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use hindsight_cache::user_cache;
 use rustix::fs::{MemfdFlags, Mode, OFlags, StatVfsMountFlags, memfd_create};
 use rustix::io::Errno;
 
 use super::runtime;
 use crate::error::{Doing, VmmError};
-use crate::user_cache::user_cache;
 
 const ACTION: &str = "start a helper process";
 

@@ -21,7 +21,7 @@ use crate::error::{Invalid, VmmError};
 use crate::fingerprint::memory_digest;
 use crate::objects::Objects;
 use crate::regions::Region;
-use crate::space::{Halt, Host, Memory, Pace, Setup, Shelf, Space, Surroundings, Tallies};
+use crate::space::{Halt, Host, Memory, Pace, SavedCode, Setup, Space, Surroundings, Tallies};
 
 /// At one time. Each space is a process of the host's.
 const MOST_SPACES: usize = 1 << 12;
@@ -85,12 +85,12 @@ impl Machine {
     }
 
     /// Takes up the translations that an earlier recording of `command` left on disk.
-    pub fn open_shelf(&self, command: &[ByteBuf]) -> Option<Shelf> {
-        Shelf::open(&self.host, command.first()?)
+    pub fn load_code(&self, command: &[ByteBuf]) -> Option<SavedCode> {
+        SavedCode::open(&self.host, command.first()?)
     }
 
-    pub fn close_shelf(&self, shelf: Shelf) {
-        shelf.close(&self.host);
+    pub fn save_code(&self, saved_code: SavedCode) {
+        saved_code.close(&self.host);
     }
 
     /// They stop every space.
@@ -116,8 +116,8 @@ impl Machine {
         self.threads.get_mut(&id).ok_or(Invalid::NoThread(id))
     }
 
-    pub fn space_count(&self) -> usize {
-        self.seats.len()
+    pub fn space_ids(&self) -> impl ExactSizeIterator<Item = SpaceId> {
+        self.seats.keys().copied()
     }
 
     pub fn memory(&self, id: SpaceId) -> Result<&Memory, Invalid> {

@@ -32,7 +32,7 @@ use crate::machine::Machine;
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
 use crate::replay::WORK_PER_EVENT;
-use crate::space::{Fault, Halt, Pace, Setup, Shelf};
+use crate::space::{Fault, Halt, Pace, SavedCode, Setup};
 
 /// The wall clock is logged at most this often.
 const CLOCK_NANOS: u64 = 1_000_000;
@@ -85,7 +85,7 @@ pub enum Occasion {
 pub struct Recorder {
     machine: Machine,
     log: Writer,
-    shelf: Option<Shelf>,
+    saved_code: Option<SavedCode>,
     passage: Option<Passage>,
     open: Option<Event>,
     /// The thread that ran or had an event last.
@@ -162,7 +162,7 @@ impl Recorder {
         let machine = Machine::new(Setup { platform, cpu, assertions: false, checks: None })?;
         Ok(Self {
             log: Writer::create(path, &header)?,
-            shelf: machine.open_shelf(&header.command),
+            saved_code: machine.load_code(&header.command),
             machine,
             passage: None,
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
@@ -343,7 +343,7 @@ impl Recorder {
     pub fn finish(mut self, status: ExitStatus) -> Result<(), VmmError> {
         self.close()?;
         self.log.finish(Trailer { status, digest: self.digests.value() })?;
-        self.shelf.into_iter().for_each(|shelf| self.machine.close_shelf(shelf));
+        self.saved_code.into_iter().for_each(|saved_code| self.machine.save_code(saved_code));
         Ok(())
     }
 

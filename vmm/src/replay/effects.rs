@@ -52,7 +52,7 @@ impl Replay {
                     self.check_digest(digest, actual, event)?;
                 }
                 Effect::Clock { unix_nanos } => {
-                    self.place.clock = unix_nanos;
+                    self.position.clock = unix_nanos;
                     self.console.clock(unix_nanos);
                 }
                 _ => {}
@@ -60,15 +60,12 @@ impl Replay {
             self.change(effect).map_err(failed)?;
         }
         self.cursor.pass();
-        self.place.pass(event, |space| {
-            let first = self.machine.threads().find(|thread| thread.info.space == space);
-            first.map(|thread| (thread.info.id, thread.info.pid))
-        });
+        self.position.pass(event.cause);
         Ok(())
     }
 
     /// Makes an effect's change to the machine.
-    pub(crate) fn change(&mut self, effect: &Effect) -> Result<(), VmmError> {
+    pub(super) fn change(&mut self, effect: &Effect) -> Result<(), VmmError> {
         match *effect {
             Effect::CreateObject { object, ref name, len, content } => {
                 self.create_object(object, name, len, content)
@@ -167,9 +164,9 @@ impl Replay {
         actual: Digest,
         event: &Event,
     ) -> Result<(), ReplayError> {
-        self.place.digests.add(actual);
+        self.position.digests.add(actual);
         if actual == recorded {
-            self.place.memory_checked = self.place.event + 1;
+            self.position.memory_checked = self.position.event + 1;
             return Ok(());
         }
         Err(self.mismatch(

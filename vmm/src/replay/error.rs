@@ -4,7 +4,6 @@ use hindsight_replay_log::{Backing, Cause, LogError, Moment};
 use hindsight_translator::VirtualCpu;
 
 use super::Replay;
-use super::place::Stage;
 use crate::error::{VmmError, is_shortage};
 
 /// The most files that one message names.
@@ -94,12 +93,12 @@ impl Replay {
     }
 
     fn last_good(&self) -> String {
-        let registers = self.place.event + u64::from(self.place.stage >= Stage::Arrived);
+        let registers = self.position.event + u64::from(self.has_arrived());
         let when = |event| match event {
             0 => "at the start".to_owned(),
             event => format!("at event {event}"),
         };
-        format!("registers {}, memory {}", when(registers), when(self.place.memory_checked))
+        format!("registers {}, memory {}", when(registers), when(self.position.memory_checked))
     }
 
     /// The known limits that could explain a divergence, and what a report of it needs.

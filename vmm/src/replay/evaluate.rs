@@ -3,8 +3,8 @@
 use hindsight_replay_log::{Moment, Pid, Stream, ThreadId, Ticks};
 use hindsight_translator::Probe;
 
-use super::place::Stage;
-use super::{Console, Replay};
+use super::position::Stage;
+use super::{Console, Replay, ReplayError};
 use crate::assertion::{AssertionCounts, Assertions, CheckProgress, Reads};
 use crate::error::VmmError;
 use crate::machine::Machine;
@@ -34,7 +34,7 @@ impl Replay {
         AssertionCounts { evaluated: sum.evaluated, failed: sum.failed, skipped: sum.skipped }
     }
 
-    pub(crate) fn with_context<T>(
+    pub(super) fn with_context<T>(
         &mut self,
         thread: ThreadId,
         prints: bool,
@@ -45,22 +45,31 @@ impl Replay {
             console: if prints { &mut *self.console } else { &mut Silence },
             reads: None,
             counts: true,
-            checks: self.place.checks,
+            checks: self.position.checks,
             limit: self.options.assertion_limit,
             from,
             pid: info.pid,
             tid: info.tid,
-            unix_nanos: self.place.clock,
+            unix_nanos: self.position.clock,
         };
         run(&mut self.machine, &mut context)
     }
 
-    /// Evaluates the assertion at which the current thread stands, to learn what it reads.
-    /// That is the check `next`, or else the site.
-    pub(crate) fn trace_assertion(&mut self, next: u16) -> Result<Reads, VmmError> {
-        let thread = self.place.current;
+    /// How many of the checks before the current instruction have been evaluated.
+    pub fn checks_passed(&self) -> u16 {
+        self.position.checks.next
+    }
+
+    /// Evaluates an assertion at which the current thread stands, to learn what it reads: the check
+    /// that follows the first `checks_passed`, or else the site. The replay must then be restored.
+    pub fn trace_assertion(&mut self, checks_passed: u16) -> Result<Reads, ReplayError> {
+        self.trace(checks_passed).map_err(|error| self.failed(error))
+    }
+
+    fn trace(&mut self, next: u16) -> Result<Reads, VmmError> {
+        let thread = self.position.current;
         self.machine.ready(thread)?.0.memory.watch(Probe::BodyLoads, &[]);
-        (self.place.stage, self.place.at_tick) = (Stage::Running, false);
+        (self.position.stage, self.position.at_tick) = (Stage::Running, false);
         self.with_context(thread, false, |machine, context| {
             context.checks = CheckProgress { next, is_reported: false };
             context.reads = Some(Reads::default());

@@ -1,30 +1,37 @@
 //! Replay: runs each event's thread to the event's moment, checks that it is as recorded, and
 //! applies the effects. There is no kernel here, so nothing can reach the host.
+//!
+//! A [`Replay`] only executes. It can be run to its next failure with [`Replay::resume`], or driven a
+//! [`Turn`] at a time by a caller that has reasons of its own to stop, such as a debugger.
 
-mod advance;
-mod course;
 mod cursor;
+mod diversion;
 mod effects;
 mod error;
 mod evaluate;
-mod lookout;
-mod place;
-mod signal_info;
+mod execute;
+mod export;
+mod limit;
+mod position;
+mod snapshot;
 mod stride;
 
-use hindsight_replay_log::{Cause, Digest, ExitStatus, Moment};
+use std::rc::Rc;
+
+use hindsight_replay_log::{Cause, Digest, Effect, Event, ExitStatus, Moment};
 use hindsight_replay_log::{ObjectId, Pid, Recording, SpaceId, Stream, ThreadId, Ticks, UserAddr};
 use hindsight_translator::{Registers, VirtualCpu};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub(crate) use self::course::Course;
 use self::cursor::Cursor;
 pub use self::error::{Divergence, ReplayError};
 pub use self::evaluate::Silence;
-pub(crate) use self::lookout::Lookout;
-pub use self::lookout::{Hit, Watch, WatchKind, Writer};
-pub use self::place::WORK_PER_EVENT;
-pub(crate) use self::place::{Place, Saved, Spot, Stage};
+pub use self::execute::{MemoryAccess, Outcome, RunResult, Turn, Watched};
+pub use self::export::{PageAddress, Recipe};
+pub use self::limit::{RunLimit, Stepping};
+use self::position::Stage;
+pub use self::position::{Mark, Position, WORK_PER_EVENT};
+pub use self::snapshot::ReplaySnapshot;
 use self::stride::Stride;
 use crate::assertion::Failure;
 use crate::checks::Checks;
@@ -56,67 +63,15 @@ pub trait Console {
     fn assertion_log(&mut self, moment: Moment, tid: Pid, text: &[u8]);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resume {
-    Continue,
-    /// Until this thread has executed one instruction. Others run as recorded.
-    Step(ThreadId),
-    /// Until a thread of this process is about to run, which pauses as a step does.
-    UntilProcess(Pid),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Pause {
-    /// Before the instruction. Resuming executes it, whether or not the breakpoint is still set.
-    Breakpoint,
-    Stepped,
-    /// Rewound, with `rip` at the site. Resuming goes on after the site.
-    Failure(Failure),
-    /// The current thread is about to take this Linux signal.
-    Signal(u8),
-    /// After the access when going forward, and before it when going back.
-    Watch(Hit),
-    /// The current thread is at the `syscall` instruction.
-    SyscallEntry(u64),
-    /// It is past it, with the result.
-    SyscallReturn(u64),
-    /// At the moment that was asked for.
-    Arrived,
-    /// Going back has reached the start of the program that is followed.
-    FirstMoment,
-    /// The current thread is at the first instruction of a new program. Breakpoints are gone.
-    Exec,
-    /// The last event is next: this is the last moment at which the program can be looked at.
-    LastMoment,
-    Interrupted,
-    /// Nothing is left, and the digest has been checked. Resuming gives `End` again.
-    End,
-}
-
-impl Pause {
-    /// Whether an [`crate::Observer`] may pass it over.
-    pub(crate) fn is_optional(&self) -> bool {
-        use Pause::{Breakpoint, Signal, SyscallEntry, SyscallReturn, Watch};
-        matches!(self, Breakpoint | Watch(_) | Signal(_) | SyscallEntry(_) | SyscallReturn(_))
-    }
-}
-
 /// A recording being replayed.
 pub struct Replay {
     recording: Recording,
-    pub(crate) options: ReplayOptions,
+    options: ReplayOptions,
     console: Box<dyn Console>,
-    pub(crate) machine: Machine,
+    machine: Machine,
     cursor: Cursor,
-    pub(crate) place: Place,
+    position: Position,
     stride: Stride,
-    /// The process whose end is the last moment, if not the end of everything.
-    pub(crate) followed: Option<Pid>,
-    /// What is to pause the replay, and what the machine is set up for at present.
-    pub(crate) lookout: Lookout,
-    armed: Lookout,
-    /// The last moments at which the thread that the course names was about to run an instruction.
-    pub(crate) trail: Vec<Spot>,
     exit_status: Option<ExitStatus>,
     /// Once it has diverged, a replay never goes on.
     diverged: Option<Box<Divergence>>,
@@ -129,6 +84,15 @@ impl Replay {
         options: ReplayOptions,
         console: Box<dyn Console>,
     ) -> Result<Self, ReplayError> {
+        Ok(Self::start(recording, options, console)?.0)
+    }
+
+    /// The same, and gives the first event, which has been applied.
+    pub fn start(
+        recording: &Recording,
+        options: ReplayOptions,
+        console: Box<dyn Console>,
+    ) -> Result<(Self, Option<Rc<Event>>), ReplayError> {
         // Every space and object takes a descriptor, and the recorder had all that there were.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -150,80 +114,60 @@ impl Replay {
             console,
             cursor: Cursor::at(recording, 0)?,
             machine: machine.map_err(ReplayError::Machine)?,
-            place: Place::default(),
+            position: Position::default(),
             stride: Stride::default(),
-            followed: None,
-            lookout: Lookout::default(),
-            armed: Lookout::default(),
-            trail: Vec::new(),
             exit_status: None,
             diverged: None,
         };
-        replay.machine.open_shelf(&header.command);
-        if let Some(first) = replay.cursor.peek().cloned() {
+        replay.machine.load_code(&header.command);
+        let first = replay.cursor.peek().cloned();
+        if let Some(first) = &first {
             if first.cause != Cause::Start {
                 let reason = "it is not the start".to_owned();
                 return Err(ReplayError::Invalid { event: 0, reason });
             }
-            replay.apply_event(0, &first, true)?;
-            replay.place.current = replay.current_thread().map_or(first.thread, |thread| thread.id);
+            replay.apply_event(0, first, true)?;
+            replay.position.current =
+                replay.current_thread().map_or(first.thread, |thread| thread.id);
         }
-        Ok(replay)
+        Ok((replay, first))
     }
 
-    /// `interrupted` is asked every few milliseconds and at every event, so keep it cheap.
-    pub fn resume(
-        &mut self,
-        how: Resume,
-        interrupted: &mut dyn FnMut() -> bool,
-    ) -> Result<Pause, ReplayError> {
-        self.forward(&Course::forward(how, Moment::END), interrupted)
-    }
-
-    /// Continues, and pauses at the latest at the first moment that is not before `until`.
-    pub fn resume_until(
-        &mut self,
-        until: Moment,
-        interrupted: &mut dyn FnMut() -> bool,
-    ) -> Result<Pause, ReplayError> {
-        self.forward(&Course::forward(Resume::Continue, until), interrupted)
-    }
-
-    fn forward(
-        &mut self,
-        course: &Course,
-        interrupted: &mut dyn FnMut() -> bool,
-    ) -> Result<Pause, ReplayError> {
-        self.place.shown.stepped = None;
-        loop {
-            let pause = self.advance(course, interrupted)?;
-            if !matches!(pause, Pause::Failure(_)) || self.follows_current_thread() {
-                return Ok(pause);
-            }
-        }
-    }
-
-    pub(crate) fn follows_current_thread(&self) -> bool {
-        self.machine.thread(self.place.current).is_ok_and(|thread| self.follows(thread.info.pid))
-    }
-
-    /// Whether it stands at a [`Pause::LastMoment`].
-    pub fn is_at_last_moment(&self) -> bool {
-        self.place.stage == Stage::LastMomentShown
-    }
-
-    pub(crate) fn has_diverged(&self) -> bool {
+    pub fn has_diverged(&self) -> bool {
         self.diverged.is_some()
     }
 
-    /// Makes the end of this process a [`Pause::LastMoment`]. The breakpoints, signals, failures and
-    /// new programs of other processes no longer pause.
-    pub fn follow(&mut self, pid: Pid) {
-        self.followed = Some(pid);
+    pub fn options(&self) -> ReplayOptions {
+        self.options
     }
 
-    pub fn followed(&self) -> Option<Pid> {
-        self.followed
+    /// `None` at the end of the log, and before damage.
+    pub fn next_event(&self) -> Option<&Event> {
+        self.cursor.peek().map(Rc::as_ref)
+    }
+
+    pub fn is_next_event_last(&self) -> bool {
+        self.cursor.is_last()
+    }
+
+    /// Whether the next event's thread is at the event's moment, so that the event can be applied.
+    pub fn has_arrived(&self) -> bool {
+        self.position.stage == Stage::Arrived
+    }
+
+    /// Whether the current thread stands at an assertion that has just failed.
+    pub fn is_at_failure(&self) -> bool {
+        self.position.stage == Stage::AtFailure
+    }
+
+    /// The `siginfo_t` of the signal that `thread` is about to take, if it stands at one.
+    pub fn signal_info(&self, thread: ThreadId) -> Option<&[u8]> {
+        let event =
+            self.next_event().filter(|event| event.thread == thread && self.has_arrived())?;
+        event.effects.iter().find_map(|effect| match effect {
+            Effect::SignalInfo { bytes } => Some(bytes.as_slice()),
+            _ => None,
+        })
     }
 
     pub fn recording(&self) -> &Recording {
@@ -231,7 +175,7 @@ impl Replay {
     }
 
     pub fn moment(&self) -> Moment {
-        let Place { event, ticks, current, .. } = self.place;
+        let Position { event, ticks, current, .. } = self.position;
         let next = self.cursor.peek().map_or(current, |event| event.thread);
         let rip = self.machine.thread(next).map_or(0, |thread| thread.registers.rip);
         Moment { event, ticks: Ticks(ticks), rip: UserAddr(rip) }
@@ -239,12 +183,12 @@ impl Replay {
 
     /// The recorded wall clock at the last event, in nanoseconds since 1970.
     pub fn clock(&self) -> u64 {
-        self.place.clock
+        self.position.clock
     }
 
     /// The ticks so far, and [`WORK_PER_EVENT`] for each event: a measure of the time that replay takes.
     pub fn work(&self) -> u64 {
-        self.place.work()
+        self.position.work()
     }
 
     /// The text of the check of this number.
@@ -264,24 +208,40 @@ impl Replay {
 
     /// The memory digests so far, recomputed from the machine and combined.
     pub fn digest(&self) -> Digest {
-        self.place.digests.value()
+        self.position.digests.value()
     }
 
     /// The digest that each space's memory has now.
     pub fn state_digests(&self) -> Result<Vec<Digest>, VmmError> {
-        self.place.origins.keys().map(|&space| Ok(self.machine.digest(space)?.0)).collect()
+        self.machine.space_ids().map(|space| Ok(self.machine.digest(space)?.0)).collect()
     }
 
-    /// After [`Pause::End`]: how the program ended, or `None` if the recording is incomplete.
+    /// After [`Self::finish`]: how the program ended, or `None` if the recording is incomplete.
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.exit_status
     }
 
-    /// The thread that paused. There is none after the program has ended.
+    /// The thread whose turn it is or last was. There is none after the program has ended.
     pub fn current_thread(&self) -> Option<ThreadInfo> {
-        let thread =
-            self.machine.thread(self.place.current).ok().or_else(|| self.machine.threads().next());
+        let thread = self
+            .machine
+            .thread(self.position.current)
+            .ok()
+            .or_else(|| self.machine.threads().next());
         thread.map(|thread| thread.info.clone())
+    }
+
+    /// The thread whose turn it is or last was, even if it has ended.
+    pub fn current_thread_id(&self) -> ThreadId {
+        self.position.current
+    }
+
+    pub fn thread(&self, id: ThreadId) -> Option<&ThreadInfo> {
+        self.machine.thread(id).ok().map(|thread| &thread.info)
+    }
+
+    pub fn first_thread_in(&self, space: SpaceId) -> Option<&ThreadInfo> {
+        self.machine.threads().map(|thread| &thread.info).find(|info| info.space == space)
     }
 
     pub fn threads(&self) -> Vec<ThreadInfo> {
@@ -298,12 +258,7 @@ impl Replay {
     }
 
     /// Reads up to the first byte that the guest could not read, and says how many it got.
-    pub fn read(
-        &mut self,
-        space: SpaceId,
-        addr: UserAddr,
-        buf: &mut [u8],
-    ) -> Result<usize, VmmError> {
+    pub fn read(&self, space: SpaceId, addr: UserAddr, buf: &mut [u8]) -> Result<usize, VmmError> {
         self.machine.memory(space)?.read(addr, buf)
     }
 
@@ -319,28 +274,12 @@ impl Replay {
         self.machine.program(space)
     }
 
-    pub fn set_breakpoint(
-        &mut self,
-        space: SpaceId,
-        addr: UserAddr,
-        enabled: bool,
-    ) -> Result<(), VmmError> {
-        self.machine.memory(space)?;
-        let (breakpoints, breakpoint) = (&mut self.lookout.breakpoints, (space, addr.0));
-        if enabled {
-            breakpoints.insert(breakpoint)
-        } else {
-            breakpoints.remove(&breakpoint)
-        };
-        Ok(())
+    /// Whether the object is a stored file that never changes.
+    pub fn is_fixed(&self, object: ObjectId) -> bool {
+        self.machine.objects.get(object).is_ok_and(|object| object.is_fixed())
     }
 
-    pub fn set_watch(&mut self, watch: Watch, enabled: bool) {
-        self.lookout.watches.retain(|&other| other != watch);
-        self.lookout.watches.extend(enabled.then_some(watch));
-    }
-
-    pub fn catch_syscalls(&mut self, enabled: bool) {
-        self.lookout.syscalls = enabled;
+    pub fn space_count(&self) -> usize {
+        self.machine.space_ids().len()
     }
 }

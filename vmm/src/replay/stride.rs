@@ -1,6 +1,6 @@
 //! How many ticks to run between two looks at whether the user has interrupted.
 //!
-//! Assertions take time and no ticks, so no fixed number will do. Where a replay pauses has no effect
+//! Assertions take time and no ticks, so no fixed number will do. Where a run stops has no effect
 //! on what it computes, which is why the host's clock may decide this.
 
 use std::time::Duration;

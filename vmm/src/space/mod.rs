@@ -10,7 +10,7 @@ mod life;
 mod memory;
 mod processor;
 mod run;
-mod shelf;
+mod saved_code;
 mod tallies;
 mod watch;
 
@@ -21,7 +21,7 @@ pub use self::host::{Host, Setup};
 pub use self::memory::Memory;
 pub use self::processor::{Left, StoreHook, Way};
 pub use self::run::{Halt, Pace, Surroundings};
-pub use self::shelf::Shelf;
+pub use self::saved_code::SavedCode;
 pub use self::tallies::{Site, Tallies, Tally};
 use crate::checks::Checks;
 

@@ -1,13 +1,9 @@
 //! Leaving the recording for a while, so that a debugger can call a function.
 
-use hindsight_replay_log::{ByteBuf, Effect, SpaceId, ThreadId, UserAddr};
-use hindsight_translator::{Probe, Registers};
+use hindsight_replay_log::{SpaceId, ThreadId, UserAddr};
+use hindsight_vmm::{Called, Calls, Registers, ReplayError, VmmError};
 
-use super::{Bookmark, Observer, Timeline};
-use crate::assertion::{Called, Calls};
-use crate::error::VmmError;
-use crate::machine::set_all_registers;
-use crate::replay::{Replay, ReplayError};
+use crate::{Bookmark, Observer, ReplaySession, Timeline};
 
 pub struct Diversion {
     origin: Bookmark,
@@ -31,7 +27,7 @@ impl Timeline {
         addr: UserAddr,
         bytes: &[u8],
     ) -> Result<usize, ReplayError> {
-        self.divert(|replay, _| replay.machine.memory_mut(space)?.write(addr, bytes))
+        self.divert(|session, _| session.replay_mut().write(space, addr, bytes))
     }
 
     pub fn set_registers(
@@ -39,13 +35,12 @@ impl Timeline {
         thread: ThreadId,
         registers: Registers,
     ) -> Result<(), ReplayError> {
-        self.divert(|replay, _| replay.machine.apply(&set_all_registers(thread, &registers)))
+        self.divert(|session, _| session.replay_mut().set_registers(thread, registers))
     }
 
     /// Takes an image in the standard XSAVE layout.
     pub fn set_vector_state(&mut self, thread: ThreadId, image: &[u8]) -> Result<(), ReplayError> {
-        let effect = Effect::VectorState { thread, image: ByteBuf::from(image) };
-        self.divert(|replay, _| replay.machine.apply(&effect))
+        self.divert(|session, _| session.replay_mut().set_vector_state(thread, image))
     }
 
     /// Runs one thread alone, with its system calls answered as an assertion's are.
@@ -55,16 +50,14 @@ impl Timeline {
         single_step: bool,
         observer: &mut dyn Observer,
     ) -> Result<Called, ReplayError> {
-        self.divert(|replay, calls| {
-            replay.arm(true);
-            replay.machine.ready(thread)?.0.memory.watch(Probe::None, &[]);
+        self.divert(|session, calls| {
+            session.arm(true);
             loop {
-                let called = replay.with_context(thread, true, |machine, context| {
-                    calls.run(machine.ready(thread)?, context, single_step)
-                })?;
-                let now = replay.machine.thread(thread)?;
-                let is_marked =
-                    replay.lookout.breakpoints.contains(&(now.info.space, now.registers.rip));
+                let called = session.replay_mut().run_in_sandbox(thread, calls, single_step)?;
+                let rip = session.registers(thread)?.rip;
+                let is_marked = session
+                    .thread(thread)
+                    .is_some_and(|it| session.breakpoints().addresses.contains(&(it.space, rip)));
                 match called {
                     None | Some(Called::Fault(_)) if is_marked => return Ok(Called::Breakpoint),
                     Some(called) => return Ok(called),
@@ -77,13 +70,13 @@ impl Timeline {
 
     fn divert<T>(
         &mut self,
-        change: impl FnOnce(&mut Replay, &mut Calls) -> Result<T, VmmError>,
+        change: impl FnOnce(&mut ReplaySession, &mut Calls) -> Result<T, VmmError>,
     ) -> Result<T, ReplayError> {
         let diversion = match self.diversion.take() {
             Some(diversion) => diversion,
             None => Diversion { origin: self.bookmark()?, calls: Calls::default() },
         };
-        change(&mut self.replay, &mut self.diversion.insert(diversion).calls)
+        change(&mut self.session, &mut self.diversion.insert(diversion).calls)
             .map_err(ReplayError::Machine)
     }
 }

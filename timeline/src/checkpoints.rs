@@ -13,12 +13,12 @@ use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use hindsight_replay_log::Moment;
+use hindsight_vmm::{Mark, ReplayError, ReplaySnapshot};
 use rustix::process::{Resource, getrlimit};
 
-use super::seek::Filter;
-use super::{NEAR, Purpose};
-use crate::replay::{Replay, ReplayError, Saved, Spot, Stage};
-use crate::space::Memory;
+use crate::seek::Filter;
+use crate::session::{Checkpoint, ReplaySession};
+use crate::{NEAR, Purpose};
 
 /// The most memory that checkpoints hold, unless that is more than a quarter of the machine's.
 const MOST_BYTES: u64 = 2 << 30;
@@ -35,11 +35,11 @@ const MANY: usize = 8;
 const MOST_COPIED_PER_MILLISECOND: u64 = 4 << 20;
 
 /// A state that its holder needs. It counts against the cap.
-pub type Held = RefCell<Option<Rc<Saved>>>;
+pub type Held = RefCell<Option<Rc<Checkpoint>>>;
 
 pub struct Checkpoints {
     /// The first is the start of the recording, and stays.
-    all: BTreeMap<Moment, Rc<Saved>>,
+    all: BTreeMap<Moment, Rc<Checkpoint>>,
     pinned: BTreeSet<Moment>,
     held: Vec<Weak<Held>>,
     purpose: Purpose,
@@ -57,10 +57,10 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn new(start: Saved, purpose: Purpose) -> Self {
-        let (spot, now) = (start.spot, Instant::now());
-        let all = BTreeMap::from([(spot.moment, Rc::new(start))]);
-        let (pinned, cost) = (BTreeSet::from([spot.moment]), Duration::ZERO);
+    pub fn new(start: Checkpoint, purpose: Purpose) -> Self {
+        let (mark, now) = (start.mark, Instant::now());
+        let all = BTreeMap::from([(mark.moment, Rc::new(start))]);
+        let (pinned, cost) = (BTreeSet::from([mark.moment]), Duration::ZERO);
         let memory = rustix::system::sysinfo();
         let mut checkpoints = Self {
             all,
@@ -70,12 +70,12 @@ impl Checkpoints {
             cost,
             began: now,
             due: now,
-            since: spot.moment,
+            since: mark.moment,
             cap: MOST_BYTES.min(memory.totalram.saturating_mul(memory.mem_unit.into()) / 4),
             bound: 0,
             inspection: None,
         };
-        checkpoints.start_interval(spot);
+        checkpoints.start_interval(mark);
         checkpoints
     }
 
@@ -84,7 +84,7 @@ impl Checkpoints {
     }
 
     /// The pages that a fork has shared cost many times the fork to copy again.
-    pub fn start_interval(&mut self, here: Spot) {
+    pub fn start_interval(&mut self, here: Mark) {
         let interval = match self.purpose {
             Purpose::Debugging => Duration::from_millis(100).max(40 * self.cost),
             Purpose::Replaying => Duration::from_secs(1).max(200 * self.cost),
@@ -93,116 +93,118 @@ impl Checkpoints {
         self.due = self.began + interval;
     }
 
-    pub fn first(&self) -> &Rc<Saved> {
+    pub fn first(&self) -> &Rc<Checkpoint> {
         self.all.values().next().expect("the first checkpoint stays")
     }
 
     /// Those that are not after `target`, latest first.
-    pub fn before(&self, target: Moment) -> impl Iterator<Item = &Rc<Saved>> {
-        let earlier = self.all.range(..=target).rev().map(|(_, saved)| saved);
-        earlier.filter(|saved| saved.machine.objects.is_intact())
+    pub fn before(&self, target: Moment) -> impl Iterator<Item = &Rc<Checkpoint>> {
+        let earlier = self.all.range(..=target).rev().map(|(_, checkpoint)| checkpoint);
+        earlier.filter(|checkpoint| checkpoint.snapshot.is_intact())
     }
 
-    pub fn latest(&self, target: Moment, filter: Filter<'_>) -> Rc<Saved> {
-        self.before(target).find(|saved| filter(&saved.place)).unwrap_or(self.first()).clone()
+    pub fn latest(&self, target: Moment, filter: Filter<'_>) -> Rc<Checkpoint> {
+        self.before(target)
+            .find(|checkpoint| filter(&checkpoint.history))
+            .unwrap_or(self.first())
+            .clone()
     }
 
     /// Takes none on a stretch that has one already.
-    pub fn take_periodic(&mut self, replay: &mut Replay) -> Option<Rc<Saved>> {
+    pub fn take_periodic(&mut self, session: &mut ReplaySession) -> Option<Rc<Checkpoint>> {
         if self.inspection.is_some_and(|inspection| inspection < self.due) {
-            self.inspect(replay);
+            self.inspect(session);
             return None;
         }
-        if self.latest(replay.moment(), &|_| true).spot.moment > self.since {
-            self.start_interval(replay.spot());
+        if self.latest(session.moment(), &|_| true).mark.moment > self.since {
+            self.start_interval(session.mark());
             return None;
         }
         let share = if self.purpose == Purpose::Debugging { 4 } else { 20 };
-        self.due = self.began + share * replay.machine.snapshot_penalty();
-        let saved = (Instant::now() >= self.due).then(|| self.take(replay, false))?;
+        self.due = self.began + share * session.snapshot_penalty();
+        let checkpoint = (Instant::now() >= self.due).then(|| self.take(session, false))?;
         while self.purpose == Purpose::Replaying
             && self.all.len() > MOST_IN_PASSING
-            && self.drop_one(replay.spot()).is_some()
+            && self.drop_one(session.mark()).is_some()
         {}
-        saved
+        checkpoint
     }
 
     /// A checkpoint that the host has no room for is done without.
-    pub fn take(&mut self, replay: &mut Replay, is_pinned: bool) -> Option<Rc<Saved>> {
-        let (start, here) = (Instant::now(), replay.spot());
-        // A search that began later in a moment would miss the pauses at its start.
-        let saved = (replay.place.stage < Stage::Arrived && (is_pinned || self.may_fit(replay)))
-            .then(|| self.save(replay).ok())
+    pub fn take(&mut self, session: &mut ReplaySession, is_pinned: bool) -> Option<Rc<Checkpoint>> {
+        let (start, here) = (Instant::now(), session.mark());
+        // A search that began later in a moment would miss the stops at its start.
+        let checkpoint = (!session.has_arrived() && (is_pinned || self.may_fit(session)))
+            .then(|| self.save(session).ok())
             .flatten();
         self.cost = start.elapsed();
-        if let Some(saved) = &saved {
-            self.all.insert(here.moment, saved.clone());
+        if let Some(checkpoint) = &checkpoint {
+            self.all.insert(here.moment, checkpoint.clone());
             self.pinned.extend(is_pinned.then_some(here.moment));
         }
-        self.fit(replay);
+        self.fit(session);
         self.thin(here);
         self.start_interval(here);
-        saved
+        checkpoint
     }
 
-    pub fn hold(&mut self, replay: &mut Replay) -> Result<Rc<Held>, ReplayError> {
+    pub fn hold(&mut self, session: &mut ReplaySession) -> Result<Rc<Held>, ReplayError> {
         let held =
-            Rc::new(RefCell::new(self.may_fit(replay).then(|| self.save(replay)).transpose()?));
+            Rc::new(RefCell::new(self.may_fit(session).then(|| self.save(session)).transpose()?));
         self.held.retain(|held| held.strong_count() != 0);
         self.held.push(Rc::downgrade(&held));
-        self.fit(replay);
+        self.fit(session);
         Ok(held)
     }
 
     /// Shared memory is copied at once, and not as it changes.
-    fn may_fit(&self, replay: &Replay) -> bool {
-        replay.machine.objects.changeable_bytes() <= self.cap
+    fn may_fit(&self, session: &ReplaySession) -> bool {
+        session.shared_bytes() <= self.cap
     }
 
-    fn save(&mut self, replay: &mut Replay) -> Result<Rc<Saved>, ReplayError> {
-        self.bound += replay.machine.unsaved_bytes();
-        let saved = replay.save()?;
-        self.bound += saved.machine.objects.footprint();
-        Ok(Rc::new(saved))
+    fn save(&mut self, session: &mut ReplaySession) -> Result<Rc<Checkpoint>, ReplayError> {
+        self.bound += session.unsaved_bytes();
+        let checkpoint = session.save()?;
+        self.bound += checkpoint.snapshot.object_bytes();
+        Ok(Rc::new(checkpoint))
     }
 
-    fn thin(&mut self, here: Spot) {
-        self.all.retain(|_, saved| saved.machine.objects.is_intact());
+    fn thin(&mut self, here: Mark) {
+        self.all.retain(|_, checkpoint| checkpoint.snapshot.is_intact());
         let most = match self.purpose {
             Purpose::Debugging => MOST_WHEN_DEBUGGING,
             Purpose::Replaying => MOST_WHEN_REPLAYING,
         };
         // Each holds a descriptor.
-        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, crate::index);
+        let descriptors = getrlimit(Resource::Nofile)
+            .current
+            .and_then(|it| it.try_into().ok())
+            .unwrap_or(usize::MAX);
         let most_helpers = MOST_HELPERS.min(descriptors / 4);
-        while (self.all.len() > most || self.memories().len() > most_helpers)
+        while (self.all.len() > most || self.measure(ReplaySnapshot::helper_count) > most_helpers)
             && self.drop_one(here).is_some()
         {}
     }
 
     /// Gives up checkpoints until what the rest may come to hold fits.
-    fn fit(&mut self, replay: &Replay) {
+    fn fit(&mut self, session: &ReplaySession) {
         if self.bound <= self.cap {
             return;
         }
-        self.bound = self.footprint() + replay.machine.usage().proportional;
+        self.bound = self.measure(ReplaySnapshot::footprint) + session.usage().proportional;
         while self.bound > if self.all.len() > MANY { self.cap / 4 * 3 } else { self.cap }
-            && let Some(saved) = self.drop_one(replay.spot())
+            && let Some(checkpoint) = self.drop_one(session.mark())
         {
-            let spaces = saved.machine.spaces.values().map(|(memory, _)| memory);
-            let freed =
-                spaces.filter(|it| Rc::strong_count(it) == 1).map(|it| it.usage().exclusive);
-            self.bound = self
-                .bound
-                .saturating_sub(freed.sum::<u64>() + saved.machine.objects.exclusive_bytes());
+            self.bound = self.bound.saturating_sub(checkpoint.snapshot.exclusive_bytes());
         }
         self.inspection = (self.bound > self.cap).then(Instant::now);
     }
 
     /// Gives up the last checkpoints too, before what they hold passes the cap.
-    fn inspect(&mut self, replay: &Replay) {
-        let live = replay.machine.usage();
-        let held = (self.footprint() + live.proportional).saturating_sub(live.whole);
+    fn inspect(&mut self, session: &ReplaySession) {
+        let live = session.usage();
+        let held = (self.measure(ReplaySnapshot::footprint) + live.proportional)
+            .saturating_sub(live.whole);
         let room = self.cap.saturating_sub(held);
         self.inspection =
             Some(Instant::now() + Duration::from_millis(room / MOST_COPIED_PER_MILLISECOND));
@@ -216,33 +218,24 @@ impl Checkpoints {
         }
     }
 
-    fn states(&self) -> impl Iterator<Item = Rc<Saved>> {
-        let held = self.held.iter().filter_map(|held| held.upgrade()?.borrow().clone());
-        self.all.values().cloned().chain(held)
+    /// Applies `measure` to the snapshots of all checkpoints and bookmarks.
+    fn measure<T>(&self, measure: fn(&[&ReplaySnapshot]) -> T) -> T {
+        let held: Vec<_> =
+            self.held.iter().filter_map(|held| held.upgrade()?.borrow().clone()).collect();
+        measure(&self.all.values().chain(&held).map(|it| &it.snapshot).collect::<Vec<_>>())
     }
 
-    /// Each frozen space, once.
-    fn memories(&self) -> BTreeMap<usize, Rc<Memory>> {
-        let spaces = self.states().flat_map(|saved| saved.machine.spaces.clone().into_values());
-        spaces.map(|(memory, _)| (Rc::as_ptr(&memory).addr(), memory)).collect()
-    }
-
-    fn footprint(&self) -> u64 {
-        let private: u64 = self.memories().values().map(|it| it.usage().proportional).sum();
-        private + self.states().map(|saved| saved.machine.objects.footprint()).sum::<u64>()
-    }
-
-    fn drop_one(&mut self, here: Spot) -> Option<Rc<Saved>> {
-        let spots: Vec<Spot> = self.all.values().map(|saved| saved.spot).collect();
+    fn drop_one(&mut self, here: Mark) -> Option<Rc<Checkpoint>> {
+        let marks: Vec<Mark> = self.all.values().map(|checkpoint| checkpoint.mark).collect();
         let loss = |index: usize| {
-            let next = spots.get(index + 1).map_or(u64::MAX, |next| next.work);
-            let gap = u128::from(next.saturating_sub(spots[index - 1].work));
-            (gap << 16) / (u128::from(spots[index].work.abs_diff(here.work)) + u128::from(NEAR))
+            let next = marks.get(index + 1).map_or(u64::MAX, |next| next.work);
+            let gap = u128::from(next.saturating_sub(marks[index - 1].work));
+            (gap << 16) / (u128::from(marks[index].work.abs_diff(here.work)) + u128::from(NEAR))
         };
-        let least = (1..spots.len())
-            .filter(|&index| spots[index] != here && !self.pinned.contains(&spots[index].moment))
+        let least = (1..marks.len())
+            .filter(|&index| marks[index] != here && !self.pinned.contains(&marks[index].moment))
             .min_by_key(|&index| loss(index))
-            .filter(|_| spots.len() > FEWEST);
-        least.and_then(|index| self.all.remove(&spots[index].moment))
+            .filter(|_| marks.len() > FEWEST);
+        least.and_then(|index| self.all.remove(&marks[index].moment))
     }
 }

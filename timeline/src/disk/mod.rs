@@ -3,28 +3,28 @@
 //! They are a cache. Whatever cannot be written is done without, and whatever cannot be read, is
 //! damaged, or belongs to another recording or release is passed over.
 
-mod folder;
 mod load;
 mod save;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::PathBuf;
 
-use hindsight_replay_log::{Effect, Moment, ObjectId, Recording, SpaceId};
+use hindsight_cache::{Compression, Folder, Frame, MOST_FRAME_BYTES, unique_name, user_cache};
+use hindsight_replay_log::{CHECKPOINTS, Moment, Recording};
+use hindsight_vmm::{Checks, Mark, PageAddress, Position, Recipe};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-pub use self::folder::cached_checkpoints;
-use self::folder::{Folder, Frame, MOST_FRAME_BYTES};
 use self::save::Saver;
-use super::seek::Filter;
-use crate::checks::Checks;
-use crate::replay::{Place, Replay, Saved, Spot};
+use crate::seek::Filter;
+use crate::session::{Checkpoint, History, ReplaySession};
 
+const PAGE: usize = 4096;
 const SUFFIX: &str = ".checkpoint";
 /// Changes whenever what is written here does.
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 /// A tenth of a second of replay, or so: no checkpoint is saved nearer than this to another.
 const NEAR: u64 = 1 << 25;
 /// Periodic ones are at least this far apart, and a share of the way so far.
@@ -36,33 +36,27 @@ const GAP_PER_PAGE: u64 = 50_000;
 /// The last frame of a checkpoint's file.
 #[derive(Serialize, Deserialize)]
 struct Head {
-    spot: Spot,
-    place: Place,
+    mark: Mark,
+    position: Position,
+    history: History,
     manifest: Frame,
 }
 
-/// How to make the machine again: the effects of `before`, the pages, and the effects of `after`.
-#[derive(Default, Serialize, Deserialize)]
+/// How to make the machine again.
+#[derive(Serialize, Deserialize)]
 struct Manifest {
-    before: Vec<Effect>,
+    recipe: Recipe,
     /// The files that hold the pages, most of which are earlier checkpoints.
     files: Vec<String>,
-    pages: Vec<(Source, Target)>,
-    after: Vec<Effect>,
+    pages: Vec<(Source, PageAddress)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Source {
     file: usize,
-    /// The offset of a frame of pages, and which of them it is.
-    frame: u64,
+    /// A frame of pages, and which of them it is.
+    frame: Frame,
     page: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-enum Target {
-    Space(SpaceId, u64),
-    Object(ObjectId, u64),
 }
 
 struct Entry {
@@ -92,14 +86,16 @@ impl Disk {
             checks.filter(|checks| checks.keep_state).map(|checks| checks.identity),
         );
         let identity = xxh3_128(&postcard::to_stdvec(&facts).unwrap_or_default());
-        let folders = Folder::of(recording, identity);
+        let fallback = cached_checkpoints(recording).map(|it| it.join(format!("{identity:032x}")));
+        let paths = [recording.path().join(CHECKPOINTS)].into_iter().chain(fallback);
+        let folders: Vec<_> =
+            paths.map(|path| Folder::new(path, identity, Compression::Zstd)).collect();
         // All the heads together may be as large as one frame.
         let (mut entries, mut budget) = (BTreeMap::new(), MOST_FRAME_BYTES);
         for (index, folder) in folders.iter().enumerate() {
             for name in folder.names().into_iter().filter(|name| name.ends_with(SUFFIX)) {
-                if let Ok(head) = folder.open(&name).and_then(|file| file.last::<Head>(&mut budget))
-                {
-                    entries.insert(head.spot.moment, Entry { folder: index, name, head });
+                if let Ok(head) = read_last::<Head>(folder, &name, &mut budget) {
+                    entries.insert(head.mark.moment, Entry { folder: index, name, head });
                 }
             }
         }
@@ -111,66 +107,88 @@ impl Disk {
         }
     }
 
-    pub fn latest(&self, target: Moment, filter: Filter<'_>) -> Option<Spot> {
+    pub fn latest(&self, target: Moment, filter: Filter<'_>) -> Option<Mark> {
         let mut heads = self.entries.range(..=target).rev().map(|(_, entry)| &entry.head);
-        heads.find(|head| filter(&head.place)).map(|head| head.spot)
+        heads.find(|head| filter(&head.history)).map(|head| head.mark)
     }
 
     /// The work from the last checkpoint, or from the start.
-    fn distance(&self, spot: Spot) -> u64 {
-        spot.work.saturating_sub(self.latest(spot.moment, &|_| true).map_or(0, |last| last.work))
+    fn distance(&self, mark: Mark) -> u64 {
+        mark.work.saturating_sub(self.latest(mark.moment, &|_| true).map_or(0, |last| last.work))
     }
 
     pub fn stop_saving(&mut self) {
         self.saves = false;
     }
 
-    pub fn is_near(&self, spot: Spot) -> bool {
-        self.distance(spot) < NEAR
+    pub fn is_near(&self, mark: Mark) -> bool {
+        self.distance(mark) < NEAR
     }
 
-    pub fn save_if_far(&mut self, saved: &Saved, heartbeat: Heartbeat<'_>) {
-        let gap =
-            LEAST_GAP.max(saved.spot.work / GAP_SHARE).max(self.saver.last_pages * GAP_PER_PAGE);
-        if self.distance(saved.spot) >= gap {
-            self.save(saved, heartbeat);
+    pub fn save_if_far(&mut self, checkpoint: &Checkpoint, heartbeat: Heartbeat<'_>) {
+        let gap = LEAST_GAP
+            .max(checkpoint.mark.work / GAP_SHARE)
+            .max(self.saver.last_pages * GAP_PER_PAGE);
+        if self.distance(checkpoint.mark) >= gap {
+            self.save(checkpoint, heartbeat);
         }
     }
 
-    pub fn save(&mut self, saved: &Saved, heartbeat: Heartbeat<'_>) {
+    pub fn save(&mut self, checkpoint: &Checkpoint, heartbeat: Heartbeat<'_>) {
         let Some(folder) = self.writable().filter(|_| self.saves) else { return };
-        let name = format!("{}-{}{SUFFIX}", saved.spot.moment.event, folder::unique());
-        match self.saver.save(&self.folders[folder], &name, saved, heartbeat) {
-            Ok(head) => drop(self.entries.insert(saved.spot.moment, Entry { folder, name, head })),
+        let name = format!("{}-{}{SUFFIX}", checkpoint.mark.moment.event, unique_name());
+        match self.saver.save(&self.folders[folder], &name, checkpoint, heartbeat) {
+            Ok(head) => {
+                drop(self.entries.insert(checkpoint.mark.moment, Entry { folder, name, head }))
+            }
             Err(_) => self.saves = false,
         }
     }
 
     /// If it says false, the checkpoint is forgotten and the replay must be restored from another.
-    pub fn load(&mut self, spot: Spot, replay: &mut Replay, heartbeat: Heartbeat<'_>) -> bool {
-        let Some(entry) = self.entries.remove(&spot.moment) else { return false };
-        let loaded = load::load(&self.folders[entry.folder], &entry, replay, heartbeat);
-        let is_sound = loaded.is_ok() && replay.spot() == spot;
+    pub fn load(
+        &mut self,
+        mark: Mark,
+        session: &mut ReplaySession,
+        heartbeat: Heartbeat<'_>,
+    ) -> bool {
+        let Some(entry) = self.entries.remove(&mark.moment) else { return false };
+        let loaded = load::load(&self.folders[entry.folder], &entry, session, heartbeat);
+        let is_sound = loaded.is_ok() && session.mark() == mark;
         if is_sound {
-            self.entries.insert(spot.moment, entry);
+            self.entries.insert(mark.moment, entry);
         }
         is_sound
     }
 
     pub fn read_notes<T: DeserializeOwned>(&self, name: &str) -> impl Iterator<Item = T> {
         let mut budget = MOST_FRAME_BYTES;
-        self.folders.iter().filter_map(move |folder| folder.open(name).ok()?.last(&mut budget).ok())
+        self.folders.iter().filter_map(move |folder| read_last(folder, name, &mut budget).ok())
     }
 
     pub fn write_notes(&mut self, name: &str, notes: &impl Serialize) {
         if let Some(folder) = self.writable() {
-            let _ = self.folders[folder].create(name).and_then(|file| file.finish(notes));
+            let _ = self.folders[folder]
+                .create(name)
+                .and_then(|mut file| file.value(notes).and_then(|last| file.finish(last)));
         }
     }
 
     fn writable(&mut self) -> Option<usize> {
         self.folders.iter_mut().position(Folder::make_writable)
     }
+}
+
+/// Where checkpoints go, whatever their release and checks, if the recording cannot take them.
+pub fn cached_checkpoints(recording: &Recording) -> Option<PathBuf> {
+    let first = recording.events().ok()?.next()?.ok()?;
+    let name = xxh3_128(&postcard::to_stdvec(&(recording.header(), first)).ok()?);
+    Some(user_cache()?.join(format!("checkpoints/{name:032x}")))
+}
+
+fn read_last<T: DeserializeOwned>(folder: &Folder, name: &str, budget: &mut u64) -> io::Result<T> {
+    let file = folder.open(name)?;
+    file.value_within(file.last_frame()?, budget)
 }
 
 fn invalid(error: impl ToString) -> io::Error {

@@ -8,10 +8,9 @@ use std::collections::BTreeSet;
 use hindsight_replay_log::{
     AddrRange, Backing, Cause, Effect, Event, Moment, ObjectId, SpaceId, ThreadId, UserAddr,
 };
-use hindsight_translator::{Access, Probe};
+use hindsight_vmm::{Access, Region, VmmError, Watched};
 
-use super::Replay;
-use crate::regions::Region;
+use super::ReplaySession;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WatchKind {
@@ -51,23 +50,25 @@ pub struct Hit {
     pub by: Writer,
 }
 
+/// All that a debugger has asked to stop for.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub struct Lookout {
-    pub breakpoints: BTreeSet<(SpaceId, u64)>,
+pub struct BreakpointSet {
+    pub addresses: BTreeSet<(SpaceId, u64)>,
     pub watches: Vec<Watch>,
+    /// Every entry to a system call, and every return from one.
     pub syscalls: bool,
 }
 
 /// Watched bytes, as addresses of some space or offsets of some object.
 #[derive(Clone, Copy)]
-pub struct Sight {
+pub struct WatchedRange {
     watch: Watch,
     range: AddrRange,
-    /// The first one's address in the watch's own space.
+    /// The first byte's address in the watch's own space.
     address: u64,
 }
 
-impl Sight {
+impl WatchedRange {
     fn of(watch: Watch) -> Self {
         Self { watch, range: watch.range, address: watch.range.start.0 }
     }
@@ -91,16 +92,11 @@ impl Sight {
     }
 }
 
-/// How translated code must be instrumented to see `sights`.
-pub fn probe_for(sights: &[Sight]) -> (Probe, Vec<AddrRange>) {
-    let mut ranges: Vec<AddrRange> = sights.iter().map(|sight| sight.range).collect();
+/// What a run must report so that it misses no touch of `parts`.
+pub(super) fn watched(parts: &[WatchedRange]) -> Watched {
+    let mut ranges: Vec<AddrRange> = parts.iter().map(|it| it.range).collect();
     ranges.sort_by_key(|range| range.start);
-    let probe = match sights {
-        [] => Probe::None,
-        _ if sights.iter().all(|sight| sight.watch.kind == WatchKind::Write) => Probe::Stores,
-        _ => Probe::Accesses,
-    };
-    (probe, ranges)
+    Watched { ranges, loads: parts.iter().any(|it| it.watch.kind != WatchKind::Write) }
 }
 
 impl Hit {
@@ -122,45 +118,81 @@ fn shared(region: Region) -> Option<(ObjectId, u64, AddrRange)> {
     Some((object, offset, region.range))
 }
 
-impl Replay {
-    /// Makes the machine stop for the lookout, or for nothing.
+impl ReplaySession {
+    pub fn set_breakpoint(
+        &mut self,
+        space: SpaceId,
+        addr: UserAddr,
+        enabled: bool,
+    ) -> Result<(), VmmError> {
+        self.regions(space)?;
+        let (addresses, breakpoint) = (&mut self.breakpoints.addresses, (space, addr.0));
+        if enabled {
+            addresses.insert(breakpoint)
+        } else {
+            addresses.remove(&breakpoint)
+        };
+        Ok(())
+    }
+
+    pub fn set_watch(&mut self, watch: Watch, enabled: bool) {
+        self.breakpoints.watches.retain(|&other| other != watch);
+        self.breakpoints.watches.extend(enabled.then_some(watch));
+    }
+
+    pub fn catch_syscalls(&mut self, enabled: bool) {
+        self.breakpoints.syscalls = enabled;
+    }
+
+    pub fn breakpoints(&self) -> &BreakpointSet {
+        &self.breakpoints
+    }
+
+    /// Gives those that it had.
+    pub fn replace_breakpoints(&mut self, breakpoints: BreakpointSet) -> BreakpointSet {
+        std::mem::replace(&mut self.breakpoints, breakpoints)
+    }
+
+    /// Makes the machine stop for the breakpoints, or for nothing.
     pub(crate) fn arm(&mut self, observes: bool) {
-        let nothing = Lookout::default();
-        let wanted = if observes { &self.lookout } else { &nothing };
+        let nothing = BreakpointSet::default();
+        let wanted = if observes { &self.breakpoints } else { &nothing };
         if *wanted != self.armed {
             self.armed = wanted.clone();
-            self.machine
-                .set_breakpoints(self.armed.breakpoints.iter().map(|&(_, at)| at).collect());
+            self.replay
+                .set_stop_addresses(self.armed.addresses.iter().map(|&(_, at)| at).collect());
         }
     }
 
-    fn watched_objects(&self) -> Vec<(ObjectId, Sight)> {
-        let mut sights = Vec::new();
+    fn watched_objects(&self) -> Vec<(ObjectId, WatchedRange)> {
+        let mut parts = Vec::new();
         for &watch in &self.armed.watches {
-            let Ok(memory) = self.machine.memory(watch.space) else { continue };
-            for (object, offset, range) in memory.regions().within(watch.range).filter_map(shared) {
-                sights.extend(Sight::of(watch).through(range, offset).map(|sight| (object, sight)));
+            let Ok(regions) = self.regions(watch.space) else { continue };
+            for (object, offset, range) in regions.within(watch.range).filter_map(shared) {
+                parts.extend(
+                    WatchedRange::of(watch).through(range, offset).map(|part| (object, part)),
+                );
             }
         }
-        sights
+        parts
     }
 
-    fn own_sights(&self, space: SpaceId) -> impl Iterator<Item = Sight> {
+    fn own_ranges(&self, space: SpaceId) -> impl Iterator<Item = WatchedRange> {
         let own = self.armed.watches.iter().filter(move |watch| watch.space == space);
-        own.filter(|watch| !watch.range.is_empty()).map(|&watch| Sight::of(watch))
+        own.filter(|watch| !watch.range.is_empty()).map(|&watch| WatchedRange::of(watch))
     }
 
     /// All the watched memory that `space` can reach.
-    pub(super) fn sights(&self, space: SpaceId) -> Vec<Sight> {
-        let mut sights: Vec<Sight> = self.own_sights(space).collect();
-        for (watched, sight) in self.watched_objects() {
-            let regions = self.machine.memory(space).into_iter().flat_map(|it| it.regions().iter());
+    pub(super) fn watched_ranges(&self, space: SpaceId) -> Vec<WatchedRange> {
+        let mut parts: Vec<WatchedRange> = self.own_ranges(space).collect();
+        for (watched, part) in self.watched_objects() {
+            let regions = self.regions(space).into_iter().flat_map(|it| it.iter());
             for (_, offset, range) in regions.filter_map(shared).filter(|it| it.0 == watched) {
                 let shown = AddrRange::new(offset, offset + range.len());
-                sights.extend(sight.through(shown, range.start.0));
+                parts.extend(part.through(shown, range.start.0));
             }
         }
-        sights
+        parts
     }
 
     /// What the effects of `event`, which is next, will write of watched memory.
@@ -169,14 +201,14 @@ impl Replay {
             return None;
         }
         let touched = event.effects.iter().flat_map(|effect| {
-            let own = |space| self.own_sights(space).collect();
-            let (sights, start, len) = match *effect {
+            let own = |space| self.own_ranges(space).collect();
+            let (parts, start, len) = match *effect {
                 Effect::Write { space, addr, ref bytes } => {
-                    (self.sights(space), addr.0, bytes.len() as u64)
+                    (self.watched_ranges(space), addr.0, bytes.len() as u64)
                 }
                 Effect::WriteObject { object, offset, ref bytes } => {
-                    let sights = self.watched_objects().into_iter().filter(|it| it.0 == object);
-                    (sights.map(|(_, sight)| sight).collect(), offset, bytes.len() as u64)
+                    let parts = self.watched_objects().into_iter().filter(|it| it.0 == object);
+                    (parts.map(|(_, part)| part).collect(), offset, bytes.len() as u64)
                 }
                 Effect::Map { space, range, .. } | Effect::Discard { space, range } => {
                     (own(space), range.start.0, range.len())
@@ -184,9 +216,9 @@ impl Replay {
                 Effect::Move { space, range, to } => (own(space), to.0, range.len()),
                 _ => (Vec::new(), 0, 0),
             };
-            sights.into_iter().filter_map(move |sight| sight.touched(start, len, Access::Write))
+            parts.into_iter().filter_map(move |part| part.touched(start, len, Access::Write))
         });
-        let by = match (event.cause, self.place.calls.get(&event.thread)) {
+        let by = match (event.cause, self.history.calls.get(&event.thread)) {
             (Cause::Syscall { number, .. }, _) | (Cause::SyscallEnd, Some(&number)) => {
                 Writer::Syscall(number)
             }

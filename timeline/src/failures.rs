@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 
 use hindsight_replay_log::{Moment, Pid, Ticks};
+use hindsight_vmm::{Failure, ReplayError, ReplayOptions, Site};
 use serde::{Deserialize, Serialize};
 
-use super::disk::Disk;
-use super::{Observer, Timeline};
-use crate::assertion::Failure;
-use crate::replay::{Course, Pause, ReplayError, ReplayOptions};
-use crate::space::Site;
+use crate::disk::Disk;
+use crate::session::{RunPlan, StopReason};
+use crate::{Observer, Timeline};
 
 const MOST_REPEATS: usize = 1000;
 /// The checkpoints that go to disk for a failure are each this many times as far before it as the last.
@@ -48,10 +47,11 @@ impl Failures {
 
     pub fn load(disk: &Disk, options: ReplayOptions) -> Self {
         let name = name(options);
-        let saved =
-            disk.read_notes::<Self>(&name).filter(|saved| saved.limit == options.assertion_limit);
-        saved
-            .max_by_key(|saved| saved.covered)
+        let checkpoint = disk
+            .read_notes::<Self>(&name)
+            .filter(|checkpoint| checkpoint.limit == options.assertion_limit);
+        checkpoint
+            .max_by_key(|checkpoint| checkpoint.covered)
             .unwrap_or_else(|| Self::new(options.assertion_limit))
     }
 
@@ -73,18 +73,19 @@ impl Timeline {
     }
 
     /// Goes to that one of [`Self::failures`], counted from 1, in whichever process it is. If there is
-    /// none, it stays here and gives [`Pause::End`].
+    /// none, it stays here and gives [`StopReason::End`].
     pub fn go_to_failure(
         &mut self,
         number: usize,
         observer: &mut dyn Observer,
-    ) -> Result<Pause, ReplayError> {
+    ) -> Result<StopReason, ReplayError> {
         let bookmark = self.bookmark()?;
         let mut is_cache_trusted = true;
         loop {
             let known = self.failures.numbered(number).map(|found| found.moment);
-            if known.is_none() && (self.knows_all_failures() || !self.replay.options.assertions) {
-                return self.return_to(&bookmark).map(|()| Pause::End);
+            if known.is_none() && (self.knows_all_failures() || !self.session.options().assertions)
+            {
+                return self.return_to(&bookmark).map(|()| StopReason::End);
             }
             let (from, until) = known
                 .map_or((self.failures.covered.just_before(), Moment::END), |at| {
@@ -92,27 +93,27 @@ impl Timeline {
                 });
             self.prepare_for(from, &|_| true, observer)?;
             if !self.go_quietly(from, None, observer)? {
-                return Ok(Pause::Interrupted);
+                return Ok(StopReason::Interrupted);
             }
-            self.failures.covered = self.failures.covered.max(self.replay.moment());
-            let course = Course { evaluates: true, ..Course::quietly_to(until) };
+            self.failures.covered = self.failures.covered.max(self.session.moment());
+            let plan = RunPlan { evaluates: true, ..RunPlan::quietly_to(until) };
             loop {
-                match self.travel(course, None, observer)? {
-                    Pause::Failure(failure) => match self.failures.numbered(number) {
+                match self.travel(plan, None, observer)? {
+                    StopReason::Failure(failure) => match self.failures.numbered(number) {
                         Some(found) if self.is_at(found, &failure) => {
-                            return Ok(Pause::Failure(failure));
+                            return Ok(StopReason::Failure(failure));
                         }
                         _ => {}
                     },
-                    Pause::Interrupted => return Ok(Pause::Interrupted),
-                    Pause::Arrived | Pause::End => break,
+                    StopReason::Interrupted => return Ok(StopReason::Interrupted),
+                    StopReason::Arrived | StopReason::End => break,
                     _ => {}
                 }
             }
             if known.is_some() {
                 // It holds after all, so what was on disk is wrong.
                 if !std::mem::take(&mut is_cache_trusted) {
-                    return self.return_to(&bookmark).map(|()| Pause::End);
+                    return self.return_to(&bookmark).map(|()| StopReason::End);
                 }
                 self.failures = Failures::new(self.failures.limit);
             }
@@ -123,20 +124,20 @@ impl Timeline {
     pub(super) fn note_evaluated(
         &mut self,
         from: Moment,
-        pause: &Pause,
+        stop: &StopReason,
         observer: &mut dyn Observer,
     ) {
-        let (here, known) = (self.replay.moment(), self.failures.covered);
-        if from > known.max(self.checkpoints.first().spot.moment) || here.just_after() < known {
+        let (here, known) = (self.session.moment(), self.failures.covered);
+        if from > known.max(self.checkpoints.first().mark.moment) || here.just_after() < known {
             return;
         }
-        self.failures.covered = match pause {
-            Pause::End => Moment::END,
-            Pause::Failure(_) => here.just_after(),
+        self.failures.covered = match stop {
+            StopReason::End => Moment::END,
+            StopReason::Failure(_) => here.just_after(),
             _ => here.max(known),
         };
-        let mut is_news = *pause == Pause::End;
-        if let Pause::Failure(failure) = pause
+        let mut is_news = *stop == StopReason::End;
+        if let StopReason::Failure(failure) = stop
             && let Some(found) = self.found(failure)
         {
             is_news = self.add_failure(found);
@@ -182,7 +183,7 @@ impl Timeline {
     /// This timeline or another has evaluated all from `from` up to `until`, and only `found` failed.
     pub fn note_span(&mut self, from: Moment, until: Moment, found: Option<&Found>) {
         let known = self.failures.covered;
-        if self.replay.options.assertions && (from..=until).contains(&known) {
+        if self.session.options().assertions && (from..=until).contains(&known) {
             self.failures.covered = until;
             if let Some(found) = found.filter(|found| found.moment.just_after() >= known) {
                 self.add_failure(found.clone());
@@ -193,7 +194,7 @@ impl Timeline {
     /// Leaves what is known for the next timeline.
     pub fn save_failures(&mut self) {
         if self.failures.covered > Moment::after(0) {
-            self.disk.write_notes(&name(self.replay.options), &self.failures);
+            self.disk.write_notes(&name(self.session.options()), &self.failures);
         }
     }
 
@@ -207,54 +208,56 @@ impl Timeline {
         &mut self,
         found: &Found,
         observer: &mut dyn Observer,
-    ) -> Result<Pause, ReplayError> {
+    ) -> Result<StopReason, ReplayError> {
         let moment = found.moment;
         self.end_diversion()?;
         self.prepare_for(moment, &|_| true, observer)?;
         if !self.go_quietly(moment, None, observer)? {
-            return Ok(Pause::Interrupted);
+            return Ok(StopReason::Interrupted);
         }
-        let course = Course { evaluates: true, ..Course::quietly_to(moment.just_after()) };
+        let plan = RunPlan { evaluates: true, ..RunPlan::quietly_to(moment.just_after()) };
         loop {
-            match self.travel(course, None, observer)? {
-                Pause::Failure(failure) if self.is_at(found, &failure) => {
-                    return Ok(Pause::Failure(failure));
+            match self.travel(plan, None, observer)? {
+                StopReason::Failure(failure) if self.is_at(found, &failure) => {
+                    return Ok(StopReason::Failure(failure));
                 }
-                pause @ (Pause::Interrupted | Pause::Arrived | Pause::End) => return Ok(pause),
+                stop @ (StopReason::Interrupted | StopReason::Arrived | StopReason::End) => {
+                    return Ok(stop);
+                }
                 _ => {}
             }
         }
     }
 
     fn is_at(&self, found: &Found, failure: &Failure) -> bool {
-        (found.moment, found.failure.check) == (self.replay.moment(), failure.check)
+        (found.moment, found.failure.check) == (self.session.moment(), failure.check)
     }
 
     /// The failure at which it stands.
     pub fn found(&self, failure: &Failure) -> Option<Found> {
-        let (thread, site) = (self.replay.current_thread()?, self.replay.site(failure)?);
-        let (moment, failure) = (self.replay.moment(), failure.clone());
+        let (thread, site) = (self.session.current_thread()?, self.session.site(failure)?);
+        let (moment, failure) = (self.session.moment(), failure.clone());
         Some(Found { moment, pid: thread.pid, tid: thread.tid, site, failure })
     }
 
     /// Puts this moment on disk, and a few from which a debugger can go back.
     pub fn save_approach(&mut self, observer: &mut dyn Observer) {
-        let here = self.replay.spot();
+        let here = self.session.mark();
         if self.disk.is_near(here) {
             return;
         }
-        self.checkpoints.take(&mut self.replay, false);
+        self.checkpoints.take(&mut self.session, false);
         let (mut chosen, mut least) = (Vec::new(), 0);
-        for saved in self.checkpoints.before(here.moment) {
-            let distance = here.work.saturating_sub(saved.spot.work);
+        for checkpoint in self.checkpoints.before(here.moment) {
+            let distance = here.work.saturating_sub(checkpoint.mark.work);
             if distance >= least {
-                chosen.push(saved);
+                chosen.push(checkpoint);
                 least = distance.saturating_mul(SPREAD).max(1);
             }
         }
-        for saved in chosen.into_iter().rev() {
-            if !self.disk.is_near(saved.spot) {
-                self.disk.save(saved, &mut || _ = observer.interrupted());
+        for checkpoint in chosen.into_iter().rev() {
+            if !self.disk.is_near(checkpoint.mark) {
+                self.disk.save(checkpoint, &mut || _ = observer.interrupted());
             }
         }
     }

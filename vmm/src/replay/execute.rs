@@ -1,0 +1,271 @@
+//! Bringing the next event's thread to the event's moment, and applying the event.
+//!
+//! A caller takes a [`Turn`], and in it either runs the thread a little or, once that has arrived,
+//! applies the event. [`Replay::resume`] is the simplest such caller.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Instant;
+
+use hindsight_replay_log::{
+    AddrRange, Cause, Event, Moment, Pid, SpaceId, ThreadId, Ticks, UserAddr,
+};
+use hindsight_translator::{Access, Probe};
+
+use super::error::describe;
+use super::limit::{Goal, RunLimit, Stepping};
+use super::position::Stage;
+use super::{Replay, ReplayError};
+use crate::assertion::{CheckProgress, Failure};
+use crate::error::VmmError;
+use crate::fingerprint::register_check;
+use crate::machine::ThreadInfo;
+use crate::recorder::cause_of;
+use crate::space::{Halt, Pace};
+
+/// The next event's thread, as it stands now.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub thread: ThreadId,
+    pub space: SpaceId,
+    pub pid: Pid,
+    pub moment: Moment,
+    goal: Goal,
+}
+
+impl Turn {
+    /// That of the next event.
+    pub fn cause(&self) -> Cause {
+        self.goal.cause
+    }
+}
+
+/// The addresses at which a run stops for a store, to report it.
+#[derive(Default)]
+pub struct Watched {
+    /// In order of their starts.
+    pub ranges: Vec<AddrRange>,
+    /// It stops for a load too.
+    pub loads: bool,
+}
+
+pub struct MemoryAccess {
+    pub address: u64,
+    pub len: u64,
+    pub access: Access,
+}
+
+/// What one [`Replay::run`] did.
+pub struct RunResult {
+    /// False if the thread ran freely for a number of ticks, and not by instructions.
+    pub was_stepped: bool,
+    /// Whether it was asked for instructions, and executed them all.
+    pub completed_step: bool,
+    /// The thread is rewound to the site. The next run goes on after it.
+    pub failure: Option<Failure>,
+    /// If it ran one instruction that may have touched watched memory: all that this accessed.
+    pub accesses: Vec<MemoryAccess>,
+}
+
+/// Why [`Replay::resume`] has returned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Failure(Failure),
+    Interrupted,
+    /// Nothing is left, and the digest has been checked.
+    End,
+}
+
+impl Replay {
+    /// Runs to the next failed assertion, or to the end. `interrupted` is asked every few
+    /// milliseconds and at every event, so keep it cheap.
+    pub fn resume(
+        &mut self,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<Outcome, ReplayError> {
+        let (until, stepping) = (Moment::END, Stepping::AsNeeded);
+        let limit = RunLimit { until, work: u64::MAX, stepping, evaluates: true, prints: true };
+        while let Some(turn) = self.next_turn()? {
+            if interrupted() {
+                return Ok(Outcome::Interrupted);
+            }
+            if self.check_arrival(&turn)? {
+                self.apply_next(true)?;
+            } else if let Some(failure) = self.run(&turn, &limit, &Watched::default())?.failure {
+                return Ok(Outcome::Failure(failure));
+            }
+        }
+        self.finish().map(|()| Outcome::End)
+    }
+
+    /// Makes the next event's thread the current one. `None` at the end of the log.
+    pub fn next_turn(&mut self) -> Result<Option<Turn>, ReplayError> {
+        if let Some(divergence) = &self.diverged {
+            return Err(ReplayError::Diverged(divergence.clone()));
+        }
+        let Some(goal) = self.cursor.next(&self.recording)?.map(|event| Goal::of(event)) else {
+            return Ok(None);
+        };
+        let thread = self.machine.thread(goal.thread).map_err(|error| self.failed(error))?;
+        let (ThreadInfo { space, pid, .. }, rip) = (&thread.info, UserAddr(thread.registers.rip));
+        let moment = Moment { event: self.position.event, ticks: Ticks(self.position.ticks), rip };
+        self.position.current = goal.thread;
+        Ok(Some(Turn { thread: goal.thread, space: *space, pid: *pid, moment, goal }))
+    }
+
+    /// Says whether the thread is at the event's moment. Call before each run, as nothing stops a
+    /// thread for a signal or a preemption.
+    pub fn check_arrival(
+        &mut self,
+        &Turn { moment, goal, .. }: &Turn,
+    ) -> Result<bool, ReplayError> {
+        if self.position.stage == Stage::Running
+            && !goal.is_synchronous()
+            && (moment.ticks.0, moment.rip.0) == (goal.ticks, goal.rip)
+        {
+            self.arrive(goal).map_err(|error| self.latch(error))?;
+        }
+        Ok(self.has_arrived())
+    }
+
+    /// A run stops before an instruction at any of these addresses, in every space.
+    pub fn set_stop_addresses(&mut self, addresses: BTreeSet<u64>) {
+        self.machine.set_breakpoints(addresses);
+    }
+
+    /// Runs a thread that has not arrived, for a few milliseconds at most.
+    pub fn run(
+        &mut self,
+        turn: &Turn,
+        limit: &RunLimit,
+        watched: &Watched,
+    ) -> Result<RunResult, ReplayError> {
+        let pace = self.pace(turn.goal, limit);
+        let (halt, accesses) =
+            self.execute(turn, pace, limit, watched).map_err(|error| self.failed(error))?;
+        self.position.at_tick = matches!(halt, Halt::TicksSpent);
+        self.position.at_watch = matches!(halt, Halt::Watch);
+        self.position.stage = Stage::Running;
+        self.check_progress(turn.goal, &halt).map_err(|error| self.latch(error))?;
+        let completed_step = matches!(halt, Halt::Stepped { .. });
+        let mut failure = None;
+        if let Halt::Failure(failed) = halt {
+            (self.position.stage, failure) = (Stage::AtFailure, Some(failed));
+        }
+        Ok(RunResult {
+            was_stepped: !matches!(pace, Pace::Ticks(_)),
+            completed_step,
+            failure,
+            accesses,
+        })
+    }
+
+    fn execute(
+        &mut self,
+        &Turn { thread, moment: from, .. }: &Turn,
+        pace: Pace,
+        limit: &RunLimit,
+        watched: &Watched,
+    ) -> Result<(Halt, Vec<MemoryAccess>), VmmError> {
+        let before = self.machine.thread(thread)?.registers;
+        let probe = match watched {
+            Watched { ranges, .. } if ranges.is_empty() => Probe::None,
+            Watched { loads: false, .. } => Probe::Stores,
+            Watched { loads: true, .. } => Probe::Accesses,
+        };
+        self.machine.ready(thread)?.0.memory.watch(probe, &watched.ranges);
+
+        let (evaluates, start) = (limit.evaluates && self.options.assertions, Instant::now());
+        let ((ticks, halt), checks) =
+            self.with_context(thread, limit.prints, |machine, context| {
+                context.counts = evaluates;
+                Ok((machine.run(thread, pace, Some(context))?, context.checks))
+            })?;
+        self.stride.adapt(ticks, start.elapsed());
+        self.position.ticks = self.position.ticks.saturating_add(ticks);
+        let stays = matches!(halt, Halt::Failure(_)) || self.moment() == from;
+        self.position.checks = if stays { checks } else { CheckProgress::default() };
+        if !matches!(pace, Pace::Unwatched { .. })
+            || matches!(halt, Halt::TicksSpent | Halt::Failure(_))
+        {
+            return Ok((halt, Vec::new()));
+        }
+        let (space, objects, after) = self.machine.ready(thread)?;
+        let accesses = space.accesses_made(objects, &before, after)?.into_iter();
+        let accesses =
+            accesses.map(|it| MemoryAccess { address: it.address, len: it.len, access: it.access });
+        Ok((halt, accesses.collect()))
+    }
+
+    fn check_progress(&mut self, goal: Goal, halt: &Halt) -> Result<(), ReplayError> {
+        let registers = self.registers(goal.thread).map_err(|error| self.failed(error))?;
+        let (here, there) = ((self.position.ticks, registers.rip), (goal.ticks, goal.rip));
+        let actual = match cause_of(halt, &registers) {
+            Some(cause) if (cause, here) == (goal.cause, there) => return self.arrive(goal),
+            Some(cause) => format!("thread {} met {}", goal.thread, describe(cause)),
+            // Between ticks rip only rises.
+            None if here > there
+                || self.position.at_tick
+                    && here.0 == there.0
+                    && !goal.is_synchronous()
+                    && here != there =>
+            {
+                format!("thread {} did not get there", goal.thread)
+            }
+            None => return Ok(()),
+        };
+        Err(self.divergence(self.expectation(goal), actual))
+    }
+
+    fn arrive(&mut self, goal: Goal) -> Result<(), ReplayError> {
+        let registers = self.registers(goal.thread).map_err(ReplayError::Machine)?;
+        if register_check(&registers) != goal.check {
+            let actual = format!("thread {} has other values in its registers", goal.thread);
+            return Err(self.divergence(self.expectation(goal), actual));
+        }
+        self.position.stage = Stage::Arrived;
+        Ok(())
+    }
+
+    fn expectation(&self, goal: Goal) -> String {
+        let moment = Moment { ticks: Ticks(goal.ticks), rip: UserAddr(goal.rip), ..self.moment() };
+        format!("{} at {moment}", describe(goal.cause))
+    }
+
+    /// Applies the next event, once its thread has arrived, and gives it.
+    pub fn apply_next(&mut self, prints: bool) -> Result<Option<Rc<Event>>, ReplayError> {
+        let Some(event) = self.cursor.peek().cloned() else { return Ok(None) };
+        let number = self.position.event + 1;
+        if event.cause == Cause::Start {
+            let reason = "it is a second start".to_owned();
+            return Err(ReplayError::Invalid { event: number, reason });
+        }
+        self.apply_event(number, &event, prints).map_err(|error| self.latch(error))?;
+        Ok(Some(event))
+    }
+
+    /// At the end of the log, checks the trailer's digest and takes its exit status.
+    pub fn finish(&mut self) -> Result<(), ReplayError> {
+        let Some(trailer) = self.cursor.trailer() else { return Ok(()) };
+        if trailer.digest != self.digest() {
+            let expected = format!("the digest {}", trailer.digest);
+            let error = self.divergence(expected, format!("it is {}", self.digest()));
+            return Err(self.latch(error));
+        }
+        self.exit_status = Some(trailer.status);
+        Ok(())
+    }
+
+    /// Keeps a divergence, so that every later turn gives it too.
+    fn latch(&mut self, error: ReplayError) -> ReplayError {
+        if let ReplayError::Diverged(divergence) = &error {
+            self.diverged = Some(divergence.clone());
+        }
+        error
+    }
+
+    /// An error on the way to the next event.
+    pub(super) fn failed(&self, error: impl Into<VmmError>) -> ReplayError {
+        ReplayError::at(self.position.event + 1, error)
+    }
+}

@@ -1,0 +1,87 @@
+//! All that a replay knows of where it is, apart from the machine and the log.
+
+use hindsight_replay_log::{Cause, DigestChain, Moment, ThreadId};
+use serde::{Deserialize, Serialize};
+
+use super::Replay;
+use crate::assertion::CheckProgress;
+
+/// About how many ticks take as long as one event.
+pub const WORK_PER_EVENT: u64 = 1_000;
+
+/// How far the next event's thread has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Stage {
+    #[default]
+    Running,
+    /// It stands at a failed assertion.
+    AtFailure,
+    /// It is at the event's moment, with the recorded registers.
+    Arrived,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// The last event applied, and the ticks since.
+    pub(super) event: u64,
+    pub(super) ticks: u64,
+    earlier_work: u64,
+    pub(super) stage: Stage,
+    /// The next instruction is known to tick.
+    pub(super) at_tick: bool,
+    /// The next instruction may touch watched memory.
+    pub(super) at_watch: bool,
+    pub(super) checks: CheckProgress,
+    pub(super) current: ThreadId,
+    pub(super) clock: u64,
+    pub(super) digests: DigestChain,
+    /// The last event with a memory digest, which matched.
+    pub(super) memory_checked: u64,
+}
+
+impl Position {
+    /// Moves past an event that has been applied.
+    pub(super) fn pass(&mut self, cause: Cause) {
+        if cause != Cause::Start {
+            self.earlier_work = self.work().saturating_add(WORK_PER_EVENT);
+            self.event += 1;
+        }
+        (self.ticks, self.stage, self.at_tick, self.at_watch) = (0, Stage::Running, false, false);
+        self.checks = CheckProgress::default();
+    }
+
+    pub(super) fn work(&self) -> u64 {
+        self.earlier_work.saturating_add(self.ticks)
+    }
+}
+
+/// A moment, and the [work](Replay::work) that leads to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Mark {
+    pub moment: Moment,
+    pub work: u64,
+}
+
+impl Replay {
+    pub fn mark(&self) -> Mark {
+        Mark { moment: self.moment(), work: self.position.work() }
+    }
+
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+
+    /// Takes up a position that it had before at this same moment.
+    pub fn set_position(&mut self, position: Position) {
+        self.console.clock(position.clock);
+        (self.position, self.diverged) = (position, None);
+    }
+
+    /// An assertion that has failed at this moment is evaluated again by the next run.
+    pub fn forget_failure(&mut self) {
+        self.position.checks.is_reported = false;
+        if self.position.stage == Stage::AtFailure {
+            self.position.stage = Stage::Running;
+        }
+    }
+}
