@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::raw::syscall;
 
-/// It answers at once, unless someone has stopped it.
+/// How long to wait for the probe, which answers at once unless someone has stopped it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct GroupProbe {

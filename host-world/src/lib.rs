@@ -178,8 +178,8 @@ impl World for HostWorld {
         }
         let who = Caller { credentials: sender, umask: self.inherited.umask };
         // SAFETY: `kill` takes no pointers.
-        self.switcher
-            .signalling(who, || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) })?;
+        let kill = || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) };
+        self.switcher.signalling(who, kill)?;
         Ok(())
     }
 

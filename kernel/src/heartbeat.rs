@@ -18,7 +18,7 @@ static BEATS: AtomicU64 = AtomicU64::new(0);
 static IS_WAITING: AtomicBool = AtomicBool::new(false);
 /// Those of `ENDING` that have come from outside, and that the guests have yet to take and outlive.
 static UNANSWERED: AtomicU64 = AtomicU64::new(0);
-/// Those that the program handles or blocks.
+/// Those of `ENDING` that the program handles or blocks.
 static DEFERRED: AtomicU64 = AtomicU64::new(0);
 static IGNORED: AtomicU64 = AtomicU64::new(0);
 
@@ -59,7 +59,7 @@ impl Heartbeat {
     }
 }
 
-/// Safe in a signal handler.
+/// Notes that a signal has come from outside. Safe in a signal handler.
 pub fn note_signal(number: i32) {
     if let Some(signal) = Signal::new(number).ok().filter(|signal| ENDING.contains(signal)) {
         UNANSWERED.fetch_or(SigSet::from(signal).0, SeqCst);

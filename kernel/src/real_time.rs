@@ -20,7 +20,7 @@ const STOP_COST: u64 = 256;
 /// A turn at least this long ends with a look at whether the thread is only spinning.
 const WATCHED_TURN: u64 = 1 << 13;
 
-/// The ticks of that look. A loop of up to six is back where it was after them.
+/// The ticks that the look for spinning lasts. A loop of up to six ticks is back where it was after them.
 const SPIN_PROBE: u64 = 60;
 /// More than any slice has time for.
 const ENDLESS: Ticks = Ticks(1 << 28);

@@ -40,6 +40,7 @@ pub trait Driver {
 }
 
 impl Kernel {
+    /// Runs threads until the driver ends the run.
     pub fn run<D: Driver>(&mut self, driver: &mut D) -> Result<D::Ending, RunError> {
         let mut running = None;
         loop {

@@ -13,6 +13,7 @@ use crate::scheduler::Wake;
 use crate::task::Task;
 use crate::world::Interest;
 
+/// The rest of a blocked system call.
 pub type Continuation = Box<dyn FnOnce(&mut Task, Wake) -> SysResult>;
 
 /// What a blocked system call waits for, and the rest of the call.

@@ -48,7 +48,7 @@ pub enum Blocking {
     Never,
     /// It waits, unless the file has `O_NONBLOCK`.
     AsFile,
-    /// The same, but a timeout is `EINPROGRESS`.
+    /// As [`Self::AsFile`], but a timeout is `EINPROGRESS`.
     Connecting,
 }
 

@@ -11,7 +11,7 @@ use crate::signal::Signal;
 use crate::task::Task;
 use crate::world::{Kind, Location, Stat};
 
-/// One write that is about to be made.
+/// One write that is about to be made, and what must be told of it afterwards.
 pub struct PendingWrite<'a> {
     file: &'a OpenFile,
     /// Where the bytes will land, if that matters.

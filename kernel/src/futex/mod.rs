@@ -31,7 +31,7 @@ struct Waiter {
     bits: u32,
     /// Where it sees the word, if it waits to be handed a priority-inheriting lock.
     lock: Option<UserPtr<u32>>,
-    /// Such a lock, if it waits to be requeued to one.
+    /// The priority-inheriting lock that it waits to be requeued to, if it does.
     next_lock: Option<(Key, UserPtr<u32>)>,
 }
 

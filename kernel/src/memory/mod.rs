@@ -36,7 +36,7 @@ pub struct AddressSpace {
     pub arguments: AddrRange,
     pub environment: AddrRange,
     pub auxv: Vec<(u64, u64)>,
-    /// Only of the pages that have any.
+    /// The marks of the pages that have any.
     pub marks: RangeMap<u64, Marks>,
     /// `MCL_FUTURE`.
     pub locks_new_mappings: bool,

@@ -1,4 +1,4 @@
-//! Processes and threads.
+//! A process, and what its threads share.
 //!
 //! A process lives while it has a thread. The thread whose id is the pid may end before the others.
 
@@ -42,7 +42,7 @@ pub struct Process {
     /// The signal that has stopped it.
     pub stopped: Option<Signal>,
     pub watchers: Watchers,
-    /// A zombie has none.
+    /// The program that it runs. A zombie has none.
     pub executable: Option<Rc<Contents>>,
     pub credentials: Credentials,
     /// The last change to its user ids, and the thread that made it.
@@ -54,7 +54,7 @@ pub struct Process {
     pub started: Duration,
     /// What its threads have used, those that have ended included.
     pub cpu_time: Duration,
-    /// The largest estimate for a space that it has left.
+    /// The largest estimated resident size of any address space that it has left.
     pub most_resident_bytes: u64,
 }
 
@@ -85,7 +85,7 @@ pub struct Attributes {
     pub no_huge_pages: bool,
     pub parent_death_signal: u8,
     pub bounding_set: u64,
-    /// Only those that are also permitted and inheritable count.
+    /// Only the capabilities that are also permitted and inheritable count.
     pub ambient_set: u64,
     pub timer_slack_nanos: u64,
     pub personality: u32,

@@ -17,7 +17,7 @@ pub struct ProcessTable {
     threads: BTreeMap<Pid, Thread>,
     /// The process that the user started, and how it ended once it has.
     first: (Pid, Option<ExitStatus>),
-    /// The same for the processes of [`Self::watch_ending`].
+    /// The processes of [`Self::watch_ending`], and how each ended once it has.
     watched: BTreeMap<Pid, Option<ExitStatus>>,
     /// No process outside has a pid this high.
     pid_max: i32,

@@ -38,10 +38,10 @@ pub const NAMES: &[&str] = &[
     "wchan",
 ];
 
-/// Those that only someone who may inspect the process can open.
+/// The files that only someone who may inspect the process can open.
 pub const PRIVATE_NAMES: &[&str] = &["auxv", "environ", "io", "maps", "smaps", "smaps_rollup"];
 
-/// The kernel does not count these.
+/// The lines of `/proc/PID/io`, which all read 0.
 const IO_COUNTERS: [&str; 7] =
     ["rchar", "wchar", "syscr", "syscw", "read_bytes", "write_bytes", "cancelled_write_bytes"];
 
@@ -131,7 +131,7 @@ struct Subject<'a> {
     kernel: &'a Kernel,
     pid: Pid,
     process: &'a Process,
-    /// A zombie has neither of these two.
+    /// A zombie has neither a thread nor a space.
     thread: Option<&'a Thread>,
     space: Option<SpaceId>,
     layout: &'a AddressSpace,

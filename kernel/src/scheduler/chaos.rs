@@ -12,7 +12,7 @@ use hindsight_vmm::{Pid, Ticks};
 
 use super::policy::{EnqueueReason, Policy, PreemptionPoint, random_extra_instructions};
 
-// Each of these is a range of powers of two.
+// The next four are ranges of exponents: a value is two to a power drawn from its range.
 const EPOCH_TICKS: RangeInclusive<u32> = 12..=21;
 const LONGEST_TURN_TICKS: RangeInclusive<u32> = 9..=18;
 const SYSCALLS_PER_SWITCH: RangeInclusive<u32> = 0..=8;

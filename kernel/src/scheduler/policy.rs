@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, Ticks};
 
-/// A few milliseconds.
+/// The most ticks in a turn, which take a few milliseconds.
 pub const LONGEST_TURN: u64 = 1 << 20;
 /// A turn ends up to this many instructions after a tick, so that it can split `counter++`.
 const MOST_EXTRA_INSTRUCTIONS: u32 = 64;
@@ -20,7 +20,7 @@ pub enum EnqueueReason {
     Woken,
     /// It used up its last turn.
     Spent,
-    /// The same, in a loop that seems to wait for another thread.
+    /// It used up its last turn in a loop that seems to wait for another thread.
     Spinning,
     /// It gave up the rest of its last turn, or the policy took that away.
     Yielded,
@@ -58,7 +58,8 @@ pub trait Policy {
     fn extra_instructions(&mut self) -> u32;
 }
 
-/// Extra instructions are slow, and most loops are short.
+/// Draws how far past its last tick a slice goes. Most draws are small, as extra instructions are slow
+/// and most loops are short.
 pub fn random_extra_instructions(random: &mut fastrand::Rng) -> u32 {
     let most = MOST_EXTRA_INSTRUCTIONS / if random.u8(..8) == 0 { 1 } else { 8 };
     random.u32(..most)

@@ -83,7 +83,7 @@ impl Task<'_> {
         self.dequeue(self.most_urgent(among)?)
     }
 
-    /// The same, even if the main thread would have had first claim to it.
+    /// As [`Self::dequeue_signal`], even if the main thread would have had first claim to the signal.
     pub fn dequeue_any_signal(&mut self, among: SigSet) -> Option<SigInfo> {
         let shared = || (self.process().signals.pending.set() & among).most_urgent();
         self.dequeue(self.most_urgent(among).or_else(shared)?)

@@ -92,7 +92,7 @@ impl SigInfo {
         self
     }
 
-    /// The same, with a `sigval`.
+    /// Adds the `sigval` that goes with the signal.
     pub fn with_value(mut self, value: u64) -> Self {
         self.fields[1] = value;
         self

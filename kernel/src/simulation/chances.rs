@@ -15,7 +15,7 @@ use crate::task::Task;
 use crate::user::UserPtr;
 use crate::world::{Handle, Kind, SimulatedWorld};
 
-/// A failure to read these says nothing about the program.
+/// A failure to read files under these says nothing about the program.
 const SYSTEM_DIRECTORIES: [&[u8]; 6] =
     [b"/usr/lib", b"/usr/share/", b"/lib", b"/etc/", b"/usr/include/", b"/usr/local/lib"];
 /// Less than `malloc` ever asks for, and more than a static program needs to start.
@@ -29,7 +29,7 @@ pub struct Call {
     file: Option<Rc<OpenFile>>,
 }
 
-/// `follows_refusal` takes in the further steps of an allocator whose first has been refused.
+/// Whether the call asks for more memory. `follows_refusal` takes in the further steps of an allocator whose first has been refused.
 pub fn is_allocation(task: &mut Task, raw: RawSyscall, follows_refusal: bool) -> bool {
     let [first, second, third, fourth, ..] = raw.args;
     match class_of(raw.number) {

@@ -44,7 +44,7 @@ impl<'a> VirtualTime<'a> {
         }
     }
 
-    /// Call when no thread is ready.
+    /// Whether no thread will ever run again. Call when none is ready.
     fn is_deadlocked(&mut self, kernel: &Kernel) -> bool {
         let (now, last) = (kernel.now(), kernel.scheduler.last_deadline());
         let horizon = *self.horizon.get_or_insert(last.unwrap_or(now));

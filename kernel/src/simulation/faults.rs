@@ -174,7 +174,7 @@ impl Simulator {
         })
     }
 
-    /// Says what the disk has lost.
+    /// Cuts the node's power, and describes what the disk has lost.
     fn cut_power(
         &self,
         task: &mut Task,

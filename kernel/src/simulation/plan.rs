@@ -160,7 +160,7 @@ impl Plan {
     }
 }
 
-/// At first, one chance in two to such a power is taken.
+/// At the start of a run one chance in `2^n` is taken, with `n` drawn from this range.
 fn gap_exponents(decision: Decision) -> RangeInclusive<u32> {
     match decision.fault {
         None => 0..=3,

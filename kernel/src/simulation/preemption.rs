@@ -23,7 +23,7 @@ const MOST_STEPS: u32 = 600;
 enum Places {
     Everywhere,
     SharedAccesses,
-    /// Those in the program's own code, and wherever a library, which is where locks are, has just
+    /// Shared accesses in the program's own code, and wherever a library, which is where locks are, has just
     /// returned to it.
     OwnCode,
 }

@@ -18,7 +18,7 @@ pub const STRETCH_TICKS: u64 = 1 << STRETCH_BITS;
 /// After this many ticks a thread lets the others go first.
 const QUANTUM: u64 = 1 << 18;
 
-/// How far one thread has come.
+/// How far one thread has come through its quantum, and through its stretch between two system calls.
 #[derive(Default)]
 pub struct Progress {
     /// The stretches that it has begun while there was another thread.

@@ -1,4 +1,9 @@
 //! The system calls. Each family declares its own rows, and everything else derives from them.
+//!
+//! To add a call, write a handler that takes a [`Task`] and typed arguments, and give it a row in the
+//! `syscalls!` table of its file. A new file also goes into `FAMILIES`. The handler learns of the outside
+//! through `task.world()` and changes the guest through `task`, so replay needs nothing more. Then run
+//! `UPDATE_DOCS=1 cargo test --test compatibility`.
 
 #[macro_use]
 pub mod table;

@@ -83,7 +83,7 @@ impl Terminals {
         terminals
     }
 
-    /// False if the recorder has no terminal.
+    /// Opens the recorder's own terminal. False if it has none.
     fn open_recorders(&mut self) -> bool {
         let world = &self.world;
         let opened =

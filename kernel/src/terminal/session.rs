@@ -123,7 +123,8 @@ impl Kernel {
         self.terminals.controlling.remove(&id)
     }
 
-    /// The leader is told at once, and the foreground group when the leader ends.
+    /// Takes the terminal from its session with `SIGHUP`. The leader is told at once,
+    /// and the foreground group when the leader ends.
     pub fn hang_up(&mut self, id: TerminalId) {
         let Some(Terminal { session, foreground, .. }) = self.release_terminal(id) else { return };
         if self.processes.contains(session) {

@@ -54,7 +54,7 @@ pub struct Timers {
     table: BTreeMap<(Pid, TimerId), Timer>,
     /// No timer expires before this monotonic time.
     next_check: Option<Duration>,
-    /// The same, while no thread runs.
+    /// No timer expires before this monotonic time unless a thread runs, as timers of CPU time need.
     next_wall_expiry: Option<Duration>,
 }
 

@@ -70,7 +70,7 @@ impl MappedFiles<'_> {
         self.machine.prepare_mapping(object, bytes).map(|()| object)
     }
 
-    /// The same, but never the file itself.
+    /// As [`Self::private_object`], but always a copy and never the file itself.
     pub fn copy_of(
         &mut self,
         contents: &Contents,
