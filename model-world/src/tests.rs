@@ -120,7 +120,7 @@ fn after_power_loss<T: Ord>(
         world.put("state", b"old");
         world.enter(Node(1));
         work(&world);
-        world.cut_power(Node(1), SECOND, &mut fastrand::Rng::with_seed(seed), |_| false).unwrap();
+        world.cut_power(Node(1), SECOND, &mut fastrand::Rng::with_seed(seed), &|_| false).unwrap();
         look(&world)
     };
     (0..100).map(outcome).collect()
@@ -141,7 +141,7 @@ fn the_hosts_files_are_seen_normalised_and_never_changed() {
     world.rename(world.inherited.caller(), at("src"), at("other"), 0).unwrap();
     assert_eq!(world.get("Cargo.toml"), Err(Errno::ENOENT));
     assert_eq!(world.get("other/moved").unwrap(), b"new");
-    assert!(world.get("other/world/mod.rs").is_ok());
+    assert!(world.get("other/files/mod.rs").is_ok());
     assert_eq!(std::fs::read(&manifest).unwrap(), original);
 }
 
@@ -200,7 +200,7 @@ fn a_partition_holds_a_stream_back_until_it_heals() {
 fn a_peer_learns_of_a_loss_of_power_only_when_it_is_over() {
     let world = world();
     let [client, server] = world.connection();
-    world.cut_power(Node(2), SECOND, &mut fastrand::Rng::with_seed(0), |_| false).unwrap();
+    world.cut_power(Node(2), SECOND, &mut fastrand::Rng::with_seed(0), &|_| false).unwrap();
     world.close(server).unwrap();
     world.pass_time(SECOND / 2);
     assert_eq!(world.take(client), Err(Errno::EAGAIN));
