@@ -29,7 +29,7 @@ syscalls! {
     getpriority => sys_getpriority, partial("a group or a user means the caller");
     setpriority => sys_setpriority, partial("guests only; decides nothing");
     sched_getattr => sys_sched_getattr;
-    sched_setattr => sys_sched_setattr, partial("guests only; decides nothing; no deadline policy or utilisation sched_attr");
+    sched_setattr => sys_sched_setattr, partial("guests only; decides nothing; no deadline policy or utilisation hints");
     getcpu => sys_getcpu, partial("always CPU 0");
 }
 
