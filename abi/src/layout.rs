@@ -5,8 +5,12 @@
 
 use core::ops::Range;
 
+use crate::control::Control;
+use crate::kvm::KvmRun;
+use crate::settings::Settings;
+use crate::tally::{self, TallyEntry};
 use crate::undo::UndoEntry;
-use crate::{Mode, Place, Slots, Word32};
+use crate::{Mode, Place, Word32};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -27,13 +31,29 @@ pub const NEAR: Range<u64> = span(RESERVED.end, 1536 * MIB);
 pub const CHECKS: Range<u64> = span(RESERVED.start + 2048 * MIB, 1024 * MIB);
 pub const MOST_CHECKS: usize = 1024;
 pub const CHECK_SPACING: u64 = 32;
-/// For a check, [`Slots::site`] also has one more than the check's number, from this bit on.
+/// For a check, [`crate::Slots::site`] also has one more than the check's number, from this bit on.
 pub const CHECK_SHIFT: u32 = 48;
+
+/// The gate's code, the bodies of the checks, and then the [`INITIALIZERS`]. The VMM makes it again
+/// whenever the space has loaded more code.
+pub const GATE: Range<u64> = span(CHECKS.start, MIB);
 
 /// Where the body of a check starts.
 pub const fn check_body(number: u16) -> u64 {
-    CHECKS.start + PAGE + CHECK_SPACING * number as u64
+    GATE.start + PAGE + CHECK_SPACING * number as u64
 }
+
+/// A list of [`crate::gate::Initializer`]s.
+pub const INITIALIZERS: Range<u64> = GATE.start + 128 * KIB..GATE.end;
+/// A page that starts with a [`crate::gate::State`].
+pub const GATE_STATE: Range<u64> = span(GATE.end, PAGE);
+/// The part of that page that is private to the gate's allocator.
+pub const ALLOCATOR_STATE: Range<u64> = GATE_STATE.start + 64..GATE_STATE.end;
+/// Never mapped. Each address stands for a symbol that the space lacks.
+pub const MISSING_SYMBOLS: Range<u64> = span(CHECKS.start + 2 * MIB, 2 * MIB);
+/// Where the libraries of checks may be placed.
+pub const CHECK_LIBRARIES: Range<u64> = MISSING_SYMBOLS.end..CHECKS.start + 256 * MIB;
+pub const CHECK_HEAP: Range<u64> = CHECK_LIBRARIES.end..CHECKS.end;
 
 // ---- The runtime.
 
@@ -44,8 +64,20 @@ pub const RUNTIME: Range<u64> = span(RESERVED.end - 256 * MIB, 64 * KIB);
 
 /// All that is in this section.
 pub const DATA: Range<u64> = MEMBERS.start..UNDO_LOG.range().end;
+/// The file that the VMM shares with one helper alone. Offset 0 is its start.
+pub const SHARED: Range<u64> = DATA.start..PLATFORM.end;
+
+/// The part that every helper maps for reading only.
+pub const READ_ONLY: Range<u64> = MEMBERS.start..COPIED.end;
 /// A byte for each unit of the cache, which is not zero if the space may run the unit.
 pub const MEMBERS: Range<u64> = span(RUNTIME.start + 2 * MIB, 8 * KIB);
+pub const SETTINGS: Place<Settings> = Place::at(MEMBERS.end);
+/// The XSAVE area from which the vector state is loaded.
+pub const VECTOR: u64 = SETTINGS.address() + PAGE;
+/// For the structures that system calls read.
+pub const SCRATCH: Range<u64> = span(VECTOR + PAGE, PAGE);
+/// Bytes on their way to guest memory.
+pub const COPIED: Range<u64> = span(SCRATCH.end, 4 * PAGE);
 
 /// The two maps of watched memory, which only code with a probe reads.
 pub const WATCH_DATA: Range<u64> = WATCH_MAP..WIDE_WATCH_MAP + 68 * KIB;
@@ -57,9 +89,18 @@ pub const WIDE_WATCH_MAP: u64 = MEMBERS.start + 320 * KIB;
 /// The widest access that is logged or watched in line.
 pub const WIDEST_ACCESS: usize = 64;
 
-/// The page of the slots and the tick counters.
+/// The part that every helper maps for writing, and that a wild pointer of the guest's can reach.
+pub const WRITABLE: Range<u64> = REPLY.start..NORMAL_TABLE.end;
+/// From its start, what a command gives back. From its end, the stack for signals.
+pub const REPLY: Range<u64> = span(CONTROL_PAGE.start - 4 * PAGE, 4 * PAGE);
+/// The page of [`CONTROL`], the runtime's stacks and the tick counters.
 pub const CONTROL_PAGE: Range<u64> = span(table(Mode::Normal) - PAGE, PAGE);
-pub const SLOTS: Place<Slots> = Place::at(CONTROL_PAGE.start);
+pub const CONTROL: Place<Control> = Place::at(CONTROL_PAGE.start);
+/// The stack of the runtime's guest side.
+pub const GUEST_STACK: Range<u64> = span(HOST_STACK.start - STACK_LEN, STACK_LEN);
+/// The stack of its host side. A vCPU can be interrupted anywhere, so the two cannot share one.
+pub const HOST_STACK: Range<u64> = span(TICK_COUNTERS.address() - STACK_LEN, STACK_LEN);
+const STACK_LEN: u64 = 384;
 pub const COUNTERS: u8 = 16;
 /// Each holds one more than its share of the ticks that may still retire.
 pub const TICK_COUNTERS: Place<[Word32; COUNTERS as usize]> =
@@ -70,6 +111,10 @@ pub const fn counter(number: u8) -> u64 {
     TICK_COUNTERS.address() + size_of::<Word32>() as u64 * number as u64
 }
 
+/// The parts of the control page that stay zeros, unless a store goes astray or a stack overflows.
+pub const UNUSED: [Range<u64>; 2] =
+    [CONTROL.range().end..GUEST_STACK.start, TICK_COUNTERS.range().end..CONTROL_PAGE.end];
+
 pub const TABLE_LEN: u64 = 512 * KIB;
 
 /// The table through which indirect branches jump, with `rcx` spilled. Its index is the low 16 bits of
@@ -78,10 +123,17 @@ pub const fn table(mode: Mode) -> u64 {
     MEMBERS.start + (1 + 2 * mode as u64) * TABLE_LEN
 }
 
+/// The lookup table of code outside assertions, with its tags.
+pub const NORMAL_TABLE: Range<u64> = span(table(Mode::Normal), 2 * TABLE_LEN);
+
 /// What is used only for the bodies of assertions.
 pub const BODY_DATA: Range<u64> = table(Mode::Body)..DATA.end;
-/// It comes last, because a store past its end must fault.
-pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(RUNTIME.start + 4676 * KIB);
+pub const TALLIES: Place<[TallyEntry; tally::ENTRIES]> =
+    Place::at(table(Mode::Body) + 2 * TABLE_LEN);
+/// The XSAVE area for the vector state at the site of an assertion.
+pub const SITE_VECTOR: u64 = TALLIES.range().end;
+/// The undo log comes last, because a store past its end must fault.
+pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(SITE_VECTOR + PAGE);
 
 // ---- The code cache.
 
@@ -105,3 +157,19 @@ pub const HOT: Range<u64> = span(DIRECTORY.end, 128 * MIB);
 pub const COLD: Range<u64> = HOT.end..CACHE.end;
 /// The cache is filled from each of these addresses up.
 pub const CACHE_AREAS: [u64; 3] = [CACHE.start, HOT.start, COLD.start];
+
+// ---- The platform.
+
+/// Shared with the VMM, for the platform's own use.
+pub const PLATFORM: Range<u64> = span(CACHE.end, 8 * MIB);
+/// Where the helper maps its vCPU.
+pub const KVM_RUN: Place<KvmRun> = Place::at(PLATFORM.end);
+
+const _: () = assert!(
+    check_body(0) + CHECK_SPACING * MOST_CHECKS as u64 <= INITIALIZERS.start
+        && SETTINGS.range().end <= VECTOR
+        && READ_ONLY.end <= WATCH_DATA.start
+        && WATCH_DATA.end <= WRITABLE.start
+        && CONTROL.range().end < GUEST_STACK.start
+        && DATA.end < CACHE.start
+);

@@ -6,14 +6,19 @@
 
 #![no_std]
 
+pub mod control;
 pub mod directory;
+pub mod gate;
+pub mod kvm;
 pub mod layout;
 mod routine;
+pub mod settings;
 mod slots;
+pub mod tally;
 pub mod undo;
 mod word;
 
-pub use routine::{Jump, RefillCall, Routine, TwoWayReturn};
+pub use routine::{EntryPoint, Jump, RefillCall, Routine, TwoWayReturn};
 pub use slots::{Slot, Slots};
 pub use word::{Place, Word, Word32};
 

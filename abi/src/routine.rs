@@ -42,10 +42,25 @@ pub enum Routine {
 
 impl Routine {
     /// The distance between two entry points.
-    pub const SPACING: u64 = 8;
+    const SPACING: u64 = 8;
 
     pub const fn address(self) -> u64 {
         RUNTIME.start + Self::SPACING * self as u64
+    }
+}
+
+/// The places at which the VMM has the host start the runtime's code. They follow the [`Routine`]s.
+#[derive(Clone, Copy, Debug)]
+pub enum EntryPoint {
+    /// Where a vCPU starts.
+    Vcpu,
+    /// The handler of all signals that faults raise.
+    SignalHandler,
+}
+
+impl EntryPoint {
+    pub const fn address(self) -> u64 {
+        Routine::RewindHappened.address() + Routine::SPACING * (1 + self as u64)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use core::mem::offset_of;
 
-use crate::layout::SLOTS;
+use crate::control::Control;
+use crate::layout::CONTROL;
 use crate::{Word, Word32};
 
 /// Declares each slot once: as a field for Rust code, and as a value for the translator to emit.
@@ -46,13 +47,19 @@ slots! {
     Unsaved => unsaved: Word,
     /// How many more times code in private memory may compare its source bytes before it reports
     /// that it is hot.
-    Checks => comparisons_left: Word,
+    ComparisonsLeft => comparisons_left: Word,
     /// The number of the exit by which the cache was left.
     Exit => exit: Word32,
 }
 
 impl Slot {
     pub const fn address(self) -> u64 {
-        SLOTS.address() + self as u64
+        CONTROL.address() + offset_of!(Control, slots) as u64 + self as u64
+    }
+
+    /// The gate of the checks is guest code, and yet it stores to two slots.
+    #[inline]
+    pub const fn is_written_by_gate(address: u64) -> bool {
+        address == Self::Fuel.address() || address == Self::NegatedSiteRsp.address()
     }
 }

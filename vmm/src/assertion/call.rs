@@ -2,7 +2,6 @@
 //!
 //! Nothing is undone here. Whoever calls has a snapshot to go back to.
 
-use hindsight_abi::Slot;
 use hindsight_abi::layout::UNDO_LOG;
 use hindsight_translator::Registers;
 
@@ -41,7 +40,7 @@ impl Calls {
         let step = Pace::Step { instructions: 1, before: None, may_tick: true };
         let pace = if single_step { step } else { Pace::Ticks(TICKS) };
         let (_, halt) = space.run(Surroundings { objects, assertions: None }, registers, pace)?;
-        space.memory.shared().set(Slot::UndoCursor.address(), UNDO_LOG.address());
+        space.memory.shared().slots().undo_cursor.set(UNDO_LOG.address());
         let mut evaluation = Evaluation::new(space, objects, context, *registers);
         std::mem::swap(&mut evaluation.sandbox, &mut self.0);
         let verdict = match halt {

@@ -8,8 +8,7 @@ mod reads;
 mod sandbox;
 mod undo;
 
-use hindsight_abi::Slot;
-use hindsight_abi::layout::CHECK_SHIFT;
+use hindsight_abi::layout::{CHECK_SHIFT, SITE_VECTOR};
 use hindsight_abi::undo::{LIBRARY_MARK, LOAD_MARK};
 use hindsight_replay_log::{AddrRange, Moment, Pid, Ticks, UserAddr};
 use hindsight_translator::{
@@ -24,11 +23,11 @@ use self::sandbox::Sandbox;
 use self::undo::Undo;
 use crate::checks::GATE;
 use crate::error::VmmError;
-use crate::helper::{control, wild};
+use crate::helper::wild;
 use crate::index;
 use crate::objects::Objects;
 use crate::replay::Console;
-use crate::space::{Fault, Left, Site, Space, Tally, Way};
+use crate::space::{Fault, Left, Site, Space, Tally, Way, guest_registers};
 
 pub const DEFAULT_ASSERTION_LIMIT: Ticks = Ticks(1 << 32);
 
@@ -99,15 +98,15 @@ pub struct Assertions<'a> {
 impl Assertions<'_> {
     /// Call before the space runs.
     pub fn prepare(&self, space: &Space) {
-        space.memory.shared().set(control::FULL_FUEL, self.limit.0.saturating_add(1));
+        let shared = space.memory.shared();
+        let (run, control) = (&shared.settings().run, shared.control());
         let keeps_state = space.checks().is_some_and(|checks| checks.keep_state);
-        space
-            .memory
-            .shared()
-            .set_all(control::EVALUATES, &[self.counts, self.counts || keeps_state].map(u64::from));
-        space.memory.shared().set(control::ALLOWANCE, ALLOWANCE);
+        run.full_fuel.set(self.limit.0.saturating_add(1));
+        run.evaluates_sites.set(self.counts.into());
+        run.evaluates_checks.set((self.counts || keeps_state).into());
+        control.allowance.set(ALLOWANCE);
         let vmm_rewinds = self.reads.is_some() || space.memory.may_copy_changeable_pages();
-        space.memory.shared().set(control::VMM_REWINDS, vmm_rewinds.into());
+        control.mailbox.vmm_rewinds.set(vmm_rewinds.into());
     }
 }
 
@@ -147,17 +146,17 @@ pub fn finish(
     left: Left,
     ticks: u64,
 ) -> Result<Ending, VmmError> {
-    let name = space.memory.shared().get(Slot::Site.address());
+    let name = space.memory.shared().slots().site.get();
     let site = UserAddr(name & ((1 << CHECK_SHIFT) - 1));
     let check = u16::try_from(name >> CHECK_SHIFT).ok().and_then(|number| number.checked_sub(1));
     let counts = !std::mem::take(&mut context.checks.is_reported) && context.counts;
     let moment = Moment { ticks: Ticks(context.from.ticks.0 + ticks), rip: site, ..context.from };
-    space.memory.shared().set(control::VMM_REWINDS, 1);
-    let untouched = match space.memory.shared().get(Slot::Unsaved.address()) {
+    space.memory.shared().control().mailbox.vmm_rewinds.set(1);
+    let untouched = match space.memory.shared().slots().unsaved.get() {
         0 => None,
         _ => Some((space.vector_state()?, registers.fs_base, registers.gs_base)),
     };
-    space.memory.shared().set(Slot::Unsaved.address(), 0);
+    space.memory.shared().slots().unsaved.set(0);
     let reads = context.reads.take();
     let mut evaluation =
         Evaluation { moment, ..Evaluation::new(space, objects, context, *registers) };
@@ -168,20 +167,22 @@ pub fn finish(
     let fails = counts && matches!(verdict, Verdict::Failed(..));
     undo.restore(&mut space.memory, objects, fails)?;
     sandbox.restore(&mut space.memory)?;
-    let saved = space.registers_at(control::SITE_REGISTERS, registers.rflags);
-    let (vector, fs_base, gs_base) = untouched.unwrap_or_else(|| {
-        (space.vector_state_at(control::SITE_VECTOR), saved.fs_base, saved.gs_base)
-    });
+    let saved = guest_registers(&space.memory.shared().control().site_registers, registers.rflags);
+    let (vector, fs_base, gs_base) = untouched
+        .unwrap_or_else(|| (space.vector_state_at(SITE_VECTOR), saved.fs_base, saved.gs_base));
     space.set_vector_state(vector);
     *registers = Registers { rip: site.0, fs_base, gs_base, ..saved };
     space
         .memory
         .shared()
-        .set(control::VMM_REWINDS, space.memory.may_copy_changeable_pages().into());
+        .control()
+        .mailbox
+        .vmm_rewinds
+        .set(space.memory.may_copy_changeable_pages().into());
     undo.reads.iter_mut().for_each(Reads::close);
     context.reads = undo.reads;
     if counts && context.reads.is_none() {
-        let fuel = space.memory.shared().get(Slot::Fuel.address());
+        let fuel = space.memory.shared().slots().fuel.get();
         let tally = Tally {
             evaluated: 1,
             happened: (verdict == Verdict::Happened).into(),
@@ -365,9 +366,9 @@ impl<'a, 'b> Evaluation<'a, 'b> {
     }
 
     fn burn(&mut self, amount: u64) -> Option<Verdict> {
-        let (shared, fuel) = (self.space.memory.shared(), Slot::Fuel.address());
-        let left = shared.get(fuel).saturating_sub(amount);
-        shared.set(fuel, left);
+        let fuel = &self.space.memory.shared().slots().fuel;
+        let left = fuel.get().saturating_sub(amount);
+        fuel.set(left);
         (left == 0).then(|| self.timeout())
     }
 

@@ -89,18 +89,14 @@ impl Undo {
 
     /// Moves the entries of the runtime's log here, and says how many there were.
     pub fn drain_log(&mut self, memory: &Memory) -> Result<u64, VmmError> {
-        let (shared, cursor) = (memory.shared(), Slot::UndoCursor.address());
-        let end = shared.get(cursor);
-        if !(UNDO_LOG.address()..=UNDO_LOG.range().end).contains(&end) {
-            return Err(VmmError::Corrupted(cursor));
-        }
-        shared.set(cursor, UNDO_LOG.address());
-        let count = (end - UNDO_LOG.address()) / size_of::<UndoEntry>() as u64;
-        let entries = (0..count).map(|number| {
-            let [tagged, old] =
-                shared.get_all(UNDO_LOG.address() + number * size_of::<UndoEntry>() as u64);
-            let tag = tagged.to_le_bytes()[7];
-            (tagged & (u64::MAX >> 8), u64::from(tag & 0xf).min(8), tag, old.to_le_bytes())
+        let cursor = &memory.shared().slots().undo_cursor;
+        let count = cursor.get().wrapping_sub(UNDO_LOG.address()) / size_of::<UndoEntry>() as u64;
+        let log = memory.shared().view(UNDO_LOG).get(..index(count));
+        let log = log.ok_or(VmmError::Corrupted(Slot::UndoCursor.address()))?;
+        cursor.set(UNDO_LOG.address());
+        let entries = log.iter().map(|entry| {
+            let tag = entry.tag();
+            (entry.address(), u64::from(tag & 0xf).min(8), tag, entry.old.get().to_le_bytes())
         });
         // The entry of a store that faulted is for memory that it could not change.
         if let Some((address, size, ..)) = entries.clone().find(|&(address, size, tag, _)| {

@@ -1,17 +1,21 @@
 //! Putting the checks into one space, and binding their symbols to what that space has loaded.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 
+use hindsight_abi::gate::{Initializer, State};
+use hindsight_abi::layout::{GATE_STATE, INITIALIZERS};
 use hindsight_replay_log::{AddrRange, FileHash, Protection, UserAddr};
 use zerocopy::IntoBytes;
 
-use super::gate::{self, IS_CONSTRUCTED, IS_PENDING, LIST};
-use super::{Checks, GATE, HEAP, MISSING, STATE};
+use super::{Checks, GATE, HEAP, MISSING, STATE, addresses, gate};
 use crate::error::VmmError;
 use crate::objects::Objects;
 use crate::space::Memory;
 
 pub const MISSING_SPACING: u64 = 64;
+const IS_PENDING: u64 = GATE_STATE.start + offset_of!(State, is_pending) as u64;
+const IS_CONSTRUCTED: u64 = GATE_STATE.start + offset_of!(State, is_constructed) as u64;
 
 /// The address of a symbol, and whether the code there has to be asked for the real one.
 type Binding = (u64, bool);
@@ -29,12 +33,12 @@ impl Checks {
             }
         }
         let bindings = self.bind(memory, objects);
-        let mut list: Vec<[u64; 2]> = Vec::new();
+        let mut list = Vec::new();
         for relocation in &self.relocations {
             let is_unbound = MISSING.contains(UserAddr(word(memory, relocation.at)?));
             match bindings[relocation.symbol] {
                 _ if !(is_first || is_unbound || relocation.is_constant) => {}
-                (chooser, true) => list.push([chooser, relocation.at]),
+                (function, true) => list.push(Initializer { function, result: relocation.at }),
                 (address, false) => {
                     let value = address.wrapping_add(relocation.addend);
                     memory.write_all(UserAddr(relocation.at), &value.to_le_bytes())?;
@@ -42,15 +46,17 @@ impl Checks {
             }
         }
         if word(memory, IS_CONSTRUCTED)? == 0 {
-            list.extend(self.constructors.iter().map(|&function| [function, 0]));
+            list.extend(
+                self.constructors.iter().map(|&function| Initializer { function, result: 0 }),
+            );
         }
         memory.write_all(UserAddr(IS_PENDING), &1u64.to_le_bytes())?;
 
         let checks =
             self.checks.iter().map(|check| (bindings[check.function].0, check.returns_byte));
-        memory.map_hidden(AddrRange::new(LIST, GATE.end.0), Protection::READ, list.as_bytes())?;
+        memory.map_hidden(addresses(INITIALIZERS), Protection::READ, list.as_bytes())?;
         memory.map_hidden(
-            AddrRange::new(GATE.start.0, LIST),
+            AddrRange::new(GATE.start.0, INITIALIZERS.start),
             Protection::READ_EXECUTE,
             &gate::code(checks),
         )

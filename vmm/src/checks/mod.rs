@@ -7,23 +7,25 @@
 mod gate;
 mod link;
 
-use hindsight_abi::layout::{self, CHECKS};
-use hindsight_replay_log::{AddrRange, FileHash, PAGE_SIZE, Protection};
+use std::ops::Range;
+
+use hindsight_abi::layout;
+use hindsight_replay_log::{AddrRange, FileHash, Protection};
 
 pub use self::gate::builtin;
 
-const MIB: u64 = 1 << 20;
+const fn addresses(range: Range<u64>) -> AddrRange {
+    AddrRange::new(range.start, range.end)
+}
 
-pub const ZONE: AddrRange = AddrRange::new(CHECKS.start, CHECKS.end);
-/// The code that enters checks, and the list of what must be called first. It is made again whenever
-/// the space has loaded more code.
-pub const GATE: AddrRange = AddrRange::new(CHECKS.start, CHECKS.start + MIB);
-const STATE: AddrRange = AddrRange::new(GATE.end.0, GATE.end.0 + PAGE_SIZE);
-/// Never mapped. Each byte stands for a symbol that the space lacks.
-const MISSING: AddrRange = AddrRange::new(CHECKS.start + 2 * MIB, CHECKS.start + 4 * MIB);
+pub const ZONE: AddrRange = addresses(layout::CHECKS);
+/// The code that enters checks, and the list of what must be called first.
+pub const GATE: AddrRange = addresses(layout::GATE);
+const STATE: AddrRange = addresses(layout::GATE_STATE);
+const MISSING: AddrRange = addresses(layout::MISSING_SYMBOLS);
 /// Where libraries may be placed.
-pub const CHECK_LIBRARIES: AddrRange = AddrRange::new(MISSING.end.0, CHECKS.start + 256 * MIB);
-const HEAP: AddrRange = AddrRange::new(CHECK_LIBRARIES.end.0, CHECKS.end);
+pub const CHECK_LIBRARIES: AddrRange = addresses(layout::CHECK_LIBRARIES);
+const HEAP: AddrRange = addresses(layout::CHECK_HEAP);
 
 pub const MOST_CHECKS: usize = layout::MOST_CHECKS;
 pub const MOST_CHECK_SYMBOLS: usize = 1 << 15;

@@ -5,10 +5,11 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+
+use hindsight_abi::control::Command;
+use hindsight_abi::layout::{COPIED, REPLY};
 
 use super::Helper;
-use super::control::{COPIED, COPIES, COPY_LEN, COPY_LIST, Command, REPLY};
 use crate::error::VmmError;
 
 /// Linux is as quick for more, as it copies only once.
@@ -26,7 +27,7 @@ impl Copies {
 }
 
 impl Helper {
-    /// Says whether it has done so.
+    /// Leaves a write for the runtime to make before its next command. Says whether there was room.
     pub fn write_soon(&self, address: u64, bytes: &[u8]) -> bool {
         let Some(kept) = self.add_copy(address, bytes.len(), |kept| [address, kept]) else {
             return false;
@@ -35,7 +36,7 @@ impl Helper {
         true
     }
 
-    /// Says whether it has done so. It does not wake a helper for it.
+    /// Has the runtime make a read, if the helper is awake and there is room. Says whether it has.
     pub fn read_quickly(&self, address: u64, bytes: &mut [u8]) -> Result<bool, VmmError> {
         let add = || self.add_copy(address, bytes.len(), |_| [REPLY.start, address]);
         if self.mailbox.is_awake().then(add).flatten().is_none() {
@@ -59,18 +60,20 @@ impl Helper {
     fn add_copy(&self, address: u64, len: usize, ends: impl Fn(u64) -> [u64; 2]) -> Option<u64> {
         let mut copies = self.copies.0.borrow_mut();
         let kept = COPIED.start + copies.iter().map(|copy| copy.end - copy.start).sum::<u64>();
-        let entry = COPY_LIST.start + COPY_LEN * copies.len() as u64;
-        let has_room = kept + len as u64 <= COPIED.end && entry + COPY_LEN <= COPY_LIST.end;
+        let entry = self.shared().settings().copies.get(copies.len())?;
+        let has_room = kept + len as u64 <= COPIED.end;
         if len > LONGEST || !has_room || self.stack.lacks(&(address..address + len as u64)) {
             return None;
         }
-        let [to, from] = ends(kept);
-        self.shared().set_all(entry, &[to, from, len as u64]);
+        let [destination, source] = ends(kept);
+        entry.destination.set(destination);
+        entry.source.set(source);
+        entry.len.set(len as u64);
         copies.push(address..address + len as u64);
         Some(kept)
     }
 
     pub(super) fn hand_over_copies(&self) {
-        self.shared().flag(COPIES).store(self.copies.take(), Relaxed);
+        self.shared().control().mailbox.copies.set(self.copies.take());
     }
 }

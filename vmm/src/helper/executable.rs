@@ -14,9 +14,9 @@ use hindsight_cache::user_cache;
 use rustix::fs::{MemfdFlags, Mode, OFlags, StatVfsMountFlags, memfd_create};
 use rustix::io::Errno;
 
-use super::runtime;
 use crate::error::{Doing, VmmError};
 
+const RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runtime"));
 const ACTION: &str = "start a helper process";
 
 /// Its number is above those of the first descriptors, which the child replaces before it runs the file.
@@ -24,7 +24,7 @@ pub(super) fn open() -> Result<OwnedFd, VmmError> {
     let duplicate = |file| rustix::io::fcntl_dupfd_cloexec(file, 3).doing(ACTION);
     match memfd() {
         Ok(mut file) => {
-            file.write_all(&runtime::executable()).doing(ACTION)?;
+            file.write_all(RUNTIME).doing(ACTION)?;
             duplicate(file.as_fd())
         }
         Err(Errno::ACCESS) => duplicate(on_disk().ok_or(VmmError::NoPlaceForHelper)?),
@@ -65,7 +65,7 @@ fn write_unnamed(directory: &Path) -> io::Result<File> {
     }
     let flags = OFlags::TMPFILE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
     let mut file = File::from(rustix::fs::open(directory, flags, Mode::empty())?);
-    file.write_all(&runtime::executable())?;
+    file.write_all(RUNTIME)?;
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::XUSR)?;
     // A file that is open for writing cannot be executed.
     File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))

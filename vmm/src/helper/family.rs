@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use hindsight_abi::layout::{CACHE, DATA, DIRECTORY};
+use hindsight_abi::layout::{
+    CACHE, CONTROL_PAGE, DATA, DIRECTORY, PLATFORM, REPLY, SETTINGS, SHARED, WRITABLE,
+};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
-use super::control::{CONTROL_PAGE, PLATFORM, REPLY, SETTINGS_PAGE, SHARED, TABLE_SUM, WRITABLE};
 use super::mailbox::Spinning;
 use super::shared::Shared;
 use crate::error::{Doing, VmmError};
@@ -57,11 +58,11 @@ impl Family {
         if !is_checked {
             shared.discard(WRITABLE)?;
         }
-        let table_sum = shared.get(TABLE_SUM);
-        for range in [SETTINGS_PAGE, REPLY, CONTROL_PAGE] {
+        let table_sum = shared.control().table_sum.get();
+        for range in [SETTINGS.range(), REPLY, CONTROL_PAGE] {
             shared.write(range.start, &vec![0; index(range.end - range.start)]);
         }
-        shared.set(TABLE_SUM, table_sum);
+        shared.control().table_sum.set(table_sum);
         shared.discard(PLATFORM)?;
         Ok(shared)
     }

@@ -1,11 +1,10 @@
 //! The helper: a host process whose address space is one guest's.
 //!
-//! It starts as an executable of two pages, the runtime, and is emptied of everything else. From then
+//! It starts as a small executable, which `runtime/` compiles to, and is emptied of everything else. From then
 //! on it does what the VMM asks through the mailbox: a host system call, or a run of translated code.
 //! The host does the memory management, so guest mappings are the helper's own.
 
 mod confine;
-pub mod control;
 mod copies;
 mod executable;
 mod family;
@@ -13,7 +12,6 @@ mod mailbox;
 mod own_memory;
 mod pagemap;
 mod remote;
-pub mod runtime;
 mod shared;
 mod stack;
 mod usage;
@@ -25,16 +23,15 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hindsight_abi::layout::{self, RUNTIME};
+use hindsight_abi::control::{Command, SOCKET_FD};
+use hindsight_abi::layout::{self, REPLY, RUNTIME, SCRATCH};
 use hindsight_translator::VectorState;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
 use zerocopy::IntoBytes;
 
-use self::control::{Command, REPLY, SCRATCH, SYSCALL};
 use self::copies::Copies;
 pub use self::executable::helper_file;
 pub use self::family::Family;
@@ -46,10 +43,6 @@ pub use self::usage::Usage;
 use self::wild::Expected;
 use crate::error::{Doing, VmmError};
 use crate::regions::USER_RANGE;
-
-/// The helper's descriptors for the shared memory and for its end of the socket.
-const SHARED_FD: u64 = 0;
-const SOCKET_FD: u64 = 1;
 
 /// A C constant as a system call's argument.
 pub fn arg(value: impl Into<i64>) -> u64 {
@@ -146,8 +139,11 @@ impl Helper {
             self.with_room(|| self.require("fork a helper process", libc::SYS_clone, &arguments));
         let child = child.and_then(|pid| {
             let pid = i32::try_from(pid).ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
-            let mut child =
-                Self::new(pid.ok_or(VmmError::Corrupted(SYSCALL))?, &self.family, mailbox);
+            let mut child = Self::new(
+                pid.ok_or(VmmError::Corrupted(layout::CONTROL.address()))?,
+                &self.family,
+                mailbox,
+            );
             (child.own, child.stack) = (self.own.fork(), self.stack.clone());
             Ok(child)
         });
@@ -184,7 +180,7 @@ impl Helper {
         self.mailbox.call(command, self.pid, &self.family.spinning)
     }
 
-    /// Enters the cache with [`control::REGISTERS`], and gives its [`Self::exit`].
+    /// Enters the cache with the registers in the control page, and gives its [`Self::exit`].
     pub fn run(&self) -> Result<u32, VmmError> {
         self.count_run()?;
         self.call(Command::Run)?;
@@ -204,9 +200,9 @@ impl Helper {
         Ok(area)
     }
 
-    /// How the guest side last stopped: an exit of the cache, or a value from [`control`].
+    /// How the guest side last stopped: an exit of the cache, or a value from [`hindsight_abi::control`].
     pub fn exit(&self) -> u32 {
-        self.shared().flag(hindsight_abi::Slot::Exit.address()).load(Relaxed)
+        self.shared().slots().exit.get()
     }
 
     /// Makes a system call in the helper. The inner result is the call's.
@@ -219,12 +215,13 @@ impl Helper {
     }
 
     fn plain_syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
-        let mut words = [0; 7];
-        words[0] = arg(number);
-        words[1..=arguments.len()].copy_from_slice(arguments);
-        self.shared().set_all(SYSCALL, &words);
+        let call = &self.shared().control().syscall;
+        call.number.set(arg(number));
+        for (index, argument) in call.arguments.iter().enumerate() {
+            argument.set(arguments.get(index).copied().unwrap_or(0));
+        }
         self.call(Command::Syscall)?;
-        let result = self.shared().get(SYSCALL);
+        let result = call.result.get();
         Ok(match i32::try_from(result.wrapping_neg()) {
             Ok(errno @ 1..4096) => Err(io::Error::from_raw_os_error(errno)),
             _ => Ok(result),
@@ -265,9 +262,9 @@ impl Helper {
         let [header, vector, byte, control] = [0, 64, 80, 96].map(|offset| REPLY.start + offset);
         let mut reply = [0u64; 15];
         self.with_reply(reply.as_mut_bytes(), || {
-            self.shared().set_all(header, &[0, 0, vector, 1, control, 24, 0]);
-            self.shared().set_all(vector, &[byte, 1]);
-            self.shared().set_all(control, &[0; 3]);
+            self.shared().write_words(header, &[0, 0, vector, 1, control, 24, 0]);
+            self.shared().write_words(vector, &[byte, 1]);
+            self.shared().write_words(control, &[0; 3]);
             self.require(ACTION, libc::SYS_recvmsg, &[SOCKET_FD, header, arg(libc::MSG_DONTWAIT)])
         })?;
         match reply {

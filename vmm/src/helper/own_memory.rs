@@ -6,11 +6,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, WATCH_DATA};
+use hindsight_abi::control::SHARED_FD;
+use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, SHARED, WATCH_DATA};
 use rustix::process::{Resource, getrlimit};
 
-use super::control::SHARED;
-use super::{Helper, SHARED_FD, arg};
+use super::{Helper, arg};
 use crate::error::{Doing, VmmError};
 
 const ACTION: &str = "map the code cache and its data";

@@ -1,18 +1,22 @@
-//! The VMM's view of memory that it shares with helpers.
+//! The VMM's view of memory that it shares with helpers: a vm-memory mapping, by the helper's addresses.
 
-#![allow(unsafe_code)] // owns a mapping
+#![allow(unsafe_code)] // views of the ABI's structures, and a comparison in place
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 
+use hindsight_abi::control::Control;
+use hindsight_abi::layout::{CONTROL, SETTINGS};
+use hindsight_abi::settings::Settings;
+use hindsight_abi::{Place, Slots};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
+use vm_memory::mmap::MmapRegionError;
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 use zerocopy::IntoBytes;
 
 use crate::error::{Doing, VmmError};
@@ -20,11 +24,11 @@ use crate::index;
 
 const LIKE_MEMORY: &str = "a memfd fails only where its mapping would raise SIGBUS";
 
-/// Addresses are the helper's. They are the VMM's own constants, so one out of range is a bug.
+/// Addresses are the VMM's own constants, so one out of range is a bug.
 pub struct Shared {
-    base: NonNull<u8>,
+    mapping: MmapRegion,
     range: Range<u64>,
-    file: File,
+    file: Arc<File>,
 }
 
 impl Shared {
@@ -40,13 +44,13 @@ impl Shared {
                 .doing("make 256 MiB of shared memory under this `ulimit -f`");
         }
         ftruncate(&file, file_len).doing(ACTION)?;
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so nothing of ours is replaced.
-        let base = unsafe {
-            mmap(std::ptr::null_mut(), index(len), protection, MapFlags::SHARED, &file, 0)
-        };
-        let base = NonNull::new(base.doing(ACTION)?.cast()).expect("mmap does not pick address 0");
-        Ok(Self { base, range, file: file.into() })
+        let file = Arc::new(File::from(file));
+        let mapping = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), index(len));
+        let mapping = mapping.map_err(|error| match error {
+            MmapRegionError::Mmap(error) => error,
+            error => io::Error::other(error),
+        });
+        Ok(Self { mapping: mapping.doing(ACTION)?, range, file })
     }
 
     /// The descriptor by which a helper maps it. Offset 0 is the start of its range.
@@ -57,7 +61,7 @@ impl Shared {
     /// Makes `range` zeros again.
     pub fn discard(&self, range: Range<u64>) -> Result<(), VmmError> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        fallocate(&self.file, flags, range.start - self.range.start, range.end - range.start)
+        fallocate(self.file(), flags, range.start - self.range.start, range.end - range.start)
             .doing("clear shared memory")
     }
 
@@ -71,57 +75,58 @@ impl Shared {
         self.file.read_exact_at(bytes, address - self.range.start)
     }
 
-    fn pointer(&self, address: u64, len: usize) -> NonNull<u8> {
-        assert!(
-            self.range.contains(&address) && len as u64 <= self.range.end - address,
-            "{address:#x} is not shared"
-        );
-        // SAFETY: the assertion keeps the result inside the mapping.
-        unsafe { self.base.add(index(address - self.range.start)) }
+    #[inline]
+    fn slice(&self, address: u64, len: usize) -> VolatileSlice<'_> {
+        let slice = self.mapping.get_slice(index(address.wrapping_sub(self.range.start)), len);
+        slice.unwrap_or_else(|_| panic!("{address:#x} is not shared"))
     }
 
-    pub fn flag(&self, address: u64) -> &AtomicU32 {
-        assert!(address.is_multiple_of(4));
-        // SAFETY: it is aligned and inside the mapping, which lives as long as `self`, and an atomic
-        // may be changed by the helper while we hold it.
-        unsafe { self.pointer(address, 4).cast().as_ref() }
+    /// One of the ABI's structures.
+    #[inline]
+    pub fn view<T>(&self, place: Place<T>) -> &T {
+        let start = self.slice(place.address(), size_of::<T>()).ptr_guard_mut().as_ptr();
+        // SAFETY: it lies in the mapping, which lives as long as `self`. A place is aligned and holds
+        // only atomics, which the helper may change while we refer to them.
+        unsafe { &*start.cast() }
     }
 
-    fn word(&self, address: u64) -> &AtomicU64 {
-        assert!(address.is_multiple_of(8));
-        // SAFETY: as in `flag`.
-        unsafe { self.pointer(address, 8).cast().as_ref() }
+    #[inline]
+    pub fn control(&self) -> &Control {
+        self.view(CONTROL)
     }
 
-    pub fn get(&self, address: u64) -> u64 {
-        self.word(address).load(Relaxed)
+    #[inline]
+    pub fn slots(&self) -> &Slots {
+        &self.control().slots
     }
 
-    pub fn set(&self, address: u64, value: u64) {
-        self.word(address).store(value, Relaxed);
-    }
-
-    pub fn get_all<const N: usize>(&self, address: u64) -> [u64; N] {
-        std::array::from_fn(|number| self.get(address + 8 * number as u64))
-    }
-
-    pub fn set_all(&self, address: u64, values: &[u64]) {
-        (address..).step_by(8).zip(values).for_each(|(at, &value)| self.set(at, value));
+    #[inline]
+    pub fn settings(&self) -> &Settings {
+        self.view(SETTINGS)
     }
 
     pub fn read(&self, address: u64, bytes: &mut [u8]) {
         if address >= self.range.end {
             return self.fetch(address, bytes).expect(LIKE_MEMORY);
         }
-        let source = self.pointer(address, bytes.len());
-        // SAFETY: `pointer` checked the range, the helper waits while it is the VMM's turn, and no
-        // slice into the mapping is ever made, so `bytes` cannot overlap it.
-        unsafe { source.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
+        self.slice(address, bytes.len()).copy_to(bytes);
     }
 
+    pub fn write(&self, address: u64, bytes: &[u8]) {
+        if address >= self.range.end {
+            return self.fill(address, bytes).expect(LIKE_MEMORY);
+        }
+        self.slice(address, bytes.len()).copy_from(bytes);
+    }
+
+    pub fn write_words(&self, address: u64, words: &[u64]) {
+        self.write(address, words.as_bytes());
+    }
+
+    /// Whether `bytes` are at `address`.
     pub fn holds(&self, address: u64, bytes: &[u8]) -> bool {
-        let ours = self.pointer(address, bytes.len());
-        // SAFETY: `pointer` checked the range, and both sides are only read.
+        let ours = self.slice(address, bytes.len()).ptr_guard();
+        // SAFETY: both sides have that many bytes, and are only read.
         unsafe { libc::memcmp(ours.as_ptr().cast(), bytes.as_ptr().cast(), bytes.len()) == 0 }
     }
 
@@ -135,22 +140,5 @@ impl Shared {
             sum = words.iter().fold(sum, |sum, &word| sum.wrapping_add(word));
         }
         sum
-    }
-
-    pub fn write(&self, address: u64, bytes: &[u8]) {
-        if address >= self.range.end {
-            return self.fill(address, bytes).expect(LIKE_MEMORY);
-        }
-        let destination = self.pointer(address, bytes.len());
-        // SAFETY: as in `read`.
-        unsafe { destination.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `new`, and no borrow of it outlives `self`.
-        let _ =
-            unsafe { munmap(self.base.as_ptr().cast(), index(self.range.end - self.range.start)) };
     }
 }

@@ -8,9 +8,8 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use hindsight_abi::Slot;
-use hindsight_abi::layout::BODY_DATA;
+use hindsight_abi::layout::{BODY_DATA, CONTROL, NORMAL_TABLE, REPLY, UNUSED, WRITABLE};
 
-use super::control::{NORMAL_TABLE, REPLY, SIGNAL_FRAME, TABLE_SUM, UNUSED, WRITABLE};
 use super::{Helper, Shared};
 use crate::error::VmmError;
 use crate::{PAGE, index};
@@ -21,7 +20,7 @@ const RUNS_PER_CHECK: u32 = 1 << 14;
 pub struct Expected {
     /// What [`REPLY`] holds.
     reply: RefCell<Vec<u8>>,
-    /// Of guest code, since all was last found in order.
+    /// How often guest code has run since all was last found in order.
     runs: Cell<u32>,
 }
 
@@ -37,11 +36,10 @@ impl Expected {
     }
 }
 
-/// Whether a body's store to `address` is wild, and yet would not fault. The gate of the checks has
-/// two slots to write.
+/// Whether a body's store to `address` is wild, and yet would not fault.
 pub fn is_exposed(address: u64) -> bool {
     let is_writable = WRITABLE.contains(&address) || BODY_DATA.contains(&address);
-    is_writable && ![Slot::Fuel.address(), Slot::NegatedSiteRsp.address()].contains(&address)
+    is_writable && !Slot::is_written_by_gate(address)
 }
 
 fn require_intact(is_intact: bool, range: Range<u64>) -> Result<(), VmmError> {
@@ -63,7 +61,7 @@ pub fn write_to_table(shared: &Shared, address: u64, bytes: &[u8]) {
     if old != 0 || !shared.holds(address, bytes) {
         shared.write(address, bytes);
         let change = shared.sum(words).wrapping_sub(old);
-        shared.set(TABLE_SUM, shared.get(TABLE_SUM).wrapping_add(change));
+        shared.control().table_sum.add(change);
     }
 }
 
@@ -77,7 +75,7 @@ impl Helper {
         self.accept_signal_frame()?;
         check_unused(shared)?;
         require_intact(shared.holds(REPLY.start, &self.expected.reply.borrow()), REPLY)?;
-        require_intact(shared.sum(NORMAL_TABLE) == shared.get(TABLE_SUM), NORMAL_TABLE)?;
+        require_intact(shared.sum(NORMAL_TABLE) == shared.control().table_sum.get(), NORMAL_TABLE)?;
         self.expected.runs.set(0);
         Ok(())
     }
@@ -93,11 +91,11 @@ impl Helper {
 
     /// Takes in what Linux has written to deliver a signal.
     pub(super) fn accept_signal_frame(&self) -> Result<(), VmmError> {
-        let (shared, frame) = (self.shared(), self.shared().get(SIGNAL_FRAME));
+        let (shared, frame) = (self.shared(), self.shared().control().signal_frame.get());
         if frame != 0 {
-            require_intact(REPLY.contains(&frame), SIGNAL_FRAME..SIGNAL_FRAME + 8)?;
+            require_intact(REPLY.contains(&frame), CONTROL.range())?;
             shared.read(frame, &mut self.expected.reply.borrow_mut()[index(frame - REPLY.start)..]);
-            shared.set(SIGNAL_FRAME, 0);
+            shared.control().signal_frame.set(0);
         }
         Ok(())
     }

@@ -1,37 +1,33 @@
 //! The kvm platform: the helper owns a VM, and translated code runs in its ring 3.
 //!
-//! A VM belongs to the address space that made it, so every ioctl is made by the helper, with its
-//! argument in shared memory. That is why this uses kvm-bindings and not kvm-ioctls.
+//! A VM belongs to the address space that made it, and KVM refuses its ioctls to any other. So the
+//! helper makes those here, with their arguments in shared memory. [`Device`] has the rest.
 
-use std::fs::File;
-use std::os::fd::AsFd;
+use std::mem::offset_of;
 use std::path::Path;
 use std::time::Duration;
 
-use hindsight_abi::Slot;
+use hindsight_abi::EntryPoint;
+use hindsight_abi::control::{self, Command};
+use hindsight_abi::kvm::{self as abi, KvmRun};
+use hindsight_abi::layout::{KVM_RUN, PLATFORM, VECTOR};
 use hindsight_replay_log::{Backing, PAGE_SIZE, UserAddr};
 use hindsight_translator::flags;
-use kvm_bindings::{KVM_API_VERSION, KVM_CAP_NR_MEMSLOTS, KVM_CAP_SYNC_REGS};
 use kvm_bindings::{KVM_CAP_EXIT_ON_EMULATION_FAILURE, kvm_enable_cap};
-use kvm_bindings::{kvm_cpuid_entry2, kvm_regs, kvm_sregs, kvm_xcrs};
+use kvm_bindings::{kvm_regs, kvm_run, kvm_sregs, kvm_xcrs};
 use rustix::ioctl::opcode;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
+use super::device::Device;
 use super::slots::{Extent, Slots};
 use super::tables::{self, IOCTL_AREA, PageTables};
 use super::{Platform, process};
 use crate::error::{Doing, VmmError};
-use crate::helper::control::{self, Command, KVM_RUN, PLATFORM, VCPU};
-use crate::helper::runtime::Entry;
 use crate::helper::{Helper, arg};
-use crate::index;
 use crate::regions::{Region, RegionMap};
 
 const KVMIO: u8 = 0xae;
-const GET_API_VERSION: u32 = opcode::none(KVMIO, 0);
 const CREATE_VM: u32 = opcode::none(KVMIO, 1);
-const CHECK_EXTENSION: u32 = opcode::none(KVMIO, 3);
-const GET_SUPPORTED_CPUID: u32 = opcode::read_write::<u64>(KVMIO, 5);
 const CREATE_VCPU: u32 = opcode::none(KVMIO, 0x41);
 const SET_USER_MEMORY_REGION: u32 = opcode::write::<[u64; 4]>(KVMIO, 0x46);
 const SET_TSS_ADDR: u32 = opcode::none(KVMIO, 0x47);
@@ -42,7 +38,19 @@ const SET_CPUID2: u32 = opcode::write::<u64>(KVMIO, 0x90);
 const ENABLE_CAP: u32 = opcode::write::<kvm_enable_cap>(KVMIO, 0xa3);
 const SET_XCRS: u32 = opcode::write::<kvm_xcrs>(KVMIO, 0xa7);
 
-const MOST_CPUID_ENTRIES: usize = 256;
+// The runtime cannot depend on kvm-bindings, and has its own copy of these.
+const _: () = assert!(
+    offset_of!(KvmRun, exit_reason) == offset_of!(kvm_run, exit_reason)
+        && offset_of!(KvmRun, suberror) == offset_of!(kvm_run, __bindgen_anon_1.internal.suberror)
+        && offset_of!(KvmRun, valid_regs) == offset_of!(kvm_run, kvm_valid_regs)
+        && offset_of!(KvmRun, dirty_regs) == offset_of!(kvm_run, kvm_dirty_regs)
+        && offset_of!(KvmRun, rip) == offset_of!(kvm_run, s.regs.regs.rip)
+        && abi::EXIT_IO == kvm_bindings::KVM_EXIT_IO
+        && abi::EXIT_INTERNAL_ERROR == kvm_bindings::KVM_EXIT_INTERNAL_ERROR
+        && abi::INTERNAL_ERROR_EMULATION == kvm_bindings::KVM_INTERNAL_ERROR_EMULATION
+        && abi::SYNC_X86_REGS == kvm_bindings::KVM_SYNC_X86_REGS as u64
+);
+
 /// Lets ring 3 ring the doorbell. The guest never sees it, as `pushf` is emulated.
 const IOPL_3: u64 = 3 << 12;
 /// In CR0: x87, MMX and vector instructions raise #NM.
@@ -94,37 +102,29 @@ fn ioctl(
 
 impl Kvm {
     pub fn start(helper: &Helper, xcr0: u64) -> Result<Self, VmmError> {
-        let device =
-            File::options().read(true).write(true).open("/dev/kvm").doing("open /dev/kvm")?;
-        let device = helper.lend(device.as_fd())?;
-        if ioctl(helper, "use /dev/kvm", device, GET_API_VERSION, 0)? != KVM_API_VERSION.into()
-            || ioctl(helper, "use /dev/kvm", device, CHECK_EXTENSION, KVM_CAP_SYNC_REGS.into())?
-                == 0
-        {
-            return Err(std::io::ErrorKind::Unsupported).doing("use this version of /dev/kvm");
-        }
+        let device = Device::query()?;
         helper.protect_cache(CACHE_PROTECTION)?;
         helper.map_shared(PLATFORM, libc::PROT_READ | libc::PROT_WRITE)?;
-        let vm = ioctl(helper, "create a VM", device, CREATE_VM, 0)?;
+        let descriptor = device.lend_to(helper)?;
+        let vm = ioctl(helper, "create a VM", descriptor, CREATE_VM, 0)?;
+        helper.close(descriptor)?;
         ioctl(helper, "create a VM", vm, SET_TSS_ADDR, 0xfffb_d000)?;
-        let slots = ioctl(helper, "create a VM", vm, CHECK_EXTENSION, KVM_CAP_NR_MEMSLOTS.into())?;
         let vcpu = ioctl(helper, "create a vCPU", vm, CREATE_VCPU, 0)?;
         let (protection, sharing) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
         helper.require(
             "map a vCPU",
             libc::SYS_mmap,
-            &[KVM_RUN, PAGE_SIZE, arg(protection), arg(sharing), vcpu, 0],
+            &[KVM_RUN.address(), PAGE_SIZE, arg(protection), arg(sharing), vcpu, 0],
         )?;
-        let physical_bits = set_cpuid(helper, device, vcpu)?;
-        helper.close(device)?;
+        set_cpuid(helper, &device, vcpu)?;
 
-        let (slots, own) = Slots::new(slots, physical_bits);
+        let (slots, own) = Slots::new(device.most_slots, device.physical_bits());
         let tables = PageTables::new(helper.shared())?;
         let kvm = Self { vm, vcpu, tables, slots, software: is_software(), has_left: false };
         kvm.add_slots(helper, &own)?;
         set_registers(helper, vcpu, xcr0)?;
-        helper.shared().set(VCPU, vcpu);
+        helper.shared().settings().vcpu.set(vcpu);
         helper.set_patience(if kvm.software { SOFTWARE_PATIENCE } else { process::PATIENCE });
         if kvm.software && is_pvm() {
             disarm_emulator(helper, vm, vcpu)?;
@@ -156,17 +156,17 @@ impl Kvm {
     /// Goes on as the process platform does, which the guest cannot tell.
     fn leave(&mut self, helper: &Helper) -> Result<(), VmmError> {
         let vector = helper.save_vector()?;
-        helper.require("end a VM", libc::SYS_munmap, &[KVM_RUN, PAGE_SIZE])?;
+        helper.require("end a VM", libc::SYS_munmap, &[KVM_RUN.address(), PAGE_SIZE])?;
         helper.require(
             "end a VM",
             libc::SYS_munmap,
             &[PLATFORM.start, PLATFORM.end - PLATFORM.start],
         )?;
-        helper.shared().set(VCPU, 0);
+        helper.shared().settings().vcpu.set(0);
         [self.vcpu, self.vm].into_iter().try_for_each(|descriptor| helper.close(descriptor))?;
         helper.protect_cache(process::CACHE_PROTECTION)?;
         helper.set_patience(process::PATIENCE);
-        helper.shared().write(control::VECTOR, &vector);
+        helper.shared().write(VECTOR, &vector);
         self.has_left = true;
         helper.call(Command::LoadVector)
     }
@@ -220,9 +220,10 @@ impl Platform for Kvm {
 /// now, which a limit on tasks may refuse.
 fn first_run(helper: &Helper) -> Result<bool, VmmError> {
     helper.with_room(|| {
-        helper.shared().set(Slot::Exit.address(), 0);
+        helper.shared().slots().exit.set(0);
         helper.save_vector()?;
-        let [reason, result] = helper.shared().get_all(control::FAULT_VECTOR);
+        let state = helper.shared().control();
+        let (reason, result) = (state.kvm_exit_reason.get(), state.kvm_result.get());
         match (helper.exit(), i32::try_from(result.wrapping_neg())) {
             (control::KVM_FAILED, Ok(errno @ 1..)) => {
                 Err(std::io::Error::from_raw_os_error(errno)).doing("start a VM")
@@ -245,8 +246,7 @@ fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> 
     // Before Linux 5.14 it raises #UD instead.
     let _ = helper.syscall(libc::SYS_ioctl, &[vm, ENABLE_CAP.into(), request])?;
     let flip = || {
-        ioctl(helper, ACTION, vcpu, GET_SREGS, IOCTL_AREA)?;
-        let mut system: kvm_sregs = fetch(helper, 0)?;
+        let mut system = get_system_registers(helper, vcpu)?;
         system.cr0 ^= TASK_SWITCHED;
         ioctl(helper, ACTION, vcpu, SET_SREGS, helper.scratch(0, system.as_bytes())).map(drop)
     };
@@ -254,28 +254,24 @@ fn disarm_emulator(helper: &Helper, vm: u64, vcpu: u64) -> Result<(), VmmError> 
     if first_run(helper)? { Ok(()) } else { flip() }
 }
 
-/// Gives the vCPU all that KVM supports; the guest's `cpuid` never reaches it. Says how many bits a
-/// guest-physical address has.
-fn set_cpuid(helper: &Helper, device: u64, vcpu: u64) -> Result<u32, VmmError> {
+/// Gives the vCPU all that KVM supports. The guest's own `cpuid` never reaches it.
+fn set_cpuid(helper: &Helper, device: &Device, vcpu: u64) -> Result<(), VmmError> {
     const ACTION: &str = "set a vCPU's features";
-    helper.shared().fill(IOCTL_AREA, MOST_CPUID_ENTRIES.as_bytes()).doing(ACTION)?;
-    ioctl(helper, ACTION, device, GET_SUPPORTED_CPUID, IOCTL_AREA)?;
-    ioctl(helper, ACTION, vcpu, SET_CPUID2, IOCTL_AREA)?;
-    let count = index(fetch(helper, 0)?);
-    let entries: [kvm_cpuid_entry2; MOST_CPUID_ENTRIES] = fetch(helper, 8)?;
-    let sizes = entries.iter().take(count).find(|entry| entry.function == 0x8000_0008);
-    Ok(sizes.map_or(36, |entry| (entry.eax & 0xff).clamp(36, 46)))
+    let entries = device.cpuid.as_slice();
+    // A `struct kvm_cpuid2`.
+    let request = [(entries.len() as u64).as_bytes(), entries.as_bytes()].concat();
+    helper.shared().fill(IOCTL_AREA, &request).doing(ACTION)?;
+    ioctl(helper, ACTION, vcpu, SET_CPUID2, IOCTL_AREA).map(drop)
 }
 
 fn set_registers(helper: &Helper, vcpu: u64, xcr0: u64) -> Result<(), VmmError> {
     const ACTION: &str = "set a vCPU's registers";
-    ioctl(helper, ACTION, vcpu, GET_SREGS, IOCTL_AREA)?;
-    let mut system: kvm_sregs = fetch(helper, 0)?;
+    let mut system = get_system_registers(helper, vcpu)?;
     tables::describe_system(helper.shared(), &mut system)?;
     let mut extended = kvm_xcrs { nr_xcrs: 1, ..kvm_xcrs::default() };
     extended.xcrs[0].value = xcr0;
     let general = kvm_regs {
-        rip: Entry::Dispatch.address(),
+        rip: EntryPoint::Vcpu.address(),
         rflags: flags::FIXED | IOPL_3,
         ..kvm_regs::default()
     };
@@ -290,9 +286,10 @@ fn set_registers(helper: &Helper, vcpu: u64, xcr0: u64) -> Result<(), VmmError> 
     Ok(())
 }
 
-/// Reads what an ioctl has written.
-fn fetch<T: FromBytes + IntoBytes>(helper: &Helper, offset: u64) -> Result<T, VmmError> {
-    let mut value = T::new_zeroed();
-    helper.shared().fetch(IOCTL_AREA + offset, value.as_mut_bytes()).doing("read KVM's answer")?;
-    Ok(value)
+fn get_system_registers(helper: &Helper, vcpu: u64) -> Result<kvm_sregs, VmmError> {
+    const ACTION: &str = "set a vCPU's registers";
+    let mut registers = kvm_sregs::default();
+    ioctl(helper, ACTION, vcpu, GET_SREGS, IOCTL_AREA)?;
+    helper.shared().fetch(IOCTL_AREA, registers.as_mut_bytes()).doing(ACTION)?;
+    Ok(registers)
 }

@@ -1,5 +1,6 @@
 //! The two ways to run translated code in a helper.
 
+mod device;
 mod kvm;
 mod process;
 mod slots;
@@ -9,7 +10,6 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::error::VmmError;
-use crate::helper::control::XCR0;
 use crate::helper::{Family, Helper};
 use crate::regions::{Region, RegionMap};
 
@@ -129,7 +129,7 @@ impl PlatformKind {
     /// Sets up a helper that is new or newly forked.
     pub(crate) fn install(self, helper: &Helper, xcr0: u64) -> Result<Box<dyn Platform>, VmmError> {
         helper.set_patience(process::PATIENCE);
-        helper.shared().set(XCR0, xcr0);
+        helper.shared().settings().xcr0.set(xcr0);
 
         Ok(match self {
             Self::Kvm => Box::new(kvm::Kvm::start(helper, xcr0)?),

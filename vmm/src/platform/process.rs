@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use hindsight_abi::EntryPoint;
+use hindsight_abi::layout::{REPLY, SCRATCH};
+
 use super::Platform;
 use crate::error::VmmError;
-use crate::helper::control::{REPLY, SCRATCH};
-use crate::helper::runtime::Entry;
 use crate::helper::{Helper, arg};
 use crate::regions::{Region, RegionMap};
 
@@ -21,12 +22,12 @@ pub const CACHE_PROTECTION: i32 = libc::PROT_READ | libc::PROT_EXEC;
 /// A forked helper inherits this.
 pub fn catch_faults(helper: &Helper) -> Result<(), VmmError> {
     const ACTION: &str = "set up a helper's fault handlers";
-    let (at, handler) = (SCRATCH.start, Entry::SignalHandler.address());
-    helper.shared().set_all(at, &[REPLY.start, 0, REPLY.end - REPLY.start]);
+    let (at, handler) = (SCRATCH.start, EntryPoint::SignalHandler.address());
+    helper.shared().write_words(at, &[REPLY.start, 0, REPLY.end - REPLY.start]);
     helper.require(ACTION, libc::SYS_sigaltstack, &[at])?;
     // The handler makes its own sigreturn, but Linux wants a restorer all the same.
     let flags = arg(libc::SA_SIGINFO | libc::SA_ONSTACK) | SA_RESTORER;
-    helper.shared().set_all(at, &[handler, flags, handler, u64::MAX]);
+    helper.shared().write_words(at, &[handler, flags, handler, u64::MAX]);
     for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP] {
         helper.require(ACTION, libc::SYS_rt_sigaction, &[arg(signal), at, 0, 8])?;
     }

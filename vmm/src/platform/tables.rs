@@ -7,15 +7,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hindsight_abi::layout::{CACHE, DATA, RUNTIME};
+use hindsight_abi::kvm::{EXCEPTIONS, exception_handler};
+use hindsight_abi::layout::{CACHE, DATA, PLATFORM, RUNTIME};
 use hindsight_replay_log::PAGE_SIZE;
 use kvm_bindings::{kvm_dtable, kvm_segment, kvm_sregs};
 use zerocopy::IntoBytes;
 
 use crate::error::{Doing, VmmError};
 use crate::helper::Shared;
-use crate::helper::control::PLATFORM;
-use crate::helper::runtime::exception_handler;
 
 /// The addresses that one table of the lowest level maps.
 pub const WINDOW: u64 = 1 << 30;
@@ -31,7 +30,7 @@ const GDT: u64 = SYSTEM.start;
 const TSS: u64 = SYSTEM.start + 0x100;
 const IDT: u64 = SYSTEM.start + 0x200;
 const RING0_STACK_TOP: u64 = SYSTEM.start + PAGE_SIZE;
-/// For the structures that ioctls write.
+/// For the structures that ioctls write, and those too long for the scratch page.
 pub const IOCTL_AREA: u64 = RING0_STACK_TOP;
 /// Not mapped in the guest at all. The root comes first.
 const PAGE_TABLES: Range<u64> = SYSTEM.end..PLATFORM.end;
@@ -46,7 +45,6 @@ const USER_DATA: u16 = 0x2b;
 const USER_CODE: u16 = 0x33;
 const TASK: u16 = 0x40;
 const TSS_LIMIT: u32 = 103;
-const EXCEPTIONS: u16 = 32;
 
 // Accessed and dirty are preset, so that the processor never writes to the tables.
 const PRESENT: u64 = 0x21;

@@ -5,12 +5,12 @@
 
 use std::fmt;
 
+use hindsight_abi::control::{GENERAL_PROTECTION, PAGE_FAULT, REFUSED_ACCESS};
 use hindsight_replay_log::{Exception, UserAddr};
 use hindsight_translator::{Access, Raise, Registers, Repeat, is_canonical};
 
 use super::{Space, StoreHook};
 use crate::error::VmmError;
-use crate::helper::control::{GENERAL_PROTECTION, PAGE_FAULT, REFUSED_ACCESS};
 use crate::index;
 use crate::objects::Objects;
 

@@ -9,7 +9,6 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use hindsight_abi::Slot;
 use hindsight_replay_log::{AddrRange, ObjectId, PAGE_SIZE, UserAddr};
 
 use super::Memory;
@@ -73,7 +72,7 @@ impl Guards {
 
 impl Memory {
     pub(super) fn restart_checks(&self) {
-        self.shared().set(Slot::Checks.address(), CHECKS_PER_REPORT);
+        self.shared().slots().comparisons_left.set(CHECKS_PER_REPORT);
     }
 
     /// Code at `address`, in private and writable memory, has run for a while.

@@ -3,12 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use hindsight_abi::layout::NORMAL_TABLE;
 use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 
 use super::Tallies;
 use crate::checks::Checks;
 use crate::error::VmmError;
-use crate::helper::control::NORMAL_TABLE;
 use crate::helper::{Family, Helper, Shared, wild};
 use crate::platform::{Platform, PlatformKind};
 

@@ -19,7 +19,7 @@ use hindsight_translator::{VectorState, VirtualCpu};
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::Memory;
-pub use self::processor::{Left, StoreHook, Way};
+pub use self::processor::{Left, StoreHook, Way, guest_registers};
 pub use self::run::{Halt, Pace, Surroundings};
 pub use self::saved_code::SavedCode;
 pub use self::tallies::{Site, Tallies, Tally};

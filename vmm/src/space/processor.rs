@@ -1,18 +1,19 @@
 //! The helper's processor: entering the cache, and getting exact guest registers back however it is left.
 
-use hindsight_abi::Slot;
+use hindsight_abi::control::{self, Control, SavedRegisters};
+use hindsight_abi::layout::VECTOR;
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
     Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, Mode, Outcome, Phase,
     Raise,
 };
 use hindsight_translator::{MemoryUse, Registers, Step, Unfetchable, VectorState, emulate, flags};
+use zerocopy::IntoBytes;
 
 use super::Space;
 use super::fault::Fault;
 use super::memory::Memory;
 use crate::error::VmmError;
-use crate::helper::control;
 use crate::objects::Objects;
 
 /// Why the guest is out of the cache. Its registers are those before the instruction at `rip`.
@@ -191,19 +192,21 @@ impl Space {
             rflags: registers.rflags & flags::REAL | flags::FIXED,
             ..*registers
         };
-        self.memory.shared().set_all(control::REGISTERS, &real.to_array());
+        let control = self.memory.shared().control();
+        control.registers.set(real.to_array());
         let host = &self.memory.host;
         let writes = host.cache.borrow().memory().writes;
         let is_new = std::mem::replace(&mut self.writes_seen, writes) != writes;
-        self.memory.shared().set(control::SERIALIZE, (is_new && host.serializes).into());
+        control.mailbox.serialize.set((is_new && host.serializes).into());
         let (exit, vector, address) = loop {
             let shared = self.memory.shared();
-            shared.set(control::LOAD_VECTOR, self.pending_vector.is_some().into());
+            shared.control().mailbox.load_vector.set(self.pending_vector.is_some().into());
             if let Some(state) = self.pending_vector.take() {
-                shared.write(control::VECTOR, &state.to_hardware());
+                shared.write(VECTOR, &state.to_hardware());
             }
             let exit = self.memory.helper.run()?;
-            let [vector, address] = self.memory.shared().get_all(control::FAULT_VECTOR);
+            let Control { fault_vector, fault_address, .. } = shared.control();
+            let (vector, address) = (fault_vector.get(), fault_address.get());
             // The registers that the fault left are the very ones to try again with.
             let is_access = matches!(vector, control::PAGE_FAULT | control::REFUSED_ACCESS);
             if exit == control::FAULTED && is_access && self.memory.make_deferred()? {
@@ -218,19 +221,25 @@ impl Space {
         };
 
         let (shared, cache) = (self.memory.shared(), self.memory.host.cache.borrow());
-        *registers = self.registers_at(control::REGISTERS, registers.rflags);
+        *registers = guest_registers(&shared.control().registers, registers.rflags);
         match exit {
             control::MISSED => Ok((Mode::Normal, Left::Missed)),
             control::MISSED_IN_BODY => Ok((Mode::Body, Left::Missed)),
             control::KVM_FAILED => {
-                Err(VmmError::Kvm { reason: vector, result: address.cast_signed() })
+                let Control { kvm_exit_reason, kvm_result, .. } = shared.control();
+                Err(VmmError::Kvm {
+                    reason: kvm_exit_reason.get(),
+                    result: kvm_result.get().cast_signed(),
+                })
             }
             control::FAULTED => {
                 let recovery =
                     cache.recover(registers.rip).ok_or(VmmError::Corrupted(registers.rip))?;
-                recovery.spilled().for_each(|(number, slot)| {
-                    registers.set_index(number, shared.get(slot.address()))
-                });
+                for (number, slot) in recovery.spilled() {
+                    let mut value = 0u64;
+                    shared.read(slot.address(), value.as_mut_bytes());
+                    registers.set_index(number, value);
+                }
                 registers.rip = recovery.rip;
                 if recovery.ticked {
                     self.refund_tick(recovery.mode);
@@ -250,20 +259,10 @@ impl Space {
         }
     }
 
-    /// Registers that the runtime saved, with the flags that only we keep taken from `rflags`.
-    pub fn registers_at(&self, address: u64, rflags: u64) -> Registers {
-        let real = Registers::from_array(self.memory.shared().get_all(address));
-        Registers {
-            rflags: real.rflags & flags::REAL | rflags & flags::VIRTUAL | flags::FIXED,
-            ..real
-        }
-    }
-
-    /// The branch that was charged has not retired.
+    /// Gives back the tick of a branch that was charged and has not retired.
     fn refund_tick(&self, mode: Mode) {
-        let slot = if mode == Mode::Normal { Slot::Ticks } else { Slot::Fuel };
-        let (shared, counter) = (self.memory.shared(), slot.address());
-        shared.set(counter, shared.get(counter).wrapping_add(1));
+        let slots = self.memory.shared().slots();
+        if mode == Mode::Normal { &slots.ticks } else { &slots.fuel }.add(1);
     }
 
     /// The vector state of the thread that ran last, or that is set to run next.
@@ -332,6 +331,12 @@ impl Space {
             _ => None,
         })
     }
+}
+
+/// Registers that the runtime has saved, with the flags that only we keep taken from `rflags`.
+pub fn guest_registers(saved: &SavedRegisters, rflags: u64) -> Registers {
+    let real = Registers::from_array(saved.get());
+    Registers { rflags: real.rflags & flags::REAL | rflags & flags::VIRTUAL | flags::FIXED, ..real }
 }
 
 struct Emulated<'a> {

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use hindsight_abi::Slot;
-use hindsight_abi::layout::{COUNTERS, counter};
+use hindsight_abi::control::COUNTS_PER_NANOSECOND;
+use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
 use hindsight_replay_log::UserAddr;
 use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
 
 use super::{Fault, Left, Space, Way};
 use crate::assertion::{self, Assertions, CheckProgress, Ending, Failure};
 use crate::error::VmmError;
-use crate::helper::control;
 use crate::objects::Objects;
 
 /// A run with a time limit looks at the clock after about this many ticks.
@@ -88,7 +87,11 @@ impl Space {
         );
         match &around.assertions {
             Some(assertions) => assertions.prepare(self),
-            None => self.memory.shared().set_all(control::EVALUATES, &[0, 0]),
+            None => {
+                let run = &self.memory.shared().settings().run;
+                run.evaluates_sites.set(0);
+                run.evaluates_checks.set(0);
+            }
         }
         let halt = if matches!(pace, Pace::OverSite) {
             registers.rip = registers.rip.wrapping_add(SITE_LEN);
@@ -105,27 +108,29 @@ impl Space {
         Ok((self.ticks_retired(budget)?, halt))
     }
 
-    /// Half of them go to the counters, so that a short run needs no refill.
+    /// Gives the run its ticks. Half of them go to the counters, so that a short run needs no refill.
     fn grant_ticks(&self, budget: u64, time: Option<Duration>) {
         let (shared, counters) = (self.memory.shared(), u64::from(COUNTERS));
         let most_share = if time.is_some() { TIMED_SHARE } else { 1 << 30 };
         let nanos = time
             .map_or(0, |time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).clamp(1, 1 << 40));
-        let counts = nanos * u64::from(control::COUNTS_PER_NANOSECOND);
-        shared.set_all(control::MOST_SHARE, &[most_share, counts, budget]);
-        shared.set_all(control::DEADLINE, &[0, 0]);
+        let (run, control) = (&shared.settings().run, shared.control());
+        run.most_share.set(most_share);
+        run.time_limit.set(nanos * u64::from(COUNTS_PER_NANOSECOND));
+        run.budget.set(budget);
+        control.deadline.set(0);
+        control.is_late.set(0);
         let share = (budget / (2 * counters)).min(most_share);
-        shared.set_all(counter(0), &[(share + 1) * 0x1_0000_0001; COUNTERS as usize / 2]);
-        shared.set(Slot::Ticks.address(), budget - counters * share);
+        let filled = u32::try_from(share + 1).expect("a share fits a counter");
+        shared.view(TICK_COUNTERS).iter().for_each(|counter| counter.set(filled));
+        control.slots.ticks.set(budget - counters * share);
     }
 
     fn ticks_retired(&self, budget: u64) -> Result<u64, VmmError> {
         let shared = self.memory.shared();
-        let pairs: [u64; COUNTERS as usize / 2] = shared.get_all(counter(0));
-        let held: u64 = pairs.iter().map(|pair| (pair >> 32) + (pair & 0xffff_ffff)).sum();
-        let left =
-            shared.get(Slot::Ticks.address()).wrapping_add(held).wrapping_sub(COUNTERS.into());
-        budget.checked_sub(left).ok_or(VmmError::WildStore(control::CONTROL_PAGE))
+        let held: u64 = shared.view(TICK_COUNTERS).iter().map(|it| u64::from(it.get())).sum();
+        let left = shared.slots().ticks.get().wrapping_add(held).wrapping_sub(COUNTERS.into());
+        budget.checked_sub(left).ok_or(VmmError::WildStore(CONTROL_PAGE))
     }
 
     fn run_within(
@@ -186,7 +191,7 @@ impl Space {
             }
             match &mut way {
                 Way::Once(_) => return Ok(Halt::Stepped { instructions }),
-                Way::Onward { .. } if self.memory.shared().get(control::IS_LATE) != 0 => {
+                Way::Onward { .. } if self.memory.shared().control().is_late.is_set() => {
                     return Ok(Halt::TicksSpent);
                 }
                 Way::Onward { past_breakpoint } => *past_breakpoint = false,

@@ -5,15 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use hindsight_abi::hash_address;
+use hindsight_abi::layout::TALLIES;
+use hindsight_abi::tally::{ENTRIES, TallyEntry, probes};
 use hindsight_replay_log::{AddrRange, FileHash, UserAddr};
 use serde::{Deserialize, Serialize};
 
 use super::Memory;
-use crate::helper::control::{TALLIES, TALLY_LEN};
 use crate::objects::Objects;
-
-const ENTRIES: u64 = (TALLIES.end - TALLIES.start) / TALLY_LEN;
 
 /// Where an assertion is, in terms that hold in every process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,8 +47,8 @@ impl std::ops::AddAssign for Tally {
 
 pub type Tallies = BTreeMap<Site, Tally>;
 
-/// The address of each site in a space's table, with that of its entry.
-pub type Entries = BTreeMap<u64, (u64, Site)>;
+/// The address of each site in a space's table, with the index of its entry.
+pub type Entries = BTreeMap<u64, (usize, Site)>;
 
 impl Memory {
     pub fn site(&self, objects: &Objects, address: UserAddr) -> Site {
@@ -69,31 +67,36 @@ impl Memory {
         if self.tallied.contains_key(&address.0) {
             return;
         }
-        if self.tallied.len() as u64 >= ENTRIES / 2 {
+        if self.tallied.len() >= ENTRIES / 2 {
             self.collect_tallies();
         }
-        let hash = hash_address(address.0) as u64;
-        let entry = |probe: u64| TALLIES.start + (hash / TALLY_LEN + probe) % ENTRIES * TALLY_LEN;
-        if let Some(free) = (0..ENTRIES).map(entry).find(|&entry| self.shared().get(entry) == 0) {
-            self.shared().set(free, address.0);
+        let table = self.shared().view(TALLIES);
+        if let Some(free) = probes(address.0).find(|&index| !table[index].site.is_set()) {
+            table[free].site.set(address.0);
             self.tallied.insert(address.0, (free, site));
         }
     }
 
     /// Adds what the runtime has counted since the table was last emptied.
     pub fn add_tallies_to(&self, sums: &mut Tallies) {
-        for &(entry, site) in self.tallied.values() {
-            let [_, evaluated, happened, ticks] = self.shared().get_all(entry);
-            *sums.entry(site).or_default() +=
-                Tally { evaluated, happened, ticks, ..Tally::default() };
+        for &(index, site) in self.tallied.values() {
+            let entry = &self.shared().view(TALLIES)[index];
+            *sums.entry(site).or_default() += Tally {
+                evaluated: entry.evaluated.get(),
+                happened: entry.happened.get(),
+                ticks: entry.ticks.get(),
+                ..Tally::default()
+            };
         }
     }
 
-    /// Moves that to the machine's sums, and empties the table.
+    /// Adds what the runtime has counted to the machine's sums, and empties the table.
     pub(super) fn collect_tallies(&mut self) {
         self.add_tallies_to(&mut self.host.tallies.borrow_mut());
-        for (entry, _) in std::mem::take(&mut self.tallied).into_values() {
-            self.shared().set_all(entry, &[0; 4]);
+        for (index, _) in std::mem::take(&mut self.tallied).into_values() {
+            let TallyEntry { site, evaluated, happened, ticks } =
+                &self.shared().view(TALLIES)[index];
+            [site, evaluated, happened, ticks].into_iter().for_each(|word| word.set(0));
         }
     }
 

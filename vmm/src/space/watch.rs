@@ -3,12 +3,12 @@
 //! It leaves the cache before every access that may touch it. Whether one does is decided later.
 
 use hindsight_abi::layout::{WATCH_MAP, WIDE_WATCH_MAP, WIDEST_ACCESS};
+use hindsight_abi::settings::MOST_WATCHED;
 use hindsight_replay_log::AddrRange;
 use hindsight_translator::{GuestCode, MemoryUse, Probe, Registers};
 
 use super::{Memory, Space};
 use crate::error::VmmError;
-use crate::helper::control::{MOST_WATCHED, WATCHED};
 use crate::index;
 use crate::objects::Objects;
 
@@ -26,9 +26,12 @@ impl Memory {
         shared.write(WATCH_MAP, &map(ranges, 0));
         shared.write(WIDE_WATCH_MAP, &map(ranges, WIDEST_ACCESS as u64 - 1));
         let groups = ranges.chunks(ranges.len().div_ceil(MOST_WATCHED));
-        let end = |group: &[AddrRange]| group.iter().map(|range| range.end.0).max().unwrap_or(0);
-        let bounds = groups.flat_map(|group| [group[0].start.0, end(group)]).chain([0, 0]);
-        shared.set_all(WATCHED, &bounds.collect::<Vec<u64>>());
+        let settings = shared.settings();
+        settings.watched_count.set(u32::try_from(groups.len()).expect("there are few groups"));
+        for (group, bounds) in groups.zip(&settings.watched) {
+            bounds.start.set(group[0].start.0);
+            bounds.end.set(group.iter().map(|range| range.end.0).max().unwrap_or(0));
+        }
     }
 }
 

@@ -35,9 +35,9 @@ impl Emitter<'_> {
     fn count_run(&mut self) {
         let stub = self.restoring_stub(Spilled::RAX_RCX, self.request.rip, ExitKind::Hot);
         let hot = &mut self.out.hot;
-        hot.load(RCX, Slot::Checks);
+        hot.load(RCX, Slot::ComparisonsLeft);
         hot.lea(RCX, Mem::Offset(RCX, -1));
-        hot.store(Slot::Checks, RCX);
+        hot.store(Slot::ComparisonsLeft, RCX);
         let (is_zero, is_not_zero) = (hot.jrcxz(), hot.jmp_short());
         hot.bind(is_zero);
         hot.jmp(stub);

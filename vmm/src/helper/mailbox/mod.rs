@@ -4,23 +4,31 @@
 //! context switches, but only if both sides have a core: otherwise the spinner delays the very thread
 //! that it waits for. So the VMM watches for that, and turns spinning off for a while.
 
+#[cfg(test)]
+mod tests;
+
 use std::cell::{Cell, RefCell};
+use std::mem::offset_of;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use hindsight_abi::control::{COUNTS_PER_NANOSECOND, Command, Control, HELPERS_TURN, VMMS_TURN};
+use hindsight_abi::layout::CONTROL;
 use rustix::event::Timespec;
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 
-use super::control::{
-    BEGUN, COMMAND, COUNTS_PER_NANOSECOND, Command, HELPER_ASLEEP, HELPERS_TURN, PARENT, SPIN,
-    TURN, VMM_ASLEEP, VMMS_TURN,
-};
 use super::shared::Shared;
 use crate::error::VmmError;
 
+/// The addresses of the turn.
+const TURN: Range<u64> = {
+    let start = CONTROL.address() + offset_of!(Control, mailbox.turn) as u64;
+    start..start + size_of::<u32>() as u64
+};
 /// How often a sleeping VMM checks that the helper is alive.
 const LIFE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 /// A starved spin adds `STARVED` to the score and a good one takes 1 off. `GIVE_UP` ends spinning.
@@ -68,7 +76,7 @@ pub struct Mailbox {
     /// How long to spin, when spinning at all. A spin shorter than an exit would lock both sides into
     /// sleeping, so it is several exits' time.
     pub patience: Cell<Duration>,
-    /// What the helper was last told.
+    /// How long the helper was last told to spin.
     spin: Cell<Duration>,
     /// How much longer than the helper the VMM spins.
     extension: Cell<Duration>,
@@ -78,8 +86,8 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn new(shared: Rc<Shared>) -> Self {
-        shared.flag(TURN).store(VMMS_TURN, Relaxed);
-        shared.set(PARENT, std::process::id().into());
+        shared.control().mailbox.turn.store(VMMS_TURN, Relaxed);
+        shared.settings().parent.set(std::process::id().into());
         let (patience, spin, extension, last_reply) = Default::default();
         Self { shared, patience, spin, extension, last_reply }
     }
@@ -90,12 +98,12 @@ impl Mailbox {
 
     /// Whether a call would be answered with no context switch.
     pub fn is_awake(&self) -> bool {
-        self.is_spinning() && self.shared.flag(HELPER_ASLEEP).load(Relaxed) == 0
+        self.is_spinning() && self.shared.control().mailbox.helper_asleep.load(Relaxed) == 0
     }
 
     pub fn stop_spinning(&self) {
         self.spin.take();
-        self.shared.set(SPIN, 0);
+        self.shared.control().mailbox.spin.set(0);
     }
 
     /// Has the helper, which is process `pid`, carry out `command`.
@@ -109,16 +117,17 @@ impl Mailbox {
         // If the helper has gone to sleep although the VMM was quick, the VMM was not running while
         // the helper spun.
         let was_quick = self.last_reply.take().is_some_and(|at| start - at < self.spin.get() / 2);
-        let starved = was_quick.then(|| self.shared.flag(HELPER_ASLEEP).load(Relaxed) != 0);
+        let starved =
+            was_quick.then(|| self.shared.control().mailbox.helper_asleep.load(Relaxed) != 0);
         let spin = spinning.borrow_mut().adapt(start, starved, self.patience.get());
         self.spin.set(spin);
-        let shared = &*self.shared;
-        let turn = shared.flag(TURN);
-        shared.set(BEGUN, 0);
-        shared.set(COMMAND, command as u64);
-        shared.set(SPIN, u64::from(spin.subsec_nanos() * COUNTS_PER_NANOSECOND));
+        let Control { mailbox, has_begun, .. } = self.shared.control();
+        let turn = &mailbox.turn;
+        has_begun.set(0);
+        mailbox.command.set(command as u32);
+        mailbox.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
         turn.store(HELPERS_TURN, SeqCst);
-        if shared.flag(HELPER_ASLEEP).load(SeqCst) != 0 {
+        if mailbox.helper_asleep.load(SeqCst) != 0 {
             let _ = futex::wake(turn, futex::Flags::empty(), 1);
         }
         let answered = || turn.load(Acquire) == VMMS_TURN;
@@ -132,7 +141,7 @@ impl Mailbox {
         };
         while !spin_briefly() && start.elapsed() < spin {}
         if !answered() && !spin.is_zero() {
-            if shared.get(BEGUN) == 0 {
+            if !has_begun.is_set() {
                 // The helper has not run while the VMM spun.
                 spinning.borrow_mut().adapt(Instant::now(), Some(true), spin);
             } else {
@@ -152,24 +161,25 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Until the turn is back.
+    /// Sleeps until the turn is back, or until it is clear that it never will be.
     fn sleep(&self, pid: Pid) -> Result<(), VmmError> {
-        let turn = self.shared.flag(TURN);
-        self.shared.flag(VMM_ASLEEP).store(1, SeqCst);
+        let mailbox = &self.shared.control().mailbox;
+        let turn = &mailbox.turn;
+        mailbox.vmm_asleep.store(1, SeqCst);
         while turn.load(SeqCst) != VMMS_TURN {
             let woken = futex::wait(turn, futex::Flags::empty(), HELPERS_TURN, Some(&LIFE_CHECK));
             if woken.is_err_and(|error| error != Errno::AGAIN) && has_ended(pid) {
                 return Err(VmmError::HelperDied);
             }
             if !matches!(turn.load(Relaxed), HELPERS_TURN | VMMS_TURN) {
-                return Err(VmmError::WildStore(TURN..TURN + 4));
+                return Err(VmmError::WildStore(TURN));
             }
             // A store that has reached the counters too may keep the run from ending.
             if woken == Err(Errno::TIMEDOUT) {
                 super::wild::check_unused(&self.shared)?;
             }
         }
-        self.shared.flag(VMM_ASLEEP).store(0, Relaxed);
+        mailbox.vmm_asleep.store(0, Relaxed);
         Ok(())
     }
 }

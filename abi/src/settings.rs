@@ -1,0 +1,52 @@
+//! What the VMM tells the runtime in memory that the helper, and so the guest, cannot write.
+
+use crate::{Word, Word32};
+
+#[repr(C)]
+pub struct Settings {
+    /// The vCPU's descriptor, or zero where code runs in the helper itself.
+    pub vcpu: Word,
+    /// The components that `xsave` moves.
+    pub xcr0: Word,
+    /// The VMM's process id.
+    pub parent: Word,
+    pub run: RunSettings,
+    /// How many of [`Self::watched`] are in use. Between them they hold all the watched memory.
+    pub watched_count: Word32,
+    pub watched: [WatchedRange; MOST_WATCHED],
+    pub copies: [MemoryCopy; MOST_COPIES],
+}
+
+pub const MOST_WATCHED: usize = 32;
+pub const MOST_COPIES: usize = 16;
+
+/// These are set for each run, so they have a cache line to themselves.
+#[repr(C, align(64))]
+pub struct RunSettings {
+    /// The most ticks that a counter gets at a time, less one.
+    pub most_share: Word,
+    /// If not zero, the timestamp counts for which the run may go on after its first refill.
+    pub time_limit: Word,
+    /// The ticks that the run was granted.
+    pub budget: Word,
+    /// Unless it is set, the sites of assertions do not enter their bodies.
+    pub evaluates_sites: Word,
+    /// Unless it is set, checks do not run.
+    pub evaluates_checks: Word,
+    /// The fuel that each assertion starts with.
+    pub full_fuel: Word,
+}
+
+#[repr(C)]
+pub struct WatchedRange {
+    pub start: Word,
+    pub end: Word,
+}
+
+/// Both addresses are the helper's.
+#[repr(C)]
+pub struct MemoryCopy {
+    pub destination: Word,
+    pub source: Word,
+    pub len: Word,
+}
