@@ -9,7 +9,7 @@ use super::sandbox::Sandbox;
 use super::{Assertions, Evaluation, Verdict};
 use crate::error::VmmError;
 use crate::objects::Objects;
-use crate::space::{Fault, Halt, Pace, Space, Surroundings};
+use crate::space::{Fault, RunContext, RunExit, RunMode, Space};
 
 /// A few milliseconds' worth.
 const TICKS: u64 = 1 << 20;
@@ -37,32 +37,32 @@ impl Calls {
         context: &mut Assertions<'_>,
         single_step: bool,
     ) -> Result<Option<Called>, VmmError> {
-        let step = Pace::Step { instructions: 1, before: None, may_tick: true };
-        let pace = if single_step { step } else { Pace::Ticks(TICKS) };
-        let (_, halt) = space.run(Surroundings { objects, assertions: None }, registers, pace)?;
+        let step = RunMode::Step { instructions: 1, before: None, may_tick: true };
+        let mode = if single_step { step } else { RunMode::Ticks(TICKS) };
+        let (_, exit) = space.run(RunContext { objects, assertions: None }, registers, mode)?;
         space.memory.shared().slots().undo_cursor.set(UNDO_LOG.address());
         let mut evaluation = Evaluation::new(space, objects, context, *registers);
         std::mem::swap(&mut evaluation.sandbox, &mut self.0);
-        let verdict = match halt {
-            Halt::Syscall { next } => {
+        let verdict = match exit {
+            RunExit::Syscall { next } => {
                 evaluation.registers.pass_syscall(next);
                 evaluation.syscall()?
             }
-            Halt::External(external) => {
+            RunExit::External(external) => {
                 evaluation.answer(external);
                 None
             }
             _ => None,
         };
         self.0 = evaluation.sandbox;
-        Ok(match (verdict, halt) {
+        Ok(match (verdict, exit) {
             (Some(Verdict::Failed(_, how)), _) => {
                 Some(Called::Refused(String::from_utf8_lossy(&how).into_owned()))
             }
             (Some(_), _) => {
                 Some(Called::Refused("it would wait, and no other thread can run".to_owned()))
             }
-            (None, Halt::Fault(fault)) => Some(Called::Fault(fault)),
+            (None, RunExit::Fault(fault)) => Some(Called::Fault(fault)),
             (None, _) => {
                 *registers = evaluation.registers;
                 single_step.then_some(Called::Stepped)

@@ -27,7 +27,7 @@ use crate::helper::wild;
 use crate::index;
 use crate::objects::Objects;
 use crate::replay::Console;
-use crate::space::{Fault, Left, Site, Space, Tally, Way, guest_registers};
+use crate::space::{CacheEntry, CacheExit, Fault, Site, Space, Tally, guest_registers};
 
 pub const DEFAULT_ASSERTION_LIMIT: Ticks = Ticks(1 << 32);
 
@@ -143,7 +143,7 @@ pub fn finish(
     objects: &Objects,
     context: &mut Assertions<'_>,
     registers: &mut Registers,
-    left: Left,
+    exit: CacheExit,
     ticks: u64,
 ) -> Result<Ending, VmmError> {
     let name = space.memory.shared().slots().site.get();
@@ -161,7 +161,7 @@ pub fn finish(
     let mut evaluation =
         Evaluation { moment, ..Evaluation::new(space, objects, context, *registers) };
     (evaluation.undo.reads, evaluation.is_muted) = (reads, !counts);
-    let verdict = evaluation.run(left)?;
+    let verdict = evaluation.run(exit)?;
 
     let Evaluation { mut undo, sandbox, .. } = evaluation;
     let fails = counts && matches!(verdict, Verdict::Failed(..));
@@ -215,38 +215,39 @@ impl<'a, 'b> Evaluation<'a, 'b> {
         Self { space, objects, context, moment, registers, undo, sandbox, is_muted: false }
     }
 
-    fn run(&mut self, mut left: Left) -> Result<Verdict, VmmError> {
+    fn run(&mut self, mut exit: CacheExit) -> Result<Verdict, VmmError> {
         loop {
-            let mut way = Way::Onward { past_breakpoint: false };
-            let verdict = match left {
-                Left::Exit(ExitKind::Unlogged) | Left::Exception { phase: Phase::Undo, .. } => {
-                    way = Way::Once(Step { instrumented: false, ..Step::ONE });
+            let mut how = CacheEntry::Onward { past_breakpoint: false };
+            let verdict = match exit {
+                CacheExit::Exit(ExitKind::Unlogged)
+                | CacheExit::Exception { phase: Phase::Undo, .. } => {
+                    how = CacheEntry::Once(Step { instrumented: false, ..Step::ONE });
                     self.save_extents()?
                 }
-                Left::Exit(ExitKind::Hypercall(call)) => self.hypercall(call)?,
-                Left::Exit(ExitKind::Syscall { len }) => {
+                CacheExit::Exit(ExitKind::Hypercall(call)) => self.hypercall(call)?,
+                CacheExit::Exit(ExitKind::Syscall { len }) => {
                     self.registers.pass_syscall(self.registers.rip + u64::from(len));
                     self.syscall()?.or_else(|| self.burn(FUEL_PER_SERVICE))
                 }
-                Left::Exit(ExitKind::Emulate) => {
+                CacheExit::Exit(ExitKind::Emulate) => {
                     self.emulate()?.or_else(|| self.burn(FUEL_PER_SERVICE))
                 }
-                Left::Unfetchable(Unfetchable { address })
+                CacheExit::Unfetchable(Unfetchable { address })
                     if GATE.contains(UserAddr(address))
                         && self.space.memory.regions().find(GATE.start).is_none()
                         && let Some(checks) = self.space.checks() =>
                 {
                     checks.link(&mut self.space.memory, self.objects).map(|()| None)?
                 }
-                Left::Exit(ExitKind::TicksSpent) => Some(self.timeout()),
-                Left::Exit(ExitKind::Escape) => {
+                CacheExit::Exit(ExitKind::TicksSpent) => Some(self.timeout()),
+                CacheExit::Exit(ExitKind::Escape) => {
                     Some(Verdict::crashed("it was left by a return, a throw or a longjmp"))
                 }
                 _ => {
                     let undo = &mut self.undo;
                     let save = &mut |memory: &_, address, len| undo.save(memory, address, len);
                     self.space
-                        .fault(self.objects, &mut self.registers, left, save)?
+                        .fault(self.objects, &mut self.registers, exit, save)?
                         .map(|fault| self.faulted(fault))
                 }
             };
@@ -254,11 +255,11 @@ impl<'a, 'b> Evaluation<'a, 'b> {
                 return Ok(verdict);
             }
             let before = self.registers;
-            left = self
+            exit = self
                 .space
-                .enter(self.objects, &mut self.registers, (Mode::Body, Some(left)), way)?
+                .enter(self.objects, &mut self.registers, (Mode::Body, Some(exit)), how)?
                 .1;
-            if matches!(way, Way::Once(_)) && self.undo.reads.is_some() {
+            if matches!(how, CacheEntry::Once(_)) && self.undo.reads.is_some() {
                 self.trace_step(&before)?;
             }
         }
@@ -367,9 +368,9 @@ impl<'a, 'b> Evaluation<'a, 'b> {
 
     fn burn(&mut self, amount: u64) -> Option<Verdict> {
         let fuel = &self.space.memory.shared().slots().fuel;
-        let left = fuel.get().saturating_sub(amount);
-        fuel.set(left);
-        (left == 0).then(|| self.timeout())
+        let unspent = fuel.get().saturating_sub(amount);
+        fuel.set(unspent);
+        (unspent == 0).then(|| self.timeout())
     }
 
     fn timeout(&self) -> Verdict {

@@ -101,13 +101,13 @@ mod tests {
     use hindsight_abi::layout::CACHE;
 
     use super::*;
-    use crate::helper::Family;
+    use crate::helper::HelperPool;
 
     /// A helper with `code` at the start of the cache.
     fn helper_with(code: &[u8], is_confined: bool) -> Helper {
-        let family = Family::new().unwrap();
-        let helper = Helper::spawn(&family).unwrap();
-        family.cache.write(CACHE.start, code);
+        let pool = HelperPool::new().unwrap();
+        let helper = Helper::spawn(&pool).unwrap();
+        pool.cache.write(CACHE.start, code);
         helper.map_cache(libc::PROT_READ | libc::PROT_EXEC).unwrap();
         // A helper that the filter kills is to leave no core file.
         helper.require("set", libc::SYS_prctl, &[arg(libc::PR_SET_DUMPABLE), 0]).unwrap();

@@ -7,10 +7,10 @@
 mod confine;
 mod copies;
 mod executable;
-mod family;
 mod mailbox;
 mod own_memory;
 mod pagemap;
+mod pool;
 mod remote;
 mod shared;
 mod stack;
@@ -34,9 +34,9 @@ use zerocopy::IntoBytes;
 
 use self::copies::Copies;
 pub use self::executable::helper_file;
-pub use self::family::Family;
 use self::mailbox::Mailbox;
 use self::own_memory::OwnMemory;
+pub use self::pool::HelperPool;
 pub use self::shared::Shared;
 use self::stack::Stack;
 pub use self::usage::Usage;
@@ -51,7 +51,7 @@ pub fn arg(value: impl Into<i64>) -> u64 {
 
 pub struct Helper {
     pid: Pid,
-    family: Rc<Family>,
+    pool: Rc<HelperPool>,
     mailbox: Mailbox,
     copies: Copies,
     own: OwnMemory,
@@ -60,33 +60,33 @@ pub struct Helper {
 }
 
 impl Helper {
-    fn new(pid: Pid, family: &Rc<Family>, mailbox: Mailbox) -> Self {
+    fn new(pid: Pid, pool: &Rc<HelperPool>, mailbox: Mailbox) -> Self {
         let (copies, own, stack, expected) = Default::default();
-        Self { pid, family: family.clone(), mailbox, copies, own, stack, expected }
+        Self { pid, pool: pool.clone(), mailbox, copies, own, stack, expected }
     }
 
     /// Starts a helper with nothing mapped but the runtime and its data.
-    pub fn spawn(family: &Rc<Family>) -> Result<Self, VmmError> {
-        let helper = family.with_room(|| Self::execute(family))?.emptied()?;
+    pub fn spawn(pool: &Rc<HelperPool>) -> Result<Self, VmmError> {
+        let helper = pool.with_room(|| Self::execute(pool))?.emptied()?;
         helper.prepare_for_limit()?;
         Ok(helper)
     }
 
-    fn execute(family: &Rc<Family>) -> Result<Self, VmmError> {
+    fn execute(pool: &Rc<HelperPool>) -> Result<Self, VmmError> {
         const ACTION: &str = "start a helper process";
-        let mailbox = Mailbox::new(family.memory()?);
+        let mailbox = Mailbox::new(pool.memory()?);
         let executable = executable::open()?;
         // A group of its own keeps the terminal's signals from it.
         let child = std::process::Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))
             .arg0("hindsight-guest")
             .env_clear()
             .stdin(mailbox.shared.file().try_clone_to_owned().doing(ACTION)?)
-            .stdout(family.far_end.try_clone().doing(ACTION)?)
+            .stdout(pool.far_end.try_clone().doing(ACTION)?)
             .stderr(Stdio::inherit())
             .process_group(0)
             .spawn()
             .doing(ACTION)?;
-        let helper = Self::new(Pid::from_child(&child), family, mailbox);
+        let helper = Self::new(Pid::from_child(&child), pool, mailbox);
         let name = helper.scratch(0, b"hindsight-guest\0");
         helper.require(ACTION, libc::SYS_prctl, &[arg(libc::PR_SET_NAME), name])?;
         let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
@@ -132,7 +132,7 @@ impl Helper {
 
     /// Makes a helper with a copy of this one's memory, and no VM.
     pub fn fork(&self) -> Result<Self, VmmError> {
-        let mailbox = Mailbox::new(self.family.memory()?);
+        let mailbox = Mailbox::new(self.pool.memory()?);
         let memory = self.lend(mailbox.shared.file())?;
         let arguments = [arg(libc::CLONE_PARENT | libc::SIGCHLD), 0, 0, 0, 0, memory];
         let child =
@@ -141,7 +141,7 @@ impl Helper {
             let pid = i32::try_from(pid).ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
             let mut child = Self::new(
                 pid.ok_or(VmmError::Corrupted(layout::CONTROL.address()))?,
-                &self.family,
+                &self.pool,
                 mailbox,
             );
             (child.own, child.stack) = (self.own.fork(), self.stack.clone());
@@ -153,7 +153,7 @@ impl Helper {
 
     /// Runs `start`, which makes a task, with all the room for one that we can give it.
     pub fn with_room<T>(&self, start: impl Fn() -> Result<T, VmmError>) -> Result<T, VmmError> {
-        self.family.with_room(start)
+        self.pool.with_room(start)
     }
 
     /// Another helper is about to run, so this one should give up its core.
@@ -171,13 +171,13 @@ impl Helper {
     }
 
     /// How long both sides spin before they sleep.
-    pub fn set_patience(&self, patience: Duration) {
-        self.mailbox.patience.set(patience);
+    pub fn set_spin_limit(&self, spin_limit: Duration) {
+        self.mailbox.spin_limit.set(spin_limit);
     }
 
     pub fn call(&self, command: Command) -> Result<(), VmmError> {
         self.hand_over_copies();
-        self.mailbox.call(command, self.pid, &self.family.spinning)
+        self.mailbox.call(command, self.pid, &self.pool.spinning)
     }
 
     /// Enters the cache with the registers in the control page, and gives its [`Self::exit`].
@@ -251,7 +251,7 @@ impl Helper {
         let (mut ancillary, descriptors) = (SendAncillaryBuffer::new(&mut space), [descriptor]);
         ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
         rustix::net::sendmsg(
-            &self.family.socket,
+            &self.pool.socket,
             &[IoSlice::new(&[0])],
             &mut ancillary,
             SendFlags::NOSIGNAL,
@@ -280,7 +280,7 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        self.family.bury(self.pid, self.shared().clone(), self.expected.is_checked());
+        self.pool.retire(self.pid, self.shared().clone(), self.expected.is_checked());
     }
 }
 
@@ -299,7 +299,7 @@ mod tests {
             };
             std::fs::read_to_string(path).unwrap().lines().map(range).collect::<Vec<_>>()
         };
-        let helper = Helper::execute(&Family::new().unwrap()).unwrap();
+        let helper = Helper::execute(&HelperPool::new().unwrap()).unwrap();
         for (range, line) in mappings(&helper) {
             let arguments = [range.start, range.end - range.start, 0];
             let is_system = line.contains("[vdso") || line.contains("[vvar");

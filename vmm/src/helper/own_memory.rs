@@ -68,7 +68,7 @@ impl Helper {
 
     /// Maps the start of each area of the cache. A forked helper has them already.
     pub fn map_cache(&self, protection: i32) -> Result<(), VmmError> {
-        let descriptor = self.lend(self.family.cache.file())?;
+        let descriptor = self.lend(self.pool.cache.file())?;
         for start in CACHE_AREAS {
             self.map(start..start + CACHE_STEP, protection, descriptor, start - CACHE.start)?;
         }

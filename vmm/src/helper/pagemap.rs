@@ -142,11 +142,11 @@ impl PrivatePages<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::helper::Family;
+    use crate::helper::HelperPool;
 
     #[test]
     fn both_ways_of_reading_the_page_map_find_the_written_pages() {
-        let helper = Helper::spawn(&Family::new().unwrap()).unwrap();
+        let helper = Helper::spawn(&HelperPool::new().unwrap()).unwrap();
         let (start, len) = (0x100_0000, 16 << 40);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
         helper.require("map", libc::SYS_mmap, &[start, len, 3, arg(flags), u64::MAX, 0]).unwrap();

@@ -21,7 +21,7 @@ use crate::error::{Invalid, VmmError};
 use crate::fingerprint::memory_digest;
 use crate::objects::Objects;
 use crate::regions::Region;
-use crate::space::{Halt, Host, Memory, Pace, SavedCode, Setup, Space, Surroundings, Tallies};
+use crate::space::{Host, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies};
 
 /// At one time. Each space is a process of the host's.
 const MOST_SPACES: usize = 1 << 12;
@@ -159,11 +159,11 @@ impl Machine {
     pub fn run(
         &mut self,
         id: ThreadId,
-        pace: Pace,
+        pace: RunMode,
         assertions: Option<&mut Assertions<'_>>,
-    ) -> Result<(u64, Halt), VmmError> {
+    ) -> Result<(u64, RunExit), VmmError> {
         let (space, objects, registers) = self.ready(id)?;
-        space.run(Surroundings { objects, assertions }, registers, pace)
+        space.run(RunContext { objects, assertions }, registers, pace)
     }
 
     /// Puts the thread on its space's processor.

@@ -57,7 +57,7 @@ const IOPL_3: u64 = 3 << 12;
 const TASK_SWITCHED: u64 = 1 << 3;
 
 /// Over three times an exit on software KVM.
-const SOFTWARE_PATIENCE: Duration = Duration::from_micros(400);
+const SOFTWARE_SPIN_LIMIT: Duration = Duration::from_micros(400);
 /// On software KVM the first touch of a page is nine times cheaper if it is resident, and cheaper
 /// still in a huge page. Mappings up to the first size are populated, and up to the second get those.
 const POPULATE_UP_TO: u64 = 512 << 10;
@@ -125,7 +125,7 @@ impl Kvm {
         kvm.add_slots(helper, &own)?;
         set_registers(helper, vcpu, xcr0)?;
         helper.shared().settings().vcpu.set(vcpu);
-        helper.set_patience(if kvm.software { SOFTWARE_PATIENCE } else { process::PATIENCE });
+        helper.set_spin_limit(if kvm.software { SOFTWARE_SPIN_LIMIT } else { process::SPIN_LIMIT });
         if kvm.software && is_pvm() {
             disarm_emulator(helper, vm, vcpu)?;
         } else {
@@ -165,7 +165,7 @@ impl Kvm {
         helper.shared().settings().vcpu.set(0);
         [self.vcpu, self.vm].into_iter().try_for_each(|descriptor| helper.close(descriptor))?;
         helper.protect_cache(process::CACHE_PROTECTION)?;
-        helper.set_patience(process::PATIENCE);
+        helper.set_spin_limit(process::SPIN_LIMIT);
         helper.shared().write(VECTOR, &vector);
         self.has_left = true;
         helper.call(Command::LoadVector)

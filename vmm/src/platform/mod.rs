@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::error::VmmError;
-use crate::helper::{Family, Helper};
+use crate::helper::{Helper, HelperPool};
 use crate::regions::{Region, RegionMap};
 
 /// What differs between platforms once a helper is set up.
@@ -77,8 +77,8 @@ impl PlatformKind {
 
     /// Starts a guest on the platform, and times its exits.
     pub fn probe(self) -> Result<Probe, VmmError> {
-        let (helper, _platform) = self.start(&self.family()?, 0b11)?;
-        helper.set_patience(Duration::ZERO);
+        let (helper, _platform) = self.start(&self.pool()?, 0b11)?;
+        helper.set_spin_limit(Duration::ZERO);
         let mut times = [Duration::ZERO; 9];
         for time in &mut times {
             let start = Instant::now();
@@ -92,21 +92,21 @@ impl PlatformKind {
         })
     }
 
-    pub(crate) fn family(self) -> Result<Rc<Family>, VmmError> {
+    pub(crate) fn pool(self) -> Result<Rc<HelperPool>, VmmError> {
         match lack_of_host() {
             Some(lack) => Err(self.unavailable(lack)),
-            None => Family::new().map_err(|error| self.unavailable(error)),
+            None => HelperPool::new().map_err(|error| self.unavailable(error)),
         }
     }
 
     /// Starts a helper that is ready to run code with the vector state in `xcr0`.
     pub(crate) fn start(
         self,
-        family: &Rc<Family>,
+        pool: &Rc<HelperPool>,
         xcr0: u64,
     ) -> Result<(Helper, Box<dyn Platform>), VmmError> {
         let start = || -> Result<(Helper, Box<dyn Platform>), VmmError> {
-            let helper = Helper::spawn(family)?;
+            let helper = Helper::spawn(pool)?;
             helper.map_cache(match self {
                 Self::Kvm => kvm::CACHE_PROTECTION,
                 Self::Process => process::CACHE_PROTECTION,
@@ -128,7 +128,7 @@ impl PlatformKind {
 
     /// Sets up a helper that is new or newly forked.
     pub(crate) fn install(self, helper: &Helper, xcr0: u64) -> Result<Box<dyn Platform>, VmmError> {
-        helper.set_patience(process::PATIENCE);
+        helper.set_spin_limit(process::SPIN_LIMIT);
         helper.shared().settings().xcr0.set(xcr0);
 
         Ok(match self {

@@ -11,7 +11,7 @@ use crate::helper::{Helper, arg};
 use crate::regions::{Region, RegionMap};
 
 /// Several times what it takes to wake an idle core of a virtual machine.
-pub const PATIENCE: Duration = Duration::from_micros(150);
+pub const SPIN_LIMIT: Duration = Duration::from_micros(150);
 
 const SA_RESTORER: u64 = 0x0400_0000;
 

@@ -32,7 +32,7 @@ use crate::machine::Machine;
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
 use crate::replay::WORK_PER_EVENT;
-use crate::space::{Fault, Halt, Pace, SavedCode, Setup};
+use crate::space::{Fault, RunExit, RunMode, SavedCode, Setup};
 
 /// The wall clock is logged at most this often.
 const CLOCK_NANOS: u64 = 1_000_000;
@@ -111,13 +111,13 @@ pub struct Recorder {
 }
 
 /// The cause under which a stop is logged, if the thread stopped by itself.
-pub(crate) fn cause_of(halt: &Halt, r: &Registers) -> Option<Cause> {
+pub(crate) fn cause_of(halt: &RunExit, r: &Registers) -> Option<Cause> {
     Some(match halt {
-        Halt::Syscall { .. } => {
+        RunExit::Syscall { .. } => {
             Cause::Syscall { number: r.rax, args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] }
         }
-        Halt::Fault(fault) => Cause::Fault(fault.exception()),
-        Halt::External(external) => Cause::Instruction(match external {
+        RunExit::Fault(fault) => Cause::Fault(fault.exception()),
+        RunExit::External(external) => Cause::Instruction(match external {
             External::Cpuid { .. } => Instruction::Cpuid,
             External::Rdtsc { .. } => Instruction::Rdtsc,
             External::Rdtscp { .. } => Instruction::Rdtscp,
@@ -126,11 +126,11 @@ pub(crate) fn cause_of(halt: &Halt, r: &Registers) -> Option<Cause> {
             External::Rdpid { .. } => Instruction::Rdpid,
             External::FarTransfer { .. } => Instruction::FarTransfer,
         }),
-        Halt::TicksSpent
-        | Halt::Stepped { .. }
-        | Halt::Breakpoint
-        | Halt::Watch
-        | Halt::Failure(_) => {
+        RunExit::TicksSpent
+        | RunExit::Stepped { .. }
+        | RunExit::Breakpoint
+        | RunExit::Watch
+        | RunExit::Failure(_) => {
             return None;
         }
     })
@@ -247,11 +247,11 @@ impl Recorder {
                 }));
             }
             let pace = match ticks {
-                Some(ticks) => {
-                    self.time_limit.map_or(Pace::Ticks(ticks), |it| Pace::TicksWithin(ticks, it))
-                }
+                Some(ticks) => self
+                    .time_limit
+                    .map_or(RunMode::Ticks(ticks), |it| RunMode::TicksWithin(ticks, it)),
                 None if instructions == 0 => return Ok(Stop::SliceSpent),
-                None => Pace::Step { instructions, before: None, may_tick: true },
+                None => RunMode::Step { instructions, before: None, may_tick: true },
             };
             self.close()?;
             let (retired, halt) = self.run_guest(thread, pace)?;
@@ -260,11 +260,11 @@ impl Recorder {
             self.work_before_digest = self.work_before_digest.saturating_sub(retired);
             ticks = ticks.map(|ticks| ticks - retired);
             match (&halt, ticks) {
-                (Halt::TicksSpent, _) => ticks = None,
-                (Halt::Stepped { instructions: done }, None) => {
+                (RunExit::TicksSpent, _) => ticks = None,
+                (RunExit::Stepped { instructions: done }, None) => {
                     instructions = instructions.saturating_sub(*done)
                 }
-                (Halt::Stepped { .. }, Some(_)) => {}
+                (RunExit::Stepped { .. }, Some(_)) => {}
                 _ => {
                     if let Some(stop) = self.stopped(halt)? {
                         return Ok(stop);
@@ -280,17 +280,17 @@ impl Recorder {
     }
 
     /// Opens the event for a thread that stopped by itself, and deals with what needs no kernel.
-    fn stopped(&mut self, halt: Halt) -> Result<Option<Stop>, VmmError> {
+    fn stopped(&mut self, halt: RunExit) -> Result<Option<Stop>, VmmError> {
         let mut registers = self.registers(self.current)?;
         let cause = cause_of(&halt, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
         self.open_event(cause)?;
         Ok(match (halt, cause) {
-            (Halt::Syscall { next }, Cause::Syscall { number, args }) => {
+            (RunExit::Syscall { next }, Cause::Syscall { number, args }) => {
                 registers.pass_syscall(next);
                 self.set_registers(self.current, &registers)?;
                 Some(Stop::Syscall(RawSyscall { number, args }))
             }
-            (Halt::External(external), _) => {
+            (RunExit::External(external), _) => {
                 self.waiting = Some(external);
                 match external {
                     External::Rdtsc { .. } | External::Rdtscp { .. } => {
@@ -302,7 +302,7 @@ impl Recorder {
                     _ => self.answer(0).map(|()| None)?,
                 }
             }
-            (Halt::Fault(fault), _) => Some(Stop::Fault(fault)),
+            (RunExit::Fault(fault), _) => Some(Stop::Fault(fault)),
             _ => None,
         })
     }

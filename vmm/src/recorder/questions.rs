@@ -6,11 +6,11 @@ use serde::Serialize;
 use super::Recorder;
 use super::start_up::{Answer, Passage, StartUp};
 use crate::error::VmmError;
-use crate::space::{Halt, Pace};
+use crate::space::{RunExit, RunMode};
 
 #[derive(Serialize)]
 enum Question {
-    Run(ThreadId, Pace),
+    Run(ThreadId, RunMode),
     Read(SpaceId, UserAddr, usize),
     Write(SpaceId, UserAddr, usize),
     VectorState(ThreadId),
@@ -32,7 +32,11 @@ impl Recorder {
         self.passage.as_mut().map_or(Ok(()), |it| it.learn(answer, &mut self.machine))
     }
 
-    pub(super) fn run_guest(&mut self, id: ThreadId, pace: Pace) -> Result<(u64, Halt), VmmError> {
+    pub(super) fn run_guest(
+        &mut self,
+        id: ThreadId,
+        pace: RunMode,
+    ) -> Result<(u64, RunExit), VmmError> {
         if let Some(Answer::Ran(ticks, halt, registers)) = self.recall(Question::Run(id, pace))? {
             self.machine.thread_mut(id)?.registers = registers;
             return Ok((ticks, halt));

@@ -21,7 +21,7 @@ use crate::error::VmmError;
 use crate::machine::{Machine, Snapshot};
 use crate::objects::Object;
 use crate::regions::Region;
-use crate::space::Halt;
+use crate::space::RunExit;
 
 const MOST_NOTED_BYTES: usize = 32 << 20;
 /// About what it takes to fork a helper, and to end it.
@@ -29,7 +29,7 @@ const COST_OF_BRANCH: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub(super) enum Answer {
-    Ran(u64, Halt, Registers),
+    Ran(u64, RunExit, Registers),
     Bytes(Vec<u8>),
     Count(usize),
     Digest(Digest, u64),

@@ -8,7 +8,7 @@ use super::{Console, Replay, ReplayError};
 use crate::assertion::{AssertionCounts, Assertions, CheckProgress, Reads};
 use crate::error::VmmError;
 use crate::machine::Machine;
-use crate::space::{Pace, Tallies, Tally};
+use crate::space::{RunMode, Tallies, Tally};
 
 /// Tracing uses up a body's fuel faster.
 const TRACING_SLACK: u64 = 64;
@@ -74,7 +74,7 @@ impl Replay {
             context.checks = CheckProgress { next, is_reported: false };
             context.reads = Some(Reads::default());
             context.limit = Ticks(context.limit.0.saturating_mul(TRACING_SLACK));
-            let pace = Pace::Step { instructions: 1, before: None, may_tick: true };
+            let pace = RunMode::Step { instructions: 1, before: None, may_tick: true };
             machine.run(thread, pace, Some(context))?;
             Ok(context.reads.take().unwrap_or_default())
         })

@@ -21,7 +21,7 @@ use crate::error::VmmError;
 use crate::fingerprint::register_check;
 use crate::machine::ThreadInfo;
 use crate::recorder::cause_of;
-use crate::space::{Halt, Pace};
+use crate::space::{RunExit, RunMode};
 
 /// The next event's thread, as it stands now.
 #[derive(Clone, Copy)]
@@ -143,17 +143,17 @@ impl Replay {
         let pace = self.pace(turn.goal, limit);
         let (halt, accesses) =
             self.execute(turn, pace, limit, watched).map_err(|error| self.failed(error))?;
-        self.position.at_tick = matches!(halt, Halt::TicksSpent);
-        self.position.at_watch = matches!(halt, Halt::Watch);
+        self.position.at_tick = matches!(halt, RunExit::TicksSpent);
+        self.position.at_watch = matches!(halt, RunExit::Watch);
         self.position.stage = Stage::Running;
         self.check_progress(turn.goal, &halt).map_err(|error| self.latch(error))?;
-        let completed_step = matches!(halt, Halt::Stepped { .. });
+        let completed_step = matches!(halt, RunExit::Stepped { .. });
         let mut failure = None;
-        if let Halt::Failure(failed) = halt {
+        if let RunExit::Failure(failed) = halt {
             (self.position.stage, failure) = (Stage::AtFailure, Some(failed));
         }
         Ok(RunResult {
-            was_stepped: !matches!(pace, Pace::Ticks(_)),
+            was_stepped: !matches!(pace, RunMode::Ticks(_)),
             completed_step,
             failure,
             accesses,
@@ -163,10 +163,10 @@ impl Replay {
     fn execute(
         &mut self,
         &Turn { thread, moment: from, .. }: &Turn,
-        pace: Pace,
+        pace: RunMode,
         limit: &RunLimit,
         watched: &Watched,
-    ) -> Result<(Halt, Vec<MemoryAccess>), VmmError> {
+    ) -> Result<(RunExit, Vec<MemoryAccess>), VmmError> {
         let before = self.machine.thread(thread)?.registers;
         let probe = match watched {
             Watched { ranges, .. } if ranges.is_empty() => Probe::None,
@@ -183,10 +183,10 @@ impl Replay {
             })?;
         self.stride.adapt(ticks, start.elapsed());
         self.position.ticks = self.position.ticks.saturating_add(ticks);
-        let stays = matches!(halt, Halt::Failure(_)) || self.moment() == from;
+        let stays = matches!(halt, RunExit::Failure(_)) || self.moment() == from;
         self.position.checks = if stays { checks } else { CheckProgress::default() };
-        if !matches!(pace, Pace::Unwatched { .. })
-            || matches!(halt, Halt::TicksSpent | Halt::Failure(_))
+        if !matches!(pace, RunMode::Unwatched { .. })
+            || matches!(halt, RunExit::TicksSpent | RunExit::Failure(_))
         {
             return Ok((halt, Vec::new()));
         }
@@ -197,7 +197,7 @@ impl Replay {
         Ok((halt, accesses.collect()))
     }
 
-    fn check_progress(&mut self, goal: Goal, halt: &Halt) -> Result<(), ReplayError> {
+    fn check_progress(&mut self, goal: Goal, halt: &RunExit) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(|error| self.failed(error))?;
         let (here, there) = ((self.position.ticks, registers.rip), (goal.ticks, goal.rip));
         let actual = match cause_of(halt, &registers) {

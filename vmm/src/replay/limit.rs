@@ -4,7 +4,7 @@ use hindsight_replay_log::{Cause, Event, Moment, ThreadId};
 
 use super::Replay;
 use super::position::Stage;
-use crate::space::Pace;
+use crate::space::RunMode;
 
 /// How many ticks before `until` [`Stepping::NearEnd`] starts to step.
 const STEPPED_TICKS: u64 = 16;
@@ -56,18 +56,18 @@ impl Goal {
 
 impl Replay {
     /// The longest run that can pass neither the goal nor the limit.
-    pub(super) fn pace(&self, goal: Goal, limit: &RunLimit) -> Pace {
+    pub(super) fn pace(&self, goal: Goal, limit: &RunLimit) -> RunMode {
         let position = &self.position;
         let to_goal = goal.ticks.saturating_sub(position.ticks);
         // A branch is charged before it runs, so one that faults needs a tick to spare.
         let left = to_goal.saturating_add(goal.is_synchronous().into());
-        let step = |instructions| Pace::Step {
+        let step = |instructions| RunMode::Step {
             instructions,
             before: (left == 0).then_some(goal.rip),
             may_tick: left > 0,
         };
         let run = |ticks: u64| {
-            Pace::Ticks(
+            RunMode::Ticks(
                 ticks.min(self.stride.ticks()).min(limit.work.saturating_sub(position.work())),
             )
         };
@@ -79,9 +79,9 @@ impl Replay {
         let stepped = if shows_end && to_until.is_some() { STEPPED_TICKS } else { 1 };
         match to_until.or((!goal.is_synchronous()).then_some(to_goal)) {
             _ if position.stage == Stage::AtFailure && !position.checks.is_reported => {
-                Pace::OverSite
+                RunMode::OverSite
             }
-            _ if position.at_watch => Pace::Unwatched { may_tick: left > 0 },
+            _ if position.at_watch => RunMode::Unwatched { may_tick: left > 0 },
             _ if limit.stepping == Stepping::Always => step(1),
             None => run(left),
             Some(ticks) if ticks > stepped || ticks == stepped && !position.at_tick => {

@@ -9,7 +9,7 @@ use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 use super::Tallies;
 use crate::checks::Checks;
 use crate::error::VmmError;
-use crate::helper::{Family, Helper, Shared, wild};
+use crate::helper::{Helper, HelperPool, Shared, wild};
 use crate::platform::{Platform, PlatformKind};
 
 /// Every exec needs a helper a moment before it gives one back.
@@ -66,16 +66,15 @@ pub struct Host {
     /// No guest runs, so spaces keep only their tables, and leave their helpers empty.
     pub is_hollow: Cell<bool>,
     idle: RefCell<Vec<(Helper, Box<dyn Platform>)>>,
-    family: Rc<Family>,
+    pool: Rc<HelperPool>,
 }
 
 impl Host {
     /// Fails at once if the platform is unavailable.
     pub fn new(setup: Setup) -> Result<Rc<Self>, VmmError> {
-        let family = setup.platform.family()?;
-        let first = setup.platform.start(&family, setup.cpu.xcr0())?;
-        let cache =
-            CodeCache::new(Written::new(&family.cache), setup.cpu.clone(), setup.assertions);
+        let pool = setup.platform.pool()?;
+        let first = setup.platform.start(&pool, setup.cpu.xcr0())?;
+        let cache = CodeCache::new(Written::new(&pool.cache), setup.cpu.clone(), setup.assertions);
         Ok(Rc::new(Self {
             setup,
             cache: RefCell::new(cache),
@@ -84,14 +83,14 @@ impl Host {
             is_taken: Cell::new(true),
             is_hollow: Cell::new(false),
             idle: RefCell::new(vec![first]),
-            family,
+            pool,
         }))
     }
 
     /// A helper with no guest memory.
     pub(super) fn helper(&self) -> Result<(Helper, Box<dyn Platform>), VmmError> {
         let idle = self.idle.borrow_mut().pop();
-        idle.map_or_else(|| self.setup.platform.start(&self.family, self.setup.cpu.xcr0()), Ok)
+        idle.map_or_else(|| self.setup.platform.start(&self.pool, self.setup.cpu.xcr0()), Ok)
     }
 
     pub(super) fn wants_helper(&self) -> bool {

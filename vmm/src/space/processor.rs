@@ -18,7 +18,7 @@ use crate::objects::Objects;
 
 /// Why the guest is out of the cache. Its registers are those before the instruction at `rip`.
 #[derive(Clone, Copy, Debug)]
-pub enum Left {
+pub enum CacheExit {
     Exit(ExitKind),
     /// An indirect branch did not find `rip`.
     Missed,
@@ -32,7 +32,7 @@ pub enum Left {
     Unfetchable(Unfetchable),
 }
 
-impl Left {
+impl CacheExit {
     /// The translation no longer matches the guest's code.
     pub fn is_stale(self) -> bool {
         matches!(self, Self::Exit(ExitKind::Stale) | Self::Exception { phase: Phase::Check, .. })
@@ -41,12 +41,12 @@ impl Left {
 
 /// How to enter the cache.
 #[derive(Clone, Copy, Debug)]
-pub enum Way {
+pub enum CacheEntry {
     Once(Step),
     Onward { past_breakpoint: bool },
 }
 
-impl Way {
+impl CacheEntry {
     /// One instruction, without the checks before `first_check`.
     pub fn single(self, first_check: u16) -> Self {
         let instrumented = !matches!(self, Self::Once(Step { instrumented: false, .. }));
@@ -64,50 +64,51 @@ impl Space {
         &mut self,
         objects: &Objects,
         registers: &mut Registers,
-        (mode, last): (Mode, Option<Left>),
-        way: Way,
-    ) -> Result<(Mode, Left, u32), VmmError> {
-        let (mut now, mut left, covered) =
-            self.enter_as_is(objects, registers, (mode, last), way)?;
-        if let Left::Exit(ExitKind::Hot) = left {
+        (mode, last): (Mode, Option<CacheExit>),
+        how: CacheEntry,
+    ) -> Result<(Mode, CacheExit, u32), VmmError> {
+        let (mut now, mut exit, covered) =
+            self.enter_as_is(objects, registers, (mode, last), how)?;
+        if let CacheExit::Exit(ExitKind::Hot) = exit {
             self.memory.note_hot(registers.rip)?;
         }
-        if let Left::Exception { phase: Phase::Ahead, .. } = left {
-            let step = Way::Once(Step { first_check: u16::MAX, ..Step::ONE });
-            (now, left, _) = self.enter_as_is(objects, registers, (now, None), step)?;
+        if let CacheExit::Exception { phase: Phase::Ahead, .. } = exit {
+            let step = CacheEntry::Once(Step { first_check: u16::MAX, ..Step::ONE });
+            (now, exit, _) = self.enter_as_is(objects, registers, (now, None), step)?;
         }
         // Guards come and go with the host's speed, so a step must end where it would without them.
-        while self.unguard_stores(objects, registers, left)?
-            || self.grow_stack(objects, registers, left)?
+        while self.unguard_stores(objects, registers, exit)?
+            || self.grow_stack(objects, registers, exit)?
         {
-            let rest = match way {
-                Way::Once(step) => {
+            let rest = match how {
+                CacheEntry::Once(step) => {
                     Step { before: Some(covered.end), first_check: u16::MAX, ..step }
                 }
-                Way::Onward { .. } => Step { first_check: u16::MAX, ..Step::ONE },
+                CacheEntry::Onward { .. } => Step { first_check: u16::MAX, ..Step::ONE },
             };
-            (now, left, _) = self.enter_as_is(objects, registers, (now, None), Way::Once(rest))?;
+            (now, exit, _) =
+                self.enter_as_is(objects, registers, (now, None), CacheEntry::Once(rest))?;
         }
-        Ok((now, left, covered.instructions))
+        Ok((now, exit, covered.instructions))
     }
 
     fn enter_as_is(
         &mut self,
         objects: &Objects,
         registers: &mut Registers,
-        (mode, last): (Mode, Option<Left>),
-        way: Way,
-    ) -> Result<(Mode, Left, BlockExtent), VmmError> {
+        (mode, last): (Mode, Option<CacheExit>),
+        how: CacheEntry,
+    ) -> Result<(Mode, CacheExit, BlockExtent), VmmError> {
         let (rip, eager) = (registers.rip, self.memory.helper.is_slow());
         let entry = self.memory.with_code(objects, |cache, view, code| {
-            if last.is_some_and(Left::is_stale) {
+            if last.is_some_and(CacheExit::is_stale) {
                 cache.invalidate(view, rip..rip.saturating_add(1));
             }
             cache.set_eager(eager);
-            let indirect = matches!(last, Some(Left::Missed));
-            match way {
-                Way::Once(step) => cache.step(view, code, (mode, rip), step),
-                Way::Onward { past_breakpoint } => {
+            let indirect = matches!(last, Some(CacheExit::Missed));
+            match how {
+                CacheEntry::Once(step) => cache.step(view, code, (mode, rip), step),
+                CacheEntry::Onward { past_breakpoint } => {
                     code.trusts_guards = true;
                     let request = EntryRequest { mode, rip, indirect, past_breakpoint };
                     Ok((cache.entry(view, code, request)?, BlockExtent::default()))
@@ -117,9 +118,11 @@ impl Space {
         match entry {
             Ok((entry, covered)) => {
                 self.map_what_may_run(mode)?;
-                self.execute(registers, entry).map(|(mode, left)| (mode, left, covered))
+                self.execute(registers, entry).map(|(mode, exit)| (mode, exit, covered))
             }
-            Err(unfetchable) => Ok((mode, Left::Unfetchable(unfetchable), BlockExtent::default())),
+            Err(unfetchable) => {
+                Ok((mode, CacheExit::Unfetchable(unfetchable), BlockExtent::default()))
+            }
         }
     }
 
@@ -128,13 +131,13 @@ impl Space {
         &mut self,
         objects: &Objects,
         registers: &Registers,
-        left: Left,
+        exit: CacheExit,
     ) -> Result<bool, VmmError> {
-        let Left::Exception {
+        let CacheExit::Exception {
             phase: Phase::Guest,
             vector: control::PAGE_FAULT | control::REFUSED_ACCESS,
             ..
-        } = left
+        } = exit
         else {
             return Ok(false);
         };
@@ -157,11 +160,11 @@ impl Space {
         &mut self,
         objects: &Objects,
         registers: &Registers,
-        left: Left,
+        exit: CacheExit,
     ) -> Result<bool, VmmError> {
         /// A fast string operation may stop this far short of the element that faults.
         const REACH: u64 = 64 << 10;
-        let is_guests = matches!(left, Left::Exception { phase: Phase::Guest, .. });
+        let is_guests = matches!(exit, CacheExit::Exception { phase: Phase::Guest, .. });
         if !is_guests || self.memory.helper.is_stack_whole() {
             return Ok(false);
         }
@@ -186,7 +189,11 @@ impl Space {
         if view.is_watched() { helper.map_watch_data() } else { Ok(()) }
     }
 
-    fn execute(&mut self, registers: &mut Registers, entry: u64) -> Result<(Mode, Left), VmmError> {
+    fn execute(
+        &mut self,
+        registers: &mut Registers,
+        entry: u64,
+    ) -> Result<(Mode, CacheExit), VmmError> {
         let real = Registers {
             rip: entry,
             rflags: registers.rflags & flags::REAL | flags::FIXED,
@@ -198,33 +205,33 @@ impl Space {
         let writes = host.cache.borrow().memory().writes;
         let is_new = std::mem::replace(&mut self.writes_seen, writes) != writes;
         control.mailbox.serialize.set((is_new && host.serializes).into());
-        let (exit, vector, address) = loop {
+        let (number, vector, address) = loop {
             let shared = self.memory.shared();
             shared.control().mailbox.load_vector.set(self.pending_vector.is_some().into());
             if let Some(state) = self.pending_vector.take() {
                 shared.write(VECTOR, &state.to_hardware());
             }
-            let exit = self.memory.helper.run()?;
+            let number = self.memory.helper.run()?;
             let Control { fault_vector, fault_address, .. } = shared.control();
             let (vector, address) = (fault_vector.get(), fault_address.get());
             // The registers that the fault left are the very ones to try again with.
             let is_access = matches!(vector, control::PAGE_FAULT | control::REFUSED_ACCESS);
-            if exit == control::FAULTED && is_access && self.memory.make_deferred()? {
+            if number == control::FAULTED && is_access && self.memory.make_deferred()? {
                 continue;
             }
             let Memory { helper, platform, regions, .. } = &mut self.memory;
-            if (exit, vector) != (control::FAULTED, control::PAGE_FAULT)
+            if (number, vector) != (control::FAULTED, control::PAGE_FAULT)
                 || !platform.admit(helper, regions, address)?
             {
-                break (exit, vector, address);
+                break (number, vector, address);
             }
         };
 
         let (shared, cache) = (self.memory.shared(), self.memory.host.cache.borrow());
         *registers = guest_registers(&shared.control().registers, registers.rflags);
-        match exit {
-            control::MISSED => Ok((Mode::Normal, Left::Missed)),
-            control::MISSED_IN_BODY => Ok((Mode::Body, Left::Missed)),
+        match number {
+            control::MISSED => Ok((Mode::Normal, CacheExit::Missed)),
+            control::MISSED_IN_BODY => Ok((Mode::Body, CacheExit::Missed)),
             control::KVM_FAILED => {
                 let Control { kvm_exit_reason, kvm_result, .. } = shared.control();
                 Err(VmmError::Kvm {
@@ -235,26 +242,26 @@ impl Space {
             control::FAULTED => {
                 let recovery =
                     cache.recover(registers.rip).ok_or(VmmError::Corrupted(registers.rip))?;
-                for (number, slot) in recovery.spilled() {
+                for (index, slot) in recovery.spilled() {
                     let mut value = 0u64;
                     shared.read(slot.address(), value.as_mut_bytes());
-                    registers.set_index(number, value);
+                    registers.set_index(index, value);
                 }
                 registers.rip = recovery.rip;
                 if recovery.ticked {
                     self.refund_tick(recovery.mode);
                 }
                 let address = (vector == control::PAGE_FAULT).then_some(address);
-                Ok((recovery.mode, Left::Exception { phase: recovery.phase, vector, address }))
+                Ok((recovery.mode, CacheExit::Exception { phase: recovery.phase, vector, address }))
             }
-            number => {
+            _ => {
                 let Exit { mode, rip, kind } =
                     cache.exit(number).ok_or(VmmError::Corrupted(entry))?;
                 registers.rip = rip;
                 if kind == (ExitKind::BadTarget { ticked: true }) {
                     self.refund_tick(mode);
                 }
-                Ok((mode, Left::Exit(kind)))
+                Ok((mode, CacheExit::Exit(kind)))
             }
         }
     }
@@ -317,15 +324,15 @@ impl Space {
         &mut self,
         objects: &Objects,
         registers: &mut Registers,
-        left: Left,
+        exit: CacheExit,
         before_store: StoreHook<'_>,
     ) -> Result<Option<Fault>, VmmError> {
-        Ok(match left {
-            Left::Exit(ExitKind::BadTarget { .. }) => Some(Fault::GeneralProtection),
-            Left::Unfetchable(Unfetchable { address }) => {
+        Ok(match exit {
+            CacheExit::Exit(ExitKind::BadTarget { .. }) => Some(Fault::GeneralProtection),
+            CacheExit::Unfetchable(Unfetchable { address }) => {
                 Some(self.bad_access(address, Access::Execute))
             }
-            Left::Exception { phase: Phase::Guest, vector, address } => {
+            CacheExit::Exception { phase: Phase::Guest, vector, address } => {
                 Some(self.diagnose(objects, registers, vector, address, before_store)?)
             }
             _ => None,

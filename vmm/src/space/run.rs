@@ -7,7 +7,7 @@ use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
 use hindsight_replay_log::UserAddr;
 use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
 
-use super::{Fault, Left, Space, Way};
+use super::{CacheEntry, CacheExit, Fault, Space};
 use crate::assertion::{self, Assertions, CheckProgress, Ending, Failure};
 use crate::error::VmmError;
 use crate::objects::Objects;
@@ -17,10 +17,10 @@ const TIMED_SHARE: u64 = 1 << 14;
 
 /// How far to run. A breakpoint at the start is passed.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
-pub enum Pace {
+pub enum RunMode {
     /// Until that many ticks have retired and the next instruction would tick.
     Ticks(u64),
-    /// The same, but it may also end anywhere once about this much time has passed.
+    /// As [`Self::Ticks`], but it may also end anywhere once about this much time has passed.
     TicksWithin(u64, Duration),
     /// At most that many instructions, ending with the first branch.
     Step { instructions: u32, before: Option<u64>, may_tick: bool },
@@ -32,7 +32,7 @@ pub enum Pace {
 
 /// Why a run ended. The registers are those before the instruction at `rip`.
 #[derive(Clone, Debug)]
-pub enum Halt {
+pub enum RunExit {
     TicksSpent,
     Stepped {
         instructions: u32,
@@ -50,42 +50,42 @@ pub enum Halt {
 }
 
 /// What a run needs from the rest of the machine.
-pub struct Surroundings<'a, 'b> {
+pub struct RunContext<'a, 'b> {
     pub objects: &'a Objects,
     pub assertions: Option<&'a mut Assertions<'b>>,
 }
 
 impl Space {
-    /// Also gives the ticks that retired.
+    /// Runs the thread that has `registers`. Gives the ticks that retired, and why the run ended.
     pub fn run(
         &mut self,
-        around: Surroundings<'_, '_>,
+        context: RunContext<'_, '_>,
         registers: &mut Registers,
-        pace: Pace,
-    ) -> Result<(u64, Halt), VmmError> {
+        run_mode: RunMode,
+    ) -> Result<(u64, RunExit), VmmError> {
         let traps = registers.rflags & flags::TRAP != 0;
         let one = Step::ONE;
-        let (budget, way) = match pace {
-            Pace::Ticks(ticks) | Pace::TicksWithin(ticks, _) => {
-                (ticks, Way::Onward { past_breakpoint: true })
+        let (budget, how) = match run_mode {
+            RunMode::Ticks(ticks) | RunMode::TicksWithin(ticks, _) => {
+                (ticks, CacheEntry::Onward { past_breakpoint: true })
             }
-            Pace::Step { instructions, before, may_tick } => {
-                (may_tick.into(), Way::Once(Step { instructions, before, ..one }))
+            RunMode::Step { instructions, before, may_tick } => {
+                (may_tick.into(), CacheEntry::Once(Step { instructions, before, ..one }))
             }
-            Pace::Unwatched { may_tick } => {
-                (may_tick.into(), Way::Once(Step { instrumented: false, ..one }))
+            RunMode::Unwatched { may_tick } => {
+                (may_tick.into(), CacheEntry::Once(Step { instrumented: false, ..one }))
             }
-            Pace::OverSite => (0, Way::Once(one)),
+            RunMode::OverSite => (0, CacheEntry::Once(one)),
         };
         let checks =
-            around.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
+            context.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
         let is_single = traps || checks != CheckProgress::default();
-        let way = if is_single { way.single(checks.next) } else { way };
+        let how = if is_single { how.single(checks.next) } else { how };
         self.grant_ticks(
             budget,
-            if let Pace::TicksWithin(_, time) = pace { Some(time) } else { None },
+            if let RunMode::TicksWithin(_, time) = run_mode { Some(time) } else { None },
         );
-        match &around.assertions {
+        match &context.assertions {
             Some(assertions) => assertions.prepare(self),
             None => {
                 let run = &self.memory.shared().settings().run;
@@ -93,19 +93,19 @@ impl Space {
                 run.evaluates_checks.set(0);
             }
         }
-        let halt = if matches!(pace, Pace::OverSite) {
+        let run_exit = if matches!(run_mode, RunMode::OverSite) {
             registers.rip = registers.rip.wrapping_add(SITE_LEN);
-            Halt::Stepped { instructions: 1 }
+            RunExit::Stepped { instructions: 1 }
         } else {
-            self.run_within(around, registers, way, budget)?
+            self.run_within(context, registers, how, budget)?
         };
-        let halt = match halt {
-            Halt::Stepped { .. } if traps => {
-                Halt::Fault(Fault::Debug { next: UserAddr(registers.rip) })
+        let run_exit = match run_exit {
+            RunExit::Stepped { .. } if traps => {
+                RunExit::Fault(Fault::Debug { next: UserAddr(registers.rip) })
             }
-            halt => halt,
+            run_exit => run_exit,
         };
-        Ok((self.ticks_retired(budget)?, halt))
+        Ok((self.ticks_retired(budget)?, run_exit))
     }
 
     /// Gives the run its ticks. Half of them go to the counters, so that a short run needs no refill.
@@ -129,72 +129,72 @@ impl Space {
     fn ticks_retired(&self, budget: u64) -> Result<u64, VmmError> {
         let shared = self.memory.shared();
         let held: u64 = shared.view(TICK_COUNTERS).iter().map(|it| u64::from(it.get())).sum();
-        let left = shared.slots().ticks.get().wrapping_add(held).wrapping_sub(COUNTERS.into());
-        budget.checked_sub(left).ok_or(VmmError::WildStore(CONTROL_PAGE))
+        let unspent = shared.slots().ticks.get().wrapping_add(held).wrapping_sub(COUNTERS.into());
+        budget.checked_sub(unspent).ok_or(VmmError::WildStore(CONTROL_PAGE))
     }
 
     fn run_within(
         &mut self,
-        Surroundings { objects, mut assertions }: Surroundings<'_, '_>,
+        RunContext { objects, mut assertions }: RunContext<'_, '_>,
         registers: &mut Registers,
-        mut way: Way,
+        mut how: CacheEntry,
         budget: u64,
-    ) -> Result<Halt, VmmError> {
+    ) -> Result<RunExit, VmmError> {
         let mut last = None;
         loop {
             let start = registers.rip;
-            let (mode, left, instructions) =
-                self.enter(objects, registers, (Mode::Normal, last), way)?;
-            last = Some(left);
-            match (mode, left) {
+            let (mode, exit, instructions) =
+                self.enter(objects, registers, (Mode::Normal, last), how)?;
+            last = Some(exit);
+            match (mode, exit) {
                 (Mode::Body, _) => {
                     let assertions = assertions.as_deref_mut().ok_or(VmmError::Corrupted(start))?;
                     let ticks = self.ticks_retired(budget)?;
-                    match assertion::finish(self, objects, assertions, registers, left, ticks)? {
-                        Ending::Failed(failure) => return Ok(Halt::Failure(failure)),
+                    match assertion::finish(self, objects, assertions, registers, exit, ticks)? {
+                        Ending::Failed(failure) => return Ok(RunExit::Failure(failure)),
                         Ending::CheckDone if assertions.reads.is_none() => {
-                            (way, last) = (way.single(assertions.checks.next), None);
+                            (how, last) = (how.single(assertions.checks.next), None);
                             continue;
                         }
                         Ending::CheckDone => {}
                         Ending::SiteDone => registers.rip = registers.rip.wrapping_add(SITE_LEN),
                     }
                     // It may have been slow, and whoever waits may want to interrupt.
-                    return Ok(Halt::Stepped { instructions });
+                    return Ok(RunExit::Stepped { instructions });
                 }
-                (_, Left::Exit(ExitKind::TicksSpent)) => return Ok(Halt::TicksSpent),
-                (_, Left::Exit(ExitKind::Breakpoint)) => return Ok(Halt::Breakpoint),
-                (_, Left::Exit(ExitKind::Watch)) => return Ok(Halt::Watch),
-                (_, Left::Exit(ExitKind::Syscall { len })) => {
-                    return Ok(Halt::Syscall { next: registers.rip + u64::from(len) });
+                (_, CacheExit::Exit(ExitKind::TicksSpent)) => return Ok(RunExit::TicksSpent),
+                (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
+                (_, CacheExit::Exit(ExitKind::Watch)) => return Ok(RunExit::Watch),
+                (_, CacheExit::Exit(ExitKind::Syscall { len })) => {
+                    return Ok(RunExit::Syscall { next: registers.rip + u64::from(len) });
                 }
-                (_, Left::Exit(ExitKind::Emulate)) => {
+                (_, CacheExit::Exit(ExitKind::Emulate)) => {
                     match self.emulate(objects, registers, &mut |_, _, _| Ok(()))? {
-                        Outcome::External(external) => return Ok(Halt::External(external)),
-                        Outcome::Raise(raise) => return Ok(Halt::Fault(self.raised(raise))),
+                        Outcome::External(external) => return Ok(RunExit::External(external)),
+                        Outcome::Raise(raise) => return Ok(RunExit::Fault(self.raised(raise))),
                         // `popf` may have set the trap flag.
                         Outcome::Done if registers.rflags & flags::TRAP != 0 => {
-                            return Ok(Halt::Stepped { instructions });
+                            return Ok(RunExit::Stepped { instructions });
                         }
                         Outcome::Done => {}
                     }
                 }
                 // Had it come round to here again, a breakpoint here would have stopped it first.
-                _ if left.is_stale() && registers.rip == start => continue,
+                _ if exit.is_stale() && registers.rip == start => continue,
                 _ => {
                     if let Some(fault) =
-                        self.fault(objects, registers, left, &mut |_, _, _| Ok(()))?
+                        self.fault(objects, registers, exit, &mut |_, _, _| Ok(()))?
                     {
-                        return Ok(Halt::Fault(fault));
+                        return Ok(RunExit::Fault(fault));
                     }
                 }
             }
-            match &mut way {
-                Way::Once(_) => return Ok(Halt::Stepped { instructions }),
-                Way::Onward { .. } if self.memory.shared().control().is_late.is_set() => {
-                    return Ok(Halt::TicksSpent);
+            match &mut how {
+                CacheEntry::Once(_) => return Ok(RunExit::Stepped { instructions }),
+                CacheEntry::Onward { .. } if self.memory.shared().control().is_late.is_set() => {
+                    return Ok(RunExit::TicksSpent);
                 }
-                Way::Onward { past_breakpoint } => *past_breakpoint = false,
+                CacheEntry::Onward { past_breakpoint } => *past_breakpoint = false,
             }
         }
     }

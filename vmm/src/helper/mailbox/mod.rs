@@ -57,17 +57,17 @@ impl Default for Spinning {
 
 impl Spinning {
     /// How long to spin now. `starved` tells of the last spin, if that can be known.
-    fn adapt(&mut self, now: Instant, starved: Option<bool>, patience: Duration) -> Duration {
+    fn adapt(&mut self, now: Instant, starved: Option<bool>, spin_limit: Duration) -> Duration {
         if let Some(starved) = starved {
             self.score = if starved { self.score + STARVED } else { self.score.saturating_sub(1) };
         }
         if self.score >= GIVE_UP {
-            let failed_at_once = now - self.resting_until < self.rest + 32 * patience;
+            let failed_at_once = now - self.resting_until < self.rest + 32 * spin_limit;
             self.rest =
                 if failed_at_once { (self.rest * 2).min(LONGEST_REST) } else { SHORTEST_REST };
             (self.score, self.resting_until) = (0, now + self.rest);
         }
-        if now < self.resting_until || !self.has_spare_core { Duration::ZERO } else { patience }
+        if now < self.resting_until || !self.has_spare_core { Duration::ZERO } else { spin_limit }
     }
 }
 
@@ -75,7 +75,7 @@ pub struct Mailbox {
     pub shared: Rc<Shared>,
     /// How long to spin, when spinning at all. A spin shorter than an exit would lock both sides into
     /// sleeping, so it is several exits' time.
-    pub patience: Cell<Duration>,
+    pub spin_limit: Cell<Duration>,
     /// How long the helper was last told to spin.
     spin: Cell<Duration>,
     /// How much longer than the helper the VMM spins.
@@ -88,8 +88,8 @@ impl Mailbox {
     pub fn new(shared: Rc<Shared>) -> Self {
         shared.control().mailbox.turn.store(VMMS_TURN, Relaxed);
         shared.settings().parent.set(std::process::id().into());
-        let (patience, spin, extension, last_reply) = Default::default();
-        Self { shared, patience, spin, extension, last_reply }
+        let (spin_limit, spin, extension, last_reply) = Default::default();
+        Self { shared, spin_limit, spin, extension, last_reply }
     }
 
     pub fn is_spinning(&self) -> bool {
@@ -119,7 +119,7 @@ impl Mailbox {
         let was_quick = self.last_reply.take().is_some_and(|at| start - at < self.spin.get() / 2);
         let starved =
             was_quick.then(|| self.shared.control().mailbox.helper_asleep.load(Relaxed) != 0);
-        let spin = spinning.borrow_mut().adapt(start, starved, self.patience.get());
+        let spin = spinning.borrow_mut().adapt(start, starved, self.spin_limit.get());
         self.spin.set(spin);
         let Control { mailbox, has_begun, .. } = self.shared.control();
         let turn = &mailbox.turn;

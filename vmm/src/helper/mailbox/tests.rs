@@ -2,9 +2,9 @@ use hindsight_abi::layout::UNUSED;
 use rustix::process::{Signal, kill_process};
 
 use super::*;
-use crate::helper::{Family, Helper};
+use crate::helper::{Helper, HelperPool};
 
-const PATIENCE: Duration = Duration::from_micros(150);
+const SPIN_LIMIT: Duration = Duration::from_micros(150);
 
 fn spinning_since(start: Instant) -> Spinning {
     Spinning { has_spare_core: true, score: 0, rest: SHORTEST_REST, resting_until: start }
@@ -12,7 +12,7 @@ fn spinning_since(start: Instant) -> Spinning {
 
 /// Reports starved spins until spinning stops, and gives the length of the rest.
 fn starve(spinning: &mut Spinning, now: Instant) -> Duration {
-    while !spinning.adapt(now, Some(true), PATIENCE).is_zero() {}
+    while !spinning.adapt(now, Some(true), SPIN_LIMIT).is_zero() {}
     spinning.resting_until - now
 }
 
@@ -20,7 +20,7 @@ fn starve(spinning: &mut Spinning, now: Instant) -> Duration {
 fn nobody_spins_on_a_single_core() {
     let now = Instant::now();
     let mut spinning = Spinning { has_spare_core: false, ..spinning_since(now) };
-    assert_eq!(spinning.adapt(now, Some(false), PATIENCE), Duration::ZERO);
+    assert_eq!(spinning.adapt(now, Some(false), SPIN_LIMIT), Duration::ZERO);
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn a_starved_spin_now_and_then_is_forgiven() {
     let mut spinning = spinning_since(now);
     for round in 0..100 {
         let is_starved = round % (STARVED + 1) == 0;
-        assert_eq!(spinning.adapt(now, Some(is_starved), PATIENCE), PATIENCE);
+        assert_eq!(spinning.adapt(now, Some(is_starved), SPIN_LIMIT), SPIN_LIMIT);
     }
 }
 
@@ -38,8 +38,8 @@ fn starvation_stops_spinning_for_a_while() {
     let start = Instant::now();
     let (mut spinning, now) = (spinning_since(start), start + Duration::from_secs(1));
     assert_eq!(starve(&mut spinning, now), SHORTEST_REST);
-    assert_eq!(spinning.adapt(now + SHORTEST_REST / 2, None, PATIENCE), Duration::ZERO);
-    assert_eq!(spinning.adapt(now + SHORTEST_REST, None, PATIENCE), PATIENCE);
+    assert_eq!(spinning.adapt(now + SHORTEST_REST / 2, None, SPIN_LIMIT), Duration::ZERO);
+    assert_eq!(spinning.adapt(now + SHORTEST_REST, None, SPIN_LIMIT), SPIN_LIMIT);
 }
 
 #[test]
@@ -55,15 +55,15 @@ fn rests_double_while_spinning_fails_at_once() {
 }
 
 fn helper() -> Helper {
-    Helper::spawn(&Family::new().unwrap()).unwrap()
+    Helper::spawn(&HelperPool::new().unwrap()).unwrap()
 }
 
 #[test]
 fn every_call_gets_its_own_answer_whether_the_sides_spin_or_sleep() {
     let helper = helper();
     // With the middle one, each side often falls asleep just as the turn comes.
-    for patience in [Duration::ZERO, Duration::from_micros(1), PATIENCE] {
-        helper.set_patience(patience);
+    for spin_limit in [Duration::ZERO, Duration::from_micros(1), SPIN_LIMIT] {
+        helper.set_spin_limit(spin_limit);
         helper.require("set", libc::SYS_umask, &[0]).unwrap();
         for mask in 1..0o400 {
             assert_eq!(helper.require("set", libc::SYS_umask, &[mask]).unwrap(), mask - 1);

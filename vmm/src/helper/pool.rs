@@ -25,7 +25,7 @@ const ROOM_FOR_CACHE: u64 = 2 << 30;
 /// The memory of a helper, and whether it was checked after the guest last ran.
 type Used = (Rc<Shared>, bool);
 
-pub struct Family {
+pub struct HelperPool {
     /// The memory of the code cache.
     pub cache: Rc<Shared>,
     /// Carries descriptors. Every helper has the far end, and only the one that is asked reads it.
@@ -37,7 +37,7 @@ pub struct Family {
     spare: RefCell<Vec<Used>>,
 }
 
-impl Family {
+impl HelperPool {
     pub fn new() -> Result<Rc<Self>, VmmError> {
         let (socket, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
@@ -68,7 +68,7 @@ impl Family {
     }
 
     /// Unless the memory `is_checked` for wild stores, the next helper gets none of what was writable.
-    pub(super) fn bury(&self, pid: Pid, shared: Rc<Shared>, is_checked: bool) {
+    pub(super) fn retire(&self, pid: Pid, shared: Rc<Shared>, is_checked: bool) {
         // Until it is reaped, the pid is still our child's.
         let _ = kill_process(pid, Signal::KILL);
         self.dying.borrow_mut().push_back((pid, (shared, is_checked)));
@@ -107,7 +107,7 @@ impl Family {
     }
 }
 
-impl Drop for Family {
+impl Drop for HelperPool {
     fn drop(&mut self) {
         self.reap(0);
     }
