@@ -87,6 +87,25 @@ fn no_memfd_need_be_executable() {
     round_trip_after(&shell, setup, "many_processes");
 }
 
+#[test]
+fn a_huge_mapping_is_granted_only_where_the_host_always_overcommits() {
+    const SETTING: &str = "/proc/sys/vm/overcommit_memory";
+    let (program, shell) = (guest("hosts/overcommit.c"), ["unshare", "--mount", "sh"]);
+    for (mode, answer) in [("0", "refused\n"), ("1", "granted\n")] {
+        // The setting is the whole machine's, so only what Hindsight reads of it is changed.
+        let home = scratch();
+        let [file, path] =
+            ["mode", "recording"].map(|it| home.path().join(it).display().to_string());
+        let setup =
+            format!("! grep 2 {SETTING} && echo {mode} >{file} && mount --bind {file} {SETTING}");
+        if !after(&shell, &setup, &["true"]).status.success() {
+            return skip("imitating an overcommit mode needs root, and a host that is not strict");
+        }
+        let record = [HINDSIGHT, "record", "-o", &path, "--", program.path().to_str().unwrap()];
+        assert_eq!(after(&shell, &setup, &record).expect_code(0).stdout, answer);
+    }
+}
+
 /// Each limit refuses another task: a thread of ours, a helper, or the thread that KVM has for a VM.
 #[test]
 fn a_limit_on_tasks_is_an_error_or_a_failed_fork() {
