@@ -116,7 +116,7 @@ pub(super) fn prefixes(code: &mut Vec<u8>, size: Size, reg: u8, index: u8, base:
 #[inline(always)]
 pub(super) fn with_register(code: &mut Vec<u8>, size: Size, opcode: &[u8], reg: u8, rm: Register) {
     prefixes(code, size, reg, 0, number(rm));
-    code.extend_from_slice(opcode);
+    push_opcode(code, opcode);
     code.push(fields(REGISTER_DIRECT, reg, number(rm)));
 }
 
@@ -136,7 +136,7 @@ pub(super) fn with_memory(
         Mem::At(target) => {
             let before = code.len();
             prefixes(code, size, reg, 0, 0);
-            code.extend_from_slice(opcode);
+            push_opcode(code, opcode);
             let len = code.len() - before + 5 + immediate_len;
             let [a, b, c, d] = rel32(start + len as u64, target);
             return code.extend_from_slice(&[fields(NO_DISPLACEMENT, reg, NO_BASE), a, b, c, d]);
@@ -145,7 +145,7 @@ pub(super) fn with_memory(
             let ([a, b, c, d], index) = (displacement.to_le_bytes(), index_number(index));
             let (modrm, sib) = (fields(NO_DISPLACEMENT, reg, SIB), fields(3, index, NO_BASE));
             prefixes(code, size, reg, index, 0);
-            code.extend_from_slice(opcode);
+            push_opcode(code, opcode);
             return code.extend_from_slice(&[modrm, sib, a, b, c, d]);
         }
         Mem::Base(base) => (number(base), SIB, None),
@@ -159,7 +159,7 @@ pub(super) fn with_memory(
         _ => DISPLACEMENT_8,
     };
     prefixes(code, size, reg, index, base);
-    code.extend_from_slice(opcode);
+    push_opcode(code, opcode);
     if index != SIB || base & 7 == SIB {
         code.extend_from_slice(&[fields(mode, reg, SIB), fields(0, index, base)]);
     } else {
@@ -177,4 +177,10 @@ pub(super) fn with_memory(
 fn index_number(index: Register) -> u8 {
     debug_assert!(index != Register::RSP, "rsp cannot be an index");
     number(index)
+}
+
+/// An opcode has one or two bytes, for which `extend_from_slice` is slower wherever it is not inlined.
+#[inline(always)]
+fn push_opcode(code: &mut Vec<u8>, opcode: &[u8]) {
+    opcode.iter().for_each(|&byte| code.push(byte));
 }

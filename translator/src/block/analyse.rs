@@ -40,11 +40,10 @@ pub struct Successor {
 
 pub fn analyse(request: &Request<'_>, ops: &[Op], info: &mut InstructionInfoFactory) -> Analysis {
     let is_body = request.mode == Mode::Body;
-    let last_segment = segments(ops).next_back().map_or(0, |segment| ops.len() - segment.len());
     Analysis {
         saves_vector_state: is_body && !ops.iter().all(|op| is_integer_only(&op.instruction)),
         switches_stack: is_body && switches_stack(ops),
-        early_tick: EarlyTick::find(request, ops, last_segment, info),
+        early_tick: EarlyTick::find(request, ops, info),
         probed: match request.probe {
             Probe::None => Vec::new(),
             probe => ops.iter().map(|op| probed(probe, op, info)).collect(),
@@ -52,10 +51,14 @@ pub fn analyse(request: &Request<'_>, ops: &[Op], info: &mut InstructionInfoFact
     }
 }
 
-/// Splits a block after each store. A store may change the very next instruction, so volatile code is
-/// validated one segment at a time.
-pub fn segments(ops: &[Op]) -> impl DoubleEndedIterator<Item = &[Op]> {
-    ops.split_inclusive(Op::may_store)
+/// The end of the volatile code that must be validated before `ops[index]`, if any must. A store may
+/// change the very next instruction, so each validation covers the code up to the next store.
+pub fn validation_end(ops: &[Op], index: usize) -> Option<u64> {
+    if index > 0 && !ops[index - 1].may_store() {
+        return None;
+    }
+    let last = ops[index..].iter().find(|op| op.may_store()).or(ops.last())?;
+    Some(last.instruction.next_ip())
 }
 
 /// Adds the addresses that `ops` can lead to.

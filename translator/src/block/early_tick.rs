@@ -39,15 +39,13 @@ pub enum Rerun {
 }
 
 impl EarlyTick {
-    /// The last place in `ops[first..]` from which only a fault can keep the guest from a tick.
+    /// The last place in `ops` from which only a fault can keep the guest from a tick.
     pub fn find(
         request: &Request<'_>,
         ops: &[Op],
-        first: usize,
         info: &mut InstructionInfoFactory,
     ) -> Option<Self> {
-        let (setter, rerun) = find_setter(request, &ops[first..])?;
-        let setter = first + setter;
+        let (setter, rerun) = find_setter(request, ops)?;
         let (before, exit_before) = match rerun {
             Rerun::No | Rerun::BeforeCharge => (setter, setter + 1),
             Rerun::AfterCharge => (setter + 2, setter + 2),
@@ -76,7 +74,8 @@ fn find_setter(request: &Request<'_>, ops: &[Op]) -> Option<(usize, Rerun)> {
     }
     for (index, op) in earlier.iter().enumerate().rev() {
         match op.class {
-            _ if request.has_checks_at(op.rip()) => break,
+            // A check can leave the cache, and so can the validation that follows a store.
+            _ if request.has_checks_at(op.rip()) || op.may_store() => break,
             _ if compares(op) && uses_memory(op) => return Some((index, Rerun::BeforeCharge)),
             _ if compares(op) || calculates(op) => return Some((index, Rerun::No)),
             _ if is_instrumented => break,

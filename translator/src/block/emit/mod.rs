@@ -18,7 +18,7 @@ use iced_x86::InstructionInfoFactory;
 
 use self::ticks::Tick;
 pub use self::ticks::TickCounters;
-use super::analyse::{Analysis, segments};
+use super::analyse::{Analysis, validation_end};
 use super::decode::Op;
 use super::request::Request;
 use crate::assembler::Label;
@@ -68,23 +68,21 @@ impl Emitter<'_> {
         if *saves_vector_state {
             self.save_vector_state();
         }
-        let mut index = 0;
-        for segment in segments(ops) {
-            if let (true, [first, ..], [.., last]) = (self.request.volatile, segment, segment) {
-                self.validate_source(first.rip(), last.instruction.next_ip());
+        for (index, op) in ops.iter().enumerate() {
+            if self.request.volatile
+                && let Some(end) = validation_end(ops, index)
+            {
+                self.validate_source(op.rip(), end);
             }
-            for op in segment {
-                if let Some(probed) = probed.get(index) {
-                    self.probe(op.rip(), probed)?;
-                }
-                if let Some(early_tick) = early_tick
-                    && early_tick.before == index
-                {
-                    self.charge_early(ops, early_tick);
-                }
-                self.instruction(op)?;
-                index += 1;
+            if let Some(probed) = probed.get(index) {
+                self.probe(op.rip(), probed)?;
             }
+            if let Some(early_tick) = early_tick
+                && early_tick.before == index
+            {
+                self.charge_early(ops, early_tick);
+            }
+            self.instruction(op)?;
         }
         Continue(())
     }
