@@ -1,6 +1,5 @@
 //! Sends a replay's text to the standard streams.
 
-use std::borrow::Cow;
 use std::cell::RefCell;
 use std::io::{self, IsTerminal, Write};
 use std::rc::Rc;
@@ -11,38 +10,20 @@ use hindsight_vmm::{Console, Moment, Pid, Stream};
 use crate::terminal::{self, Unbuffered};
 use crate::text::{self, printable};
 
-/// What the program or an assertion wrote, and the recorded time.
-pub struct Text<'a> {
-    pub stream: Stream,
-    pub bytes: Cow<'a, [u8]>,
-    pub unix_nanos: u64,
-}
-
-impl Text<'_> {
-    pub fn into_owned(self) -> Text<'static> {
-        Text { bytes: self.bytes.into_owned().into(), ..self }
-    }
-}
-
-/// A console that hands all text to a function.
-pub struct Relay<F> {
-    send: F,
+/// A replay's view of the standard streams.
+struct StreamConsole {
+    streams: StandardStreams,
+    /// The recorded time of the text that comes next.
     unix_nanos: u64,
 }
 
-impl<F: Fn(Text<'_>)> Relay<F> {
-    pub fn new(send: F) -> Self {
-        Self { send, unix_nanos: 0 }
-    }
-}
-
-impl<F: Fn(Text<'_>)> Console for Relay<F> {
+impl Console for StreamConsole {
     fn clock(&mut self, unix_nanos: u64) {
         self.unix_nanos = unix_nanos;
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        (self.send)(Text { stream, bytes: bytes.into(), unix_nanos: self.unix_nanos });
+        self.streams.write(stream, bytes, self.unix_nanos);
     }
 
     fn assertion_output(&mut self, bytes: &[u8]) {
@@ -86,19 +67,18 @@ impl StandardStreams {
         Self(Rc::new(RefCell::new(state)))
     }
 
-    pub fn console(&self) -> impl Console + use<> {
-        let streams = self.clone();
-        Relay::new(move |text| streams.write(&text))
+    pub fn console(&self) -> Box<dyn Console> {
+        Box::new(StreamConsole { streams: self.clone(), unix_nanos: 0 })
     }
 
-    pub fn write(&self, Text { stream, bytes, unix_nanos }: &Text<'_>) {
-        let (state, index) = (&mut *self.0.borrow_mut(), usize::from(*stream == Stream::Stderr));
+    fn write(&self, stream: Stream, bytes: &[u8], unix_nanos: u64) {
+        let (state, index) = (&mut *self.0.borrow_mut(), usize::from(stream == Stream::Stderr));
         let Some(&last) = bytes.last() else { return };
         if state.is_terminal[index] {
             state.erase_status_line();
         }
         let is_within_line = std::mem::replace(&mut state.is_within_line[index], last != b'\n');
-        let stamped = state.timestamps.then(|| stamp(bytes, *unix_nanos, is_within_line));
+        let stamped = state.timestamps.then(|| stamp(bytes, unix_nanos, is_within_line));
         let bytes = stamped.as_deref().unwrap_or(bytes);
         match stream {
             Stream::Stdout if state.stdout_error.is_some() => {}

@@ -4,19 +4,19 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, ensure};
+use hindsight_analysis::{FailureDetails, open_timeline};
 use hindsight_gdb_bridge::Listener;
 use hindsight_symbols::Search;
 use hindsight_timeline::{Purpose, Timeline};
 use hindsight_vmm::{Console, Pid, Silence};
 
 use crate::arguments::DebugArguments;
-use crate::catalog::Catalog;
 use crate::console::StandardStreams;
-use crate::failure::FailureDetails;
 use crate::gdb_commands::Commands;
 use crate::place::Place;
+use crate::report::diagnostic;
 use crate::status::Status;
-use crate::text::shell_word;
+use crate::text::{describe_writer, shell_word};
 use crate::travel::{self, Traveller};
 use crate::{attachments, debug_info, launch_json, terminal};
 
@@ -35,7 +35,7 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
     );
     let (recording, pid) = (arguments.recording.open()?, arguments.pid.map(Pid));
     let search = attachments::search_in(&recording, arguments.debug_info.search())?;
-    let checks = crate::checks::prepare(&arguments.settings.checks, &recording, &search)?;
+    let checks = arguments.settings.checks.link(&recording, &search)?;
     let options = hindsight_vmm::ReplayOptions { checks, ..options };
     // A wrong pid or a port that is taken should not come to light after a long replay.
     pid.map(|pid| travel::birth(&recording, pid)).transpose()?;
@@ -48,10 +48,9 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
     }
     let console: Box<dyn Console> = match arguments.print_launch_json {
         true => Box::new(Silence),
-        false => Box::new(StandardStreams::new(false).console()),
+        false => StandardStreams::new(false).console(),
     };
-    let mut timeline = Timeline::open(&recording, options, console, Purpose::Debugging)?;
-    Catalog::lend_to(&mut timeline);
+    let mut timeline = open_timeline(&recording, options, console, Purpose::Debugging)?;
     let failure = arrive(&mut timeline, arguments.at, pid, &search)?;
 
     match listener {
@@ -90,7 +89,9 @@ fn arrive(
         }
         _ => traveller.go(place)?,
     };
-    terminal::say_lines(failure.iter().flat_map(FailureDetails::lines));
+    terminal::say_lines(
+        failure.iter().flat_map(|it| diagnostic::lines(&it.entry(describe_writer))),
+    );
     if let Some(pid) = pid {
         let exists = timeline.threads().iter().any(|thread| thread.pid == pid);
         ensure!(exists, "process {pid} does not exist at moment {}", timeline.moment());

@@ -4,14 +4,14 @@ use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use hindsight_analysis::{AnalysisError, Catalog, FailureDetails};
 use hindsight_gdb_bridge::Guide;
 use hindsight_symbols::Search;
 use hindsight_timeline::Timeline;
 use hindsight_vmm::{Failure, Moment, Pid, ReplayError, Site};
 
-use crate::catalog::Catalog;
-use crate::failure::{FailureDetails, verdict};
 use crate::place::Place;
+use crate::report::diagnostic::{blame_lines, verdict};
 use crate::text::{self, printable};
 use crate::travel::Traveller;
 
@@ -65,7 +65,7 @@ impl<'a> Commands<'a> {
                 format!("{}:{}: {}", site.file, site.line, site.expression)
             });
             self.lines.extend(headline(&details.failure, &source, details.moment));
-            self.lines.extend(details.blame_lines());
+            self.lines.extend(blame_lines(&details.entry(text::describe_writer), false));
             self.failure = Some((details.moment, details.failure));
         }
         let timeline = &traveller.timeline;
@@ -165,7 +165,11 @@ impl Guide for Commands<'_> {
             timeline.return_to(&bookmark)?;
             match error.downcast::<ReplayError>() {
                 Ok(error) => return Err(error),
-                Err(error) => lines.push(format!("{error:#}")),
+                Err(error) => match error.downcast::<AnalysisError>() {
+                    Ok(AnalysisError::Replay(error)) => return Err(error),
+                    Ok(error) => lines.push(error.to_string()),
+                    Err(error) => lines.push(format!("{error:#}")),
+                },
             }
         }
         Ok(join(lines))
@@ -177,7 +181,7 @@ fn when(timeline: &Timeline) -> String {
 }
 
 fn headline(failure: &Failure, source: &str, moment: Moment) -> Vec<String> {
-    let mut lines = vec![format!("{} at {source}", verdict(failure.kind))];
+    let mut lines = vec![format!("{} at {source}", verdict(failure.kind.into()))];
     if !failure.message.is_empty() {
         lines.push(format!("  {}", printable(failure.message.trim_ascii_end())));
     }

@@ -13,7 +13,7 @@ pub fn run(arguments: &InfoArguments) -> Result<Status> {
     let recording = arguments.recording.open()?;
     let summary = Summary { index: recording.index()?, recording };
     terminal::answer(if arguments.json {
-        crate::json::text(summary.json())
+        hindsight_analysis::json::text(summary.json())
     } else {
         summary.text()
     })?;

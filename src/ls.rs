@@ -29,7 +29,7 @@ pub fn run(arguments: &LsArguments) -> Result<Status> {
     let mut items: Vec<_> = entries.iter().filter_map(|entry| Item::read(entry.path())).collect();
     items.sort_by_cached_key(|item| (item.time(), item.path.clone()));
     if arguments.json {
-        terminal::answer(crate::json::text(items.iter().map(Item::json).collect()))?;
+        terminal::answer(hindsight_analysis::json::text(items.iter().map(Item::json).collect()))?;
     } else if !items.is_empty() {
         terminal::answer(table(&items))?;
     }

@@ -5,9 +5,7 @@
 
 mod arguments;
 mod attachments;
-mod catalog;
 mod cflags;
-mod checks;
 mod confine;
 mod console;
 mod data_directory;
@@ -16,15 +14,13 @@ mod debug_info;
 mod doctor;
 mod dump;
 mod explore;
-mod failure;
 mod gdb_commands;
 mod info;
 mod interrupt;
-mod json;
 mod launch_json;
+mod logging;
 mod ls;
 mod manual;
-mod mappings;
 mod pack;
 mod place;
 mod ps;
@@ -54,6 +50,7 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments.verb,
         Err(error) => return explain_usage(&error),
     };
+    logging::start();
     let result = match verb {
         Verb::Record(arguments) => return record::run(&arguments),
         Verb::Run(arguments) => return run::run(&arguments),

@@ -18,7 +18,11 @@ const DEEPEST_INDENT: usize = 32;
 pub fn run(arguments: &InfoArguments) -> Result<Status> {
     let index = arguments.recording.open()?.index()?;
     let tree = Tree { processes: index.processes() };
-    terminal::answer(if arguments.json { crate::json::text(tree.json()) } else { tree.text() })?;
+    terminal::answer(if arguments.json {
+        hindsight_analysis::json::text(tree.json())
+    } else {
+        tree.text()
+    })?;
     if index.trailer().is_none() {
         terminal::warn_incomplete();
     }

@@ -2,9 +2,8 @@
 
 use std::process::ExitCode;
 
+use hindsight_analysis::report::Verdict;
 use hindsight_gdb_bridge::BridgeError;
-use hindsight_replay_log::LogError;
-use hindsight_vmm::{ReplayError, VmmError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -21,26 +20,24 @@ pub enum Status {
 impl Status {
     /// The status that goes with an error.
     pub fn of(error: &anyhow::Error) -> Self {
-        match (error.downcast_ref(), error.downcast_ref(), error.downcast_ref()) {
-            (Some(BridgeError::Replay(error)), ..) | (_, Some(error), _) => Self::of_replay(error),
-            (.., Some(error)) => Self::of_log(error),
-            _ => Self::CannotStart,
-        }
+        let verdict = match error.downcast_ref() {
+            Some(BridgeError::Replay(error)) => Verdict::of_error(error),
+            _ => Verdict::of_error(error.as_ref()),
+        };
+        verdict.map_or(Self::CannotStart, Self::from)
     }
+}
 
-    fn of_replay(error: &ReplayError) -> Self {
-        match error {
-            ReplayError::Diverged(_) => Self::Diverged,
-            ReplayError::Invalid { .. } => Self::Damaged,
-            ReplayError::Log(error) | ReplayError::Machine(VmmError::Log(error)) => {
-                Self::of_log(error)
-            }
-            ReplayError::Machine(_) => Self::CannotStart,
+impl From<Verdict> for Status {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Passed => Self::Passed,
+            Verdict::Failed => Self::Failed,
+            Verdict::Diverged => Self::Diverged,
+            Verdict::Damaged => Self::Damaged,
+            Verdict::Incomplete => Self::Incomplete,
+            Verdict::Interrupted => Self::CannotStart,
         }
-    }
-
-    fn of_log(error: &LogError) -> Self {
-        if error.is_damage() { Self::Damaged } else { Self::CannotStart }
     }
 }
 

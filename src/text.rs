@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use hindsight_kernel::signal_name;
+use hindsight_analysis::WriterText;
+pub use hindsight_analysis::report::{code_and_signal, time};
+use hindsight_kernel::{describe_syscall, signal_name};
+use hindsight_timeline::Writer;
 use hindsight_vmm::ExitStatus;
 
 /// One line with nothing in it that a terminal would act on.
@@ -41,13 +44,19 @@ pub fn ending(status: ExitStatus) -> String {
     }
 }
 
-/// The fields `exit_status` and `signal` of JSON output.
-pub fn code_and_signal(status: Option<ExitStatus>) -> (Option<u8>, Option<u8>) {
-    match status {
-        Some(ExitStatus::Exited(code)) => (Some(code), None),
-        Some(ExitStatus::Killed(signal)) => (None, Some(signal)),
-        None => (None, None),
-    }
+/// What wrote to memory, in the words of a report.
+pub fn describe_writer(writer: Writer) -> WriterText {
+    let (syscall, by) = match writer {
+        Writer::Instruction => return WriterText::default(),
+        Writer::Syscall(number) => {
+            let name =
+                describe_syscall(number).map_or(number.to_string(), |call| call.name.to_owned());
+            (Some(name.clone()), format!("the system call {name}"))
+        }
+        Writer::Signal(signal) => (None, format!("the delivery of {}", signal_name(signal))),
+        Writer::Kernel => (None, "the kernel".to_owned()),
+    };
+    WriterText { syscall, by: Some(by) }
 }
 
 /// A size to three digits or so.
@@ -57,12 +66,6 @@ pub fn size(bytes: u64) -> String {
         Some((shift, unit)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64),
         None => format!("{bytes} B"),
     }
-}
-
-/// RFC 3339, in UTC.
-pub fn time(unix_nanos: u64) -> String {
-    let time = std::time::UNIX_EPOCH + std::time::Duration::from_nanos(unix_nanos);
-    humantime::format_rfc3339_millis(time).to_string()
 }
 
 fn escape(bytes: &[u8], special: &[char]) -> String {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use hindsight_analysis::{backtrace, file_mappings};
 use hindsight_kernel::{LiveThread, describe_syscall};
 use hindsight_symbols::{Search, Symbols};
-use hindsight_vmm::{Recorder, UserAddr, VmmError};
+use hindsight_vmm::{Recorder, VmmError};
 
-use crate::report::Frame;
+use crate::report::diagnostic::frame_line;
 use crate::text::{self, printable};
-use crate::{mappings, terminal, watchdog};
+use crate::{terminal, watchdog};
 
 pub fn report(limit: Duration, machine: &mut Recorder, threads: &[LiveThread]) {
     terminal::say(format_args!("timed out after {}", humantime::format_duration(limit)));
@@ -36,16 +37,9 @@ fn describe(
         Some(call) if thread.is_blocked => format!("blocked in {}", call.name),
         _ => "running".to_owned(),
     };
-    let mappings = mappings::of_files(machine.regions(space)?, |it| machine.object(it).ok());
-    let [general @ .., next_instruction, _, _, _] = registers.to_array();
-    let mut read = |address, buffer: &mut [u8]| {
-        machine.read(space, UserAddr(address), buffer).is_ok_and(|len| len == buffer.len())
-    };
-    let frames = symbols.backtrace(&mappings, general, next_instruction, &mut read);
-    let frames = frames
-        .into_iter()
-        .enumerate()
-        .map(|(depth, it)| printable(Frame::from(it).at_depth(depth)));
+    let mappings = file_mappings(machine.regions(space)?, |it| machine.object(it).ok());
+    let frames = backtrace(symbols, &mappings, &registers, |at, buf| machine.read(space, at, buf));
+    let frames = frames.iter().enumerate().map(|(depth, it)| printable(frame_line(it, depth)));
     let heading =
         format!("  thread {tid} {} of process {pid}, {state}", text::quoted(&thread.name));
     Ok([heading].into_iter().chain(frames).collect())

@@ -1,13 +1,13 @@
 //! Taking a timeline to a [`Place`], for `debug --at` and for gdb's `goto`.
 
 use anyhow::{Context, Result, bail, ensure};
+use hindsight_analysis::FailureDetails;
 use hindsight_kernel::signal_name;
 use hindsight_replay_log::{Crash, Recording, TaskStart};
 use hindsight_symbols::Search;
 use hindsight_timeline::{Observer, ReplaySession, Resume, StopReason, Timeline};
 use hindsight_vmm::{ExitStatus, FailureKind, Moment, Pid};
 
-use crate::failure::FailureDetails;
 use crate::place::{self, Place};
 
 /// Nothing that a debugger has set stops a traveller.
@@ -74,7 +74,7 @@ impl Traveller<'_> {
     pub fn go_to_failure(&mut self, number: usize) -> Result<FailureDetails> {
         match check(self.timeline.go_to_failure(number, &mut Deaf(self.interrupted))?)? {
             StopReason::Failure(failure) => {
-                FailureDetails::gather(self.timeline, failure, self.search)
+                Ok(FailureDetails::gather(self.timeline, failure, self.search)?)
             }
             _ => match self.timeline.failures().len() {
                 0 => bail!("no assertion fails in this recording"),
@@ -90,7 +90,7 @@ impl Traveller<'_> {
         loop {
             match self.resume(Resume::Continue)? {
                 StopReason::Failure(failure) if count + 1 == number => {
-                    return FailureDetails::gather(self.timeline, failure, self.search);
+                    return Ok(FailureDetails::gather(self.timeline, failure, self.search)?);
                 }
                 StopReason::Failure(_) => count += 1,
                 StopReason::LastMoment | StopReason::End => {
@@ -108,8 +108,8 @@ impl Traveller<'_> {
         if !failure.find_blame(self.timeline, self.search, &mut Deaf(self.interrupted))? {
             check(StopReason::Interrupted)?;
         }
-        let likeliest = failure.blame.first();
-        self.seek(likeliest.context("nothing wrote the memory that the assertion read")?.moment)?;
+        let likeliest = failure.likeliest_cause();
+        self.seek(likeliest.context("nothing wrote the memory that the assertion read")?)?;
         Ok(failure)
     }
 

@@ -4,6 +4,7 @@ mod harness;
 
 mod cli {
     mod integrity;
+    mod logging;
     mod queries;
     mod record;
     mod replay;

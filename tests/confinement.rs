@@ -47,7 +47,7 @@ fn a_confined_thread_has_no_network() {
 
 #[test]
 fn a_confined_thread_runs_nothing_and_changes_only_what_it_was_given() {
-    if confine::files::version().is_none() {
+    if !confine::files::is_available() {
         return eprintln!("skipped: this kernel has no Landlock");
     }
     let (given, other) = (scratch(), scratch());

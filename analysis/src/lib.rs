@@ -1,5 +1,24 @@
-//! What a replay shows, as typed values. Nothing here prints.
+//! What a replay shows: the results of assertions and checks, and what is to blame for a failure.
+//!
+//! [`Evaluation`] replays a recording, with any number of jobs or as one [`Shard`] of several, into a
+//! [`report::Report`]. Nothing here prints: what cannot wait for the result goes to a [`Listener`].
 
+mod backtrace;
 mod blame;
+mod catalog;
+mod checks;
+mod error;
+mod evaluation;
+mod failure;
+pub mod json;
+pub mod report;
+mod shard;
 
+pub use backtrace::{backtrace, file_mappings};
 pub use blame::{Blame, blame};
+pub use catalog::Catalog;
+pub use checks::{CheckAt, CheckRequest, LibraryError, LinkError, LinkWarning, link_checks};
+pub use error::AnalysisError;
+pub use evaluation::{Conclusion, Evaluation, Listener, Settings, open_timeline};
+pub use failure::{DescribeWriter, FailureDetails, WriterText};
+pub use shard::{NoSuchShard, Shard};

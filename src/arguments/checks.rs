@@ -4,7 +4,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::Args;
+use hindsight_analysis::{AnalysisError, CheckAt, CheckRequest, link_checks};
+use hindsight_replay_log::Recording;
+use hindsight_symbols::Search;
+use hindsight_vmm::Checks;
 
+use crate::terminal;
 use crate::text::shell_word;
 
 #[derive(Args, Clone, Default)]
@@ -20,12 +25,6 @@ pub struct CheckArguments {
     pub stateless_checks: bool,
 }
 
-#[derive(Clone, Hash)]
-pub struct CheckAt {
-    pub function: String,
-    pub check: String,
-}
-
 /// The last `=` counts, since FUNCTION may be `operator==`.
 fn parse(text: &str) -> Result<CheckAt, &'static str> {
     let parts = text.rsplit_once('=').map(|(function, check)| (function.trim(), check.trim()));
@@ -35,6 +34,16 @@ fn parse(text: &str) -> Result<CheckAt, &'static str> {
 }
 
 impl CheckArguments {
+    pub fn link(
+        &self,
+        recording: &Recording,
+        search: &Search,
+    ) -> Result<Option<&'static Checks>, AnalysisError> {
+        let (checks, libraries) = (&self.check_at, &self.check_lib);
+        let request = CheckRequest { checks, libraries, is_stateless: self.stateless_checks };
+        link_checks(&request, recording, search, &mut |warning| terminal::warn(warning))
+    }
+
     /// As they are written in a command, each after a space.
     pub fn words(&self) -> String {
         let libraries = self

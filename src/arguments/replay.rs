@@ -83,7 +83,7 @@ pub struct ReplaySettings {
 }
 
 impl ReplaySettings {
-    /// Without the checks, which [`crate::checks::prepare`] makes for one recording.
+    /// Without the checks, which [`super::CheckArguments::link`] makes for one recording.
     pub fn options(&self) -> Result<ReplayOptions> {
         Ok(ReplayOptions {
             platform: self.platform.resolve()?,

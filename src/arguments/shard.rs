@@ -1,35 +1,9 @@
 //! `--shard`: which of several machines this is.
 
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-
-/// One of `count` parts, numbered from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shard {
-    #[serde(deserialize_with = "crate::json::integers")]
-    pub index: u64,
-    #[serde(deserialize_with = "crate::json::integers")]
-    pub count: u64,
-}
-
-impl Shard {
-    pub fn new(index: u64, count: u64) -> Result<Self> {
-        ensure!(
-            (1..=count).contains(&index),
-            "there is no shard {index}/{count}: I is from 1 to N"
-        );
-        Ok(Self { index, count })
-    }
-}
-
-impl fmt::Display for Shard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.index, self.count)
-    }
-}
+use hindsight_analysis::Shard;
 
 /// `I/N`, `auto`, or `auto/N` for a scheduler that does not tell how many tasks there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +67,7 @@ fn from_scheduler(given: Option<u64>, variable: &dyn Fn(&str) -> Option<String>)
     };
     let given = given.unwrap_or(count);
     ensure!(given == count, "the scheduler has {count} tasks, not {given}");
-    Shard::new(index, count)
+    Ok(Shard::new(index, count)?)
 }
 
 #[cfg(test)]

@@ -2,17 +2,17 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::io;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use seccompiler::SeccompCmpOp::{Eq, Ne};
+use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition};
+use seccompiler::{SeccompFilter, SeccompRule, TargetArch};
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
-/// The x32 ABI has the same architecture, and numbers from here up.
-const FIRST_X32_CALL: u32 = 0x4000_0000;
-// Offsets in `struct seccomp_data`. An argument's is that of its low half.
-const NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
-const SECOND_ARGUMENT: u32 = 24;
+/// A call of the x32 ABI has the same architecture, and this bit in its number.
+const X32: i64 = 0x4000_0000;
+/// `ioctl`, `ptrace` and `kexec_load`, which have numbers of their own in that ABI.
+const RENUMBERED_IN_X32: [i64; 3] = [514, 521, 528];
 
 const REFUSED: [i64; 21] = [
     libc::SYS_socket,
@@ -39,43 +39,35 @@ const REFUSED: [i64; 21] = [
     libc::SYS_reboot,
 ];
 
-fn instruction(code: u32, jt: u8, jf: u8, k: u32) -> sock_filter {
-    sock_filter { code: code.try_into().expect("an opcode has 16 bits"), jt, jf, k }
-}
+/// A call of another architecture, such as `int 0x80`, kills the process.
+fn filter() -> Result<BpfProgram, BackendError> {
+    let second_argument = |op, value| SeccompCondition::new(1, SeccompCmpArgLen::Dword, op, value);
+    let all_x32 = REFUSED.into_iter().chain([libc::SYS_socketpair]).chain(RENUMBERED_IN_X32);
+    let always = REFUSED.into_iter().chain(all_x32.map(|number| X32 | number));
+    let mut refused: BTreeMap<_, _> = always.map(|number| (number, Vec::new())).collect();
 
-fn word(constant: impl TryInto<u32>) -> u32 {
-    constant.try_into().ok().expect("the constant has 32 bits")
-}
-
-fn filter() -> Vec<sock_filter> {
-    let load = |offset| instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, offset);
-    let equal = |value, jt, jf| instruction(BPF_JMP | BPF_JEQ | BPF_K, jt, jf, value);
-    let allow = instruction(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW);
-    let refuse = instruction(BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ERRNO | word(libc::EPERM));
-
-    let mut program =
-        vec![load(ARCHITECTURE), equal(AUDIT_ARCH_X86_64, 1, 0), refuse, load(NUMBER)];
-    program.extend([instruction(BPF_JMP | BPF_JGE | BPF_K, 0, 1, FIRST_X32_CALL), refuse]);
-    program.extend(REFUSED.into_iter().flat_map(|number| [equal(word(number), 0, 1), refuse]));
     // An end of a pair of datagram sockets could send to any named socket.
-    let [stream, packets] =
-        [libc::SOCK_STREAM, libc::SOCK_SEQPACKET].map(|kind| word(kind | libc::SOCK_CLOEXEC));
-    program.extend([equal(word(libc::SYS_socketpair), 0, 5), load(SECOND_ARGUMENT)]);
-    program.extend([equal(stream, 2, 0), equal(packets, 1, 0), refuse, allow]);
+    let is_not =
+        |kind: i32| second_argument(Ne, (kind | libc::SOCK_CLOEXEC).cast_unsigned().into());
+    let is_other_kind = vec![is_not(libc::SOCK_STREAM)?, is_not(libc::SOCK_SEQPACKET)?];
+    refused.insert(libc::SYS_socketpair, vec![SeccompRule::new(is_other_kind)?]);
     // These two can type into the user's terminal.
-    program.extend([equal(word(libc::SYS_ioctl), 0, 4), load(SECOND_ARGUMENT)]);
-    program.extend([equal(word(libc::TIOCSTI), 1, 0), equal(word(libc::TIOCLINUX), 0, 1)]);
-    program.extend([refuse, allow]);
-    program
+    let is_request = |request| SeccompRule::new(vec![second_argument(Eq, request)?]);
+    refused.insert(libc::SYS_ioctl, vec![is_request(libc::TIOCSTI)?, is_request(libc::TIOCLINUX)?]);
+
+    let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
+    SeccompFilter::new(refused, SeccompAction::Allow, refuse, TargetArch::x86_64)?.try_into()
 }
 
 pub fn restrict() -> io::Result<()> {
-    let mut filter = filter();
+    let mut filter = filter().map_err(io::Error::other)?;
     let len = filter.len().try_into().expect("the filter is short");
-    let program = libc::sock_fprog { len, filter: filter.as_mut_ptr() };
+    let program = libc::sock_fprog { len, filter: filter.as_mut_ptr().cast() };
     // Older kernels otherwise turn on a mitigation that slows down every load, in the helpers too.
+    // seccompiler cannot pass this flag, so it does not install the filter.
     let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
     // SAFETY: the kernel only copies the program and its instructions, which outlive the call.
+    // seccompiler's instructions have the layout of `struct sock_filter`.
     match unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),

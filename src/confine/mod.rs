@@ -11,6 +11,7 @@ use std::path::PathBuf;
 /// Leaves no network, no program to run but the helpers, and nothing to change outside `writable`,
 /// which are directories or files.
 pub fn confine(writable: &[PathBuf]) -> io::Result<()> {
+    tracing::debug!(?writable, landlock = files::is_available(), "confining");
     rustix::thread::set_no_new_privs(true)?;
     files::restrict(writable)?;
     calls::restrict()

@@ -11,22 +11,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use hindsight_analysis::report::{FailureKind, Report};
 use hindsight_kernel::{Ending, Plan};
+use hindsight_search::{Failure, Search, Trial};
 use hindsight_vmm::ExitStatus;
 use serde_json::{Value, json};
 
-use super::pool::Pool;
-use super::trial::{Failure, Trial};
-use super::{keeping, shrink};
+use super::keeping;
 use crate::arguments::{Cpu, ModelOptions};
-use crate::report::Report;
 use crate::run::{Faults, describe_node_exit};
 use crate::text::{self, shell_word};
 use crate::{data_directory, interrupt, terminal};
 
 /// A failing run whose recording has been kept.
 pub struct Finding<'a> {
-    pool: &'a Pool<'a>,
+    search: &'a Search,
+    options: &'a ModelOptions,
     trial: Trial,
     failure: Failure,
     path: PathBuf,
@@ -37,12 +37,17 @@ pub struct Finding<'a> {
 
 impl<'a> Finding<'a> {
     /// Keeps the run as it is. This runs no guest, so a signal does not stop it.
-    pub fn secure(pool: &'a Pool<'a>, trial: Trial, output: Option<&Path>) -> Result<Self> {
+    pub fn secure(
+        search: &'a Search,
+        options: &'a ModelOptions,
+        trial: Trial,
+        output: Option<&Path>,
+    ) -> Result<Self> {
         let (failure, recording) =
             trial.failure.zip(trial.recording()).context("the run did not fail")?;
         let faults = Faults::locate(&trial.outcome.faults, &recording)?;
         let path = loop {
-            let next = || data_directory::next_recording(&pool.laboratory.options.command[0]);
+            let next = || data_directory::next_recording(&options.command[0]);
             let path = output.map_or_else(next, |path| Ok(path.to_owned()))?;
             match keeping::keep(&recording, &path) {
                 // Another recorder took the name.
@@ -51,24 +56,24 @@ impl<'a> Finding<'a> {
             }
         };
         terminal::say(format_args!("its recording is {}", path.display()));
-        Ok(Self { pool, trial, failure, path, faults, replayed: None })
+        Ok(Self { search, options, trial, failure, path, faults, replayed: None })
     }
 
     /// Shrinks the run and replays it. After an error it is still a finding, shrunk or not.
     pub fn refine(&mut self) -> Result<()> {
-        let smaller = shrink::shrink(self.pool, &self.trial)?;
+        let smaller = self.search.shrink(&self.trial)?;
         ensure!(interrupt::signal().is_none(), "the search was interrupted");
         if self.trial.outcome.ending != Ending::Hang {
             self.make_again(smaller.as_ref().unwrap_or(&self.trial).plan.clone())?;
         }
         // This shows the program's output, and all that is known about a failed assertion.
-        self.replayed = Some(replay(self.pool, &self.path, self.failure)?);
+        self.replayed = Some(replay(self.search, &self.path, self.failure)?);
         Ok(())
     }
 
     /// The run that is kept in the end is made as `reproduce` makes it, from nothing.
     fn make_again(&mut self, plan: Plan) -> Result<()> {
-        let trial = self.pool.laboratory.keep(plan, &self.pool.scratch.join("again"))?;
+        let trial = self.search.run_afresh(plan)?;
         let recording = trial.recording().filter(|_| trial.failure == Some(self.failure)).context(
             "the run did not fail in the same way again: have the files that it reads changed?",
         )?;
@@ -97,7 +102,7 @@ impl<'a> Finding<'a> {
         let Self { trial, path, faults, .. } = self;
         let mut sums = Report::default();
         sums.add_sites(trial.sites.iter().cloned());
-        let mut report = self.replayed.clone().unwrap_or_else(|| blank_report(self.pool, &sums));
+        let mut report = self.replayed.clone().unwrap_or_else(|| blank_report(self.search, &sums));
         if report["failures"] == json!([]) || !matches!(self.failure, Failure::Assertion(_)) {
             let (mut entry, summary) = describe(self.failure, trial);
             // A failure has the same fields whatever its kind.
@@ -120,10 +125,9 @@ impl<'a> Finding<'a> {
     }
 
     fn reproduce(&self) -> String {
-        let laboratory = &self.pool.laboratory;
         let has_hung = self.trial.outcome.ending == Ending::Hang;
-        let hang_after = laboratory.scenario.hang_after.filter(|_| has_hung);
-        reproduce(laboratory.options, &self.trial.plan, self.failure, hang_after)
+        let hang_after = self.search.settings().scenario.hang_after.filter(|_| has_hung);
+        reproduce(self.options, &self.trial.plan, self.failure, hang_after)
     }
 }
 
@@ -132,10 +136,10 @@ fn cannot_keep(path: &Path) -> String {
 }
 
 /// A report with no failure, and with the assertions' counts from `sums`.
-pub fn blank_report(pool: &Pool, sums: &Report) -> Value {
+pub fn blank_report(search: &Search, sums: &Report) -> Value {
     json!({
         "result": "passed",
-        "platform": pool.laboratory.platform.name(),
+        "platform": search.settings().platform.name(),
         "digest": null,
         "complete": true,
         "assertions": sums.assertions,
@@ -150,7 +154,7 @@ fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
         Failure::Assertion(_) => {
             let entry = trial.assertion.as_ref().map_or(json!({}), |(failure, site)| {
                 json!({
-                    "kind": crate::failure::kind(failure.kind),
+                    "kind": FailureKind::from(failure.kind),
                     "site": site.id,
                     "file": site.file,
                     "line": site.line,
@@ -192,8 +196,8 @@ fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
     }
 }
 
-fn replay(pool: &Pool, recording: &Path, failure: Failure) -> Result<Value> {
-    let report = pool.scratch.join("report.json");
+fn replay(search: &Search, recording: &Path, failure: Failure) -> Result<Value> {
+    let report = search.settings().scratch.join("report.json");
     // This is the running program even if its file has been replaced during a long search.
     let mut command = Command::new("/proc/self/exe");
     command.arg0(own_name());
@@ -202,10 +206,10 @@ fn replay(pool: &Pool, recording: &Path, failure: Failure) -> Result<Value> {
         "--on-failure",
         "report",
         "--platform",
-        pool.laboratory.platform.name(),
+        search.settings().platform.name(),
     ]);
     command.arg("--report").arg(&report).arg("--").arg(recording).stdin(Stdio::null());
-    let messages = pool.scratch.join("messages");
+    let messages = search.settings().scratch.join("messages");
     let child = command.stderr(File::create(&messages)?).spawn();
     await_unless_interrupted(child.context("cannot replay the run")?)?;
     let stderr = std::fs::read(messages)?;

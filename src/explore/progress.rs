@@ -3,8 +3,9 @@
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
-use super::trial::Trial;
-use crate::report::Report;
+use hindsight_analysis::report::Report;
+use hindsight_search::Trial;
+
 use crate::terminal::{self, Unbuffered};
 
 pub struct Progress {
@@ -23,8 +24,7 @@ impl Progress {
         Self { runs: 0, sums: Report::default(), started, last_shown: started, is_on_terminal }
     }
 
-    /// Counts a run, and says whether it failed.
-    pub fn note(&mut self, trial: &Trial) -> bool {
+    pub fn note(&mut self, trial: &Trial) {
         self.runs += 1;
         self.sums.add_sites(trial.sites.iter().cloned());
         let interval = Duration::from_millis(if self.is_on_terminal { 200 } else { 10_000 });
@@ -35,7 +35,6 @@ impl Progress {
                 false => terminal::say(self.summary()),
             }
         }
-        trial.failure.is_some()
     }
 
     fn rewrite(&self, line: &str) {

@@ -1,44 +1,34 @@
 //! `hindsight replay`.
-//!
-//! Jobs evaluate the recording in stretches, and one ledger joins these in order. Where a stretch ends
-//! depends on the host's speed, on `--jobs` and on interruptions, so no result may depend on it.
 
-mod crew;
-mod job;
-mod ledger;
 mod progress;
-mod session;
 mod store;
-mod survey;
 
 use std::io::{IsTerminal, stdin, stdout};
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use hindsight_analysis::report::{Counts, Failure, Report, ShardNote, Task};
+use hindsight_analysis::{Conclusion, Evaluation, Listener, Settings, Shard, open_timeline};
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
-use hindsight_vmm::{Digest, Moment, ReplayOptions, Silence};
+use hindsight_timeline::Purpose;
+use hindsight_vmm::{Console, Digest, Moment, ReplayOptions, Silence};
 
-use self::job::Job;
-use self::ledger::Ledger;
 use self::progress::Progress;
-use self::session::{Session, is_signalled};
 use self::store::Store;
-use self::survey::Survey;
-use crate::arguments::{OnFailure, ReplayArguments, Shard, ShardChoice};
-use crate::catalog::Catalog;
+use crate::arguments::{OnFailure, ReplayArguments, ShardChoice};
 use crate::confine::confine;
 use crate::console::StandardStreams;
-use crate::failure::FailureDetails;
-use crate::interrupt;
 use crate::place::{self, Place};
-use crate::report::{DebugCommand, Outputs, Report, ShardNote, Task, Verdict};
+use crate::report::{DebugCommand, Outputs, diagnostic, summarise};
 use crate::status::Status;
 use crate::travel::Traveller;
-use crate::{attachments, data_directory, debug, debug_info, signal_exit, terminal};
+use crate::{
+    attachments, data_directory, debug, debug_info, interrupt, signal_exit, terminal, text,
+};
 
 /// After a signal, the time to save the report in. Output that nobody reads could block for ever.
 const GRACE: Duration = Duration::from_secs(20);
@@ -50,6 +40,43 @@ struct Request<'a> {
     path: &'a Path,
     shard: Option<Shard>,
     outputs: Outputs,
+}
+
+/// Shows an evaluation on the standard streams, and keeps its unfinished report.
+struct Presenter<'a> {
+    streams: StandardStreams,
+    progress: Option<Progress>,
+    store: Store<'a>,
+}
+
+impl Listener for Presenter<'_> {
+    fn console(&self) -> Box<dyn Console> {
+        self.streams.console()
+    }
+
+    fn failure_found(&mut self, failure: &Failure) {
+        self.streams.make_way();
+        terminal::say_lines(diagnostic::opening_lines(failure));
+    }
+
+    fn blame_found(&mut self, failure: &Failure) {
+        terminal::say_lines(diagnostic::blame_lines(failure, true));
+    }
+
+    fn progress(&mut self, work: u64, span: Range<u64>, counts: &mut dyn FnMut() -> Counts) {
+        if let Some(progress) = &mut self.progress {
+            progress.update(work, span, counts);
+        }
+    }
+
+    /// Trouble with the file is told at the end, if it lasts.
+    fn save(&mut self, report: &Report) {
+        let _ = self.store.save(report, false);
+    }
+
+    fn saves_each_failure(&self) -> bool {
+        self.store.is_asked_for()
+    }
 }
 
 pub fn run(arguments: &ReplayArguments) -> Result<Status> {
@@ -68,7 +95,7 @@ pub fn run(arguments: &ReplayArguments) -> Result<Status> {
     let request = Request { arguments, options, path: &path, shard, outputs };
     let status = request.carry_out().inspect_err(|error| {
         let mut report = request.blank_report();
-        if !report.note_error(error) {
+        if !report.note_error(error.as_ref()) {
             request.outputs.remove_if_empty();
         } else if let Err(error) = request.outputs.write(&report, true) {
             terminal::say_error(&error);
@@ -114,41 +141,35 @@ impl Request<'_> {
         if matches!(self.on_failure(), OnFailure::Report) {
             confine(&self.writable(&recording)).context("cannot confine the replay")?;
         }
-        let checks = crate::checks::prepare(&self.arguments.settings.checks, &recording, &search)?;
+        let checks = self.arguments.settings.checks.link(&recording, &search)?;
         let options = ReplayOptions { checks, ..self.options };
         let task = self.task(&recording, options, &search)?;
-        let streams = StandardStreams::new(self.arguments.timestamps);
-        let mut job = Job::open(&recording, options, streams.console())?;
-        let ledger = self.open_ledger(&recording, &task, Catalog::new(&recording, checks))?;
-
-        catch_signals();
-        let survey = OnceLock::new();
-        let mut session = Session {
+        let settings = Settings {
             recording: &recording,
             options,
             search: &search,
-            streams: &streams,
-            survey: &survey,
+            task: &task,
             shard: self.shard,
-            progress: (!self.arguments.no_progress).then(|| Progress::new(streams.clone())),
-            ledger,
+            jobs: self.arguments.jobs.into(),
+            is_strict: self.arguments.strict,
+            describe_writer: text::describe_writer,
+            is_interrupted: &is_signalled,
         };
-        let outcome = std::thread::scope(|scope| {
-            let take = || survey.set(Survey::take(&recording, task.from, task.to, &is_signalled));
-            std::thread::Builder::new()
-                .spawn_scoped(scope, take)
-                .context("cannot start a thread")?;
-            let to = self.narrow(&mut session)?;
-            anyhow::Ok(
-                to.map_or(Ok(false), |to| session.run(&mut job, self.arguments.jobs.into(), to)),
-            )
-        })?;
+        let streams = StandardStreams::new(self.arguments.timestamps);
+        let store = Store::new(&self.outputs, self.arguments.report.as_deref(), &task, self.shard);
+        let mut presenter = Presenter { streams: streams.clone(), progress: None, store };
+        let evaluation = Evaluation::open(settings, &presenter)?;
+        let report = self.starting_report(&recording, &task, &presenter.store)?;
+
+        catch_signals();
+        presenter.progress = (!self.arguments.no_progress).then(|| Progress::new(streams.clone()));
+        let conclusion = evaluation.run(report, &mut presenter);
         streams.make_way();
-        job.timeline.save_failures();
-        let status = self.conclude(&mut session, outcome)?;
+        let mut conclusion = conclusion?;
+        let status = self.conclude(&mut conclusion, &task, &presenter);
         if !is_signalled() {
             interrupt::release_signals();
-            self.hand_over(&mut job, &session).unwrap_or_else(|error| terminal::say_error(&error));
+            self.hand_over(conclusion, &search).unwrap_or_else(|error| terminal::say_error(&error));
         }
         Ok(status)
     }
@@ -162,7 +183,8 @@ impl Request<'_> {
             Place::Time(time) => before_event(recording, place::moment_at(recording, time)?.event),
             Place::Failure(_) | Place::Blame(_) => {
                 ensure!(assertions, "a failure cannot be found with --no-asserts");
-                let timeline = &mut Job::open(recording, options, Silence)?.timeline;
+                let timeline =
+                    &mut open_timeline(recording, options, Box::new(Silence), Purpose::Replaying)?;
                 Traveller { timeline, search, pid: None, interrupted: &mut || false }.go(place)?;
                 // The span includes the failure or the write that it is named after.
                 Ok(if is_end { timeline.moment().just_after() } else { timeline.moment() })
@@ -183,13 +205,13 @@ impl Request<'_> {
         })
     }
 
-    fn open_ledger(
+    /// A blank one, or the unfinished one that `--resume` finds.
+    fn starting_report(
         &self,
         recording: &Recording,
         task: &Task,
-        catalog: Catalog,
-    ) -> Result<Ledger<'_>> {
-        let store = Store::new(&self.outputs, self.arguments.report.as_deref(), task, self.shard);
+        store: &Store<'_>,
+    ) -> Result<Report> {
         let earlier = if self.arguments.resume { store.load(task, self.shard)? } else { None };
         match earlier.as_ref().and_then(|report| report.unfinished.as_ref()) {
             Some(state) => terminal::say(format_args!("resuming at {}", state.reached)),
@@ -200,7 +222,7 @@ impl Request<'_> {
         // One that was being examined is about to be shown in full.
         let pending = report.unfinished.iter().flat_map(|state| &state.examining).count();
         let known = report.failures.iter().rev().skip(pending).rev();
-        known.for_each(|failure| terminal::say_lines(failure.lines()));
+        known.for_each(|failure| terminal::say_lines(diagnostic::lines(failure)));
         report.platform = self.blank_report().platform;
         report.complete = matches!(recording.trailer(), Ok(Some(_)));
         let path = std::path::absolute(self.path)?.to_string_lossy().into_owned();
@@ -212,88 +234,49 @@ impl Request<'_> {
             path,
             debug_options: self.debug_options(),
         });
-        Ok(Ledger::new(report, task, catalog, store))
-    }
-
-    /// Moves the ledger to the start of this machine's part, and gives its end, unless it is stopped.
-    fn narrow(&self, session: &mut Session<'_>) -> Result<Option<Moment>> {
-        let state = &mut session.ledger.state;
-        if self.shard.is_none()
-            && (state.task.from, state.task.to) == (Moment::after(0), Moment::END)
-        {
-            return Ok(Some(Moment::END));
-        }
-        let survey = session.survey.wait();
-        if let Some(moment) = survey.missing {
-            bail!("this recording has no moment {moment}");
-        }
-        if is_signalled() {
-            return Ok(None);
-        }
-        let cuts = survey.share(self.shard);
-        state.reached = state.reached.max(cuts[0].moment);
-        Ok(Some(cuts[cuts.len() - 1].moment))
+        Ok(report)
     }
 
     /// Writes the report and the summary.
-    fn conclude(&self, session: &mut Session<'_>, outcome: Result<bool>) -> Result<Status> {
-        let (ledger, mut troubles) = (&mut session.ledger, Vec::new());
-        let is_finished = match outcome {
-            // The survey may have been stopped.
-            Ok(is_finished) => is_finished && !is_signalled(),
-            Err(error) if ledger.report.note_error(&error) => true,
-            // A scheduler signals every process of a job, and so kills those that hold the guests.
-            Err(_) if is_signalled() => false,
-            Err(error) if ledger.work.is_none() => return Err(error),
-            Err(error) => {
-                troubles.push(error);
-                false
-            }
-        };
-        if is_finished && self.options.assertions {
-            ledger.report.sites.extend(ledger.catalog.all(&session.survey.wait().files));
-        }
-        ledger.close(is_finished, self.arguments.strict);
-        // What comes before damage still replays, and may be all that was asked for.
-        let damage = session.recording.trailer().err().filter(|_| ledger.report.error.is_none());
-        if damage.is_some() && ledger.report.result == Verdict::Incomplete {
-            ledger.report.result = Verdict::Passed;
-        }
-        troubles.extend(
-            [ledger.save_last(), session.streams.check()].into_iter().filter_map(Result::err),
-        );
+    fn conclude(
+        &self,
+        conclusion: &mut Conclusion,
+        task: &Task,
+        presenter: &Presenter<'_>,
+    ) -> Status {
+        let Conclusion { report, trouble, damage, .. } = conclusion;
+        let mut troubles = Vec::from_iter(trouble.take().map(anyhow::Error::from));
+        let written = [presenter.store.save(report, true), presenter.streams.check()];
+        troubles.extend(written.into_iter().filter_map(Result::err));
         troubles.iter().for_each(terminal::say_error);
 
-        damage.into_iter().for_each(terminal::warn);
-        let mut command = DebugCommand::new(self.path, &ledger.state.task, self.debug_options());
+        damage.iter().for_each(terminal::warn);
+        let mut command = DebugCommand::new(self.path, task, self.debug_options());
         command.is_numbered &= self.shard.is_none_or(|shard| shard.index == 1);
-        ledger.report.summarise(&ledger.state.task, &command);
+        summarise(report, task, &command);
         // Trouble with the report or the output hides no worse news, but is never a pass.
-        Ok(match ledger.report.status() {
+        match report.result.into() {
             Status::Passed | Status::Incomplete if !troubles.is_empty() => Status::CannotStart,
             status => status,
-        })
+        }
     }
 
     /// Gives the first failure to a debugger, if that is wanted.
-    fn hand_over(&self, job: &mut Job, session: &Session<'_>) -> Result<()> {
-        let Session { ledger, search, .. } = session;
+    fn hand_over(&self, conclusion: Conclusion, search: &Search) -> Result<()> {
         let choice = self.on_failure();
-        let Some(found) = &ledger.state.first else { return Ok(()) };
-        if matches!(choice, OnFailure::Report) || ledger.report.status() != Status::Failed {
+        if matches!(choice, OnFailure::Report)
+            || Status::from(conclusion.report.result) != Status::Failed
+        {
             return Ok(());
         }
-        if !ledger.is_cut_short() || ledger.first.is_none() {
-            job.visit(found, &|| false)?;
-        }
-        // It may have been found before the replay was resumed.
-        let gathered = FailureDetails::gather(&mut job.timeline, found.failure.clone(), search)?;
-        let details = ledger.first.as_ref().unwrap_or(&gathered);
+        let Some((mut timeline, details)) = conclusion.into_first_failure(search)? else {
+            return Ok(());
+        };
         if matches!(choice, OnFailure::Gdb) {
-            return debug::start_gdb(&mut job.timeline, search, Some(details), &[]);
+            return debug::start_gdb(&mut timeline, search, Some(&details), &[]);
         }
         let listener = debug::bind((Ipv4Addr::LOCALHOST, 0).into())?;
-        debug::await_debugger(&mut job.timeline, search, Some(details), listener)
+        debug::await_debugger(&mut timeline, search, Some(&details), listener)
     }
 }
 
@@ -301,6 +284,10 @@ impl Request<'_> {
 fn before_event(recording: &Recording, number: u64) -> Result<Moment> {
     let event = recording.events_from(number)?.next().transpose()?;
     Ok(event.and_then(|event| event.moment(number)).unwrap_or(Moment::after(0)))
+}
+
+fn is_signalled() -> bool {
+    interrupt::signal().is_some()
 }
 
 fn catch_signals() {

@@ -4,8 +4,9 @@ use std::io::{IsTerminal, stderr};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use hindsight_analysis::report::Counts;
+
 use crate::console::StandardStreams;
-use crate::report::Counts;
 use crate::terminal;
 
 const FIRST_BAR: Duration = Duration::from_secs(1);

@@ -5,10 +5,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use hindsight_analysis::Shard;
+use hindsight_analysis::report::{Report, Task};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::arguments::Shard;
-use crate::report::{Outputs, Report, Task};
+use crate::report::{Outputs, read_report, to_json};
 
 pub struct Store<'a> {
     outputs: &'a Outputs,
@@ -35,7 +36,7 @@ impl<'a> Store<'a> {
     pub fn load(&self, task: &Task, shard: Option<Shard>) -> Result<Option<Report>> {
         let path = self.path.as_ref().filter(|path| path.metadata().is_ok_and(|it| it.len() > 0));
         let Some(path) = path else { return Ok(None) };
-        let report = Report::read(path)?;
+        let report = read_report(path)?;
         let Some(unfinished) = &report.unfinished else {
             // A finished one may be of anything, and must not pass for this replay's.
             fs::write(path, "")?;
@@ -62,7 +63,7 @@ impl<'a> Store<'a> {
                 let _ = fs::remove_file(path);
             } else if let Some(folder) = path.parent() {
                 let _ = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-                let _ = crate::report::replace(path, &report.json()?);
+                let _ = crate::report::replace(path, &to_json(report)?);
             }
         }
         self.outputs.write(report, is_last)

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::{Blame, Failure, FailureKind, Frame, Scene};
+use hindsight_analysis::report::{Blame, Failure, FailureKind, Frame, Scene};
+
 use crate::text::{self, printable};
 
 /// How much of a writer's backtrace is shown: the likeliest one's, and any other's.
@@ -10,93 +11,84 @@ const FRAMES_SHOWN: [usize; 2] = [12, 3];
 const MOST_SOURCE_BYTES: u64 = 32 << 20;
 const MOST_COLUMNS: usize = 200;
 
-impl FailureKind {
-    pub fn verdict(self) -> &'static str {
-        match self {
-            Self::False => "assertion failed",
-            Self::AssertionCrashed => "assertion crashed",
-            Self::AssertionTimeout => "assertion timed out",
-        }
+pub fn verdict(kind: FailureKind) -> &'static str {
+    match kind {
+        FailureKind::False => "assertion failed",
+        FailureKind::AssertionCrashed => "assertion crashed",
+        FailureKind::AssertionTimeout => "assertion timed out",
     }
 }
 
-impl Failure {
-    pub fn headline(&self) -> String {
-        let what = self.kind.verdict();
-        self.expression.as_ref().map_or(what.to_owned(), |text| format!("{what}: {text}"))
-    }
+pub fn headline(failure: &Failure) -> String {
+    let what = verdict(failure.kind);
+    failure.expression.as_ref().map_or(what.to_owned(), |text| format!("{what}: {text}"))
+}
 
-    /// All but the blame, which may take a while to find.
-    pub fn opening_lines(&self) -> Vec<String> {
-        let mut lines = vec![format!("hindsight: {}", self.headline())];
-        let message = self.message.trim_ascii_end();
-        let mut quote = None;
-        if let (Some(file), Some(line)) = (&self.file, self.line) {
-            // The debug information has the directory that `__FILE__` lacks.
-            let frames = self.scene.backtrace.iter().filter_map(|frame| frame.file.as_ref());
-            let name = Path::new(file).file_name();
-            let mut paths = frames.filter(|path| Path::new(path).file_name() == name).chain([file]);
-            quote = paths.find_map(|path| excerpt(path, line, message));
-            lines.push(format!("    --> {file}:{line}"));
+/// All but the blame, which may take a while to find.
+pub fn opening_lines(failure: &Failure) -> Vec<String> {
+    let mut lines = vec![format!("hindsight: {}", headline(failure))];
+    let message = failure.message.trim_ascii_end();
+    let mut quote = None;
+    if let (Some(file), Some(line)) = (&failure.file, failure.line) {
+        // The debug information has the directory that `__FILE__` lacks.
+        let frames = failure.scene.backtrace.iter().filter_map(|frame| frame.file.as_ref());
+        let name = Path::new(file).file_name();
+        let mut paths = frames.filter(|path| Path::new(path).file_name() == name).chain([file]);
+        quote = paths.find_map(|path| excerpt(path, line, message));
+        lines.push(format!("    --> {file}:{line}"));
+    }
+    let bare = || (!message.is_empty()).then(|| vec![format!("      = {message}")]);
+    lines.extend(quote.or_else(bare).unwrap_or_default());
+    lines.extend(scene_lines(&failure.scene, usize::MAX));
+    lines
+}
+
+pub fn blame_lines(failure: &Failure, with_source: bool) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (index, Blame { address, size, by, scene, .. }) in failure.blame.iter().enumerate() {
+        let label = if index == 0 { "blame   " } else { "or else " };
+        let size = if *size == 1 { "byte".into() } else { format!("{size} bytes") };
+        let by = by.as_ref().map(|cause| format!(", by {cause}")).unwrap_or_default();
+        lines.push(format!("  {label} the last write to the {size} at {address}{by}"));
+        if with_source && index == 0 {
+            lines.extend(scene.backtrace.iter().find_map(own_source).unwrap_or_default());
         }
-        let bare = || (!message.is_empty()).then(|| vec![format!("      = {message}")]);
-        lines.extend(quote.or_else(bare).unwrap_or_default());
-        lines.extend(self.scene.lines(usize::MAX));
-        lines
+        lines.extend(scene_lines(scene, FRAMES_SHOWN[index.min(1)]));
     }
+    lines
+}
 
-    pub fn blame_lines(&self, with_source: bool) -> Vec<String> {
-        let mut lines = Vec::new();
-        for (index, Blame { address, size, by, scene, .. }) in self.blame.iter().enumerate() {
-            let label = if index == 0 { "blame   " } else { "or else " };
-            let size = if *size == 1 { "byte".into() } else { format!("{size} bytes") };
-            let by = by.as_ref().map(|cause| format!(", by {cause}")).unwrap_or_default();
-            lines.push(format!("  {label} the last write to the {size} at {address}{by}"));
-            if with_source && index == 0 {
-                lines
-                    .extend(scene.backtrace.iter().find_map(Frame::own_source).unwrap_or_default());
-            }
-            lines.extend(scene.lines(FRAMES_SHOWN[index.min(1)]));
-        }
-        lines
-    }
+pub fn lines(failure: &Failure) -> Vec<String> {
+    [opening_lines(failure), blame_lines(failure, true)].concat()
+}
 
-    pub fn lines(&self) -> Vec<String> {
-        [self.opening_lines(), self.blame_lines(true)].concat()
+fn scene_lines(scene: &Scene, most_frames: usize) -> Vec<String> {
+    let Scene { moment, time, pid, tid, thread, backtrace } = scene;
+    let thread = format!("thread {tid} {} of process {pid}", text::quoted(thread.as_bytes()));
+    let frames = backtrace.iter().take(most_frames).enumerate();
+    let frames = frames.map(|(depth, frame)| frame_line(frame, depth));
+    [format!("    at moment {moment} ({time}) in {thread}")].into_iter().chain(frames).collect()
+}
+
+/// A frame's line in a backtrace.
+pub fn frame_line(frame: &Frame, depth: usize) -> String {
+    format!("    #{depth:<2} {}", describe(frame))
+}
+
+fn describe(frame: &Frame) -> String {
+    let function = frame.function.as_ref().unwrap_or(&frame.address);
+    match (&frame.file, frame.line, &frame.module) {
+        (Some(file), Some(line), _) => format!("{function} at {file}:{line}"),
+        (.., Some(module)) => format!("{function} in {module}"),
+        _ => function.clone(),
     }
 }
 
-impl Scene {
-    fn lines(&self, most_frames: usize) -> Vec<String> {
-        let Self { moment, time, pid, tid, thread, backtrace } = self;
-        let thread = format!("thread {tid} {} of process {pid}", text::quoted(thread.as_bytes()));
-        let frames = backtrace.iter().take(most_frames).enumerate();
-        let frames = frames.map(|(depth, frame)| frame.at_depth(depth));
-        [format!("    at moment {moment} ({time}) in {thread}")].into_iter().chain(frames).collect()
-    }
-}
-
-impl Frame {
-    /// Its line in a backtrace.
-    pub fn at_depth(&self, depth: usize) -> String {
-        format!("    #{depth:<2} {}", self.describe())
-    }
-
-    fn describe(&self) -> String {
-        let function = self.function.as_ref().unwrap_or(&self.address);
-        match (&self.file, self.line, &self.module) {
-            (Some(file), Some(line), _) => format!("{function} at {file}:{line}"),
-            (.., Some(module)) => format!("{function} in {module}"),
-            _ => function.clone(),
-        }
-    }
-
-    /// The call of `memcpy` says more than a system header's wrapper for it.
-    fn own_source(&self) -> Option<Vec<String>> {
-        let is_system = |file: &&String| file.starts_with("/usr/") && file.contains("/include/");
-        let (file, line) = (self.file.as_ref().filter(|file| !is_system(file))?, self.line?);
-        Some([vec![format!("    --> {file}:{line}")], excerpt(file, line, "")?].concat())
-    }
+/// The call of `memcpy` says more than a system header's wrapper for it.
+fn own_source(frame: &Frame) -> Option<Vec<String>> {
+    let is_system = |file: &&String| file.starts_with("/usr/") && file.contains("/include/");
+    let (file, line) = (frame.file.as_ref().filter(|file| !is_system(file))?, frame.line?);
+    Some([vec![format!("    --> {file}:{line}")], excerpt(file, line, "")?].concat())
 }
 
 /// The line, underlined and labelled. The path is the recording's, so it may name anything.

@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use hindsight_analysis::report::Report;
 use hindsight_replay_log::{FILES, LOG, Writer};
 
-use super::Report;
+use super::junit::to_junit;
 
 /// How a pack and a log begin.
 const MAGIC: &[u8; 9] = b"HINDSIGHT";
@@ -29,7 +30,7 @@ impl Outputs {
         is_resumed: bool,
     ) -> Result<Self> {
         let is_finished = |path: &Path| {
-            path.is_file() && Report::read(path).is_ok_and(|it| it.unfinished.is_none())
+            path.is_file() && read_report(path).is_ok_and(|it| it.unfinished.is_none())
         };
         let json = json
             .map(|path| Output::create(path, inputs, !is_resumed || is_finished(path)))
@@ -56,7 +57,7 @@ impl Outputs {
             Some(output) => output.write(&text(report)?, is_last),
             None => Ok(()),
         };
-        write(&self.json, Report::json).and(write(&self.junit, Report::junit))
+        write(&self.json, to_json).and(write(&self.junit, to_junit))
     }
 
     /// A replay that could not be done has no result, and leaves no report.
@@ -65,16 +66,14 @@ impl Outputs {
     }
 }
 
-impl Report {
-    pub fn json(&self) -> Result<String> {
-        Ok(crate::json::text(serde_json::to_value(self)?))
-    }
+pub fn to_json(report: &Report) -> Result<String> {
+    Ok(hindsight_analysis::json::text(serde_json::to_value(report)?))
+}
 
-    pub fn read(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        serde_json::from_reader(std::io::BufReader::new(file))
-            .with_context(|| format!("{} is not a report of `hindsight replay`", path.display()))
-    }
+pub fn read_report(path: &Path) -> Result<Report> {
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_reader(std::io::BufReader::new(file))
+        .with_context(|| format!("{} is not a report of `hindsight replay`", path.display()))
 }
 
 /// One report's file.

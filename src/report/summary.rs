@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use hindsight_analysis::report::{
+    Counts, Failure, Report, Site, SiteKind, Task, Verdict, assertions,
+};
 use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Moment};
 
-use super::{Counts, Failure, Report, Site, SiteKind, Task, Verdict};
 use crate::terminal;
 use crate::text::{self, shell_word};
 
@@ -45,97 +47,89 @@ impl DebugCommand {
     }
 }
 
-pub fn assertions(count: u64) -> String {
-    format!("{count} assertion{}", if count == 1 { "" } else { "s" })
+/// The failures themselves have been shown by now.
+pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
+    let is_cut_short = report.error.is_some() || !task.keep_going && !report.failures.is_empty();
+    if !is_cut_short && report.unfinished.is_none() {
+        terminal::say_lines(site_lines(report));
+    }
+    if !report.complete && !is_cut_short {
+        terminal::warn_incomplete();
+    }
+    report.strict.iter().for_each(|reason| terminal::say(format_args!("--strict: {reason}")));
+    match &report.error {
+        Some(error) => terminal::say(error),
+        None => terminal::say(conclusion(report, task)),
+    }
+    for (number, failure) in (1..).zip(&report.failures) {
+        let site = report.sites.iter().find(|site| site.id == failure.site);
+        let heading = match (site, failure.count) {
+            (Some(site), 1) if task.keep_going => format!("{} failed once; ", site.place()),
+            (Some(site), count) if count > 1 => {
+                format!("{} failed {count} times; ", site.place())
+            }
+            _ => String::new(),
+        };
+        let command = format!("    {}", command.at(number, failure));
+        terminal::say_lines([format!("  {heading}to open gdb there"), command]);
+    }
 }
 
-impl Report {
-    /// The failures themselves have been shown by now.
-    pub fn summarise(&self, task: &Task, command: &DebugCommand) {
-        let is_cut_short = self.error.is_some() || !task.keep_going && !self.failures.is_empty();
-        if !is_cut_short && self.unfinished.is_none() {
-            terminal::say_lines(self.site_lines());
-        }
-        if !self.complete && !is_cut_short {
-            terminal::warn_incomplete();
-        }
-        self.strict.iter().for_each(|reason| terminal::say(format_args!("--strict: {reason}")));
-        match &self.error {
-            Some(error) => terminal::say(error),
-            None => terminal::say(self.conclusion(task)),
-        }
-        for (number, failure) in (1..).zip(&self.failures) {
-            let site = self.sites.iter().find(|site| site.id == failure.site);
-            let heading = match (site, failure.count) {
-                (Some(site), 1) if task.keep_going => format!("{} failed once; ", site.place()),
-                (Some(site), count) if count > 1 => {
-                    format!("{} failed {count} times; ", site.place())
-                }
-                _ => String::new(),
-            };
-            let command = format!("    {}", command.at(number, failure));
-            terminal::say_lines([format!("  {heading}to open gdb there"), command]);
-        }
+fn conclusion(report: &Report, task: &Task) -> String {
+    let Counts { evaluated, failed, skipped } = report.assertions;
+    let mut line =
+        report.shard.as_ref().map_or("replay".into(), |it| format!("shard {}", it.shard));
+    line += &match (&report.unfinished, report.result) {
+        (Some(unfinished), _) => format!(" interrupted at {}: ", unfinished.reached),
+        (_, Verdict::Passed) => " passed: ".to_owned(),
+        (_, Verdict::Incomplete) => " incomplete, with no failure: ".to_owned(),
+        _ => " failed: ".to_owned(),
+    };
+    line += &match task.assertions {
+        true => format!("{} evaluated", assertions(evaluated)),
+        false => "assertions were off".to_owned(),
+    };
+    if failed > 0 {
+        line += &format!(", {failed} failed");
     }
+    if skipped > 0 {
+        line += &format!(", {skipped} skipped rather than block");
+    }
+    if let Some(status) = report.ending() {
+        line += &format!("; the program {}", text::ending(status));
+    }
+    if report.unfinished.is_some() {
+        line += "; the same command with --resume goes on from there";
+    }
+    line
+}
 
-    fn conclusion(&self, task: &Task) -> String {
-        let Counts { evaluated, failed, skipped } = self.assertions;
-        let mut line =
-            self.shard.as_ref().map_or("replay".into(), |it| format!("shard {}", it.shard));
-        line += &match (&self.unfinished, self.result) {
-            (Some(unfinished), _) => format!(" interrupted at {}: ", unfinished.reached),
-            (_, Verdict::Passed) => " passed: ".to_owned(),
-            (_, Verdict::Incomplete) => " incomplete, with no failure: ".to_owned(),
-            _ => " failed: ".to_owned(),
-        };
-        line += &match task.assertions {
-            true => format!("{} evaluated", assertions(evaluated)),
-            false => "assertions were off".to_owned(),
-        };
-        if failed > 0 {
-            line += &format!(", {failed} failed");
+/// The costliest sites, and what never happened.
+fn site_lines(report: &Report) -> Vec<String> {
+    let (mut reached, unreached): (Vec<_>, Vec<_>) =
+        report.sites.iter().partition(|site| site.counts.evaluated > 0);
+    reached.sort_by_key(|site| Reverse(site.ticks));
+    let total: f64 = reached.iter().map(|site| site.ticks as f64).sum();
+    let row = |site: &&Site| {
+        let Counts { evaluated, failed, skipped } = site.counts;
+        let (ticks, share) = (site.ticks, 100.0 * site.ticks as f64 / total.max(1.0));
+        let mut row = format!("{evaluated:>12} {failed:>8} {skipped:>8} {ticks:>14} {share:>4.0}%");
+        row += &format!("  {}", site.title());
+        if site.kind == SiteKind::Sometimes {
+            row += &format!(" (held: {})", site.held);
         }
-        if skipped > 0 {
-            line += &format!(", {skipped} skipped rather than block");
-        }
-        if let Some(status) = self.ending() {
-            line += &format!("; the program {}", text::ending(status));
-        }
-        if self.unfinished.is_some() {
-            line += "; the same command with --resume goes on from there";
-        }
-        line
+        row
+    };
+    let heading = "   evaluated   failed  skipped          ticks  cost  site";
+    let mut lines = list(heading, reached.iter().map(row).collect());
+    // Another shard may have them.
+    if report.shard.is_none() {
+        let unreached = unreached.iter().map(|site| format!("    {}", site.title()));
+        lines.extend(list("  never reached", unreached.collect()));
+        let never = report.sometimes.iter().filter(|it| it.held == 0);
+        lines.extend(list("  never held", never.map(|it| format!("    {}", it.name)).collect()));
     }
-
-    /// The costliest sites, and what never happened.
-    fn site_lines(&self) -> Vec<String> {
-        let (mut reached, unreached): (Vec<_>, Vec<_>) =
-            self.sites.iter().partition(|site| site.counts.evaluated > 0);
-        reached.sort_by_key(|site| Reverse(site.ticks));
-        let total: f64 = reached.iter().map(|site| site.ticks as f64).sum();
-        let row = |site: &&Site| {
-            let Counts { evaluated, failed, skipped } = site.counts;
-            let (ticks, share) = (site.ticks, 100.0 * site.ticks as f64 / total.max(1.0));
-            let mut row =
-                format!("{evaluated:>12} {failed:>8} {skipped:>8} {ticks:>14} {share:>4.0}%");
-            row += &format!("  {}", site.title());
-            if site.kind == SiteKind::Sometimes {
-                row += &format!(" (held: {})", site.held);
-            }
-            row
-        };
-        let heading = "   evaluated   failed  skipped          ticks  cost  site";
-        let mut lines = list(heading, reached.iter().map(row).collect());
-        // Another shard may have them.
-        if self.shard.is_none() {
-            let unreached = unreached.iter().map(|site| format!("    {}", site.title()));
-            lines.extend(list("  never reached", unreached.collect()));
-            let never = self.sometimes.iter().filter(|it| it.held == 0);
-            lines
-                .extend(list("  never held", never.map(|it| format!("    {}", it.name)).collect()));
-        }
-        lines
-    }
+    lines
 }
 
 fn list(heading: &str, mut rows: Vec<String>) -> Vec<String> {

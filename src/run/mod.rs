@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use hindsight_analysis::json;
 use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Supervisor};
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
@@ -22,7 +23,7 @@ use self::streams::RealStreams;
 use crate::arguments::{Decisions, ModelOptions, RunArguments};
 use crate::interrupt::{self, Deadline};
 use crate::report::Output;
-use crate::{data_directory, json, record, terminal, text, timeout, watchdog};
+use crate::{data_directory, record, terminal, text, timeout, watchdog};
 
 pub fn run(arguments: &RunArguments) -> ExitCode {
     record::exit_code(simulate(arguments))
@@ -78,7 +79,7 @@ pub fn describe_node_exit(exit: &NodeExit) -> String {
 }
 
 /// Without a path, it is made in the data directory.
-pub fn create_recording(
+fn create_recording(
     options: &ModelOptions,
     platform: PlatformKind,
     path: Option<&Path>,

@@ -29,9 +29,9 @@ impl RealStreams {
 
 /// Fills `buf` unless the input ends first. What is typed could not be had again, so a terminal
 /// counts as empty.
-pub fn read_input(buf: &mut [u8], deadline: Deadline) -> usize {
+pub fn read_input(buf: &mut [u8], gives_up: &dyn Fn() -> bool) -> usize {
     let (stdin, mut len) = (io::stdin(), 0);
-    while len < buf.len() && !stdin.is_terminal() && !deadline.says_stop() {
+    while len < buf.len() && !stdin.is_terminal() && !gives_up() {
         if poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&PATIENCE)).is_ok_and(|it| it != 0)
         {
             match rustix::io::read(&stdin, &mut buf[len..]) {
@@ -46,7 +46,7 @@ pub fn read_input(buf: &mut [u8], deadline: Deadline) -> usize {
 
 impl Streams for RealStreams {
     fn read(&self, buf: &mut [u8]) -> usize {
-        read_input(buf, self.deadline)
+        read_input(buf, &|| self.deadline.says_stop())
     }
 
     fn write(&self, stream: Stream, bytes: &[u8]) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use hindsight_kernel::{Ending, Fault, LiveThread, Plan, Scenario, Supervisor, User};
 use hindsight_model_world::Streams;
 use hindsight_replay_log::{Event, Recording};
-use hindsight_vmm::{CpuLevel, PlatformKind, Recorder, StartUp, Stream, VirtualCpu, Worker};
+use hindsight_vmm::{CpuLevel, MachinePool, PlatformKind, Recorder, StartUp, Stream, VirtualCpu};
 
 use crate::harness::{Program, guest, platforms, scratch};
 
@@ -35,6 +35,7 @@ fn events(
     program: &Program,
     platform: PlatformKind,
     plan: &Plan,
+    pool: &MachinePool,
     start_up: Option<&StartUp>,
 ) -> Option<Vec<Event>> {
     let scenario = Scenario {
@@ -50,7 +51,7 @@ fn events(
     };
     let (home, cpu) = (scratch(), VirtualCpu::new(CpuLevel::V2));
     let path = home.path().join("recording");
-    let mut recorder = Recorder::create(&path, &[], platform, cpu).unwrap();
+    let mut recorder = Recorder::create_in(pool, &path, &[], platform, cpu).unwrap();
     start_up.inspect(|start_up| recorder.share(start_up));
     let outcome = hindsight_model_world::prepare(scenario, Rc::new(Nobody))
         .unwrap()
@@ -66,17 +67,18 @@ fn events(
 fn a_run_that_branches_has_the_log_of_one_that_does_not() {
     let program = guest("simulation/slow_start.c");
     for platform in PlatformKind::ALL.into_iter().filter(|it| platforms().contains(&it.name())) {
-        let (_worker, start_up) = (Worker::start(0, 0), StartUp::default());
+        let (pool, start_up) = (MachinePool::default(), StartUp::default());
         let (mut logs, mut strays) = (Vec::new(), 0);
         for seed in 0..12 {
             // The later seeds have faults, some of them before the first snapshot.
             let faults = BTreeSet::from_iter((seed >= 6).then_some(Fault::ShortIo));
             let plan = Plan { seed, faults, ..Plan::default() };
-            let branched = events(&program, platform, &plan, Some(&start_up)).or_else(|| {
-                strays += 1;
-                events(&program, platform, &plan, Some(&start_up))
-            });
-            assert!(branched == events(&program, platform, &plan, None), "seed {seed}");
+            let branched =
+                events(&program, platform, &plan, &pool, Some(&start_up)).or_else(|| {
+                    strays += 1;
+                    events(&program, platform, &plan, &pool, Some(&start_up))
+                });
+            assert!(branched == events(&program, platform, &plan, &pool, None), "seed {seed}");
             logs.push(branched);
         }
         logs.dedup();

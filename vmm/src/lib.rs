@@ -4,6 +4,7 @@
 //! does to them. A [`Replay`] runs the same threads and applies the logged effects, with no kernel.
 //! Both change the machine through the same function, so they cannot drift apart.
 
+mod affinity;
 mod assertion;
 mod checks;
 mod error;
@@ -16,8 +17,8 @@ mod recorder;
 mod regions;
 mod replay;
 mod space;
-mod worker;
 
+pub use affinity::pin_to_core;
 pub use assertion::{AssertionCounts, Called, DEFAULT_ASSERTION_LIMIT, Failure, FailureKind};
 pub use assertion::{Calls, Reads};
 pub use checks::ZONE as CHECK_ZONE;
@@ -32,7 +33,7 @@ pub use hindsight_replay_log::{
 pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
 };
-pub use machine::{Program, ThreadInfo};
+pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
@@ -45,7 +46,6 @@ pub use replay::{
 };
 pub use replay::{PageAddress, Recipe, ReplaySnapshot};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
-pub use worker::Worker;
 
 /// [`PAGE_SIZE`] as an index.
 const PAGE: usize = 4096;

@@ -141,7 +141,10 @@ impl Disk {
             Ok(head) => {
                 drop(self.entries.insert(checkpoint.mark.moment, Entry { folder, name, head }))
             }
-            Err(_) => self.saves = false,
+            Err(error) => {
+                tracing::debug!(%error, "no more checkpoints go to disk");
+                self.saves = false;
+            }
         }
     }
 
@@ -154,6 +157,7 @@ impl Disk {
     ) -> bool {
         let Some(entry) = self.entries.remove(&mark.moment) else { return false };
         let loaded = load::load(&self.folders[entry.folder], &entry, session, heartbeat);
+        tracing::debug!(moment = %mark.moment, ?loaded, "read a checkpoint from disk");
         let is_sound = loaded.is_ok() && session.mark() == mark;
         if is_sound {
             self.entries.insert(mark.moment, entry);

@@ -10,7 +10,7 @@ use std::ops::Deref;
 
 use hindsight_replay_log::{Moment, Pid, Recording, SpaceId, ThreadId};
 use hindsight_vmm::{Console, Mark, Reads, Replay, ReplayError, ReplayOptions};
-use hindsight_vmm::{ReplaySnapshot, VmmError};
+use hindsight_vmm::{MachinePool, ReplaySnapshot, VmmError};
 
 pub use self::breakpoints::{BreakpointSet, Hit, Watch, WatchKind, Writer};
 pub(crate) use self::history::History;
@@ -54,7 +54,7 @@ impl ReplaySession {
         options: ReplayOptions,
         console: Box<dyn Console>,
     ) -> Result<Self, ReplayError> {
-        let (replay, first) = Replay::start(recording, options, console)?;
+        let (replay, first) = Replay::start(&MachinePool::default(), recording, options, console)?;
         let mut history = History::default();
         first.inspect(|event| history.pass(event, &replay));
         let (followed, breakpoints, armed, trail) = Default::default();
@@ -165,11 +165,13 @@ impl ReplaySession {
     }
 
     pub(crate) fn save(&mut self) -> Result<Checkpoint, ReplayError> {
+        tracing::debug!(moment = %self.moment(), "taking a checkpoint");
         let snapshot = self.replay.snapshot()?;
         Ok(Checkpoint { mark: self.mark(), history: self.history.clone(), snapshot })
     }
 
     pub(crate) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<(), ReplayError> {
+        tracing::debug!(moment = %checkpoint.mark.moment, "restoring a checkpoint");
         self.replay.restore(&checkpoint.snapshot)?;
         self.history.clone_from(&checkpoint.history);
         Ok(())

@@ -3,25 +3,30 @@
 //! Recording and replay both go through [`Machine::apply`]. It trusts no effect, since a log may
 //! come from anywhere.
 
-mod seat;
+mod branch;
+mod pool;
+mod slot;
 mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
 use hindsight_replay_log::{
     AddrRange, ByteBuf, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId,
 };
 use hindsight_translator::{Registers, VectorState, VirtualCpu, flags, is_canonical};
 
-use self::seat::Seat;
+use self::pool::HostLease;
+pub use self::pool::MachinePool;
+use self::slot::SpaceSlot;
 pub use self::snapshot::Snapshot;
 use crate::assertion::Assertions;
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::memory_digest;
 use crate::objects::Objects;
 use crate::regions::Region;
-use crate::space::{Host, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies};
+use crate::space::{
+    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
+};
 
 /// At one time. Each space is a process of the host's.
 const MOST_SPACES: usize = 1 << 12;
@@ -67,17 +72,19 @@ pub struct Thread {
 pub struct Machine {
     /// The space that ran last.
     running: SpaceId,
-    seats: BTreeMap<SpaceId, Seat>,
+    slots: BTreeMap<SpaceId, SpaceSlot>,
     threads: BTreeMap<ThreadId, Thread>,
     pub objects: Objects,
-    host: Rc<Host>,
+    host: HostLease,
+    /// What its new spaces have. See [`Self::await_branch`].
+    contents: Contents,
 }
 
 impl Machine {
     /// Fails at once if the platform is unavailable.
-    pub fn new(setup: Setup) -> Result<Self, VmmError> {
-        let (running, seats, threads, objects) = Default::default();
-        Ok(Self { running, seats, threads, objects, host: crate::worker::host(setup)? })
+    pub fn new(setup: Setup, pool: &MachinePool) -> Result<Self, VmmError> {
+        let (running, slots, threads, objects, contents) = Default::default();
+        Ok(Self { running, slots, threads, objects, contents, host: pool.lease(setup)? })
     }
 
     pub fn cpu(&self) -> &VirtualCpu {
@@ -100,7 +107,7 @@ impl Machine {
 
     pub fn tallies(&self) -> Tallies {
         let mut sums = self.host.tallies.borrow().clone();
-        self.seats.values().for_each(|seat| seat.memory().add_tallies_to(&mut sums));
+        self.slots.values().for_each(|slot| slot.memory().add_tallies_to(&mut sums));
         sums
     }
 
@@ -117,29 +124,29 @@ impl Machine {
     }
 
     pub fn space_ids(&self) -> impl ExactSizeIterator<Item = SpaceId> {
-        self.seats.keys().copied()
+        self.slots.keys().copied()
     }
 
     pub fn memory(&self, id: SpaceId) -> Result<&Memory, Invalid> {
-        self.seats.get(&id).map(Seat::memory).ok_or(Invalid::NoSpace(id))
+        self.slots.get(&id).map(SpaceSlot::memory).ok_or(Invalid::NoSpace(id))
     }
 
     pub fn memory_mut(&mut self, id: SpaceId) -> Result<&mut Memory, VmmError> {
-        Ok(&mut seat(&mut self.seats, id)?.space()?.memory)
+        Ok(&mut slot(&mut self.slots, id)?.space()?.memory)
     }
 
     pub fn program(&self, id: SpaceId) -> Option<&Program> {
-        self.seats.get(&id)?.program.as_ref()
+        self.slots.get(&id)?.program.as_ref()
     }
 
     pub fn is_mapped(&self, object: ObjectId) -> bool {
-        is_mapped(&self.seats, object)
+        is_mapped(&self.slots, object)
     }
 
     /// Every mapping of the object.
     pub fn views(&self, object: ObjectId) -> impl Iterator<Item = (SpaceId, Region)> {
-        self.seats.iter().flat_map(move |(&id, seat)| {
-            seat.memory().regions().of(object).map(move |region| (id, region))
+        self.slots.iter().flat_map(move |(&id, slot)| {
+            slot.memory().regions().of(object).map(move |region| (id, region))
         })
     }
 
@@ -151,7 +158,7 @@ impl Machine {
     pub fn vector_state(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
         match self.threads.get(&id).ok_or(Invalid::NoThread(id))? {
             Thread { vector: Some(state), .. } => Ok(state.clone()),
-            Thread { info, .. } => seat(&mut self.seats, info.space)?.unchanged()?.vector_state(),
+            Thread { info, .. } => slot(&mut self.slots, info.space)?.unchanged()?.vector_state(),
         }
     }
 
@@ -176,9 +183,9 @@ impl Machine {
         if let (true, Ok(memory)) = (previous != space, self.memory(previous)) {
             memory.rest();
         }
-        let seat = seat(&mut self.seats, space)?;
-        let previous = seat.resident.replace(id).filter(|&previous| previous != id);
-        let space = seat.space()?;
+        let slot = slot(&mut self.slots, space)?;
+        let previous = slot.resident.replace(id).filter(|&previous| previous != id);
+        let space = slot.space()?;
         if let Some(previous) = previous.and_then(|previous| self.threads.get_mut(&previous))
             && previous.vector.is_none()
         {
@@ -261,7 +268,7 @@ impl Machine {
                 self.thread_mut(thread)?.info.name = name.to_vec()
             }
             Effect::Program { space, object, ref auxv } => {
-                seat(&mut self.seats, space)?.program =
+                slot(&mut self.slots, space)?.program =
                     Some(Program { object, auxv: auxv.clone() });
             }
             Effect::CreateObject { .. }
@@ -288,7 +295,7 @@ impl Machine {
         range: AddrRange,
         change: impl FnOnce(&mut Memory, &Objects) -> Result<(), VmmError>,
     ) -> Result<(), VmmError> {
-        let memory = &mut seat(&mut self.seats, id)?.space()?.memory;
+        let memory = &mut slot(&mut self.slots, id)?.space()?.memory;
         let shown = objects_of(memory.regions().within(range));
         change(memory, &self.objects)?;
         self.collect(shown);
@@ -296,19 +303,19 @@ impl Machine {
     }
 
     fn collect(&mut self, candidates: Vec<ObjectId>) {
-        self.objects.collect(candidates, |object| is_mapped(&self.seats, object));
+        self.objects.collect(candidates, |object| is_mapped(&self.slots, object));
     }
 
     fn create_space(&mut self, id: SpaceId, parent: Option<SpaceId>) -> Result<(), VmmError> {
-        if self.seats.contains_key(&id) {
+        if self.slots.contains_key(&id) {
             return Err(Invalid::Exists("the address space").into());
         }
-        within(self.seats.len(), MOST_SPACES)?;
+        within(self.slots.len(), MOST_SPACES)?;
         let (memory, program) = match parent {
             Some(parent) => (self.memory(parent)?.fork(), self.program(parent).cloned()),
-            None => (Memory::new(&self.host), None),
+            None => (Memory::new(&self.host, self.contents), None),
         };
-        self.seats.insert(id, Seat::live(memory.map_err(VmmError::into_refusal)?, program));
+        self.slots.insert(id, SpaceSlot::live(memory.map_err(VmmError::into_refusal)?, program));
         Ok(())
     }
 
@@ -316,9 +323,9 @@ impl Machine {
         if self.threads().any(|thread| thread.info.space == id) {
             return Err(Invalid::InUse(id).into());
         }
-        let seat = self.seats.remove(&id).ok_or(Invalid::NoSpace(id))?;
-        self.collect(objects_of(seat.memory().regions().iter()));
-        seat.into_memory().map_or(Ok(()), Memory::end)
+        let slot = self.slots.remove(&id).ok_or(Invalid::NoSpace(id))?;
+        self.collect(objects_of(slot.memory().regions().iter()));
+        slot.into_memory().map_or(Ok(()), Memory::end)
     }
 
     fn create_thread(
@@ -348,23 +355,21 @@ fn within(count: usize, most: usize) -> Result<(), VmmError> {
     if count < most { Ok(()) } else { Err(VmmError::Refused(rustix::io::Errno::AGAIN.into())) }
 }
 
-/// Its host may go on to serve another machine.
+/// Gives back its helpers and translations, as its host may go on to serve another machine.
 impl Drop for Machine {
     fn drop(&mut self) {
         self.clear();
-        self.set_hollow(false);
-        self.host.is_taken.set(false);
     }
 }
 
-fn seat(seats: &mut BTreeMap<SpaceId, Seat>, id: SpaceId) -> Result<&mut Seat, Invalid> {
-    seats.get_mut(&id).ok_or(Invalid::NoSpace(id))
+fn slot(slots: &mut BTreeMap<SpaceId, SpaceSlot>, id: SpaceId) -> Result<&mut SpaceSlot, Invalid> {
+    slots.get_mut(&id).ok_or(Invalid::NoSpace(id))
 }
 
 fn objects_of(regions: impl Iterator<Item = Region>) -> Vec<ObjectId> {
     regions.filter_map(|region| Some(region.object()?.0)).collect()
 }
 
-fn is_mapped(seats: &BTreeMap<SpaceId, Seat>, object: ObjectId) -> bool {
-    seats.values().any(|seat| seat.memory().regions().of(object).next().is_some())
+fn is_mapped(slots: &BTreeMap<SpaceId, SpaceSlot>, object: ObjectId) -> bool {
+    slots.values().any(|slot| slot.memory().regions().of(object).next().is_some())
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hindsight_replay_log::{Backing, PAGE_SIZE, SpaceId, ThreadId};
 
-use super::seat::Seat;
+use super::slot::SpaceSlot;
 use super::{Machine, Program, Thread};
 use crate::error::VmmError;
 use crate::helper::Usage;
@@ -30,8 +30,8 @@ impl Machine {
             thread.vector = Some(self.vector_state(id)?);
         }
         let mut spaces = BTreeMap::new();
-        for (&id, seat) in &mut self.seats {
-            spaces.insert(id, (seat.freeze()?, seat.program.clone()));
+        for (&id, slot) in &mut self.slots {
+            spaces.insert(id, (slot.freeze()?, slot.program.clone()));
         }
         let regions = spaces.values().flat_map(|(memory, _)| memory.regions().iter());
         let copied_on_write = regions.filter_map(|region| match region.backing {
@@ -46,69 +46,40 @@ impl Machine {
     pub fn snapshot_penalty(&self) -> Duration {
         self.host.setup.platform.refault_time().map_or(Duration::ZERO, |time| {
             let bytes: u64 =
-                self.seats.values().map(|seat| seat.memory().usage().proportional).sum();
+                self.slots.values().map(|slot| slot.memory().usage().proportional).sum();
             time.saturating_mul(u32::try_from(bytes / PAGE_SIZE).unwrap_or(u32::MAX))
         })
     }
 
     /// That of the live helpers.
     pub fn usage(&self) -> Usage {
-        self.seats.values().filter_map(Seat::live_memory).map(Memory::usage).sum()
+        self.slots.values().filter_map(SpaceSlot::live_memory).map(Memory::usage).sum()
     }
 
     /// At least the private memory that a snapshot would hold, and earlier ones do not.
     pub fn unsaved_bytes(&self) -> u64 {
-        let changed = self.seats.values().filter(|seat| !seat.is_frozen());
-        changed.map(|seat| seat.memory().usage().proportional).sum()
+        let changed = self.slots.values().filter(|slot| !slot.is_frozen());
+        changed.map(|slot| slot.memory().usage().proportional).sum()
     }
 
     pub fn restore(&mut self, snapshot: &Snapshot) -> Result<(), VmmError> {
-        let mut old = std::mem::take(&mut self.seats);
+        let mut old = std::mem::take(&mut self.slots);
         for (&id, (memory, program)) in &snapshot.spaces {
-            let is_kept = old.get(&id).is_some_and(|seat| seat.is_copy_of(memory));
+            let is_kept = old.get(&id).is_some_and(|slot| slot.is_copy_of(memory));
             let kept = is_kept.then(|| old.remove(&id)).flatten();
-            let mut seat = kept.unwrap_or_else(|| Seat::frozen(memory.clone(), None));
-            (seat.resident, seat.program) = (None, program.clone());
-            self.seats.insert(id, seat);
+            let mut slot = kept.unwrap_or_else(|| SpaceSlot::frozen(memory.clone(), None));
+            (slot.resident, slot.program) = (None, program.clone());
+            self.slots.insert(id, slot);
         }
-        old.into_values().filter_map(Seat::into_memory).for_each(Memory::abandon);
+        old.into_values().filter_map(SpaceSlot::into_memory).for_each(Memory::abandon);
         self.threads.clone_from(&snapshot.threads);
         self.objects.restore(&snapshot.objects)
     }
 
-    /// A hollow machine cannot run or be read, and has only its tables.
-    pub fn set_hollow(&self, is_hollow: bool) {
-        self.host.is_hollow.set(is_hollow);
-    }
-
-    pub fn can_branch_from(&self, snapshot: &Snapshot) -> bool {
-        snapshot.spaces.values().all(|(memory, _)| memory.belongs_to(&self.host))
-    }
-
-    /// Fills a hollow machine from another run's snapshot of the same moment, in which no guest has
-    /// stored to shared memory. It keeps its own objects, as its kernel changes those.
-    pub fn branch_from(&mut self, snapshot: &Snapshot) -> Result<(), VmmError> {
-        let hollow = std::mem::take(&mut self.seats);
-        hollow.into_values().filter_map(Seat::into_memory).try_for_each(Memory::end)?;
-        self.set_hollow(false);
-        self.threads.clone_from(&snapshot.threads);
-        self.objects.adopt_hashes(&snapshot.objects.table);
-        for (&id, (memory, program)) in &snapshot.spaces {
-            let mut seat = Seat::frozen(memory.clone(), program.clone());
-            for region in memory.regions().iter() {
-                if matches!(region.backing, Backing::Shared { .. }) {
-                    seat.space()?.memory.map(&self.objects, region)?;
-                }
-            }
-            self.seats.insert(id, seat);
-        }
-        Ok(())
-    }
-
     /// Leaves no space, thread or object.
     pub fn clear(&mut self) {
-        let seats = std::mem::take(&mut self.seats);
-        seats.into_values().filter_map(Seat::into_memory).for_each(Memory::abandon);
+        let slots = std::mem::take(&mut self.slots);
+        slots.into_values().filter_map(SpaceSlot::into_memory).for_each(Memory::abandon);
         (self.threads, self.objects) = Default::default();
     }
 }

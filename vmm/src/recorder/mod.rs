@@ -23,12 +23,12 @@ use hindsight_translator::{External, Registers, VirtualCpu, flags};
 
 pub use self::files::Follow;
 use self::files::Followed;
-use self::start_up::Passage;
 pub use self::start_up::StartUp;
+use self::start_up::StartUpRun;
 use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::register_check;
-use crate::machine::Machine;
+use crate::machine::{Machine, MachinePool};
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
 use crate::replay::WORK_PER_EVENT;
@@ -86,7 +86,7 @@ pub struct Recorder {
     machine: Machine,
     log: Writer,
     saved_code: Option<SavedCode>,
-    passage: Option<Passage>,
+    start_up: Option<StartUpRun>,
     open: Option<Event>,
     /// The thread that ran or had an event last.
     current: ThreadId,
@@ -144,6 +144,17 @@ impl Recorder {
         platform: PlatformKind,
         cpu: VirtualCpu,
     ) -> Result<Self, VmmError> {
+        Self::create_in(&MachinePool::default(), path, command, platform, cpu)
+    }
+
+    /// The same, with what the pool's earlier machines have left.
+    pub fn create_in(
+        pool: &MachinePool,
+        path: &Path,
+        command: &[OsString],
+        platform: PlatformKind,
+        cpu: VirtualCpu,
+    ) -> Result<Self, VmmError> {
         let header = Header {
             release: env!("CARGO_PKG_VERSION").to_owned(),
             command: command.iter().map(|word| ByteBuf::from(word.as_bytes())).collect(),
@@ -159,12 +170,12 @@ impl Recorder {
             reserved: RESERVED,
         };
         let (thread, ticks, rip, check, effects) = Default::default();
-        let machine = Machine::new(Setup { platform, cpu, assertions: false, checks: None })?;
+        let machine = Machine::new(Setup { platform, cpu, assertions: false, checks: None }, pool)?;
         Ok(Self {
             log: Writer::create(path, &header)?,
             saved_code: machine.load_code(&header.command),
             machine,
-            passage: None,
+            start_up: None,
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
             current: thread,
             unlogged: None,
@@ -390,12 +401,13 @@ impl Recorder {
             self.logged_clock = self.clock;
             event.effects.insert(0, Effect::Clock { unix_nanos: self.clock });
         }
+        tracing::trace!(thread = %event.thread, ticks = event.ticks.0, cause = ?event.cause, "logging");
         Ok(self.log.append(&event)?)
     }
 
     /// Logs a fact, or a change that has been made.
     fn note(&mut self, effect: Effect) -> Result<(), VmmError> {
-        self.passage.iter_mut().for_each(|passage| passage.see(&effect, &self.machine));
+        self.start_up.iter_mut().for_each(|start_up| start_up.see(&effect, &self.machine));
         self.event()?.effects.push(effect);
         Ok(())
     }

@@ -4,7 +4,7 @@ use hindsight_replay_log::{AddrRange, Digest, SpaceId, ThreadId, UserAddr};
 use serde::Serialize;
 
 use super::Recorder;
-use super::start_up::{Answer, Passage, StartUp};
+use super::start_up::{Answer, StartUp, StartUpRun};
 use crate::error::VmmError;
 use crate::space::{RunExit, RunMode};
 
@@ -21,15 +21,15 @@ enum Question {
 impl Recorder {
     /// Lets a simulated run skip what it has in common with earlier ones. Call before anything else.
     pub fn share(&mut self, start_up: &StartUp) {
-        self.passage = Some(Passage::begin(start_up, &self.machine));
+        self.start_up = Some(StartUpRun::begin(start_up, &mut self.machine));
     }
 
     fn recall(&mut self, question: Question) -> Result<Option<Answer>, VmmError> {
-        self.passage.as_mut().map_or(Ok(None), |it| it.recall(question, &mut self.machine))
+        self.start_up.as_mut().map_or(Ok(None), |it| it.recall(question, &mut self.machine))
     }
 
     fn learn(&mut self, answer: impl FnOnce() -> Answer) -> Result<(), VmmError> {
-        self.passage.as_mut().map_or(Ok(()), |it| it.learn(answer, &mut self.machine))
+        self.start_up.as_mut().map_or(Ok(()), |it| it.learn(answer, &mut self.machine))
     }
 
     pub(super) fn run_guest(

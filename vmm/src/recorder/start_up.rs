@@ -36,7 +36,7 @@ pub(super) enum Answer {
     Pages(Vec<(UserAddr, Vec<u8>)>),
 }
 
-/// What the runs of one thread's search have in common. That thread must be a [`crate::Worker`].
+/// What the runs of a search have in common. They must all come from one [`crate::MachinePool`].
 #[derive(Clone, Default)]
 pub struct StartUp(Rc<RefCell<Common>>);
 
@@ -72,17 +72,20 @@ impl StartUp {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
+    /// It is the first run, and notes every answer.
     Noting,
     /// It runs the guest, and takes the snapshot if it gets to the end of the notes.
     Leading,
+    /// It has no guest, and gets the noted answers.
     Following,
+    /// It is past the start-up, and is an ordinary run.
     Over,
 }
 
 /// One run's way through the start-up.
-pub(super) struct Passage {
+pub(super) struct StartUpRun {
     common: StartUp,
     role: Role,
     history: Xxh3,
@@ -91,18 +94,18 @@ pub(super) struct Passage {
     began: Instant,
 }
 
-impl Passage {
+impl StartUpRun {
     /// `machine` is empty.
-    pub fn begin(start_up: &StartUp, machine: &Machine) -> Self {
+    pub fn begin(start_up: &StartUp, machine: &mut Machine) -> Self {
         let mut common = start_up.0.borrow_mut();
         let role = match (&common.notes, &common.snapshot) {
             (None, _) => Role::Noting,
             (Some(notes), _) if notes.is_empty() => Role::Over,
-            (_, Some(snapshot)) if machine.can_branch_from(snapshot) => Role::Following,
+            (_, Some(snapshot)) if machine.await_branch(snapshot) => Role::Following,
             _ => Role::Leading,
         };
+        tracing::debug!(?role, "beginning the start-up");
         common.notes.get_or_insert_default();
-        machine.set_hollow(role == Role::Following);
         let (common, history, began) = (start_up.clone(), Xxh3::new(), Instant::now());
         Self { common, role, history, answers: 0, noted_bytes: 0, began }
     }
@@ -213,7 +216,7 @@ impl Passage {
     }
 }
 
-impl Drop for Passage {
+impl Drop for StartUpRun {
     fn drop(&mut self) {
         self.stop();
     }

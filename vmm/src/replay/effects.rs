@@ -24,6 +24,7 @@ impl Replay {
         event: &Event,
         prints: bool,
     ) -> Result<(), ReplayError> {
+        tracing::trace!(number, thread = %event.thread, cause = ?event.cause, "applying");
         let failed = |error: VmmError| ReplayError::at(number, error);
         for effect in &event.effects {
             match *effect {

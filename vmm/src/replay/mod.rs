@@ -36,7 +36,7 @@ use self::stride::Stride;
 use crate::assertion::Failure;
 use crate::checks::Checks;
 use crate::error::VmmError;
-use crate::machine::{Machine, Program, ThreadInfo};
+use crate::machine::{Machine, MachinePool, Program, ThreadInfo};
 use crate::objects::ObjectInfo;
 use crate::platform::PlatformKind;
 use crate::regions::{RESERVED, RegionMap};
@@ -84,11 +84,13 @@ impl Replay {
         options: ReplayOptions,
         console: Box<dyn Console>,
     ) -> Result<Self, ReplayError> {
-        Ok(Self::start(recording, options, console)?.0)
+        Ok(Self::start(&MachinePool::default(), recording, options, console)?.0)
     }
 
-    /// The same, and gives the first event, which has been applied.
+    /// The same, with what the pool's earlier machines have left. It also gives the first event, which
+    /// has been applied.
     pub fn start(
+        pool: &MachinePool,
         recording: &Recording,
         options: ReplayOptions,
         console: Box<dyn Console>,
@@ -106,7 +108,10 @@ impl Replay {
         let cpu = VirtualCpu::from_names(&header.cpu.features).map_err(VmmError::MissingFeatures);
         let ReplayOptions { platform, assertions, checks, .. } = options;
         let machine = cpu.and_then(|cpu| {
-            Machine::new(Setup { platform, cpu, assertions, checks: checks.filter(|_| assertions) })
+            Machine::new(
+                Setup { platform, cpu, assertions, checks: checks.filter(|_| assertions) },
+                pool,
+            )
         });
         let mut replay = Self {
             recording: recording.clone(),

@@ -1,6 +1,6 @@
 //! What the spaces of one machine share: the code cache, and helpers that are ready for use.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use hindsight_abi::layout::NORMAL_TABLE;
@@ -61,10 +61,6 @@ pub struct Host {
     /// version 9.1 it faults on the `iretq` that tells it.
     pub serializes: bool,
     pub tallies: RefCell<Tallies>,
-    /// A machine is using it.
-    pub is_taken: Cell<bool>,
-    /// No guest runs, so spaces keep only their tables, and leave their helpers empty.
-    pub is_hollow: Cell<bool>,
     idle: RefCell<Vec<(Helper, Box<dyn Platform>)>>,
     pool: Rc<HelperPool>,
 }
@@ -72,6 +68,7 @@ pub struct Host {
 impl Host {
     /// Fails at once if the platform is unavailable.
     pub fn new(setup: Setup) -> Result<Rc<Self>, VmmError> {
+        tracing::debug!(platform = setup.platform.name(), "starting a code cache");
         let pool = setup.platform.pool()?;
         let first = setup.platform.start(&pool, setup.cpu.xcr0())?;
         let cache = CodeCache::new(Written::new(&pool.cache), setup.cpu.clone(), setup.assertions);
@@ -80,8 +77,6 @@ impl Host {
             cache: RefCell::new(cache),
             serializes: !VirtualCpu::is_emulated(),
             tallies: RefCell::default(),
-            is_taken: Cell::new(true),
-            is_hollow: Cell::new(false),
             idle: RefCell::new(vec![first]),
             pool,
         }))

@@ -6,7 +6,7 @@ use hindsight_replay_log::Backing;
 use hindsight_translator::View;
 
 use super::host::{Host, Written};
-use super::memory::Memory;
+use super::memory::{Contents, Memory};
 use crate::checks::ZONE;
 use crate::error::VmmError;
 use crate::helper::Helper;
@@ -14,9 +14,9 @@ use crate::platform::{self, Platform};
 use crate::regions::{USER_RANGE, usable_parts};
 
 impl Memory {
-    pub fn new(host: &Rc<Host>) -> Result<Self, VmmError> {
+    pub fn new(host: &Rc<Host>, contents: Contents) -> Result<Self, VmmError> {
         let (helper, platform) = host.helper()?;
-        Ok(Self::with(host, helper, platform))
+        Ok(Self { contents, ..Self::with(host, helper, platform) })
     }
 
     /// A copy that can be read and copied, but not run.
@@ -76,6 +76,7 @@ impl Memory {
         Self {
             regions,
             writable_once,
+            contents: self.contents,
             guards: self.guards.clone(),
             files_may_shrink: self.files_may_shrink,
             may_copy_changeable_pages: self.may_copy_changeable_pages,
@@ -111,6 +112,7 @@ impl Memory {
             lent,
             deferred,
             read_pages,
+            contents: Contents::Real,
             files_may_shrink: false,
             may_copy_changeable_pages: false,
             small_pages: Default::default(),

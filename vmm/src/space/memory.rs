@@ -27,7 +27,17 @@ use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_par
 
 type Runs = Vec<Range<u64>>;
 
+/// Whether a space has the memory that its tables describe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Contents {
+    #[default]
+    Real,
+    /// Mappings are entered in the tables, and the helper stays empty. The space cannot run or be read.
+    TablesOnly,
+}
+
 pub struct Memory {
+    pub(super) contents: Contents,
     pub(super) host: Rc<Host>,
     pub(super) helper: Helper,
     pub(super) platform: Box<dyn Platform>,
@@ -104,13 +114,16 @@ impl Memory {
 
     pub fn map(&mut self, objects: &Objects, region: Region) -> Result<(), VmmError> {
         let range = mappable(region.range)?;
+        if self.contents == Contents::TablesOnly {
+            return self.forget(range).and_then(|()| self.enter_mapping(region));
+        }
         let sharing = match region.backing {
             Backing::Anonymous => libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
             Backing::Private { .. } => libc::MAP_PRIVATE,
             Backing::Shared { .. } => libc::MAP_SHARED,
         };
         let (mut descriptor, mut offset, mut to_close) = (u64::MAX, 0, None);
-        if let Some((id, start)) = region.object().filter(|_| !self.host.is_hollow.get()) {
+        if let Some((id, start)) = region.object() {
             let object = objects.get(id)?;
             start.checked_add(range.len()).ok_or(Invalid::Range(range))?;
             if self.defer(&region, object)? {
@@ -142,14 +155,19 @@ impl Memory {
         );
         to_close.map_or(Ok(()), |descriptor| self.helper.close(descriptor))?;
         mapped?;
-        if let Some((id, _)) = region.object().filter(|_| !self.host.is_hollow.get()) {
+        if let Some((id, _)) = region.object() {
             objects.get(id)?.was_mapped.set(true);
         }
-        self.writable_once.remove(range);
-        self.small_pages.remove(range.start.0..range.end.0);
+        self.enter_mapping(region)?;
+        self.platform.mapped(&self.helper, &region)
+    }
+
+    /// Enters a new mapping in the tables, in place of what was there.
+    fn enter_mapping(&mut self, region: Region) -> Result<(), VmmError> {
+        self.writable_once.remove(region.range);
+        self.small_pages.remove(region.range.start.0..region.range.end.0);
         self.insert(region);
-        self.rebind_checks(&[region])?;
-        if self.host.is_hollow.get() { Ok(()) } else { self.platform.mapped(&self.helper, &region) }
+        self.rebind_checks(&[region])
     }
 
     /// If code has come or gone, the next check binds its symbols again.
@@ -279,7 +297,7 @@ impl Memory {
                 true => self.small_pages.remove(range.start.0..range.end.0),
                 false => self.small_pages.insert(range.start.0..range.end.0),
             }
-            if !self.host.is_hollow.get() {
+            if self.contents == Contents::Real {
                 // A host that has no huge pages refuses the advice.
                 let _ = self
                     .helper
@@ -321,7 +339,7 @@ impl Memory {
     /// Makes a system call whose first arguments are `range`, and which may change what is there.
     fn change(&mut self, number: i64, range: AddrRange, rest: &[u64]) -> Result<(), VmmError> {
         self.forget(range)?;
-        if self.host.is_hollow.get() {
+        if self.contents == Contents::TablesOnly {
             return Ok(());
         }
         self.make_deferred()?;

@@ -18,7 +18,7 @@ use hindsight_translator::{VectorState, VirtualCpu};
 
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
-pub use self::memory::Memory;
+pub use self::memory::{Contents, Memory};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
 pub use self::run::{RunContext, RunExit, RunMode};
 pub use self::saved_code::SavedCode;

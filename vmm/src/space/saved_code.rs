@@ -43,7 +43,9 @@ impl SavedCode {
             xxh3_128(&postcard::to_stdvec(&(build, host.setup.cpu.feature_names(), program)).ok()?);
         let path = user_cache()?.join("translations");
         let mut saved = Self { path, key, loaded: CacheUsage::default() };
-        if saved.load(host).is_err() && host.cache.borrow().usage().written != 0 {
+        let loaded = saved.load(host);
+        tracing::debug!(?loaded, "looked for saved translations");
+        if loaded.is_err() && host.cache.borrow().usage().written != 0 {
             host.cache.borrow_mut().flush();
         }
         saved.loaded = host.cache.borrow().usage();
@@ -79,7 +81,8 @@ impl SavedCode {
         if now.used < now.written / LEAST_USE {
             folder.remove(&self.name());
         } else if now.all.saturating_sub(self.loaded.all) > self.loaded.all / GROWTH {
-            let _ = self.save(host, &mut folder);
+            let saved = self.save(host, &mut folder);
+            tracing::debug!(?saved, "saving translations");
             folder.trim(MOST_FOLDER_BYTES);
         } else {
             folder.touch(&self.name());

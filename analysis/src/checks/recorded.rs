@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use anyhow::Result;
 use hindsight_replay_log::{FileHash, IndexedFile, Recording};
 use hindsight_symbols::{Exports, Layout, Symbols};
 use hindsight_vmm::{Definition, loops_to_start};
+
+use crate::error::Result;
 
 pub struct File {
     hash: FileHash,

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
 use hindsight_replay_log::Recording;
 use hindsight_timeline::{Found, Purpose, StopReason, Timeline};
 use hindsight_vmm::{Console, Digest, ExitStatus, Moment};
 use hindsight_vmm::{ReplayOptions, Tallies, Tally};
 
-use crate::catalog::Catalog;
+use super::open_timeline;
+use crate::error::{AnalysisError, Result};
 
 /// How often the progress is told, and so how soon a signal is noticed.
 pub const STRETCH: Duration = Duration::from_millis(100);
@@ -16,7 +16,7 @@ pub const STRETCH: Duration = Duration::from_millis(100);
 /// Says that the work is no longer wanted. It is asked often.
 pub type Stop<'a> = &'a dyn Fn() -> bool;
 
-/// What happened since the last one.
+/// What a job found in a short while of evaluating.
 pub struct Stretch {
     /// Everything before this has been evaluated.
     pub reached: Moment,
@@ -32,7 +32,7 @@ pub enum Ending {
     Arrived,
     /// The recording is over. It has no status if it is incomplete.
     End(Option<ExitStatus>),
-    Error(anyhow::Error),
+    Error(AnalysisError),
 }
 
 pub struct Job {
@@ -45,11 +45,9 @@ impl Job {
     pub fn open(
         recording: &Recording,
         options: ReplayOptions,
-        console: impl Console + 'static,
+        console: Box<dyn Console>,
     ) -> Result<Self> {
-        let mut timeline =
-            Timeline::open(recording, options, Box::new(console), Purpose::Replaying)?;
-        Catalog::lend_to(&mut timeline);
+        let timeline = open_timeline(recording, options, console, Purpose::Replaying)?;
         Ok(Self { timeline, reached: Moment::after(0) })
     }
 
@@ -71,7 +69,7 @@ impl Job {
         match self.timeline.evaluate_at(found, &mut || stop())? {
             StopReason::Interrupted => return Ok(false),
             StopReason::Failure(_) => self.reached = found.moment.just_after(),
-            _ => bail!("the assertion that failed at {} does not fail again", found.moment),
+            _ => return Err(AnalysisError::FailureNotRepeated(found.moment)),
         }
         Ok(true)
     }
@@ -103,7 +101,7 @@ impl Job {
             return Ok(match timeline.resume_until(until, &mut is_due)? {
                 StopReason::Interrupted => Ending::Paused,
                 StopReason::Failure(failure) => Ending::Failure(
-                    timeline.found(&failure).context("no thread is at the failed assertion")?,
+                    timeline.found(&failure).ok_or(AnalysisError::NoThreadAtFailure)?,
                 ),
                 StopReason::Arrived => Ending::Arrived,
                 StopReason::End => Ending::End(timeline.exit_status()),

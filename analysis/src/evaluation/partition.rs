@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Recording};
 use hindsight_vmm::{Moment, Ticks, WORK_PER_EVENT};
 
-use crate::arguments::Shard;
+use crate::Shard;
 
 /// A long span gets between this many cuts and twice as many.
 const FEWEST_CUTS: usize = 1 << 13;
@@ -19,20 +19,20 @@ pub struct Cut {
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Partition {
     /// From the start of the span to its end, at even steps, leaving out the first program's loading.
     /// They are the same on every machine, which is what lets shards meet exactly.
     pub cuts: Vec<Cut>,
-    /// Those that are mapped as code, anywhere in the recording.
+    /// The files that are mapped as code, anywhere in the recording.
     pub files: BTreeSet<FileHash>,
     /// An end of the span that the recording does not have.
     pub missing: Option<Moment>,
 }
 
-impl Survey {
+impl Partition {
     /// It ends at any damage, which the replay then finds for itself.
-    pub fn take(recording: &Recording, from: Moment, to: Moment, stop: &dyn Fn() -> bool) -> Self {
-        let (mut survey, mut ruler) = (Self::default(), Ruler::default());
+    pub fn read(recording: &Recording, from: Moment, to: Moment, stop: &dyn Fn() -> bool) -> Self {
+        let (mut partition, mut ruler) = (Self::default(), Ruler::default());
         let (mut indexer, mut work, mut ends) = (recording.indexer().ok(), 0u64, [None; 2]);
         let (mut is_whole, mut loading) = (true, Loading::default());
         for (number, event) in (0u64..).zip(indexer.iter_mut().flatten()) {
@@ -57,20 +57,20 @@ impl Survey {
             work = next;
         }
         let files = indexer.iter().flat_map(|indexer| indexer.index().files());
-        survey.files = files.filter(|file| file.is_code).map(|file| file.hash).collect();
+        partition.files = files.filter(|file| file.is_code).map(|file| file.hash).collect();
         let absent = ends.iter().zip([from, to]).filter(|(end, _)| end.is_none() && is_whole);
         let mut absent = absent.map(|(_, moment)| moment);
-        survey.missing = absent.find(|moment| ![Moment::after(0), Moment::END].contains(moment));
+        partition.missing = absent.find(|moment| ![Moment::after(0), Moment::END].contains(moment));
         let [first, last] = [(from, ends[0]), (to, ends[1])]
             .map(|(moment, found)| Cut { moment, work: found.unwrap_or(work) });
         ruler.cuts.dedup_by_key(|cut| cut.moment);
-        survey.cuts = [vec![first], ruler.cuts, vec![last]].concat();
-        survey
+        partition.cuts = [vec![first], ruler.cuts, vec![last]].concat();
+        partition
     }
 
     /// The cuts of one shard, with both of its ends.
-    pub fn share(&self, shard: Option<Shard>) -> &[Cut] {
-        let Shard { index, count } = shard.unwrap_or(Shard { index: 1, count: 1 });
+    pub fn cuts_of(&self, shard: Option<Shard>) -> &[Cut] {
+        let Shard { index, count } = shard.unwrap_or(Shard::WHOLE);
         let steps = self.cuts.len() as u128 - 1;
         let bound = |index: u64| {
             usize::try_from(steps * u128::from(index) / u128::from(count)).expect("at most `steps`")

@@ -1,15 +1,16 @@
-//! Loading each `--check-lib`, as far as that can be done with no process in view.
+//! Loading each library of checks, as far as that can be done with no process in view.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
 use hindsight_symbols::{Exports, Fixup, Library, LoadedSegment, Value};
 use hindsight_vmm::{
     AddrRange, CHECK_LIBRARIES, Definition, PAGE_SIZE, Protection, Relocation, Segment, Symbol,
     UserAddr,
 };
 
-use super::Linker;
+use super::{LibraryError, LinkError, Linker};
+
+type Result<T, E = LibraryError> = std::result::Result<T, E>;
 
 /// As much as any section asks for.
 const ALIGNMENT: u64 = 2 << 20;
@@ -22,28 +23,27 @@ pub struct Placed {
     library: Option<Library>,
 }
 
-pub fn cannot_use(path: &Path) -> String {
-    format!("cannot use the check library {}", path.display())
-}
-
-pub fn place(paths: &[PathBuf]) -> Result<Vec<Placed>> {
+pub fn place(paths: &[PathBuf]) -> Result<Vec<Placed>, LinkError> {
     let mut next = CHECK_LIBRARIES.start.0;
     let mut read = |path: &PathBuf| -> Result<Placed> {
-        ensure!(path.metadata()?.is_file(), "it is not a file");
+        if !path.metadata()?.is_file() {
+            return Err(LibraryError::NotAFile);
+        }
         let (bytes, base, mut exports) = (std::fs::read(path)?, next, Exports::default());
-        let library = Library::parse(&bytes).map_err(|why| anyhow!(why))?;
+        let library = Library::parse(&bytes).map_err(LibraryError::Unreadable)?;
         let len =
             library.segments.iter().map(|it| it.address.saturating_add(it.len)).max().unwrap_or(0);
-        ensure!(
-            len <= CHECK_LIBRARIES.end.0 - base,
-            "it does not fit in {} MiB",
-            CHECK_LIBRARIES.len() >> 20
-        );
+        if len > CHECK_LIBRARIES.end.0 - base {
+            return Err(LibraryError::TooLarge);
+        }
         next = (base + len).next_multiple_of(ALIGNMENT);
         exports.add(&bytes);
         Ok(Placed { path: path.clone(), bytes, exports, base, library: Some(library) })
     };
-    paths.iter().map(|path| read(path).with_context(|| cannot_use(path))).collect()
+    paths
+        .iter()
+        .map(|path| read(path).map_err(|source| LinkError::Library { path: path.clone(), source }))
+        .collect()
 }
 
 impl Placed {
@@ -57,34 +57,37 @@ impl Placed {
     }
 }
 
+fn index(offset: u64) -> usize {
+    usize::try_from(offset).expect("usize has 64 bits")
+}
+
 fn segment(
     base: u64,
     LoadedSegment { address, len, bytes, is_writable, is_executable }: LoadedSegment,
 ) -> Result<Segment> {
-    ensure!(bytes.len() as u64 <= len, "it is damaged: a segment is smaller than its content");
+    if bytes.len() as u64 > len {
+        return Err(LibraryError::SegmentTooSmall);
+    }
     let (start, padding) = (base + address, address % PAGE_SIZE);
     Ok(Segment {
         range: AddrRange::new(start - padding, (start + len).next_multiple_of(PAGE_SIZE)),
         protection: Protection { read: true, write: is_writable, execute: is_executable },
-        bytes: [vec![0; usize::try_from(padding)?], bytes].concat(),
+        bytes: [vec![0; index(padding)], bytes].concat(),
     })
 }
 
 /// The eight writable bytes at `address`.
-fn word(segments: &mut [Segment], address: u64) -> Result<&mut [u8]> {
+fn word(segments: &mut [Segment], address: u64) -> Result<&mut [u8; 8]> {
     let holds = |it: &&mut Segment| {
         it.protection.write && it.range.contains(UserAddr(address)) && it.range.end.0 - address >= 8
     };
-    let segment = segments
-        .iter_mut()
-        .find(holds)
-        .context("it relocates read-only memory; build it with -fPIC")?;
-    let offset = usize::try_from(address - segment.range.start.0)?;
+    let segment = segments.iter_mut().find(holds).ok_or(LibraryError::TextRelocation)?;
+    let offset = index(address - segment.range.start.0);
     segment.bytes.resize(segment.bytes.len().max(offset + 8), 0);
-    Ok(&mut segment.bytes[offset..offset + 8])
+    Ok(segment.bytes[offset..].first_chunk_mut().expect("it has just been made long enough"))
 }
 
-impl Linker {
+impl Linker<'_> {
     pub(super) fn load(&mut self, index: usize) -> Result<()> {
         let base = self.libraries[index].base;
         let Some(Library { segments, fixups, constructors }) = self.libraries[index].library.take()
@@ -119,7 +122,7 @@ impl Linker {
                 Value::Import { name, is_weak, addend } => match self.symbol(&name, is_weak) {
                     Some(symbol) => (symbol, addend),
                     None => {
-                        missing.push(format!("{name:?}"));
+                        missing.push(name);
                         continue;
                     }
                 },
@@ -129,12 +132,10 @@ impl Linker {
         if !missing.is_empty() {
             missing.sort();
             missing.dedup();
-            bail!("no recorded program or library defines {}", missing.join(", "));
+            return Err(LibraryError::Undefined(missing));
         }
         for address in constructors {
-            let function = u64::from_le_bytes(
-                (&*word(&mut segments, base.wrapping_add(address))?).try_into()?,
-            );
+            let function = u64::from_le_bytes(*word(&mut segments, base.wrapping_add(address))?);
             self.checks.constructors.extend((function != 0).then_some(function));
         }
         self.checks.segments.append(&mut segments);

@@ -1,5 +1,7 @@
-//! `--check-at` and `--check-lib`: finding the functions and symbols before replay starts.
+//! The linker for checks that were written after the recording: it finds the functions and symbols
+//! before replay starts.
 
+mod error;
 mod library;
 mod recorded;
 
@@ -7,90 +9,91 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
 use hindsight_replay_log::Recording;
 use hindsight_symbols::{Search, Symbols};
 use hindsight_vmm::{Check, Checks, Definition, MOST_CHECK_SYMBOLS, MOST_CHECKS, Symbol, builtin};
 
+pub use self::error::{LibraryError, LinkError, LinkWarning};
 use self::library::Placed;
 use self::recorded::Recorded;
-use crate::arguments::{CheckArguments, CheckAt};
-use crate::terminal;
+use crate::error::Result;
 
-struct Linker {
+/// The C function `check` is to be evaluated at every entry of `function`.
+#[derive(Clone, Hash)]
+pub struct CheckAt {
+    pub function: String,
+    pub check: String,
+}
+
+pub struct CheckRequest<'a> {
+    pub checks: &'a [CheckAt],
+    /// Shared libraries that only checks can see.
+    pub libraries: &'a [PathBuf],
+    /// The libraries keep no model, so an evaluation may be left out.
+    pub is_stateless: bool,
+}
+
+struct Linker<'a> {
     checks: Checks,
     /// The number of each symbol that has been asked for by name.
     numbers: BTreeMap<String, usize>,
     libraries: Vec<Placed>,
     recorded: Recorded,
     symbols: Symbols,
+    warn: &'a mut dyn FnMut(LinkWarning<'_>),
 }
 
-/// The result lasts as long as the process, so that every replay can share it.
-pub fn prepare(
-    arguments: &CheckArguments,
+/// `None` if no check is asked for. The result lasts as long as the process, so that every replay
+/// can share it.
+pub fn link_checks(
+    request: &CheckRequest<'_>,
     recording: &Recording,
     search: &Search,
+    warn: &mut dyn FnMut(LinkWarning<'_>),
 ) -> Result<Option<&'static Checks>> {
-    if arguments.check_at.is_empty() {
+    if request.checks.is_empty() {
         return Ok(None);
     }
-    ensure!(
-        arguments.check_at.len() <= MOST_CHECKS,
-        "there can be at most {MOST_CHECKS} of --check-at"
-    );
+    if request.checks.len() > MOST_CHECKS {
+        return Err(LinkError::TooManyChecks.into());
+    }
     let mut symbols = Symbols::new(search.clone());
     let recorded = Recorded::list(recording, &mut symbols)?;
-    let keep_state = !arguments.check_lib.is_empty() && !arguments.stateless_checks;
+    let keep_state = !request.libraries.is_empty() && !request.is_stateless;
     let (checks, libraries) =
-        (Checks { keep_state, ..Checks::default() }, library::place(&arguments.check_lib)?);
-    let mut linker = Linker { checks, numbers: BTreeMap::new(), libraries, recorded, symbols };
-    for index in 0..linker.libraries.len() {
-        let path = linker.libraries[index].path.clone();
-        linker.load(index).with_context(|| library::cannot_use(&path))?;
+        (Checks { keep_state, ..Checks::default() }, library::place(request.libraries)?);
+    let mut linker =
+        Linker { checks, numbers: BTreeMap::new(), libraries, recorded, symbols, warn };
+    for (index, path) in request.libraries.iter().enumerate() {
+        linker.load(index).map_err(|source| LinkError::Library { path: path.clone(), source })?;
     }
-    arguments.check_at.iter().try_for_each(|check| linker.add(check))?;
-    ensure!(
-        linker.checks.symbols.len() <= MOST_CHECK_SYMBOLS,
-        "the checks need more than {MOST_CHECK_SYMBOLS} symbols"
-    );
+    request.checks.iter().try_for_each(|check| linker.add(check))?;
+    if linker.checks.symbols.len() > MOST_CHECK_SYMBOLS {
+        return Err(LinkError::TooManySymbols.into());
+    }
 
     let mut hasher = DefaultHasher::new();
-    (&arguments.check_at, keep_state).hash(&mut hasher);
+    (request.checks, keep_state).hash(&mut hasher);
     linker.libraries.iter().for_each(|library| library.bytes.hash(&mut hasher));
     Ok(Some(Box::leak(Box::new(Checks { identity: hasher.finish().into(), ..linker.checks }))))
 }
 
-impl Linker {
-    fn add(&mut self, CheckAt { function, check }: &CheckAt) -> Result<()> {
+impl Linker<'_> {
+    fn add(&mut self, CheckAt { function, check }: &CheckAt) -> Result<(), LinkError> {
         let entries = self.recorded.entries(function, &mut self.symbols);
         for clone in self.recorded.clones(function) {
-            terminal::warn(format_args!(
-                "calls of {function:?} that go to the compiler's copy {clone:?} are not checked"
-            ));
+            (self.warn)(LinkWarning::UncheckedClone { function, clone });
         }
         if self.recorded.loops_to_start(function) {
-            terminal::warn(format_args!(
-                "a loop starts at the first instruction of {function:?}, so each turn counts as an entry"
-            ));
+            (self.warn)(LinkWarning::LoopsToStart { function });
         }
         if entries.is_empty() {
-            let is_chosen = self.recorded.definitions(function).any(|(_, it)| it.is_indirect);
-            let why = match is_chosen {
-                true => {
-                    "the C library chooses its code at load time, so name the version that it chose"
-                }
-                false => {
-                    "the recorded programs have no such function; was it inlined, or are their symbols stripped?"
-                }
-            };
-            bail!("cannot check at {function:?}: {why}");
+            return Err(match self.recorded.definitions(function).any(|(_, it)| it.is_indirect) {
+                true => LinkError::IndirectFunction(function.clone()),
+                false => LinkError::NoFunction(function.clone()),
+            });
         }
-        let number = self.symbol(check, false).with_context(|| {
-            format!(
-                "cannot find the check {check:?} in the recorded programs or in any --check-lib"
-            )
-        })?;
+        let number = self.symbol(check, false).ok_or_else(|| LinkError::NoCheck(check.clone()))?;
         let returns_byte = self
             .home_of(check)
             .is_some_and(|(path, name, address)| self.symbols.returns_byte(&path, &name, address));
@@ -125,9 +128,7 @@ impl Linker {
             return Some(number);
         }
         if self.recorded.hides_global(name) {
-            terminal::warn(format_args!(
-                "checks get the program's static {name:?}, and not a library's"
-            ));
+            (self.warn)(LinkWarning::HiddenGlobal { name });
         }
         let own = self.libraries.iter().filter_map(|library| library.definition(name));
         let ours =

@@ -9,7 +9,7 @@ use crate::error::VmmError;
 use crate::space::{Memory, Space};
 
 /// It has a live space, a frozen copy, or both if they are equal.
-pub struct Seat {
+pub struct SpaceSlot {
     live: Option<Space>,
     frozen: Option<Rc<Memory>>,
     /// The thread whose vector state is in the live space's processor.
@@ -17,7 +17,7 @@ pub struct Seat {
     pub program: Option<Program>,
 }
 
-impl Seat {
+impl SpaceSlot {
     pub fn live(memory: Memory, program: Option<Program>) -> Self {
         Self { live: Some(Space::new(memory)), frozen: None, resident: None, program }
     }
@@ -27,7 +27,7 @@ impl Seat {
     }
 
     pub fn memory(&self) -> &Memory {
-        self.live_memory().or(self.frozen.as_deref()).expect("a seat is live or frozen")
+        self.live_memory().or(self.frozen.as_deref()).expect("a slot is live or frozen")
     }
 
     pub fn live_memory(&self) -> Option<&Memory> {

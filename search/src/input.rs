@@ -6,31 +6,34 @@ use std::sync::{Arc, Mutex};
 use hindsight_model_world::Streams;
 use hindsight_vmm::Stream;
 
-use crate::interrupt::Deadline;
-use crate::run::streams;
+use crate::Frontend;
+use crate::runner::Deadline;
 
 /// Standard input so far, and whether that is all.
 pub type Input = Arc<Mutex<(Vec<u8>, bool)>>;
 
-pub struct SharedInput {
+/// One run's view of the input. Its output is dropped.
+pub struct InputReader {
+    frontend: Arc<dyn Frontend>,
     input: Input,
     position: Cell<usize>,
     deadline: Deadline,
 }
 
-impl SharedInput {
-    pub fn new(input: &Input, deadline: Deadline) -> Self {
-        Self { input: input.clone(), position: Cell::new(0), deadline }
+impl InputReader {
+    pub fn new(input: &Input, frontend: Arc<dyn Frontend>, deadline: Deadline) -> Self {
+        Self { frontend, input: input.clone(), position: Cell::new(0), deadline }
     }
 }
 
-impl Streams for SharedInput {
+impl Streams for InputReader {
     fn read(&self, buf: &mut [u8]) -> usize {
         let (bytes, has_ended) = &mut *self.input.lock().expect("no run panics");
         let (start, known) = (self.position.get(), bytes.len());
         if known < start + buf.len() && !*has_ended {
             let mut more = vec![0; start + buf.len() - known];
-            let len = streams::read_input(&mut more, self.deadline);
+            let gives_up = || self.frontend.is_interrupted() || self.deadline.has_passed();
+            let len = self.frontend.read_input(&mut more, &gives_up);
             *has_ended = len < more.len();
             bytes.extend(&more[..len]);
         }

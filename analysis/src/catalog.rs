@@ -28,7 +28,7 @@ impl Catalog {
     }
 
     /// Makes the timeline number failures as a report does, with all copies of an assertion as one.
-    pub fn lend_to(timeline: &mut Timeline) {
+    pub(crate) fn lend_to(timeline: &mut Timeline) {
         let catalog = Self::new(timeline.recording(), None);
         timeline.name_sites(Box::new(move |site| catalog.site(site).id));
     }

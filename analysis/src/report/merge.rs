@@ -1,0 +1,41 @@
+//! Joining the reports of shards.
+
+use super::Report;
+
+pub struct Merged {
+    /// What one replay of the whole would have made.
+    pub report: Report,
+    /// How many failures lie beyond the point at which that replay would have stopped.
+    pub left_out: usize,
+}
+
+/// `shards` are all those of one task, in order.
+pub fn merge(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Merged {
+    let (mut whole, mut is_cut_short, mut left_out) = (Report::default(), false, 0);
+    // A shard may have run while the recording was still being made.
+    let is_complete = shards.iter().all(|shard| shard.complete);
+    for mut shard in shards {
+        is_strict |= shard.shard.take().is_some_and(|note| note.strict);
+        if is_cut_short {
+            left_out += shard.failures.len();
+            // A divergence is worse news than any failure.
+            if whole.error.is_none() {
+                (whole.result, whole.error) = (shard.result, shard.error);
+                whole.divergence = shard.divergence;
+            }
+            continue;
+        }
+        let Report { mut failures, sites, .. } = std::mem::replace(&mut whole, shard);
+        for failure in std::mem::take(&mut whole.failures) {
+            if failures.iter().all(|known| known.site != failure.site) {
+                failures.push(failure);
+            }
+        }
+        whole.failures = failures;
+        whole.add_sites(sites);
+        is_cut_short = whole.error.is_some() || !keeps_going && !whole.failures.is_empty();
+    }
+    whole.complete = is_complete;
+    whole.judge(is_strict, is_cut_short);
+    Merged { report: whole, left_out }
+}

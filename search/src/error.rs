@@ -1,0 +1,37 @@
+//! Why a search has no result.
+
+use std::io;
+use std::time::Duration;
+
+use hindsight_kernel::{LaunchError, RunError};
+use hindsight_replay_log::LogError;
+use hindsight_vmm::{ReplayError, VmmError};
+
+pub(crate) type Result<T, E = SearchError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SearchError {
+    #[error("the search was interrupted")]
+    Interrupted,
+    #[error(
+        "cannot judge seed {seed}: after {} of real time it has neither ended nor used up \
+         --timeout; is it waiting for standard input?",
+        humantime::format_duration(*waited)
+    )]
+    Undecided { seed: u64, waited: Duration },
+    #[error("cannot start a job")]
+    StartJob(#[source] io::Error),
+    // These two are not transparent, so that a divergence or damage is found among the sources.
+    #[error("{0}")]
+    Replay(#[from] ReplayError),
+    #[error("{0}")]
+    Log(#[from] LogError),
+    #[error(transparent)]
+    Launch(#[from] LaunchError),
+    #[error(transparent)]
+    Run(#[from] RunError),
+    #[error(transparent)]
+    Machine(#[from] VmmError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
