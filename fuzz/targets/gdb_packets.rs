@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 use hindsight_gdb_bridge::{Guide, Listener};
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
-use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pid, PlatformKind};
 use hindsight_timeline::{Purpose, Timeline};
+use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Failure, Moment, Pid, PlatformKind};
 use hindsight_vmm::{ReplayError, ReplayOptions, Silence};
 use tempfile::TempDir;
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use hindsight_fuzz::{frozen, seal_log};
 use hindsight_replay_log::{FILES, LOG, Recording, Ticks};
+use hindsight_timeline::{ReplaySession, Resume, StopReason};
 use hindsight_vmm::{PlatformKind, ReplayOptions, Silence};
-use hindsight_timeline::{StopReason, ReplaySession, Resume};
 use tempfile::TempDir;
 
 /// A recording may rightly run for as long as it says.
@@ -31,7 +31,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(recording) = Recording::open(HOME.path()) else { return };
     let (platform, assertion_limit) = (PlatformKind::Process, Ticks(100_000));
     let options = ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
-    let Ok(mut replay) = ReplaySession::open(&recording, options, Box::new(Silence)) else { return };
+    let Ok(mut replay) = ReplaySession::open(&recording, options, Box::new(Silence)) else {
+        return;
+    };
     let start = Instant::now();
     while let Ok(pause) = replay.resume(Resume::Continue, &mut || start.elapsed() > PATIENCE)
         && !matches!(pause, StopReason::End | StopReason::Interrupted)

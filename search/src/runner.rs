@@ -185,7 +185,7 @@ impl Runner {
             let (platform, assertion_limit) = (self.settings.platform, DEFAULT_ASSERTION_LIMIT);
             let options =
                 ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
-            let (mut replay, _) = Replay::start(machines, recording, options, Box::new(Silence))?;
+            let (mut replay, _) = Replay::open(machines, recording, options, Box::new(Silence))?;
             let catalog = Catalog::new(recording, None);
             let stop = &mut || self.frontend.is_interrupted();
             if let Outcome::Failure(failure) = replay.resume(stop)? {

@@ -47,11 +47,10 @@ impl Failures {
 
     pub fn load(disk: &Disk, options: ReplayOptions) -> Self {
         let name = name(options);
-        let checkpoint = disk
-            .read_notes::<Self>(&name)
-            .filter(|checkpoint| checkpoint.limit == options.assertion_limit);
-        checkpoint
-            .max_by_key(|checkpoint| checkpoint.covered)
+        let saved =
+            disk.read_notes::<Self>(&name).filter(|saved| saved.limit == options.assertion_limit);
+        saved
+            .max_by_key(|saved| saved.covered)
             .unwrap_or_else(|| Self::new(options.assertion_limit))
     }
 

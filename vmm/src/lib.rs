@@ -7,7 +7,9 @@
 mod affinity;
 mod assertion;
 mod checks;
+mod console;
 mod error;
+mod event;
 mod fingerprint;
 mod helper;
 mod machine;
@@ -24,7 +26,9 @@ pub use assertion::{Calls, Reads};
 pub use checks::ZONE as CHECK_ZONE;
 pub use checks::{CHECK_LIBRARIES, Check, Checks, Definition, MOST_CHECK_SYMBOLS, MOST_CHECKS};
 pub use checks::{Relocation, Segment, Symbol, builtin};
+pub use console::{Console, Silence};
 pub use error::VmmError;
+pub use event::WORK_PER_EVENT;
 pub use helper::{Usage, helper_file};
 pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
@@ -38,9 +42,7 @@ pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
-pub use replay::{
-    Console, Divergence, Replay, ReplayError, ReplayOptions, Silence, WORK_PER_EVENT,
-};
+pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };

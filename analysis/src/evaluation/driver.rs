@@ -121,21 +121,15 @@ impl Driver<'_, '_> {
         Ok(false)
     }
 
-    /// Looks into a site's first failure, if one has just been entered. Says false if it is stopped.
+    /// Looks into a site's first failure, if one has just been added. `is_there` says that `job`
+    /// stands at it already. Says false if it is interrupted.
     fn examine(&mut self, job: &mut Job, is_there: bool) -> Result<bool> {
         let Some(found) = self.builder.unexamined() else { return Ok(true) };
         if !is_there {
-            if self
-                .builder
-                .work()
-                .is_some_and(|work| work.saturating_sub(job.timeline.work()) > FAR)
-            {
+            let (Settings { recording, options, .. }, work) = (self.settings, self.builder.work());
+            if work.is_some_and(|work| work.saturating_sub(job.timeline.work()) > FAR) {
                 job.timeline.save_failures();
-                *job = Job::open(
-                    self.settings.recording,
-                    self.settings.options,
-                    self.listener.console(),
-                )?;
+                *job = Job::open(recording, options, self.listener.console())?;
             }
             if !job.visit(found, self.settings.is_interrupted)? {
                 return Ok(false);

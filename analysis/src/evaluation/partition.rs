@@ -9,7 +9,7 @@ use crate::Shard;
 
 /// A long span gets between this many cuts and twice as many.
 const FEWEST_CUTS: usize = 1 << 13;
-/// The most work that is taken for loading.
+/// The most work that counts as the dynamic loader's.
 const LOADING: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// It ends at any damage, which the replay then finds for itself.
+    /// Reads the log as far as any damage, which the replay then finds for itself.
     pub fn read(recording: &Recording, from: Moment, to: Moment, stop: &dyn Fn() -> bool) -> Self {
         let (mut partition, mut ruler) = (Self::default(), Ruler::default());
         let (mut indexer, mut work, mut ends) = (recording.indexer().ok(), 0u64, [None; 2]);

@@ -1,6 +1,8 @@
 //! Threads that evaluate pieces at the same time, and whose messages are read in order.
 //!
-//! A piece is a run of cuts. Nobody knows beforehand where assertions are dear, so pieces grow while
+//! A piece is a run of the [partition](super::partition)'s cuts.
+//!
+//! Nobody knows beforehand where assertions are dear, so pieces grow while
 //! they are quick, and a job gives back the rest of one that is slow. A job always claims the earliest
 //! free piece, so the one that the reader waits for is never left behind jobs that wait for room.
 

@@ -54,7 +54,7 @@ impl ReplaySession {
         options: ReplayOptions,
         console: Box<dyn Console>,
     ) -> Result<Self, ReplayError> {
-        let (replay, first) = Replay::start(&MachinePool::default(), recording, options, console)?;
+        let (replay, first) = Replay::open(&MachinePool::default(), recording, options, console)?;
         let mut history = History::default();
         first.inspect(|event| history.pass(event, &replay));
         let (followed, breakpoints, armed, trail) = Default::default();

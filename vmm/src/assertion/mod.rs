@@ -22,11 +22,11 @@ pub use self::reads::Reads;
 use self::sandbox::Sandbox;
 use self::undo::Undo;
 use crate::checks::GATE;
+use crate::console::Console;
 use crate::error::VmmError;
 use crate::helper::wild;
 use crate::index;
 use crate::objects::Objects;
-use crate::replay::Console;
 use crate::space::{CacheEntry, CacheExit, Fault, Site, Space, Tally, guest_registers};
 
 pub const DEFAULT_ASSERTION_LIMIT: Ticks = Ticks(1 << 32);

@@ -18,8 +18,8 @@ use std::time::Duration;
 use hindsight_replay_log::{
     ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
 };
-use hindsight_replay_log::{Instruction, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
-use hindsight_translator::{External, Registers, VirtualCpu, flags};
+use hindsight_replay_log::{SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
+use hindsight_translator::{External, VirtualCpu, flags};
 
 pub use self::files::Follow;
 use self::files::Followed;
@@ -27,11 +27,11 @@ pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
+use crate::event::{WORK_PER_EVENT, cause_of};
 use crate::fingerprint::register_check;
 use crate::machine::{Machine, MachinePool};
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
-use crate::replay::WORK_PER_EVENT;
 use crate::space::{Fault, RunExit, RunMode, SavedCode, Setup};
 
 /// The wall clock is logged at most this often.
@@ -108,32 +108,6 @@ pub struct Recorder {
     unmapped: BTreeSet<ObjectId>,
     /// The last number given to a thread, a space and an object.
     numbers: [u32; 3],
-}
-
-/// The cause under which a stop is logged, if the thread stopped by itself.
-pub(crate) fn cause_of(halt: &RunExit, r: &Registers) -> Option<Cause> {
-    Some(match halt {
-        RunExit::Syscall { .. } => {
-            Cause::Syscall { number: r.rax, args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] }
-        }
-        RunExit::Fault(fault) => Cause::Fault(fault.exception()),
-        RunExit::External(external) => Cause::Instruction(match external {
-            External::Cpuid { .. } => Instruction::Cpuid,
-            External::Rdtsc { .. } => Instruction::Rdtsc,
-            External::Rdtscp { .. } => Instruction::Rdtscp,
-            External::Rdrand { .. } => Instruction::Rdrand,
-            External::Rdseed { .. } => Instruction::Rdseed,
-            External::Rdpid { .. } => Instruction::Rdpid,
-            External::FarTransfer { .. } => Instruction::FarTransfer,
-        }),
-        RunExit::TicksSpent
-        | RunExit::Stepped { .. }
-        | RunExit::Breakpoint
-        | RunExit::Watch
-        | RunExit::Failure(_) => {
-            return None;
-        }
-    })
 }
 
 impl Recorder {
@@ -257,7 +231,7 @@ impl Recorder {
                     next: UserAddr(self.registers(thread)?.rip),
                 }));
             }
-            let pace = match ticks {
+            let mode = match ticks {
                 Some(ticks) => self
                     .time_limit
                     .map_or(RunMode::Ticks(ticks), |it| RunMode::TicksWithin(ticks, it)),
@@ -265,19 +239,19 @@ impl Recorder {
                 None => RunMode::Step { instructions, before: None, may_tick: true },
             };
             self.close()?;
-            let (retired, halt) = self.run_guest(thread, pace)?;
+            let (retired, exit) = self.run_guest(thread, mode)?;
             self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
             self.total_ticks += retired;
             self.work_before_digest = self.work_before_digest.saturating_sub(retired);
             ticks = ticks.map(|ticks| ticks - retired);
-            match (&halt, ticks) {
+            match (&exit, ticks) {
                 (RunExit::TicksSpent, _) => ticks = None,
                 (RunExit::Stepped { instructions: done }, None) => {
                     instructions = instructions.saturating_sub(*done)
                 }
                 (RunExit::Stepped { .. }, Some(_)) => {}
                 _ => {
-                    if let Some(stop) = self.stopped(halt)? {
+                    if let Some(stop) = self.stopped(exit)? {
                         return Ok(stop);
                     }
                     // An event counts as a tick here, so that a loop of far jumps is preempted too.
@@ -291,11 +265,11 @@ impl Recorder {
     }
 
     /// Opens the event for a thread that stopped by itself, and deals with what needs no kernel.
-    fn stopped(&mut self, halt: RunExit) -> Result<Option<Stop>, VmmError> {
+    fn stopped(&mut self, exit: RunExit) -> Result<Option<Stop>, VmmError> {
         let mut registers = self.registers(self.current)?;
-        let cause = cause_of(&halt, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
+        let cause = cause_of(&exit, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
         self.open_event(cause)?;
-        Ok(match (halt, cause) {
+        Ok(match (exit, cause) {
             (RunExit::Syscall { next }, Cause::Syscall { number, args }) => {
                 registers.pass_syscall(next);
                 self.set_registers(self.current, &registers)?;

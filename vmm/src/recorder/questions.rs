@@ -35,15 +35,15 @@ impl Recorder {
     pub(super) fn run_guest(
         &mut self,
         id: ThreadId,
-        pace: RunMode,
+        mode: RunMode,
     ) -> Result<(u64, RunExit), VmmError> {
-        if let Some(Answer::Ran(ticks, halt, registers)) = self.recall(Question::Run(id, pace))? {
+        if let Some(Answer::Ran(ticks, exit, registers)) = self.recall(Question::Run(id, mode))? {
             self.machine.thread_mut(id)?.registers = registers;
-            return Ok((ticks, halt));
+            return Ok((ticks, exit));
         }
-        let ((ticks, halt), registers) = (self.machine.run(id, pace, None)?, self.registers(id)?);
-        self.learn(|| Answer::Ran(ticks, halt.clone(), registers))?;
-        Ok((ticks, halt))
+        let ((ticks, exit), registers) = (self.machine.run(id, mode, None)?, self.registers(id)?);
+        self.learn(|| Answer::Ran(ticks, exit.clone(), registers))?;
+        Ok((ticks, exit))
     }
 
     /// Reads up to the first byte that the guest could not read, and says how many it got.

@@ -1,26 +1,18 @@
 //! What a replay lends to the code that runs in its sandbox, and what it learns from it.
 
-use hindsight_replay_log::{Moment, Pid, Stream, ThreadId, Ticks};
+use hindsight_replay_log::{ThreadId, Ticks};
 use hindsight_translator::Probe;
 
 use super::position::Stage;
-use super::{Console, Replay, ReplayError};
+use super::{Replay, ReplayError};
 use crate::assertion::{AssertionCounts, Assertions, CheckProgress, Reads};
+use crate::console::Silence;
 use crate::error::VmmError;
 use crate::machine::Machine;
 use crate::space::{RunMode, Tallies, Tally};
 
 /// Tracing uses up a body's fuel faster.
 const TRACING_SLACK: u64 = 64;
-
-/// A console that drops everything.
-pub struct Silence;
-
-impl Console for Silence {
-    fn output(&mut self, _: Stream, _: &[u8]) {}
-    fn assertion_output(&mut self, _: &[u8]) {}
-    fn assertion_log(&mut self, _: Moment, _: Pid, _: &[u8]) {}
-}
 
 impl Replay {
     /// For each site, the evaluations so far. One that is made again after a seek counts again.
@@ -74,8 +66,8 @@ impl Replay {
             context.checks = CheckProgress { next, is_reported: false };
             context.reads = Some(Reads::default());
             context.limit = Ticks(context.limit.0.saturating_mul(TRACING_SLACK));
-            let pace = RunMode::Step { instructions: 1, before: None, may_tick: true };
-            machine.run(thread, pace, Some(context))?;
+            let mode = RunMode::Step { instructions: 1, before: None, may_tick: true };
+            machine.run(thread, mode, Some(context))?;
             Ok(context.reads.take().unwrap_or_default())
         })
     }

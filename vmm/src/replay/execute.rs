@@ -18,9 +18,9 @@ use super::position::Stage;
 use super::{Replay, ReplayError};
 use crate::assertion::{CheckProgress, Failure};
 use crate::error::VmmError;
+use crate::event::cause_of;
 use crate::fingerprint::register_check;
 use crate::machine::ThreadInfo;
-use crate::recorder::cause_of;
 use crate::space::{RunExit, RunMode};
 
 /// The next event's thread, as it stands now.
@@ -140,20 +140,20 @@ impl Replay {
         limit: &RunLimit,
         watched: &Watched,
     ) -> Result<RunResult, ReplayError> {
-        let pace = self.pace(turn.goal, limit);
-        let (halt, accesses) =
-            self.execute(turn, pace, limit, watched).map_err(|error| self.failed(error))?;
-        self.position.at_tick = matches!(halt, RunExit::TicksSpent);
-        self.position.at_watch = matches!(halt, RunExit::Watch);
+        let mode = self.run_mode(turn.goal, limit);
+        let (exit, accesses) =
+            self.execute(turn, mode, limit, watched).map_err(|error| self.failed(error))?;
+        self.position.at_tick = matches!(exit, RunExit::TicksSpent);
+        self.position.at_watch = matches!(exit, RunExit::Watch);
         self.position.stage = Stage::Running;
-        self.check_progress(turn.goal, &halt).map_err(|error| self.latch(error))?;
-        let completed_step = matches!(halt, RunExit::Stepped { .. });
+        self.check_progress(turn.goal, &exit).map_err(|error| self.latch(error))?;
+        let completed_step = matches!(exit, RunExit::Stepped { .. });
         let mut failure = None;
-        if let RunExit::Failure(failed) = halt {
+        if let RunExit::Failure(failed) = exit {
             (self.position.stage, failure) = (Stage::AtFailure, Some(failed));
         }
         Ok(RunResult {
-            was_stepped: !matches!(pace, RunMode::Ticks(_)),
+            was_stepped: !matches!(mode, RunMode::Ticks(_)),
             completed_step,
             failure,
             accesses,
@@ -163,7 +163,7 @@ impl Replay {
     fn execute(
         &mut self,
         &Turn { thread, moment: from, .. }: &Turn,
-        pace: RunMode,
+        mode: RunMode,
         limit: &RunLimit,
         watched: &Watched,
     ) -> Result<(RunExit, Vec<MemoryAccess>), VmmError> {
@@ -176,31 +176,31 @@ impl Replay {
         self.machine.ready(thread)?.0.memory.watch(probe, &watched.ranges);
 
         let (evaluates, start) = (limit.evaluates && self.options.assertions, Instant::now());
-        let ((ticks, halt), checks) =
+        let ((ticks, exit), checks) =
             self.with_context(thread, limit.prints, |machine, context| {
                 context.counts = evaluates;
-                Ok((machine.run(thread, pace, Some(context))?, context.checks))
+                Ok((machine.run(thread, mode, Some(context))?, context.checks))
             })?;
         self.stride.adapt(ticks, start.elapsed());
         self.position.ticks = self.position.ticks.saturating_add(ticks);
-        let stays = matches!(halt, RunExit::Failure(_)) || self.moment() == from;
+        let stays = matches!(exit, RunExit::Failure(_)) || self.moment() == from;
         self.position.checks = if stays { checks } else { CheckProgress::default() };
-        if !matches!(pace, RunMode::Unwatched { .. })
-            || matches!(halt, RunExit::TicksSpent | RunExit::Failure(_))
+        if !matches!(mode, RunMode::Unwatched { .. })
+            || matches!(exit, RunExit::TicksSpent | RunExit::Failure(_))
         {
-            return Ok((halt, Vec::new()));
+            return Ok((exit, Vec::new()));
         }
         let (space, objects, after) = self.machine.ready(thread)?;
         let accesses = space.accesses_made(objects, &before, after)?.into_iter();
         let accesses =
             accesses.map(|it| MemoryAccess { address: it.address, len: it.len, access: it.access });
-        Ok((halt, accesses.collect()))
+        Ok((exit, accesses.collect()))
     }
 
-    fn check_progress(&mut self, goal: Goal, halt: &RunExit) -> Result<(), ReplayError> {
+    fn check_progress(&mut self, goal: Goal, exit: &RunExit) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(|error| self.failed(error))?;
         let (here, there) = ((self.position.ticks, registers.rip), (goal.ticks, goal.rip));
-        let actual = match cause_of(halt, &registers) {
+        let actual = match cause_of(exit, &registers) {
             Some(cause) if (cause, here) == (goal.cause, there) => return self.arrive(goal),
             Some(cause) => format!("thread {} met {}", goal.thread, describe(cause)),
             // Between ticks rip only rises.

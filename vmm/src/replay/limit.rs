@@ -56,7 +56,7 @@ impl Goal {
 
 impl Replay {
     /// The longest run that can pass neither the goal nor the limit.
-    pub(super) fn pace(&self, goal: Goal, limit: &RunLimit) -> RunMode {
+    pub(super) fn run_mode(&self, goal: Goal, limit: &RunLimit) -> RunMode {
         let position = &self.position;
         let to_goal = goal.ticks.saturating_sub(position.ticks);
         // A branch is charged before it runs, so one that faults needs a tick to spare.

@@ -19,22 +19,22 @@ mod stride;
 use std::rc::Rc;
 
 use hindsight_replay_log::{Cause, Digest, Effect, Event, ExitStatus, Moment};
-use hindsight_replay_log::{ObjectId, Pid, Recording, SpaceId, Stream, ThreadId, Ticks, UserAddr};
+use hindsight_replay_log::{ObjectId, Recording, SpaceId, ThreadId, Ticks, UserAddr};
 use hindsight_translator::{Registers, VirtualCpu};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::cursor::Cursor;
 pub use self::error::{Divergence, ReplayError};
-pub use self::evaluate::Silence;
 pub use self::execute::{MemoryAccess, Outcome, RunResult, Turn, Watched};
 pub use self::export::{PageAddress, Recipe};
 pub use self::limit::{RunLimit, Stepping};
 use self::position::Stage;
-pub use self::position::{Mark, Position, WORK_PER_EVENT};
+pub use self::position::{Mark, Position};
 pub use self::snapshot::ReplaySnapshot;
 use self::stride::Stride;
 use crate::assertion::Failure;
 use crate::checks::Checks;
+use crate::console::Console;
 use crate::error::VmmError;
 use crate::machine::{Machine, MachinePool, Program, ThreadInfo};
 use crate::objects::ObjectInfo;
@@ -49,18 +49,6 @@ pub struct ReplayOptions {
     /// Ticks after which an assertion counts as never ending.
     pub assertion_limit: Ticks,
     pub checks: Option<&'static Checks>,
-}
-
-/// Where a replay's text goes.
-pub trait Console {
-    /// The recorded time of the text that follows.
-    fn clock(&mut self, _unix_nanos: u64) {}
-    /// The recorded program's output.
-    fn output(&mut self, stream: Stream, bytes: &[u8]);
-    /// What an assertion wrote to descriptor 1 or 2.
-    fn assertion_output(&mut self, bytes: &[u8]);
-    /// One `VASSERT_LOG`.
-    fn assertion_log(&mut self, moment: Moment, tid: Pid, text: &[u8]);
 }
 
 /// A recording being replayed.
@@ -78,18 +66,8 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// The replay stands at the first instruction.
+    /// The replay stands at the first instruction. It also gives the first event, which has been applied.
     pub fn open(
-        recording: &Recording,
-        options: ReplayOptions,
-        console: Box<dyn Console>,
-    ) -> Result<Self, ReplayError> {
-        Ok(Self::start(&MachinePool::default(), recording, options, console)?.0)
-    }
-
-    /// The same, with what the pool's earlier machines have left. It also gives the first event, which
-    /// has been applied.
-    pub fn start(
         pool: &MachinePool,
         recording: &Recording,
         options: ReplayOptions,
@@ -191,7 +169,7 @@ impl Replay {
         self.position.clock
     }
 
-    /// The ticks so far, and [`WORK_PER_EVENT`] for each event: a measure of the time that replay takes.
+    /// The ticks so far, and [`crate::WORK_PER_EVENT`] for each event: a measure of the time that replay takes.
     pub fn work(&self) -> u64 {
         self.position.work()
     }

@@ -5,9 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Replay;
 use crate::assertion::CheckProgress;
-
-/// About how many ticks take as long as one event.
-pub const WORK_PER_EVENT: u64 = 1_000;
+use crate::event::WORK_PER_EVENT;
 
 /// How far the next event's thread has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
