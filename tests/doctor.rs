@@ -45,17 +45,23 @@ fn a_machine_that_hides_a_childs_memory_does_not_work() {
 }
 
 #[test]
-fn a_machine_that_executes_no_memfd_does_not_work() {
-    // The setting belongs to the new pid namespace.
-    let with_setting = |words: &[&str]| {
-        let script = r#"echo 2 >/proc/sys/vm/memfd_noexec && exec "$@""#;
+fn a_machine_that_executes_no_memfd_works_only_with_a_directory_that_can_hold_programs() {
+    // The setting and the mount belong to the new namespaces.
+    let home = scratch();
+    let with_mount = |options: &str, words: &[&str]| {
+        let script = format!(
+            r#"echo 2 >/proc/sys/vm/memfd_noexec && mount -t tmpfs -o {options} none "$TMPDIR" && exec "$@""#
+        );
         let mut command = Command::new("unshare");
-        run(command.args(["--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh"]).args(words))
+        command.args(["--pid", "--fork", "--mount-proc", "sh", "-c", &script, "sh"]).args(words);
+        run(command.envs(["TMPDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME"].map(|it| (it, home.path()))))
     };
-    if !with_setting(&["true"]).status.success() {
+    if !with_mount("exec", &["true"]).status.success() {
         return eprintln!("skipped: vm.memfd_noexec needs root and Linux 6.3");
     }
-    expect_obstacle(&with_setting(&[HINDSIGHT, "doctor"]), "sysctl vm.memfd_noexec=1");
+    let outcome = with_mount("exec", &[HINDSIGHT, "doctor"]);
+    assert!(row(outcome.expect_code(0), "process").contains("works"), "{outcome}");
+    expect_obstacle(&with_mount("noexec", &[HINDSIGHT, "doctor"]), "sysctl vm.memfd_noexec=1");
 }
 
 /// Puts a gdb first on the PATH that runs `script`, with the real one next in line.

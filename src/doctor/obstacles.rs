@@ -13,7 +13,8 @@ const FEW_TASKS: u64 = 64;
 
 /// What stands in the way of both platforms, given what the failed trials said.
 pub fn of_recording(complaints: &str) -> Vec<String> {
-    let mut found = Vec::from_iter(memfd_obstacle(setting("vm/memfd_noexec")));
+    let noexec = setting("vm/memfd_noexec").filter(|_| complaints.contains("memfd_noexec"));
+    let mut found = Vec::from_iter(memfd_obstacle(noexec));
     if complaints.contains("ptrace_scope") {
         found.push(memory_obstacle(setting("kernel/yama/ptrace_scope")).to_owned());
     }
@@ -49,8 +50,9 @@ pub fn of_kvm() -> Option<&'static str> {
 }
 
 fn memfd_obstacle(noexec: Option<u32>) -> Option<String> {
-    let cause = "vm.memfd_noexec is 2, and Hindsight runs its helper processes from a memfd; as root, \
-                 run `sysctl vm.memfd_noexec=1`, on the host if this is a container";
+    let cause = "vm.memfd_noexec is 2, so helper processes need TMPDIR or the cache on a file system \
+                 that is not mounted noexec; or as root, run `sysctl vm.memfd_noexec=1`, on the host if \
+                 this is a container";
     (noexec? >= 2).then(|| cause.to_owned())
 }
 
