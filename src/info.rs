@@ -11,7 +11,7 @@ use crate::text::{self, printable, shell_word};
 
 pub fn run(arguments: &InfoArguments) -> Result<Status> {
     let recording = arguments.recording.open()?;
-    let summary = Summary { index: recording.index()?, recording };
+    let summary = Summary { index: recording.indexer()?.with_processes().read_all()?, recording };
     terminal::answer(if arguments.json {
         hindsight_analysis::json::text(summary.json())
     } else {

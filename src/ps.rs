@@ -16,7 +16,7 @@ use crate::text::{self, shell_word};
 const DEEPEST_INDENT: usize = 32;
 
 pub fn run(arguments: &InfoArguments) -> Result<Status> {
-    let index = arguments.recording.open()?.index()?;
+    let index = arguments.recording.open()?.indexer()?.with_commands().read_all()?;
     let tree = Tree { processes: index.processes() };
     terminal::answer(if arguments.json {
         hindsight_analysis::json::text(tree.json())

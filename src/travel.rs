@@ -130,7 +130,7 @@ fn check(reason: StopReason) -> Result<StopReason> {
 
 /// Just after the event that makes the process.
 pub fn birth(recording: &Recording, wanted: Pid) -> Result<Moment> {
-    let mut indexer = recording.indexer()?;
+    let mut indexer = recording.indexer()?.with_processes();
     while indexer.next().transpose()?.is_some() {
         if let Some(TaskStart { pid, event }) = indexer.index().first_task(wanted) {
             ensure!(pid == wanted, "{wanted} is a thread of process {pid}; use --pid {pid}");
@@ -144,7 +144,7 @@ pub fn birth(recording: &Recording, wanted: Pid) -> Result<Moment> {
 /// process or, if that did not crash, the first that did.
 pub fn ending(recording: &Recording, wanted: Option<Pid>) -> Result<(Pid, String)> {
     // A damaged log is the replay's to report, when it gets there.
-    let (index, _) = recording.indexer()?.finish();
+    let (index, _) = recording.indexer()?.with_processes().finish();
     let first = index.processes().first().map(|process| process.pid);
     let pid = wanted.or(first).context("this recording has no process")?;
     let ends = index.processes().iter().filter(|it| it.pid == pid).filter_map(|it| it.end);

@@ -69,13 +69,19 @@ fn link(source: &str, name: &str, address: u64) -> Vec<u8> {
         command.args(["-Clink-self-contained=no", "-Ctarget-feature=-crt-static"]);
     }
     command.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    let flags = variable("CARGO_ENCODED_RUSTFLAGS");
+    let options = flags.split('\x1f').map(|flag| flag.trim_start_matches("-C"));
+    command.args(options.filter(|it| it.starts_with("linker=")).map(|it| format!("-C{it}")));
     run(&mut command);
     fs::read(out(name)).expect("rustc has written the executable")
 }
 
 fn run(command: &mut Command) {
     let status = command.status().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(status.success(), "{command:?}: {status}");
+    assert!(
+        status.success(),
+        "{command:?}: {status}; the linker must read scripts, as ld and lld do"
+    );
 }
 
 /// The bytes of an ELF file's first segment.

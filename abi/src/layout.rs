@@ -100,6 +100,9 @@ pub const CONTROL: Place<Control> = Place::at(CONTROL_PAGE.start);
 pub const GUEST_STACK: Range<u64> = span(HOST_STACK.start - STACK_LEN, STACK_LEN);
 /// The stack of its host side. A vCPU can be interrupted anywhere, so the two cannot share one.
 pub const HOST_STACK: Range<u64> = span(TICK_COUNTERS.address() - STACK_LEN, STACK_LEN);
+/// The stack for playing the undo log back. That can fault and be resumed, and the fault's way out
+/// starts afresh on [`GUEST_STACK`].
+pub const REWIND_STACK: Range<u64> = span(GUEST_STACK.start - STACK_LEN, STACK_LEN);
 const STACK_LEN: u64 = 384;
 pub const COUNTERS: u8 = 16;
 /// Each holds one more than its share of the ticks that may still retire.
@@ -113,7 +116,7 @@ pub const fn counter(number: u8) -> u64 {
 
 /// The parts of the control page that stay zeros, unless a store goes astray or a stack overflows.
 pub const UNUSED: [Range<u64>; 2] =
-    [CONTROL.range().end..GUEST_STACK.start, TICK_COUNTERS.range().end..CONTROL_PAGE.end];
+    [CONTROL.range().end..REWIND_STACK.start, TICK_COUNTERS.range().end..CONTROL_PAGE.end];
 
 pub const TABLE_LEN: u64 = 512 * KIB;
 
@@ -170,6 +173,6 @@ const _: () = assert!(
         && SETTINGS.range().end <= VECTOR
         && READ_ONLY.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
-        && CONTROL.range().end < GUEST_STACK.start
+        && CONTROL.range().end < REWIND_STACK.start
         && DATA.end < CACHE.start
 );

@@ -75,8 +75,7 @@ fn markdown(title: &str, figures: &[Figure]) -> Result<String> {
         let cells = Vec::from_iter(columns.iter().map(|column| cell(figures, row, column)));
         write!(text, "| {row} |")?;
         for figure in &cells {
-            let missed = if figure.is_some_and(Figure::is_missed) { " (missed)" } else { "" };
-            write!(text, " {}{missed} |", figure.map(Figure::value_text).unwrap_or_default())?;
+            write!(text, " {} |", figure.map(Figure::value_text).unwrap_or_default())?;
         }
         if has_targets {
             let targets =

@@ -7,10 +7,10 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::ptr;
 use std::time::Duration;
 
 use super::raw::syscall;
+use hindsight_kernel::Errno;
 
 /// How long to wait for the probe, which answers at once unless someone has stopped it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -58,10 +58,10 @@ impl GroupProbe {
 
 impl Drop for GroupProbe {
     fn drop(&mut self) {
-        // SAFETY: the only pointer is null. Until it is reaped, the pid is our child's.
+        // SAFETY: the pointers are null. Until it is reaped, the pid is our child's.
         unsafe {
             libc::kill(self.pid, libc::SIGKILL);
-            libc::waitpid(self.pid, ptr::null_mut(), 0);
+            while syscall!(SYS_wait4, self.pid, 0, 0, 0) == Err(Errno::EINTR) {}
         }
     }
 }

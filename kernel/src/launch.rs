@@ -95,6 +95,10 @@ fn search_path(
             Ok(file) => return Ok((at.path.to_vec(), file)),
             // A directory that cannot be searched says nothing about the program.
             Err(errno) if world.stat(who, at).is_ok_and(|it| it.kind() == Kind::Regular) => {
+                // This is the program that `execvp` would run, so no later one may stand in for it.
+                if world.access(who, at, libc::X_OK.cast_unsigned()).is_ok() {
+                    return Err(Some(errno));
+                }
                 error = Some(errno)
             }
             Err(_) => {}

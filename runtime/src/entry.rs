@@ -4,7 +4,9 @@ use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 
 use hindsight_abi::control::{self, Control, SavedRegisters};
-use hindsight_abi::layout::{CONTROL, DATA, GUEST_STACK, HOST_STACK, RUNTIME, SETTINGS, SHARED};
+use hindsight_abi::layout::{
+    CONTROL, DATA, GUEST_STACK, HOST_STACK, REWIND_STACK, RUNTIME, SETTINGS, SHARED,
+};
 use hindsight_abi::layout::{UNDO_LOG, WRITABLE};
 use hindsight_abi::settings::Settings;
 use hindsight_abi::{EntryPoint, Mode, Routine, TwoWayReturn, kvm};
@@ -94,6 +96,7 @@ assemble! {
     faulted = const control::FAULTED,
 
     guest_stack = const at(GUEST_STACK.end),
+    rewind_stack = const at(REWIND_STACK.end),
     host_stack = const at(HOST_STACK.end),
     undo_log = const at(UNDO_LOG.address()),
     data = const at(DATA.start),

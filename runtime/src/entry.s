@@ -241,7 +241,7 @@ public hindsight_resume_serializing
     jmp 1f
 .Lrewind:
     xor edi, edi
-1:  lea rsp, [rip + .Lbase + {guest_stack}]
+1:  lea rsp, [rip + .Lbase + {rewind_stack}]
     cld
     call {rewind}
 

@@ -174,7 +174,7 @@ impl Runner {
         trial: &mut Trial,
         machines: &MachinePool,
     ) -> Result<()> {
-        let (index, mut asserting) = (recording.index()?, BTreeSet::new());
+        let (index, mut asserting) = (recording.indexer()?.read_all()?, BTreeSet::new());
         for file in index.files().iter().filter(|file| file.first_name.is_some()) {
             asserting.extend(self.may_assert(recording, file.hash)?.then_some(file.hash));
         }

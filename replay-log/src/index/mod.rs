@@ -19,7 +19,9 @@ pub struct Index {
     clock: Option<ClockSpan>,
     digests: DigestChain,
     files: FileTable,
-    processes: ProcessTable,
+    /// It grows with the log, so it is kept only for those who ask.
+    processes: Option<ProcessTable>,
+    first_crash: Option<Crash>,
     trailer: Option<Trailer>,
 }
 
@@ -64,18 +66,19 @@ impl Index {
         self.files.runs_changeable_file
     }
 
-    /// In the order in which they started. A pid that is used again appears again.
+    /// None without [`Indexer::with_processes`]. In the order in which they started.
+    /// A pid that is used again appears again.
     pub fn processes(&self) -> &[Process] {
-        self.processes.all()
+        self.processes.as_ref().map_or(&[], ProcessTable::all)
     }
 
     /// The first thread that had this number as its pid or as its tid.
     pub fn first_task(&self, id: Pid) -> Option<TaskStart> {
-        self.processes.first_task(id)
+        self.processes.as_ref()?.first_task(id)
     }
 
     pub fn first_crash(&self) -> Option<Crash> {
-        self.processes.first_crash()
+        self.first_crash
     }
 
     fn add(&mut self, event: &Event) {
@@ -92,8 +95,11 @@ impl Index {
             }
             self.files.add(effect);
             let time = self.clock.map(|clock| clock.latest);
-            self.processes.add(effect, event.thread, self.events, time);
+            if let Some(processes) = &mut self.processes {
+                processes.add(effect, event.thread, self.events, time);
+            }
         }
+        self.first_crash = self.first_crash.or_else(|| Crash::in_event(event));
         self.events += 1;
         self.ticks = self.ticks.saturating_add(event.ticks.0);
     }
@@ -106,6 +112,24 @@ pub struct Indexer {
 }
 
 impl Indexer {
+    /// Has it index processes too. Call before it gives an event.
+    pub fn with_processes(mut self) -> Self {
+        self.index.processes = Some(ProcessTable::default());
+        self
+    }
+
+    /// The same, with the command line of each.
+    pub fn with_commands(mut self) -> Self {
+        self.index.processes = Some(ProcessTable::with_commands());
+        self
+    }
+
+    /// Reads the rest, and fails at any damage.
+    pub fn read_all(self) -> Result<Index, LogError> {
+        let (index, read) = self.finish();
+        read.map(|()| index)
+    }
+
     /// It covers the events that have been given so far.
     pub fn index(&self) -> &Index {
         &self.index
@@ -132,12 +156,7 @@ impl Iterator for Indexer {
 }
 
 impl Recording {
-    /// Reads the whole log, and fails at any damage.
-    pub fn index(&self) -> Result<Index, LogError> {
-        let (index, read) = self.indexer()?.finish();
-        read.map(|()| index)
-    }
-
+    /// One that leaves processes out.
     pub fn indexer(&self) -> Result<Indexer, LogError> {
         Ok(Indexer { events: self.events()?, index: Index::default() })
     }
@@ -149,7 +168,8 @@ mod tests {
     use crate::{Cause, Content, ExitStatus, FileHash, ObjectId, SpaceId, ThreadId};
 
     fn index_of(events: impl IntoIterator<Item = Vec<Effect>>) -> Index {
-        let mut index = Index::default();
+        let mut index =
+            Index { processes: Some(ProcessTable::with_commands()), ..Index::default() };
         for effects in events {
             let (ticks, rip, check) = Default::default();
             let (thread, cause) = (ThreadId(1), Cause::Preempt);

@@ -17,7 +17,7 @@ pub struct Process {
     pub parent: Pid,
     /// Where [`crate::Index::processes`] has that parent, if it is a guest.
     pub parent_position: Option<usize>,
-    /// The program that it ran last, which a fork inherits.
+    /// The program that it ran last, which a fork inherits. See [`crate::Indexer::with_commands`].
     pub exec: Option<Arc<Exec>>,
     pub has_execed: bool,
     /// How many it has had in all.
@@ -80,20 +80,20 @@ pub(super) struct ProcessTable {
     /// The process of each thread that is alive.
     owners: BTreeMap<ThreadId, Pid>,
     first_tasks: BTreeMap<Pid, TaskStart>,
-    first_crash: Option<Crash>,
+    keeps_commands: bool,
 }
 
 impl ProcessTable {
+    pub fn with_commands() -> Self {
+        Self { keeps_commands: true, ..Self::default() }
+    }
+
     pub fn all(&self) -> &[Process] {
         &self.processes
     }
 
     pub fn first_task(&self, id: Pid) -> Option<TaskStart> {
         self.first_tasks.get(&id).copied()
-    }
-
-    pub fn first_crash(&self) -> Option<Crash> {
-        self.first_crash
     }
 
     /// `effect` is of event number `event`, at which `caller` stopped and the clock showed `time`.
@@ -116,7 +116,7 @@ impl ProcessTable {
                 self.living.insert(pid, self.processes.len());
                 self.processes.push(process);
             }
-            Effect::Exec { pid, ref path, ref arguments } => {
+            Effect::Exec { pid, ref path, ref arguments } if self.keeps_commands => {
                 if let Some(process) = self.living(pid) {
                     let exec = Exec { path: path.to_vec(), arguments: arguments.to_vec() };
                     (process.exec, process.has_execed) = (Some(exec.into()), true);
@@ -134,7 +134,6 @@ impl ProcessTable {
             }
             Effect::EndThread { thread } => drop(self.owners.remove(&thread)),
             Effect::EndProcess { pid, status } => {
-                self.first_crash = self.first_crash.or(Crash::new(pid, status));
                 if let Some(position) = self.living.remove(&pid) {
                     self.processes[position].end = Some(ProcessEnd { status, event, time });
                 }

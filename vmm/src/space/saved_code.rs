@@ -41,7 +41,9 @@ impl SavedCode {
         let build = (own.dev(), own.ino(), own.len(), own.ctime(), own.ctime_nsec());
         let key =
             xxh3_128(&postcard::to_stdvec(&(build, host.setup.cpu.feature_names(), program)).ok()?);
+        // The user may have made it a link to another disk.
         let path = user_cache()?.join("translations");
+        let path = path.canonicalize().unwrap_or(path);
         let mut saved = Self { path, key, loaded: CacheUsage::default() };
         let loaded = saved.load(host);
         tracing::debug!(?loaded, "looked for saved translations");
