@@ -75,6 +75,7 @@ fn what_an_outsider_appends_to_a_mapped_file_survives() {
 
 round_trips! { "mappings/harmless.c":
     a_running_program_cannot_be_overwritten => "overwrite_running_program",
+    another_mapping_keeps_no_lock_alive => "map_locked_file",
     mapping_a_file_breaks_no_lease => "map_leased_file",
 }
 

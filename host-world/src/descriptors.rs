@@ -144,8 +144,12 @@ impl Descriptors for HostWorld {
 
     fn contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         let stat = file_system::stat(Location::of(handle))?;
-        let file = answer(rustix::io::fcntl_dupfd_cloexec(fd(&handle), 3))?.into();
+        let file = self.shared_file(handle)?;
         Ok(Contents { file, path: self.path_of(handle)?, version: stat.version(), mode: stat.mode })
+    }
+
+    fn shared_file(&self, handle: Handle) -> ErrnoResult<File> {
+        Ok(answer(rustix::io::fcntl_dupfd_cloexec(fd(&handle), 3))?.into())
     }
 
     fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened> {

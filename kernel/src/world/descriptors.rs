@@ -1,5 +1,7 @@
 //! The part of a world that works on open files.
 
+use std::fs::File;
+
 use hindsight_vmm::Stream;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
@@ -126,6 +128,10 @@ pub trait Descriptors {
     /// As [`Self::contents`], but stores and writes through either reach the other.
     fn shared_contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         self.contents(handle)
+    }
+    /// The file of [`Self::shared_contents`], where its path is not needed.
+    fn shared_file(&self, handle: Handle) -> ErrnoResult<File> {
+        Ok(self.shared_contents(handle)?.file)
     }
     /// A handle on a file that is mapped or executed.
     fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened>;

@@ -1,4 +1,6 @@
 /* Programs that must leave a file as it is, or as others make it. */
+#include <sys/file.h>
+
 #include "common.h"
 
 /* Not recorded: leaves bytes past the file's end, where an append is about to land. */
@@ -63,5 +65,24 @@ static void map_leased_file(void) {
     CHECK_EQ(fcntl(fd, F_GETLEASE), F_WRLCK);
 }
 
-MAIN(CASE(overwrite_running_program), CASE(map_leased_file),
+/* A file that is mapped again holds a lock only through the mappings of that description. */
+static void map_locked_file(void) {
+    put_at(CHECK_OK(creat("locked", 0600)), 0, "text");
+    for (int turn = 0; turn < 3; turn++) {
+        int locked = CHECK_OK(open("locked", O_RDONLY)), other = CHECK_OK(open("locked", O_RDONLY));
+        CHECK_OK(flock(locked, LOCK_EX | LOCK_NB));
+        char *first = map(locked, PAGE, PROT_READ, MAP_SHARED, 0);
+        fcntl(locked, F_SETFL, O_DIRECT);
+        if (turn == 1) CHECK_OK(munmap(first, PAGE));
+        char *second = map(other, PAGE, PROT_READ, MAP_SHARED, 0);
+        if (turn != 1) CHECK_OK(munmap(first, PAGE));
+        CHECK_OK(close(locked));
+        CHECK_OK(flock(other, LOCK_EX | LOCK_NB));
+        CHECK_STR(second, "text");
+        CHECK_OK(munmap(second, PAGE));
+        CHECK_OK(close(other));
+    }
+}
+
+MAIN(CASE(map_locked_file), CASE(overwrite_running_program), CASE(map_leased_file),
      CASE(store_past_end), CASE(read_and_map), CASE(hold_writable), CASE(scan_log))

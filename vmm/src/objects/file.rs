@@ -47,10 +47,17 @@ impl ObjectFile {
         let open = || options.open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
         Ok(match (!has_lease(file)).then(open).flatten() {
             Some(own) => Self::own(own),
-            None => {
-                Self { is_own: false, ..Self::own(file.try_clone().map_err(VmmError::Refused)?) }
-            }
+            None => Self::borrow(file.try_clone().map_err(VmmError::Refused)?),
         })
+    }
+
+    /// A guest has the same description.
+    pub fn borrow(file: File) -> Self {
+        Self { is_own: false, ..Self::own(file) }
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.is_own
     }
 
     /// One that holds no descriptor, and fails if it is used.
@@ -77,6 +84,13 @@ impl ObjectFile {
         let (file, mut done) = (self.get()?, 0);
         while done < bytes.len() {
             let read = file.read_at(&mut bytes[done..], offset + done as u64);
+            // The guest may have set `O_DIRECT`, which refuses a buffer that is not aligned.
+            if !self.is_own
+                && read.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::EINVAL))
+                && let own @ Self { is_own: true, .. } = Self::reopen(&file, false)?
+            {
+                return own.read(offset, bytes);
+            }
             match read.doing("read a mapped file")? {
                 0 => break,
                 len => done += len,

@@ -7,7 +7,10 @@ use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
 use super::{MappedFiles, Origin, is_program, is_stored_whole};
 use crate::file::world_file::WorldFile;
-use crate::world::{CacheOp, Contents, FileId};
+use crate::world::{CacheOp, Contents, FileId, Location};
+
+/// A borrowed description cannot be searched for holes, so all of such a file is read.
+const LONGEST_BORROWED: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct SharedFiles(BTreeMap<FileId, SharedFile>);
@@ -48,6 +51,14 @@ impl MappedFiles<'_> {
         source: &WorldFile,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
+        if let Some(object) = self.unchanged_short_file(source)? {
+            // The description is the guest's own for as long as this is its only mapping, as on Linux.
+            let file = ObjectFile::borrow(self.world.shared_file(source.handle())?);
+            self.machine.reopen_object(object, file)?;
+            self.objects.remembered.remove(object);
+            self.objects.requested.insert(object);
+            return self.machine.prepare_mapping(object, bytes).map(|()| object);
+        }
         let contents = self.world.shared_contents(source.handle())?;
         let id = contents.version.id;
         if let Some(old) = self.objects.shared.object(id)
@@ -62,7 +73,9 @@ impl MappedFiles<'_> {
         let is_writable = source.writable() || was_writable;
         let object = match self.objects.shared.object(id) {
             Some(object)
-                if is_writable != was_writable || self.objects.remembered.contains(object) =>
+                if is_writable != was_writable
+                    || self.objects.remembered.contains(object)
+                    || !self.machine.followed_file(object)?.is_own() =>
             {
                 self.machine
                     .reopen_object(object, ObjectFile::reopen(&contents.file, is_writable)?)?;
@@ -83,6 +96,19 @@ impl MappedFiles<'_> {
         }
         self.machine.prepare_mapping(object, bytes)?;
         Ok(object)
+    }
+
+    /// The remembered object of a file that is read-only and still has its name. A web server maps such
+    /// a file for each request, and finding its path and opening it again would cost more than the rest.
+    fn unchanged_short_file(&self, source: &WorldFile) -> Result<Option<ObjectId>, VmmError> {
+        let object = self.objects.shared.object(source.id()).filter(|_| !source.writable());
+        let Some(object) = object.filter(|&it| self.objects.remembered.contains(it)) else {
+            return Ok(None);
+        };
+        let now =
+            self.world.stat(self.world.inherited().caller(), Location::of(source.handle()))?;
+        let is_same = now.version() == self.objects.origins[&object].version;
+        Ok((is_same && now.len <= LONGEST_BORROWED).then_some(object))
     }
 
     /// Moves every mapping of a writable file to an object that starts from its present content, which
