@@ -1,163 +1,92 @@
-//! Encodes events into chunks, on the recorder's thread.
-
-use std::mem;
-
-use crossbeam_channel::Sender;
-use postcard::ser_flavors::Flavor;
+//! Gathers events into chunks, on the recorder's thread.
 
 use crate::chunk::{Chunk, Kind};
 use crate::error::LogError;
-use crate::limits::Limit;
-use crate::{Effect, Event};
-
-/// A chunk ends with the event that brings it to this size.
-const TARGET_BYTES: usize = 1 << 20;
+use crate::outbox::{Outbox, Parcel};
+use crate::records::RecordWriter;
+use crate::{Call, Event, Piece, oversize};
 
 /// The events that are in no chunk yet. Between calls it holds whole events only.
-#[derive(Default)]
 pub(crate) struct Batch {
-    bytes: Vec<u8>,
-    /// The number of the first event in `bytes`.
-    first_event: u64,
+    records: RecordWriter,
+    outbox: Outbox,
     next_event: u64,
 }
 
 impl Batch {
+    pub fn new(records: RecordWriter, outbox: Outbox) -> Self {
+        Self { records, outbox, next_event: 0 }
+    }
+
     /// Sends the chunks that the event fills. An event that is too large leaves nothing behind.
-    pub fn push(&mut self, event: &Event, queue: &Sender<Chunk>) -> Result<(), LogError> {
-        let mut encoder = Encoder {
-            start: self.bytes.len(),
-            batch: self,
-            queue,
-            event,
-            sent: 0,
-            error: LogError::Stopped,
+    pub fn push(&mut self, event: &Event) -> Result<(), LogError> {
+        let is_put = match Call::exactly(event) {
+            Some((call, pieces)) => self.records.put_call(&call, &pieces, &mut self.outbox)?,
+            None => false,
         };
-        let encoded = postcard::serialize_with_flavor(event, &mut encoder);
-        let Encoder { start, sent, error, .. } = encoder;
-        if encoded.is_err() {
-            self.bytes.truncate(start);
-            return Err(error);
+        match is_put || self.records.put_event(event, &mut self.outbox)? {
+            true => self.count_record()?,
+            false => self.push_oversize(event)?,
         }
-        self.next_event += 1;
-        if sent > 0 {
-            send(queue, self.cut(Kind::LastPiece))
-        } else if self.bytes.len() >= TARGET_BYTES {
-            send(queue, self.cut(Kind::Events))
-        } else {
-            Ok(())
-        }
+        self.records.runs.learn_files(event);
+        Ok(())
     }
-
-    /// The events so far, if there are any.
-    pub fn take(&mut self) -> Option<Chunk> {
-        (!self.bytes.is_empty()).then(|| self.cut(Kind::Events))
-    }
-
-    pub fn events(&self) -> u64 {
-        self.next_event
-    }
-
-    fn cut(&mut self, kind: Kind) -> Chunk {
-        let first_event = mem::replace(&mut self.first_event, self.next_event);
-        Chunk { kind, first_event, content: mem::take(&mut self.bytes) }
-    }
-}
-
-pub(crate) fn send(queue: &Sender<Chunk>, chunk: Chunk) -> Result<(), LogError> {
-    queue.send(chunk).map_err(|_| LogError::Stopped)
-}
-
-/// Takes one event's bytes from postcard, so that a huge event is never copied whole.
-struct Encoder<'a> {
-    batch: &'a mut Batch,
-    queue: &'a Sender<Chunk>,
-    event: &'a Event,
-    /// Where the event starts in the batch.
-    start: usize,
-    /// How much of it has gone out in pieces.
-    sent: usize,
-    /// The reason behind postcard's error, which has no room for one.
-    error: LogError,
-}
-
-impl Encoder<'_> {
-    #[cold]
-    fn spill(&mut self, mut bytes: &[u8]) -> Result<(), LogError> {
-        if self.sent == 0 {
-            check_size(self.event)?;
-        }
-        if self.start > 0 {
-            let begun = self.batch.bytes.split_off(mem::take(&mut self.start));
-            send(self.queue, self.batch.cut(Kind::Events))?;
-            self.batch.bytes = begun;
-        }
-        loop {
-            let room = Limit::Chunk.bytes() - self.batch.bytes.len();
-            let (now, rest) = bytes.split_at(room.min(bytes.len()));
-            self.batch.bytes.extend_from_slice(now);
-            if rest.is_empty() {
-                return Ok(());
-            }
-            self.sent += self.batch.bytes.len();
-            send(self.queue, self.batch.cut(Kind::Piece))?;
-            bytes = rest;
-        }
-    }
-}
-
-impl Flavor for &mut Encoder<'_> {
-    type Output = ();
 
     #[inline]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        if bytes.len() <= Limit::Chunk.bytes() - self.batch.bytes.len() {
-            self.batch.bytes.extend_from_slice(bytes);
+    fn push_call(&mut self, call: &Call, pieces: &[Piece<'_>]) -> Result<(), LogError> {
+        match self.records.put_call(call, pieces, &mut self.outbox)? {
+            true => self.count_record(),
+            false => self.push(&call.to_event(pieces.iter().copied())),
+        }
+    }
+
+    /// Sends a chunk that holds no event, after the events so far.
+    pub fn push_chunk(&mut self, kind: Kind, content: Vec<u8>) -> Result<(), LogError> {
+        self.flush()?;
+        self.outbox.send(Parcel::Chunk(Chunk { kind, first_event: self.next_event, content }))
+    }
+
+    /// Sends the events so far, in at most two parcels.
+    pub fn flush(&mut self) -> Result<(), LogError> {
+        let first_event = self.outbox.first_event;
+        if first_event == self.next_event {
             return Ok(());
         }
-        self.spill(bytes).map_err(|error| {
-            self.error = error;
-            postcard::Error::SerializeBufferFull
-        })
+        let records = self.records.cut(&mut self.outbox)?;
+        self.outbox.first_event = self.next_event;
+        self.outbox.send(Parcel::Records { first_event, records })
     }
 
     #[inline]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.try_extend(&[byte])
+    fn count_record(&mut self) -> Result<(), LogError> {
+        self.next_event += 1;
+        if self.records.runs.fills_chunk(self.records.len()) { self.flush() } else { Ok(()) }
     }
 
-    fn finalize(self) -> postcard::Result<()> {
+    fn push_oversize(&mut self, event: &Event) -> Result<(), LogError> {
+        self.flush()?;
+        oversize::send(event, &mut self.outbox)?;
+        self.next_event += 1;
+        self.outbox.first_event = self.next_event;
         Ok(())
     }
 }
 
-// So only an event that overflows a chunk needs checking.
-const _: () = assert!(Limit::Chunk.bytes() <= Limit::EventStructure.bytes());
-
-fn check_size(event: &Event) -> Result<(), LogError> {
-    let size = postcard::ser_flavors::Size::default();
-    let total: usize = postcard::serialize_with_flavor(event, size).unwrap_or(usize::MAX);
-    let strings: usize = event.effects.iter().map(byte_string_len).sum();
-    for (size, limit) in [(total, Limit::Event), (total - strings, Limit::EventStructure)] {
-        if size > limit.bytes() {
-            return Err(LogError::TooLarge(limit));
-        }
-    }
-    Ok(())
+/// Takes the calls of [`crate::Writer::append_calls`].
+pub struct CallSink<'a> {
+    /// After an error, calls are dropped.
+    pub(crate) batch: Result<&'a mut Batch, LogError>,
+    pub(crate) is_used: bool,
 }
 
-fn byte_string_len(effect: &Effect) -> usize {
-    match effect {
-        Effect::VectorState { image: bytes, .. }
-        | Effect::Write { bytes, .. }
-        | Effect::CreateObject { name: bytes, .. }
-        | Effect::WriteObject { bytes, .. }
-        | Effect::WriteTail { bytes, .. }
-        | Effect::NameThread { name: bytes, .. }
-        | Effect::OutputBytes { bytes, .. }
-        | Effect::SignalInfo { bytes }
-        | Effect::Text { bytes, .. } => bytes.len(),
-        Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
-        _ => 0,
+impl CallSink<'_> {
+    /// An error is kept, and `append_calls` returns it.
+    pub fn push(&mut self, call: &Call, pieces: &[Piece<'_>]) {
+        self.is_used = true;
+        if let Ok(batch) = &mut self.batch
+            && let Err(error) = batch.push_call(call, pieces)
+        {
+            self.batch = Err(error);
+        }
     }
 }

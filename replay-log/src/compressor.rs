@@ -1,34 +1,45 @@
 //! The thread that compresses chunks and writes them to the log.
 //!
-//! Chunks stay in order because the recorder sends them only while it holds the batch's lock, and
-//! this thread takes the batch only while it holds that lock and the queue is empty.
+//! Chunks stay in order because only the batch sends them, under its lock.
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use crate::batch::{Batch, send};
+use crate::batch::{Batch, CallSink};
 use crate::budget::Budget;
-use crate::chunk::{Chunk, ChunkWriter, Kind};
+use crate::chunk::{ChunkWriter, Kind};
+use crate::directory::Directory;
 use crate::error::LogError;
+use crate::outbox::{Outbox, Parcel, TARGET_BYTES};
+use crate::pace::Pace;
+use crate::records::RecordWriter;
+use crate::references::{BULK_BYTES, RunWriter};
 use crate::signal_mask::spawn_with_signals_blocked;
 use crate::{Event, Writer};
 
-/// With this many chunks waiting, the recorder waits too.
-const QUEUE_CHUNKS: usize = 4;
+/// With this many parcels waiting, the recorder waits too. An empty queue must hold a flush.
+const QUEUE_PARCELS: usize = 8;
+const SPARE_BUFFERS: usize = 12;
 /// Well under the second that a crash may lose, which leaves time to compress and write.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(400);
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(crate) struct Compressor {
-    /// `None` once the thread has failed.
-    batch: Arc<Mutex<Option<Batch>>>,
-    /// `None` once the thread has been joined.
-    running: Option<Running>,
+    shared: Arc<Shared>,
+    /// `None` once it has been joined.
+    thread: Option<JoinHandle<Result<(), LogError>>>,
+}
+
+struct Shared {
+    /// `None` once the log is closed or the thread has failed. Dropping the batch ends the thread.
+    batch: Mutex<Option<Batch>>,
+    keeps_up: AtomicBool,
 }
 
 pub(crate) struct Log {
@@ -38,51 +49,63 @@ pub(crate) struct Log {
     pub path: PathBuf,
 }
 
-struct Running {
-    queue: Sender<Chunk>,
-    thread: JoinHandle<Result<(), LogError>>,
-}
-
 impl Compressor {
-    pub fn start(log: Log, budget: Arc<Budget>) -> std::io::Result<Self> {
-        let batch = Arc::new(Mutex::new(Some(Batch::default())));
-        let (queue, chunks) = crossbeam_channel::bounded(QUEUE_CHUNKS);
-        let shared = Arc::clone(&batch);
+    pub fn start(log: Log, files: Arc<Directory>, budget: Arc<Budget>) -> std::io::Result<Self> {
+        let (queue, parcels) = crossbeam_channel::bounded(QUEUE_PARCELS);
+        let (used, spares) = crossbeam_channel::bounded(SPARE_BUFFERS);
+        let outbox = Outbox::new(queue, spares, log.chunks.next_chunk());
+        let batch = Batch::new(RecordWriter::new(RunWriter::new(files)), outbox);
+        let shared = Arc::new(Shared { batch: Mutex::new(Some(batch)), keeps_up: false.into() });
+        let theirs = Arc::clone(&shared);
         let thread = spawn_with_signals_blocked("hindsight-log", move || {
-            // `write_chunks` drops the receiver, which frees a recorder that waits with the lock.
-            write_chunks(log, chunks, &shared).inspect_err(|error| {
-                *lock(&shared) = None;
+            // `write_parcels` drops the receiver, which frees a recorder that waits with the lock.
+            write_parcels(log, parcels, &used, &theirs).inspect_err(|error| {
+                *theirs.batch() = None;
                 budget.report_stop(error);
             })
         })?;
-        Ok(Self { batch, running: Some(Running { queue, thread }) })
+        Ok(Self { shared, thread: Some(thread) })
+    }
+
+    pub fn keep_up(&self) {
+        self.shared.keeps_up.store(true, Relaxed);
     }
 
     /// After an error the log ends with the events before, and every later call fails.
     pub fn append(&mut self, event: &Event) -> Result<(), LogError> {
-        let pushed = match (&mut *lock(&self.batch), &self.running) {
-            (Some(batch), Some(running)) => batch.push(event, &running.queue),
-            _ => Err(LogError::Stopped),
-        };
-        // If the thread failed, it knows why.
-        pushed.or_else(|error| self.close(None).and(Err(error)))
+        self.with_batch(|batch| batch?.push(event))
     }
 
-    /// Queues a chunk that comes before all events.
-    pub fn prepend(&mut self, chunk: Chunk) -> Result<(), LogError> {
-        send(&self.running.as_ref().ok_or(LogError::Stopped)?.queue, chunk)
+    /// The same. It runs `fill` even if the log has ended.
+    pub fn append_calls(&mut self, fill: impl FnOnce(&mut CallSink<'_>)) -> Result<(), LogError> {
+        self.with_batch(|batch| {
+            let mut sink = CallSink { batch, is_used: false };
+            fill(&mut sink);
+            sink.batch.map(drop)
+        })
+    }
+
+    pub fn append_chunk(&mut self, kind: Kind, content: Vec<u8>) -> Result<(), LogError> {
+        self.with_batch(|batch| batch?.push_chunk(kind, content))
+    }
+
+    fn with_batch(
+        &mut self,
+        work: impl FnOnce(Result<&mut Batch, LogError>) -> Result<(), LogError>,
+    ) -> Result<(), LogError> {
+        let done = work(self.shared.batch().as_mut().ok_or(LogError::Stopped));
+        // If the thread failed, it knows why.
+        done.or_else(|error| self.close(None).and(Err(error)))
     }
 
     /// Writes the waiting events and then the encoded trailer, and ends the thread.
     pub fn close(&mut self, trailer: Option<Vec<u8>>) -> Result<(), LogError> {
-        let Running { queue, thread } = self.running.take().ok_or(LogError::Stopped)?;
-        let sent = lock(&self.batch).as_mut().map_or(Ok(()), |batch| {
-            let first_event = batch.events();
-            let trailer =
-                trailer.map(|content| Chunk { kind: Kind::Trailer, first_event, content });
-            batch.take().into_iter().chain(trailer).try_for_each(|chunk| send(&queue, chunk))
+        let thread = self.thread.take().ok_or(LogError::Stopped)?;
+        let batch = self.shared.batch().take();
+        let sent = batch.map_or(Ok(()), |mut batch| match trailer {
+            Some(content) => batch.push_chunk(Kind::Trailer, content),
+            None => batch.flush(),
         });
-        drop(queue);
         thread.join().unwrap_or(Err(LogError::Stopped)).and(sent)
     }
 }
@@ -93,35 +116,69 @@ impl Drop for Compressor {
     }
 }
 
-fn lock(batch: &Mutex<Option<Batch>>) -> MutexGuard<'_, Option<Batch>> {
-    batch.lock().unwrap_or_else(PoisonError::into_inner)
+impl Shared {
+    fn batch(&self) -> MutexGuard<'_, Option<Batch>> {
+        self.batch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-fn write_chunks(
+fn write_parcels(
     mut log: Log,
-    chunks: Receiver<Chunk>,
-    batch: &Mutex<Option<Batch>>,
+    parcels: Receiver<Parcel>,
+    used: &Sender<Vec<u8>>,
+    shared: &Shared,
 ) -> Result<(), LogError> {
     let mut patience = FLUSH_INTERVAL;
     loop {
-        let chunk = match chunks.recv_timeout(patience) {
-            Ok(chunk) => Some(chunk),
+        let start = Instant::now();
+        let received = parcels.recv_timeout(patience);
+        if shared.keeps_up.load(Relaxed) {
+            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+            log.chunks.pace.get_or_insert_with(|| Pace::new(cores())).waited(start.elapsed());
+        }
+        patience = FLUSH_INTERVAL;
+        match received {
+            Ok(parcel) => write_parcel(&mut log.chunks, parcel, used)?,
             Err(RecvTimeoutError::Disconnected) => {
                 let closed = Writer::close_file(log.file);
                 return closed.map_err(|cause| LogError::io("write", log.path, cause));
             }
             // Waiting for the lock could deadlock with a recorder that is filling the queue.
-            Err(RecvTimeoutError::Timeout) => match batch.try_lock() {
-                Ok(mut batch) if chunks.is_empty() => batch.as_mut().and_then(Batch::take),
-                _ => {
-                    patience = RETRY_INTERVAL;
-                    continue;
+            Err(RecvTimeoutError::Timeout) => match shared.batch.try_lock() {
+                Ok(mut batch) if parcels.is_empty() => {
+                    batch.as_mut().map_or(Ok(()), Batch::flush)?
                 }
+                _ => patience = RETRY_INTERVAL,
             },
-        };
-        patience = FLUSH_INTERVAL;
-        if let Some(chunk) = chunk {
-            log.chunks.write(&chunk)?;
         }
     }
+}
+
+fn write_parcel(
+    chunks: &mut ChunkWriter,
+    parcel: Parcel,
+    used: &Sender<Vec<u8>>,
+) -> Result<(), LogError> {
+    let give_back = |buffer: Vec<u8>| {
+        if (1..=2 * TARGET_BYTES).contains(&buffer.capacity()) {
+            let _ = used.try_send(buffer);
+        }
+    };
+    match parcel {
+        Parcel::Chunk(chunk) => chunks.write(chunk.kind, chunk.first_event, &chunk.content)?,
+        Parcel::Bulk { first_event, bytes } => {
+            bytes
+                .chunks(BULK_BYTES)
+                .try_for_each(|it| chunks.write(Kind::Bulk, first_event, it))?;
+            give_back(bytes);
+        }
+        Parcel::Records { first_event, mut records } => {
+            records.sources.iter_mut().for_each(|source| chunks.make_relative(source));
+            records.join();
+            chunks.write(Kind::Records, first_event, &records.records)?;
+            give_back(records.records);
+            give_back(records.checks);
+        }
+    }
+    Ok(())
 }

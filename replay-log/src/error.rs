@@ -66,6 +66,8 @@ pub enum Damage {
     Compression,
     #[error("its content cannot be decoded")]
     Encoding,
+    #[error("it refers to bytes that are not there, or to too many")]
+    Reference,
     #[error("the log ends before its header does")]
     NoHeader,
     #[error("the log goes on after its trailer")]
@@ -80,6 +82,26 @@ pub enum Damage {
     TooMany,
     #[error("its name is not allowed, or is taken")]
     Name,
+}
+
+/// Why a record cannot be read.
+pub(crate) enum Fault {
+    /// Damage to its own chunk.
+    Here(Damage),
+    /// An error in what it refers to.
+    Elsewhere(Box<LogError>),
+}
+
+impl From<Damage> for Fault {
+    fn from(damage: Damage) -> Self {
+        Self::Here(damage)
+    }
+}
+
+impl From<LogError> for Fault {
+    fn from(error: LogError) -> Self {
+        Self::Elsewhere(Box::new(error))
+    }
 }
 
 /// What is wrong with a whole file of a recording.

@@ -303,6 +303,11 @@ pub enum Effect {
         range: AddrRange,
         wanted: bool,
     },
+    /// Ends a space that has no threads left, and whose content was lost when its process was killed
+    /// from outside. It has no digest.
+    LoseSpace {
+        space: SpaceId,
+    },
 }
 
 /// The registers that effects set. The first sixteen are in the order of their x86 encoding.

@@ -157,7 +157,9 @@ fn a_failed_write_is_reported_with_its_cause() {
         chunk::ChunkWriter::new(file.try_clone().unwrap(), "pipe".into(), Default::default());
     let log = compressor::Log { chunks: chunks.unwrap(), file, path: "pipe".into() };
     drop(reader);
-    let mut compressor = compressor::Compressor::start(log, Default::default()).unwrap();
+    let home = tempfile::tempdir().unwrap();
+    let files = directory::Directory::open(home.path()).unwrap().into();
+    let mut compressor = compressor::Compressor::start(log, files, Default::default()).unwrap();
     let event: Event = decode::whole(&EVENT).unwrap();
     let error = std::iter::repeat_with(|| compressor.append(&event)).find_map(Result::err).unwrap();
     assert!(matches!(error, LogError::Io { action: "write", .. }), "{error}");

@@ -5,6 +5,7 @@
 
 mod batch;
 mod budget;
+mod call;
 mod chunk;
 mod compressor;
 mod contents;
@@ -13,25 +14,34 @@ mod digest_chain;
 mod directory;
 mod error;
 mod event;
+mod events;
 #[cfg(test)]
 mod forgery_tests;
 mod index;
 mod limits;
 mod numbers;
+mod outbox;
 mod outline;
+mod oversize;
+mod pace;
 mod pack;
 mod reader;
+mod records;
+mod references;
 mod signal_mask;
 mod stock;
 mod store;
 mod writer;
 
+pub use batch::CallSink;
 pub use budget::OnStop;
+pub use call::{Call, Piece, PieceKind};
 pub use contents::{Attachments, is_being_recorded, remove};
 pub use digest_chain::DigestChain;
 pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
+pub use events::Events;
 pub use index::{
     ClockSpan, Crash, Exec, Index, IndexedFile, Indexer, Process, ProcessEnd, TaskStart,
 };
@@ -39,7 +49,7 @@ pub use limits::Limit;
 pub use numbers::*;
 pub use outline::Outline;
 pub use pack::{Attachment, is_attachable, unpack, write_pack};
-pub use reader::{Events, Recording};
+pub use reader::Recording;
 pub use serde_bytes::ByteBuf;
 pub use signal_mask::spawn_with_signals_blocked;
 pub use stock::Stock;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::batch::CallSink;
 use crate::budget::{Budget, OnStop};
-use crate::chunk::{Chunk, ChunkWriter, Kind};
+use crate::chunk::{ChunkWriter, Kind};
 use crate::compressor::{Compressor, Log};
 use crate::directory::{Directory, FILES, LOG};
 use crate::error::LogError;
@@ -21,7 +22,7 @@ use crate::{Event, Header, Trailer};
 /// is nothing to replay, and it leaves nothing.
 pub struct Writer {
     compressor: Compressor,
-    files: Directory,
+    files: Arc<Directory>,
     unused: RemoveOnDrop,
     budget: Arc<Budget>,
     mode: Mode,
@@ -62,11 +63,12 @@ impl Writer {
         let failed = |cause| LogError::io("write", root.path_of(LOG), cause);
         let [early, last] = [(); 2].map(|()| file.try_clone().map_err(failed));
         let mut log = ChunkWriter::new(file, root.path_of(LOG), Arc::clone(&budget))?;
-        log.write(&Chunk { kind: Kind::Header, first_event: 0, content: encode(header) })?;
+        log.write(Kind::Header, 0, &encode(header))?;
         Self::close_file(early?).map_err(failed)?;
-        let files = root.create_child(FILES)?;
+        let files = Arc::new(root.create_child(FILES)?);
         let log = Log { chunks: log, file: last?, path: root.path_of(LOG) };
-        let compressor = Compressor::start(log, Arc::clone(&budget)).map_err(|cause| {
+        let compressor = Compressor::start(log, Arc::clone(&files), Arc::clone(&budget));
+        let compressor = compressor.map_err(|cause| {
             LogError::io("start the thread that writes", root.path_of(LOG), cause)
         })?;
         Ok(Self {
@@ -88,19 +90,24 @@ impl Writer {
         self.mode = Mode::Tolerant;
     }
 
+    /// From now on chunks are compressed less, or not at all, when compression would hold the caller
+    /// up. The log's bytes then depend on the machine's load.
+    pub fn keep_up(&mut self) {
+        self.compressor.keep_up();
+    }
+
     pub fn use_stock(&mut self, stock: Arc<Stock>) {
         self.stock = Some(stock);
     }
 
-    /// From now on `observer` sees every event, even once the recording has stopped.
+    /// From now on `observer` sees every event that [`Self::append`] gets, even once the recording has stopped.
     pub fn observe(&mut self, observer: impl FnMut(&Event) + Send + 'static) {
         self.observer = Some(Box::new(observer));
     }
 
     /// Call at most once, before the first event.
     pub fn set_label(&mut self, label: &str) -> Result<(), LogError> {
-        let chunk = Chunk { kind: Kind::Label, first_event: 0, content: encode(&label) };
-        self.compressor.prepend(chunk).or_else(|error| self.stop(error))
+        self.compressor.append_chunk(Kind::Label, encode(&label)).or_else(|error| self.stop(error))
     }
 
     /// The event reaches the file within a second. An error ends the log: it stays usable as an
@@ -113,6 +120,21 @@ impl Writer {
             self.compressor.append(event).or_else(|error| self.stop(error))?;
         }
         self.unused.0 = None;
+        Ok(())
+    }
+
+    /// Appends the calls that `fill` pushes, under one lock. It is always run, and must not wait for
+    /// long, since nothing is flushed meanwhile. The observer does not see these.
+    pub fn append_calls(&mut self, fill: impl FnOnce(&mut CallSink<'_>)) -> Result<(), LogError> {
+        let mut is_used = false;
+        let appended = self.compressor.append_calls(|sink| {
+            fill(sink);
+            is_used = sink.is_used;
+        });
+        if self.mode != Mode::Stopped {
+            appended.or_else(|error| self.stop(error))?;
+        }
+        self.unused.0.take_if(|_| is_used);
         Ok(())
     }
 
