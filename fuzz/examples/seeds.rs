@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use hindsight_fuzz::{LOG, PACK, frozen, seal_log, seal_pack, unseal};
-use hindsight_replay_log::{Recording, unpack};
+use hindsight_replay_log::{Recording, Writer, unpack};
 
 const CONVERSATIONS: [&str; 5] = [
     "qSupported:multiprocess+;swbreak+;exec-events+\n?\nqfThreadInfo\nqC\nHg0\ng\np10\nm400000,40",
@@ -32,6 +32,15 @@ fn main() {
         fs::write(scratch.path().join("log"), seal_log(&parts)).unwrap();
         assert!(Recording::open(scratch.path()).unwrap().events().unwrap().all(|it| it.is_ok()));
         add("log", &log);
+        add("log", &parts);
+        add("replay", &parts);
+
+        // The same events as today's writer has them: as records, with references.
+        let (old, again) = (Recording::open(&frozen(name)).unwrap(), scratch.path().join(name));
+        let mut writer = Writer::create(&again, old.header()).unwrap();
+        old.events().unwrap().for_each(|event| writer.append(&event.unwrap()).unwrap());
+        drop(writer);
+        let parts = unseal(&LOG, &fs::read(again.join("log")).unwrap());
         add("log", &parts);
         add("replay", &parts);
         for stored in fs::read_dir(frozen(name).join("files")).unwrap() {

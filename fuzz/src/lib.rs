@@ -2,7 +2,8 @@
 //!
 //! A mutated log or pack would hardly ever pass its checksums. So an input may instead be a list of
 //! *parts*, each a kind, a first event, a 16-bit length and that much content, which are sealed as
-//! `docs/format.md` says. An input that starts with the magic is taken as it is.
+//! `docs/format.md` says. A kind of 128 or more is stored raw. An input that starts with the magic is
+//! taken as it is.
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 const MAGIC: &[u8] = b"HINDSIGHT";
 const PREAMBLE_BYTES: usize = 24;
+/// Marks content that is not compressed, in a chunk's kind and in a part's.
+const RAW: usize = 256;
+const RAW_PART: u8 = 128;
 
 /// Where a container's first chunk or block starts, and where that has its fields.
 pub struct Layout {
@@ -37,8 +41,11 @@ fn parts(mut input: &[u8]) -> impl Iterator<Item = (u8, Vec<u8>, Vec<u8>)> {
         let (&[kind, first_event, low, high], rest) = input.split_first_chunk()?;
         let content;
         (content, input) = rest.split_at(rest.len().min(u16::from_le_bytes([low, high]).into()));
-        let stored = zstd::bulk::compress(content, 1).unwrap();
-        let fields = [kind.into(), content.len() as u32, stored.len() as u32];
+        let (kind, stored) = match kind.checked_sub(RAW_PART) {
+            Some(kind) => (u32::from(kind) + RAW as u32, content.to_vec()),
+            None => (kind.into(), zstd::bulk::compress(content, 1).unwrap()),
+        };
+        let fields = [kind, content.len() as u32, stored.len() as u32];
         Some((first_event, fields.map(u32::to_le_bytes).concat(), stored))
     })
 }
@@ -51,7 +58,7 @@ pub fn seal_log(input: &[u8]) -> Vec<u8> {
     if input.starts_with(MAGIC) {
         return input.into();
     }
-    let mut log = [with_checksum(b"HINDSIGHTLOG\x01\0\0\0"), with_checksum(&[0; 8])].concat();
+    let mut log = [with_checksum(b"HINDSIGHTLOG\x02\0\0\0"), with_checksum(&[0; 8])].concat();
     for (number, (first_event, fields, stored)) in (0u64..).zip(parts(input)) {
         let place = [number, first_event.into()].map(u64::to_le_bytes).concat();
         let head = [place, fields, xxh3_64(&stored).to_le_bytes().into()];
@@ -80,8 +87,12 @@ pub fn unseal(layout: &Layout, sealed: &[u8]) -> Vec<u8> {
         let field = |index: usize| {
             u32::from_le_bytes(*rest[layout.kind + 4 * index..].first_chunk().unwrap()) as usize
         };
-        let content = zstd::bulk::decompress(&rest[layout.head..][..field(2)], field(1)).unwrap();
-        input.push(field(0).try_into().unwrap());
+        let stored = &rest[layout.head..][..field(2)];
+        let (kind, content) = match field(0).checked_sub(RAW) {
+            Some(kind) => (kind + usize::from(RAW_PART), stored.to_vec()),
+            None => (field(0), zstd::bulk::decompress(stored, field(1)).unwrap()),
+        };
+        input.push(kind.try_into().unwrap());
         input.push(layout.first_event.map_or(0, |at| rest[at]));
         input.extend(u16::try_from(content.len()).unwrap().to_le_bytes());
         input.extend(content);

@@ -9,7 +9,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     std::fs::write(home.path().join("log"), hindsight_fuzz::seal_log(input)).unwrap();
     let Ok(recording) = Recording::open(home.path()) else { return };
     let _ = (recording.trailer(), recording.identity(), Outline::read(home.path()));
-    for events in [recording.events(), recording.events_from(3)].into_iter().flatten() {
-        events.map_while(Result::ok).for_each(drop);
+    for mut events in [recording.events(), recording.events_from(3)].into_iter().flatten() {
+        while events.next_call(|call, _| call.check % 2 == 0)
+            || events.next().is_some_and(|event| event.is_ok())
+        {}
     }
 });

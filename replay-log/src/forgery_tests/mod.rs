@@ -1,5 +1,7 @@
 //! Logs with good checksums and bad content, which the writer would never make.
 
+mod records;
+
 use std::fs::{self, File};
 
 use proptest::prelude::*;
@@ -37,11 +39,15 @@ impl Forgery {
         self.raw(kind, first_event, content.len(), &zstd::bulk::compress(content, 1).unwrap())
     }
 
-    fn raw(mut self, kind: Kind, first_event: u64, content_len: usize, stored: &[u8]) -> Self {
+    fn raw(self, kind: Kind, first_event: u64, content_len: usize, stored: &[u8]) -> Self {
+        self.numbered(kind as u32, first_event, content_len, stored)
+    }
+
+    fn numbered(mut self, kind: u32, first_event: u64, content_len: usize, stored: &[u8]) -> Self {
         self.seal(&[
             &self.chunks.to_le_bytes(),
             &first_event.to_le_bytes(),
-            &(kind as u32).to_le_bytes(),
+            &kind.to_le_bytes(),
             &u32::try_from(content_len).unwrap().to_le_bytes(),
             &u32::try_from(stored.len()).unwrap().to_le_bytes(),
             &xxh3_64(stored).to_le_bytes(),

@@ -1,9 +1,13 @@
 //! Recordings written and read through the public interface.
 
+mod calls;
+mod references;
+
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use hindsight_replay_log::*;
@@ -57,6 +61,13 @@ fn write(bytes: Vec<u8>) -> Effect {
 
 fn event_of(len: usize) -> Event {
     event(vec![write((0..=250).cycle().take(len).collect())])
+}
+
+/// Bytes that do not compress.
+fn noise(seed: u8, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    blake3::Hasher::new().update(&[seed]).finalize_xof().fill(&mut bytes);
+    bytes
 }
 
 fn file_with(content: &[u8]) -> File {
