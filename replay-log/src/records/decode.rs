@@ -113,70 +113,111 @@ impl RecordReader {
     pub fn call(
         &mut self,
         runs: &RunReader<'_>,
-        Scratch { spans, gathered }: &mut Scratch,
+        scratch: &mut Scratch,
         take: impl FnOnce(&Call, &[Piece<'_>]) -> bool,
     ) -> Result<bool, Fault> {
-        let Content { bytes, records_end, checks_end, sources } = &*self.content;
+        let Content { bytes, records_end, checks_end, .. } = &*self.content;
         let mut input = &bytes[self.position + 1..*records_end];
         let check = bytes[self.next_check..*checks_end].first_chunk().ok_or(Damage::Encoding)?;
         let mut slot = Update::new(&mut self.slots[usize::from(bytes[self.position])]);
         slot.apply(&mut input)?;
         let now = &*slot.fields;
-        let count = usize::try_from(now[fields::SHAPE] >> 1).ok().filter(|&it| it <= MOST_PIECES);
-
-        let mut spent = self.spent;
-        spans.clear();
-        gathered.clear();
-        for position in 0..count.ok_or(Damage::Encoding)? {
-            let (addr, form) = match position < fields::FORMS.len() {
-                true => (now[fields::ADDRS[position]], now[fields::FORMS[position]]),
-                false => (varint::take(&mut input)?, varint::take(&mut input)?),
-            };
-            let kind = if form & 1 == 0 { PieceKind::Write } else { PieceKind::Text };
-            let len = usize::try_from(form >> 1).map_err(|_| Damage::Encoding)?;
-            let span = if position == 0 && fields::is_in_words(form) {
-                Span::Words(len)
-            } else if len >= FEWEST_IN_RUNS && kind == PieceKind::Write {
-                let start = gathered.len();
-                runs.take(&mut input, len, sources, &mut spent, gathered)?;
-                Span::Gathered(start..gathered.len())
-            } else {
-                let start = records_end - input.len();
-                input = input.get(len..).ok_or(Damage::Encoding)?;
-                Span::Inline(start..start + len)
-            };
-            spans.push((kind, UserAddr(addr), span));
-        }
-
+        let call = call_of(now, u32::from_le_bytes(*check));
         let words = fields::WORDS.map(|field| now[field].to_le_bytes());
-        let pieces = spans.iter().map(|&(kind, addr, ref span)| {
-            let bytes = match span {
-                Span::Words(len) => &words.as_flattened()[..*len],
-                Span::Inline(range) => &bytes[range.clone()],
-                Span::Gathered(range) => &gathered[range.clone()],
+        let mut spent = self.spent;
+        let (count, form) = (now[fields::SHAPE] >> 1, now[fields::FORMS[0]]);
+
+        // Most calls have no piece or one short one, and need no list.
+        let is_taken = if count == 0 {
+            take(&call, &[])
+        } else if count == 1 && form >> 1 < FEWEST_IN_RUNS as u64 {
+            let (kind, len) = kind_and_len(form)?;
+            let bytes = match fields::is_in_words(form) {
+                true => &words.as_flattened()[..len],
+                false => input.split_off(..len).ok_or(Damage::Encoding)?,
             };
-            Piece { kind, addr, bytes }
-        });
-        let mut few = [Piece { kind: PieceKind::Text, addr: UserAddr(0), bytes: &[] }; FEW_PIECES];
-        let many: Vec<_>;
-        let pieces = if let Some(few) = few.get_mut(..spans.len()) {
-            few.iter_mut().zip(pieces).for_each(|(place, piece)| *place = piece);
-            &*few
+            take(&call, &[Piece { kind, addr: UserAddr(now[fields::ADDRS[0]]), bytes }])
         } else {
-            many = pieces.collect();
-            &many
+            scratch.read_pieces(&self.content, now, &mut input, runs, &mut spent)?;
+            scratch.show(bytes, words.as_flattened(), |pieces| take(&call, pieces))
         };
-        let is_taken = take(&call_of(now, u32::from_le_bytes(*check)), pieces);
         if is_taken {
             slot.keep();
             (self.position, self.spent) = (records_end - input.len(), spent);
             self.next_check += check.len();
         }
-        if gathered.capacity() > MOST_KEPT_BYTES {
-            *gathered = Vec::new();
-        }
         Ok(is_taken)
     }
+}
+
+impl Scratch {
+    /// Takes the pieces of the slot's call from `input`, which is the rest of the records.
+    fn read_pieces(
+        &mut self,
+        content: &Content,
+        slot: &Fields,
+        input: &mut &[u8],
+        runs: &RunReader<'_>,
+        spent: &mut Spent,
+    ) -> Result<(), Fault> {
+        self.spans.clear();
+        self.gathered.clear();
+        let count = usize::try_from(slot[fields::SHAPE] >> 1).ok().filter(|&it| it <= MOST_PIECES);
+        for position in 0..count.ok_or(Damage::Encoding)? {
+            let (addr, form) = match position < fields::FORMS.len() {
+                true => (slot[fields::ADDRS[position]], slot[fields::FORMS[position]]),
+                false => (varint::take(input)?, varint::take(input)?),
+            };
+            let (kind, len) = kind_and_len(form)?;
+            let span = if position == 0 && fields::is_in_words(form) {
+                Span::Words(len)
+            } else if len >= FEWEST_IN_RUNS && kind == PieceKind::Write {
+                let start = self.gathered.len();
+                runs.take(input, len, &content.sources, spent, &mut self.gathered)?;
+                Span::Gathered(start..self.gathered.len())
+            } else {
+                let start = content.records_end - input.len();
+                input.split_off(..len).ok_or(Damage::Encoding)?;
+                Span::Inline(start..start + len)
+            };
+            self.spans.push((kind, UserAddr(addr), span));
+        }
+        Ok(())
+    }
+
+    /// Gives `take` the pieces that were read last.
+    fn show(
+        &mut self,
+        content: &[u8],
+        words: &[u8],
+        take: impl FnOnce(&[Piece<'_>]) -> bool,
+    ) -> bool {
+        let pieces = self.spans.iter().map(|&(kind, addr, ref span)| {
+            let bytes = match span {
+                Span::Words(len) => &words[..*len],
+                Span::Inline(range) => &content[range.clone()],
+                Span::Gathered(range) => &self.gathered[range.clone()],
+            };
+            Piece { kind, addr, bytes }
+        });
+        let mut few = [Piece { kind: PieceKind::Text, addr: UserAddr(0), bytes: &[] }; FEW_PIECES];
+        let is_taken = if let Some(few) = few.get_mut(..self.spans.len()) {
+            few.iter_mut().zip(pieces).for_each(|(place, piece)| *place = piece);
+            take(few)
+        } else {
+            take(&Vec::from_iter(pieces))
+        };
+        if self.gathered.capacity() > MOST_KEPT_BYTES {
+            self.gathered = Vec::new();
+        }
+        is_taken
+    }
+}
+
+#[inline]
+fn kind_and_len(form: u64) -> Result<(PieceKind, usize), Damage> {
+    let kind = if form & 1 == 0 { PieceKind::Write } else { PieceKind::Text };
+    Ok((kind, usize::try_from(form >> 1).map_err(|_| Damage::Encoding)?))
 }
 
 /// A change to a slot, which is undone unless it is kept. That is cheaper than working on a copy.
