@@ -80,9 +80,14 @@ find_missing() {
     if [[ $target == test || $target == bench ]]; then need gzip has gzip; fi
     if [[ $target == bench ]]; then
         local program
-        for program in bzip2 zstd sqlite3 python3 perl lua5.4 luajit valgrind; do
+        for program in bzip2 zstd sqlite3 python3 lua5.4 luajit valgrind git; do
             need "$program" has "$program"
         done
+        need perl perl -MTime::HiRes -e 1 2>/dev/null
+        need util-linux has setpriv
+        # Not redis-server, which would start a service: the tools include the same program.
+        # Nor nginx, whose packages all start a server on port 80.
+        need redis-tools has redis-benchmark
         need xz-utils has xz
         need nodejs has node
         need default-jdk-headless has javac

@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::Options;
-use crate::child::{Finished, find, run, search_path};
+use crate::child::{Finished, LONGEST_RUN, find, run, run_within, search_path};
 use crate::results::Results;
 use crate::samples::Samples;
 
@@ -19,11 +19,14 @@ use crate::samples::Samples;
 pub type Place = &'static str;
 
 pub const NATIVE: Place = "native";
-pub const PLATFORMS: [Place; 2] = ["kvm", "process"];
+pub const PROCESS: Place = "process";
+pub const PLATFORMS: [Place; 2] = ["kvm", PROCESS];
 
-const ROUNDS: u16 = 5;
+const ROUNDS: u16 = 3;
 const QUICK_DIVISOR: u32 = 100;
 const RECORDING: &str = "recording";
+const CHECKPOINTS: &str = "recording/checkpoints";
+const CACHE: &str = "cache";
 
 pub struct Bench {
     pub options: Options,
@@ -37,17 +40,11 @@ pub struct Bench {
 /// A command line, to be run in the scratch directory.
 pub struct Job {
     pub words: Vec<String>,
-    /// Whether the native run is held to one core, as a recording's threads are.
-    pub one_core: bool,
 }
 
 impl Job {
     pub fn new(words: &[&str]) -> Self {
-        Self { words: words.iter().map(ToString::to_string).collect(), one_core: false }
-    }
-
-    pub fn on_one_core(self) -> Self {
-        Self { one_core: true, ..self }
+        Self { words: words.iter().map(ToString::to_string).collect() }
     }
 }
 
@@ -83,12 +80,15 @@ impl Bench {
         Ok(usable)
     }
 
-    pub fn is_default(&self, platform: Place) -> Result<bool> {
-        self.run("auto", &Job::new(&["true"]))?;
-        Ok(self.info()?["platform"] == platform)
+    /// Where work that is mostly system calls is recorded: on kvm only if that was asked for.
+    pub fn call_platforms(&self) -> &[Place] {
+        if self.options.platform.is_empty() { &[PROCESS] } else { &self.platforms }
     }
 
-    /// Native first, so that its output is the one that the others must match.
+    pub fn replay_platforms(&self) -> &[Place] {
+        if self.options.no_replay { &[] } else { &self.platforms }
+    }
+
     pub fn places(&self) -> Vec<Place> {
         [&[NATIVE], &self.platforms[..]].concat()
     }
@@ -99,6 +99,19 @@ impl Bench {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
+    }
+
+    /// Removes a file or folder of the scratch directory, if it is there.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match self.path(name) {
+            path if path.is_dir() => Ok(fs::remove_dir_all(path)?),
+            path if path.exists() => Ok(fs::remove_file(path)?),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn remove_recording(&self) -> Result<()> {
+        self.remove(RECORDING)
     }
 
     /// One failure does not cost the other figures.
@@ -129,27 +142,22 @@ impl Bench {
         let mut command = Command::new(found);
         command.current_dir(self.scratch.path()).env_clear().env("PATH", search_path());
         command.env("HOME", self.scratch.path()).env("LC_ALL", "C");
+        command.env("XDG_CACHE_HOME", self.path(CACHE));
         Ok(command)
     }
 
-    /// The words that put a program in its place. Makes room for the recording, if there is one.
+    /// The words that put a program in its place. A recording gets room, and an empty cache.
     pub fn wrapper(&self, place: Place) -> Result<Vec<String>> {
         if place == NATIVE {
             return Ok(Vec::new());
         }
-        if self.path(RECORDING).exists() {
-            fs::remove_dir_all(self.path(RECORDING))?;
-        }
+        self.remove_recording()?;
+        self.remove(CACHE)?;
         Ok(Job::new(&[&self.hindsight, "record", "--platform", place, "-o", RECORDING, "--"]).words)
     }
 
     pub fn prepare(&self, place: Place, job: &Job) -> Result<Command> {
         let mut words = self.wrapper(place)?;
-        if place == NATIVE && job.one_core {
-            let allowed = sched_getaffinity(None)?;
-            let core = (0..CpuSet::MAX_CPU).rfind(|core| allowed.is_set(*core));
-            words = Job::new(&["taskset", "-c", &core.context("no core")?.to_string()]).words;
-        }
         words.extend_from_slice(&job.words);
         let mut command = self.command(&words[0])?;
         command.args(&words[1..]);
@@ -166,7 +174,10 @@ impl Bench {
         Ok(serde_json::from_slice(&info.stdout)?)
     }
 
+    /// The replay finds nothing that the recording or an earlier replay has saved.
     pub fn prepare_replay(&self, platform: Place) -> Result<Command> {
+        self.remove(CACHE)?;
+        self.remove(CHECKPOINTS)?;
         let mut command = self.command(&self.hindsight)?;
         command.args(["replay", RECORDING, "--platform", platform]);
         Ok(command)
@@ -174,30 +185,22 @@ impl Bench {
 
     /// Replays the latest recording to its end, and counts the assertions that were evaluated.
     pub fn replay(&self, platform: Place, options: &[&str]) -> Result<(Finished, u64)> {
-        let path = self.path("report.json");
-        let finished =
-            run(self.prepare_replay(platform)?.args(options).arg("--report").arg(&path))?;
+        self.replay_within(platform, options, LONGEST_RUN)
+    }
+
+    pub fn replay_within(
+        &self,
+        platform: Place,
+        options: &[&str],
+        deadline: Duration,
+    ) -> Result<(Finished, u64)> {
+        let (path, mut command) = (self.path("report.json"), self.prepare_replay(platform)?);
+        let finished = run_within(command.args(options).arg("--report").arg(&path), deadline)?;
         let report: Value = serde_json::from_slice(&fs::read(&path)?)?;
         fs::remove_file(path)?;
         let is_whole = report["complete"] == true && report["digest"] == self.info()?["digest"];
         ensure!(is_whole && report["assertions"]["skipped"] == 0, "a partial replay: {report}");
         Ok((finished, report["assertions"]["evaluated"].as_u64().context("no count")?))
-    }
-
-    /// Times a job in every place. `outcome` turns its output into what all runs must agree on.
-    pub fn compare(
-        &self,
-        job: &Job,
-        mut outcome: impl FnMut(Vec<u8>) -> Result<Vec<u8>>,
-    ) -> Result<Samples<Place, f64>> {
-        let mut expected = None;
-        self.take_turns(&self.places(), |place| {
-            let finished = self.run(place, job)?;
-            let actual = outcome(finished.stdout)?;
-            let expected = expected.get_or_insert_with(|| actual.clone());
-            ensure!(actual == *expected, "{place}: the output is not that of the first native run");
-            Ok(finished.seconds)
-        })
     }
 }
 

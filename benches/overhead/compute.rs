@@ -1,31 +1,29 @@
 //! Recording programs that only compute: compiled ones, interpreters and JIT compilers.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::bench::{Bench, Job, NATIVE, Place};
-use crate::programs::{CPU_BOUND, JITS};
+use crate::bench::Bench;
+use crate::comparison::Comparison;
+use crate::programs::{CPU_BOUND, JITS, Program};
 use crate::results::{Figure, TIMES, Table};
-use crate::samples::{Samples, geometric_mean};
+use crate::samples::geometric_mean;
+use crate::workload::Workload;
+
+pub const MEAN: &str = "geometric mean of the above";
 
 const EACH_TARGET: f64 = 1.8;
 const MEAN_TARGET: f64 = 1.3;
 const JIT_TARGET: f64 = 2.0;
+const REPLAYED: [&str; 3] = ["gzip", "sqlite3", "python3"];
 
 pub fn cpu_bound(bench: &Bench) -> Result<()> {
-    let mut rows = Vec::new();
-    for program in CPU_BOUND.iter().filter(|program| program.is_chosen(bench)) {
-        bench.attempt(program.name, || {
-            let samples = compare(bench, &program.job(bench)?)?;
-            rows.push(report(bench, program.name, &samples, EACH_TARGET)?);
-            Ok(())
-        });
-    }
+    let rows = compare(bench, &CPU_BOUND, EACH_TARGET);
     // A mean over some of them would pass for the mean over all.
     if rows.len() == CPU_BOUND.len() {
-        let name = format!("geometric mean of these {}", rows.len());
         for (index, platform) in bench.platforms.iter().enumerate() {
-            let mean = geometric_mean(&Vec::from_iter(rows.iter().map(|row| row[index])));
-            let figure = Figure::new(Table::Recording, &name, platform, mean, TIMES);
+            let mean = geometric_mean(&Vec::from_iter(rows.iter().map(|row| row[index].value)));
+            let mut figure = Figure::new(Table::Recording, MEAN, platform, mean, TIMES);
+            figure.is_lower_bound = rows.iter().any(|row| row[index].is_lower_bound);
             bench.results.add(figure.at_most(MEAN_TARGET))?;
         }
     }
@@ -33,35 +31,20 @@ pub fn cpu_bound(bench: &Bench) -> Result<()> {
 }
 
 pub fn jits(bench: &Bench) -> Result<()> {
-    for program in JITS.iter().filter(|program| program.is_chosen(bench)) {
-        bench.attempt(program.name, || {
-            let samples = compare(bench, &program.job(bench)?.on_one_core())?;
-            report(bench, program.name, &samples, JIT_TARGET).map(drop)
-        });
-    }
+    compare(bench, &JITS, JIT_TARGET);
     Ok(())
 }
 
-fn compare(bench: &Bench, job: &Job) -> Result<Samples<Place, f64>> {
-    bench.compare(job, |stdout| {
-        ensure!(!stdout.is_empty(), "it printed nothing");
-        Ok(stdout)
-    })
-}
-
-/// Adds recording against native for each platform, and returns those ratios.
-pub fn report(
-    bench: &Bench,
-    name: &str,
-    samples: &Samples<Place, f64>,
-    target: f64,
-) -> Result<Vec<f64>> {
-    let (native, mut ratios) = (samples.of(NATIVE), Vec::new());
-    for &platform in &bench.platforms {
-        let figure =
-            Figure::ratio(Table::Recording, name, platform, &samples.of(platform), &native);
-        ratios.push(figure.value);
-        bench.results.add(figure.at_most(target))?;
+/// Returns a row for each program that was chosen and did not fail.
+fn compare(bench: &Bench, programs: &[Program], target: f64) -> Vec<Vec<Figure>> {
+    let mut rows = Vec::new();
+    for program in programs.iter().filter(|program| bench.options.is_chosen(program.name)) {
+        bench.attempt(program.name, || {
+            let comparison = Comparison::of_computing(bench, program.name, target)
+                .replayed(REPLAYED.contains(&program.name));
+            rows.push(comparison.measure(bench, &Workload::printing(bench, program.job(bench)?))?);
+            Ok(())
+        });
     }
-    Ok(ratios)
+    rows
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::bench::{Bench, Job, NATIVE, checkout};
+use crate::bench::{Bench, Job, NATIVE};
 use crate::child::watch;
+use crate::inputs::write_program;
 use crate::results::{Figure, TIMES, Table};
 
 const STEPS: u32 = 300;
@@ -17,7 +18,7 @@ const GROWTH_TARGET: f64 = 1.1;
 const INTERVAL: Duration = Duration::from_millis(10);
 
 pub fn measure(bench: &Bench) -> Result<()> {
-    fs::copy(checkout("benches/overhead/programs/busy.pl"), bench.path("busy.pl"))?;
+    write_program(bench, "busy.pl", &[])?;
     let steps = bench.size(STEPS);
     let jobs =
         [steps, steps * LONGER].map(|steps| Job::new(&["perl", "busy.pl", &steps.to_string()]));

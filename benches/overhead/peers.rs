@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use crate::bench::{Bench, Job, NATIVE};
-use crate::child::{Finished, find, run};
+use crate::child::{Finished, is_installed, run};
 use crate::programs::named;
 use crate::qemu;
 use crate::results::{Figure, Table};
@@ -47,11 +47,6 @@ pub fn qemu(bench: &Bench) -> Result<()> {
         report(bench, name, "QEMU", &peer, &native)?;
     }
     Ok(())
-}
-
-fn is_installed(peer: &str, programs: &[&str]) -> bool {
-    let missing = programs.iter().find(|program| find(program).is_none());
-    missing.inspect(|program| println!("{peer}: skipped: {program} is not installed")).is_none()
 }
 
 fn report(bench: &Bench, name: &str, tool: &str, peer: &Finished, native: &Finished) -> Result<()> {

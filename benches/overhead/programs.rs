@@ -4,7 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use crate::bench::{Bench, Job, NATIVE, checkout};
+use crate::bench::{Bench, Job, NATIVE};
+use crate::inputs::{text, write_program};
 
 /// The files that a program's words may name are in the scratch directory.
 pub struct Program {
@@ -43,35 +44,23 @@ pub static CPU_BOUND: [Program; 9] = [
 ];
 
 pub static JITS: [Program; 3] = [
-    program("node", "node work.js N", Script("work.js"), 1_000),
-    program("java", "java Work N", Java("Work.java"), 2_000),
-    program("luajit", "luajit work.lua N", Script("work.lua"), 1_000),
+    program("node", "node work.js N", Script("work.js"), 400),
+    program("java", "java Work N", Java("Work.java"), 1_000),
+    program("luajit", "luajit work.lua N", Script("work.lua"), 500),
 ];
-
-pub fn names() -> Vec<&'static str> {
-    CPU_BOUND.iter().chain(&JITS).map(|program| program.name).collect()
-}
 
 pub fn named(name: &str) -> Result<&'static Program> {
     CPU_BOUND.iter().chain(&JITS).find(|program| program.name == name).context("no such program")
 }
 
 impl Program {
-    pub fn is_chosen(&self, bench: &Bench) -> bool {
-        let chosen = &bench.options.program;
-        chosen.is_empty() || chosen.iter().any(|name| name == self.name)
-    }
-
     /// Writes the input.
     pub fn job(&self, bench: &Bench) -> Result<Job> {
         let size = bench.size(self.size);
         let number = size.to_string();
         match self.input {
             Text => fs::write(bench.path("text"), text(size as usize * 1024))?,
-            Script(name) | Java(name) => {
-                let source = fs::read_to_string(checkout("benches/overhead/programs").join(name))?;
-                fs::write(bench.path(name), source.replace(":size", &number))?;
-            }
+            Script(name) | Java(name) => write_program(bench, name, &[("size", &number)])?,
         }
         if let Java(name) = self.input {
             bench.run(NATIVE, &Job::new(&["javac", name]))?;
@@ -79,24 +68,4 @@ impl Program {
         let words = self.line.split(' ').map(|word| if word == "N" { &number } else { word });
         Ok(Job::new(&Vec::from_iter(words)))
     }
-}
-
-/// Always the same made-up words, a few of them common and most of them rare, as in prose.
-pub fn text(bytes: usize) -> Vec<u8> {
-    let mut state = 1_u64;
-    let mut below = |bound: usize| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        usize::try_from(state >> 33).expect("31 bits") % bound
-    };
-    let letters = b"eeeettaaooiinnsshrdlcumwfgypbvk";
-    let words: Vec<Vec<u8>> = (0..1 << 15)
-        .map(|_| (0..2 + below(8)).map(|_| letters[below(letters.len())]).collect())
-        .collect();
-    let mut text = Vec::new();
-    while text.len() < bytes {
-        let commonest = words.len() >> below(15);
-        text.extend(&words[below(commonest)]);
-        text.push(if below(12) == 0 { b'\n' } else { b' ' });
-    }
-    text
 }

@@ -16,6 +16,8 @@ pub const TIMES: &str = "×";
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Table {
     Recording,
+    Calls,
+    Threads,
     Replay,
     Assertions,
     Vmware,
@@ -27,9 +29,11 @@ pub enum Table {
 pub struct Figure {
     pub table: Table,
     pub name: String,
-    /// A platform, a peer, or native.
+    /// A platform with its cores, a peer, or native.
     pub column: String,
     pub value: f64,
+    /// Whether a run was stopped at its deadline, so that the true value is greater.
+    pub is_lower_bound: bool,
     pub unit: String,
     /// The most that the value should be.
     pub target: Option<f64>,
@@ -45,6 +49,7 @@ impl Figure {
             name: name.to_owned(),
             column: column.to_owned(),
             value,
+            is_lower_bound: false,
             unit: unit.to_owned(),
             target: None,
             detail: String::new(),
@@ -66,15 +71,23 @@ impl Figure {
         Self { target: target.into(), ..self }
     }
 
+    pub fn over(self, value: f64) -> Self {
+        Self { value, is_lower_bound: true, ..self }
+    }
+
     pub fn detail(self, detail: String) -> Self {
         Self { detail, ..self }
     }
 
     pub fn is_missed(&self) -> bool {
-        self.target.is_some_and(|target| self.value > target)
+        self.target.is_some_and(|target| self.is_lower_bound || self.value > target)
     }
 
     pub fn value_text(&self) -> String {
+        if self.is_lower_bound {
+            let scale = if self.value < 10.0 { 10.0 } else { 1.0 };
+            return format!("over {}{}", (self.value * scale).floor() / scale, self.unit);
+        }
         let decimals = if self.value < 10.0 { 2 } else { usize::from(self.value < 100.0) };
         format!("{:.decimals$}{}", self.value, self.unit)
     }
@@ -107,7 +120,9 @@ impl Results {
         let verdict = if figure.is_missed() { "MISSED" } else { "met" };
         let target = figure.target_text().map(|target| format!("{target} {verdict}"));
         let (value, target) = (figure.value_text(), target.unwrap_or_default());
-        println!("{name:54} {column:8} {value:>10}  {target:19} {detail}");
+        let verb = if figure.table == Table::Replay { "replay of " } else { "" };
+        let label = format!("{verb}{name}");
+        println!("{label:54} {column:17} {value:>10}  {target:19} {detail}");
 
         let mut figures = self.figures.borrow_mut();
         let key = (figure.table, name, column);

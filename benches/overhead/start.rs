@@ -8,9 +8,9 @@ use crate::samples::median;
 
 const TARGET_MS: f64 = 30.0;
 
-/// The caches are warm, since choosing the platforms has recorded the same.
 pub fn measure(bench: &Bench) -> Result<()> {
-    let samples = bench.compare(&Job::new(&["true"]), Ok)?;
+    let job = Job::new(&["true"]);
+    let samples = bench.take_turns(&bench.places(), |place| Ok(bench.run(place, &job)?.seconds))?;
     let milliseconds = |place| median(&samples.of(place)) * 1e3;
     for &platform in &bench.platforms {
         let figure = Figure::new(

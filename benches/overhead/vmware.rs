@@ -1,16 +1,13 @@
-//! The distribution's Apache under `ab`, with the detectors of `examples/apache-apr`.
+//! VMware's table: Apache under `ab`, with the detectors of `examples/apache-apr`.
 
 use anyhow::{Context, Result, ensure};
 
 use crate::bench::{Bench, NATIVE, Place, checkout};
 use crate::child::run;
-use crate::replay;
 use crate::results::{Figure, Table};
 use crate::samples::{Samples, median};
 
 const REQUESTS: u32 = 10_000;
-const DEFAULT_PLATFORM_TARGET: f64 = 1.5;
-const SOFTWARE_KVM_TARGET: f64 = 3.0;
 const LOG_BYTES_TARGET: f64 = 200.0;
 const SITES_TARGET: f64 = 1.02;
 const CHECKS_TARGET: f64 = 1.5;
@@ -26,53 +23,16 @@ const VIRTUAL: Detector = "vassert";
 #[derive(Default)]
 struct Served {
     seconds: f64,
-    /// These two are known only for a recording that was replayed.
-    replay_seconds: f64,
+    /// Known only for a recording.
     log_bytes: f64,
+    /// Known only for a recording with the virtual detector.
+    replay_seconds: f64,
 }
 
 type Runs = Samples<(Place, Detector), Served>;
 
-pub fn recording(bench: &Bench) -> Result<()> {
-    let runs = measure(bench, &[NONE], Some(NONE))?;
-    let requests = bench.size(REQUESTS);
-    for &platform in &bench.platforms {
-        // Where kvm works and is not the default, it is emulated in software.
-        let target = match bench.is_default(platform)? {
-            true => Some(DEFAULT_PLATFORM_TARGET),
-            false => (platform == "kvm").then_some(SOFTWARE_KVM_TARGET),
-        };
-        let [recorded, native] = [platform, NATIVE].map(|place| seconds(&runs, place, NONE));
-        let name = format!("Apache, ab -n{requests}");
-        let figure = Figure::ratio(Table::Recording, &name, platform, &recorded, &native);
-        bench.results.add(figure.at_most(target))?;
-
-        let replayed = runs.pick((platform, NONE), |served| served.replay_seconds);
-        let figure =
-            Figure::ratio(Table::Replay, "replay of Apache", platform, &replayed, &recorded);
-        bench.results.add(figure.at_most(replay::TARGET))?;
-
-        let log = median(&runs.pick((platform, NONE), |served| served.log_bytes));
-        let each = log / f64::from(requests);
-        let figure = Figure::new(Table::Footprint, "Apache's log, a request", platform, each, " B");
-        bench.results.add(figure.at_most(LOG_BYTES_TARGET))?;
-    }
-    Ok(())
-}
-
-pub fn sites(bench: &Bench) -> Result<()> {
-    let runs = measure(bench, &[GUARDS, VIRTUAL], None)?;
-    for place in bench.places() {
-        let [with, without] = [VIRTUAL, GUARDS].map(|detector| seconds(&runs, place, detector));
-        let name = "VAssert sites, against guards only";
-        let figure = Figure::ratio(Table::Assertions, name, place, &with, &without);
-        bench.results.add(figure.at_most(SITES_TARGET))?;
-    }
-    Ok(())
-}
-
-pub fn vmware(bench: &Bench) -> Result<()> {
-    let runs = measure(bench, &[NONE, INLINE, VIRTUAL], Some(VIRTUAL))?;
+pub fn measure(bench: &Bench) -> Result<()> {
+    let runs = serve_all(bench)?;
     for (detector, name) in
         [(NONE, "no detector"), (INLINE, "inline detector"), (VIRTUAL, "virtual detector")]
     {
@@ -92,6 +52,16 @@ pub fn vmware(bench: &Bench) -> Result<()> {
             let figure = Figure::ratio(Table::Assertions, name, platform, &times, &inline);
             bench.results.add(figure.at_most(target))?;
         }
+        let log = median(&runs.pick((platform, NONE), |served| served.log_bytes));
+        let each = log / f64::from(bench.size(REQUESTS));
+        let figure = Figure::new(Table::Footprint, "Apache's log, a request", platform, each, " B");
+        bench.results.add(figure.at_most(LOG_BYTES_TARGET))?;
+    }
+    for place in bench.places() {
+        let [with, without] = [VIRTUAL, GUARDS].map(|detector| seconds(&runs, place, detector));
+        let name = "VAssert sites, against guards only";
+        let figure = Figure::ratio(Table::Assertions, name, place, &with, &without);
+        bench.results.add(figure.at_most(SITES_TARGET))?;
     }
     Ok(())
 }
@@ -100,22 +70,22 @@ fn seconds(runs: &Runs, place: Place, detector: Detector) -> Vec<f64> {
     runs.pick((place, detector), |served| served.seconds)
 }
 
-/// Serves with each detector in each place, and replays the recordings of one.
-fn measure(bench: &Bench, detectors: &[Detector], replayed: Option<Detector>) -> Result<Runs> {
+/// Serves with each detector in each place, and replays the recordings of the virtual one.
+fn serve_all(bench: &Bench) -> Result<Runs> {
     let build = format!("BUILD={}", bench.path("apache").display());
     run(bench.command("make")?.arg("-C").arg(checkout("examples/apache-apr")).arg(build))?;
-    let with_detectors = |place| detectors.iter().map(move |detector| (place, *detector));
+    let with_detectors = |place| [NONE, INLINE, GUARDS, VIRTUAL].map(|detector| (place, detector));
     let sides = Vec::from_iter(bench.places().into_iter().flat_map(with_detectors));
     bench.take_turns(&sides, |(place, detector)| {
         let mut served = Served { seconds: serve(bench, place, detector)?, ..Served::default() };
-        if place != NATIVE && replayed == Some(detector) {
-            let checks = detector == VIRTUAL;
-            let options: &[&str] = if checks { &[] } else { &["--no-asserts"] };
-            let (replay, evaluated) = bench.replay(place, options)?;
-            let requests = u64::from(bench.size(REQUESTS));
-            ensure!(!checks || evaluated > requests, "only {evaluated} checks were evaluated");
-            served.replay_seconds = replay.seconds;
+        if place != NATIVE {
             served.log_bytes = bench.info()?["log_bytes"].as_f64().context("no log size")?;
+        }
+        if place != NATIVE && detector == VIRTUAL {
+            let (replay, evaluated) = bench.replay(place, &[])?;
+            let requests = u64::from(bench.size(REQUESTS));
+            ensure!(evaluated > requests, "only {evaluated} checks were evaluated");
+            served.replay_seconds = replay.seconds;
         }
         Ok(served)
     })
