@@ -14,6 +14,7 @@ mod gdb {
     mod state;
     mod symbols;
     mod threads;
+    mod vdso;
 }
 
 use std::fs;

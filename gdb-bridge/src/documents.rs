@@ -46,7 +46,7 @@ impl Documents {
 fn compose(name: &str, inferior: &mut Inferior, tid: Pid) -> Option<Vec<u8>> {
     Some(match name {
         "auxv" => {
-            let words = inferior.auxv.iter().flat_map(|&(key, value)| [key, value]);
+            let words = inferior.shown_auxv().flat_map(|(key, value)| [key, value]);
             words.flat_map(u64::to_le_bytes).collect()
         }
         "exec-file" => inferior.program.clone().into(),

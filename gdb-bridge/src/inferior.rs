@@ -34,7 +34,9 @@ pub(crate) struct Inferior<'a> {
     pub space: SpaceId,
     /// The published path of the program.
     pub program: String,
-    pub auxv: Vec<(u64, u64)>,
+    auxv: Vec<(u64, u64)>,
+    /// The debugger has been told of an exec, which may stand for a move to another program.
+    has_execed: bool,
     /// What gdb sees of a thread until it resumes, which it is about to do. The thread may have ended.
     pub stand_in: Option<(ThreadInfo, RegisterFile)>,
     /// The thread that has stopped for a system call, and the call's number.
@@ -60,6 +62,7 @@ impl<'a> Inferior<'a> {
             space: thread.space,
             program: String::new(),
             auxv: Vec::new(),
+            has_execed: false,
             stand_in: None,
             syscall: None,
             is_lldb: false,
@@ -74,6 +77,7 @@ impl<'a> Inferior<'a> {
     /// Forgets the old program, and learns the one in `space`.
     pub fn load_program(&mut self, space: SpaceId) {
         self.traps.clear(self.timeline, self.space);
+        self.has_execed |= space != self.space;
         self.space = space;
         self.layouts.clear();
         self.files.clear();
@@ -148,7 +152,7 @@ impl<'a> Inferior<'a> {
     /// The loader's link map is not consulted: a program under a debugger may have overwritten it.
     pub fn libraries(&mut self) -> Vec<Library> {
         let entry = self.auxiliary(libc::AT_ENTRY);
-        let vdso = self.auxiliary(libc::AT_SYSINFO_EHDR);
+        let vdso = self.auxiliary(libc::AT_SYSINFO_EHDR).filter(|_| !self.lists_vdso());
         let known_to_gdb = [entry, vdso].map(|addr| Some(self.object_at(addr?)?.id));
         let mut libraries = BTreeMap::new();
         for mapped in self.mappings() {
@@ -160,6 +164,19 @@ impl<'a> Inferior<'a> {
             }
         }
         libraries.into_values().collect()
+    }
+
+    /// gdb reads the vDSO from memory, but only for its first program, and lldb knows no file that the
+    /// list of libraries lacks.
+    fn lists_vdso(&self) -> bool {
+        self.is_lldb || self.has_execed
+    }
+
+    /// The auxiliary vector for the debugger. It does not name a vDSO that is listed as a library,
+    /// since gdb would strike that from the list.
+    pub fn shown_auxv(&self) -> impl Iterator<Item = (u64, u64)> {
+        let is_hidden = |key| key == libc::AT_SYSINFO_EHDR && self.lists_vdso();
+        self.auxv.iter().copied().filter(move |&(key, _)| !is_hidden(key))
     }
 
     /// What tells one set of libraries from another.

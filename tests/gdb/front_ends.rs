@@ -19,13 +19,15 @@ fn connect(server: &Child, debugger: &str, arguments: &[&str]) -> Outcome {
     run(connection(server, debugger, arguments).env_remove("DEBUGINFOD_URLS"))
 }
 
-fn lldb(recording: &Recording, options: &[&str], script: Script) {
+pub fn lldb(recording: &Recording, options: &[&str], script: Script) -> Outcome {
     let (server, _) = listen(recording, options);
     let mut arguments = vec!["--no-lldbinit", "--batch"];
     arguments.extend(script.iter().flat_map(|step| ["-o", step.0]));
     let expected: Vec<&str> = script.iter().flat_map(|step| step.1).copied().collect();
-    shows(connect(&server, "lldb", &arguments).expect_code(0), &expected);
+    let outcome = connect(&server, "lldb", &arguments);
+    shows(outcome.expect_code(0), &expected);
     server.wait().expect_code(0);
+    outcome
 }
 
 #[test]

@@ -10,6 +10,10 @@ use hindsight_vmm::{Definition, loops_to_start};
 
 use crate::error::Result;
 
+/// No program links to the vDSO. Its `clock_gettime` would hide the C library's, which sets `errno`,
+/// and a check on that name would run twice for each call.
+const VDSO: &[u8] = b"[vdso]";
+
 pub struct File {
     hash: FileHash,
     pub name: Vec<u8>,
@@ -28,7 +32,7 @@ impl Recorded {
         // Damage is for the replay to report, when it gets there.
         let ((index, _), mut files) = (recording.indexer()?.finish(), Vec::new());
         for &IndexedFile { hash, ref first_name, is_program, .. } in index.files() {
-            let Some(name) = first_name.clone() else { continue };
+            let Some(name) = first_name.clone().filter(|name| name != VDSO) else { continue };
             let path = recording.open_file(hash)?.path;
             let bias = Layout::read(&path)
                 .and_then(|it| it.bias(it.code().first()?.clone(), it.code().first()?.start));

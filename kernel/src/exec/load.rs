@@ -62,6 +62,8 @@ impl Kernel {
 
         let (object, bias) = self.map_image(space, executable)?;
         let entry = elf.entry.wrapping_add(bias);
+        // Before the loader, so that it has one address in all programs and they share its translation.
+        let vdso = self.map_vdso(space)?;
         let (mut rip, mut loader_bias) = (entry, 0);
         if let Some(loader) = loader {
             (_, loader_bias) = self.map_image(space, loader)?;
@@ -70,6 +72,7 @@ impl Kernel {
 
         let cpu = self.machine.cpu();
         let auxv = vec![
+            (libc::AT_SYSINFO_EHDR, vdso.0),
             (libc::AT_MINSIGSTKSZ, cpu.xsave_size() as u64 + SIGNAL_FRAME_OVERHEAD),
             (libc::AT_HWCAP, cpu.cpuid(1, 0)[3].into()),
             (libc::AT_PAGESZ, PAGE_SIZE),

@@ -7,6 +7,7 @@ mod elf;
 mod load;
 mod script;
 mod stack;
+mod vdso;
 
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
