@@ -60,7 +60,7 @@ fn main() -> ExitCode {
         Verb::Debug(arguments) => debug::run(&arguments),
         Verb::Info(arguments) => info::run(&arguments),
         Verb::Ps(arguments) => ps::run(&arguments),
-        Verb::Dump(recording) => dump::run(&recording),
+        Verb::Dump(arguments) => dump::run(&arguments),
         Verb::Ls(arguments) => ls::run(&arguments),
         Verb::Rm(arguments) => rm::run(&arguments),
         Verb::Verify(recording) => verify::run(&recording),

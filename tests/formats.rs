@@ -58,6 +58,9 @@ const FROZEN: [Frozen; 5] = [
     },
 ];
 
+/// Format 2 is not frozen yet, so new recordings stand for it. Each is of a guest and its argument.
+const UNFROZEN: [(&str, &str); 1] = [("mappings/cost.c", "growing_window")];
+
 fn path(name: &str) -> PathBuf {
     checkout("tests/formats/1").join(name)
 }
@@ -155,9 +158,9 @@ impl Seen {
 #[test]
 fn frozen_recordings_hold_every_kind_of_event_and_effect() {
     let mut seen = Seen::default();
-    // Format 2 is not frozen yet, so a new recording stands for it.
-    let new = guest("mappings/cost.c").arg("growing_window").record(platform());
-    for path in FROZEN.iter().map(|it| path(it.name)).chain([new.path().into()]) {
+    let new = UNFROZEN.map(|(source, case)| guest(source).arg(case).record(platform()));
+    let frozen = FROZEN.iter().map(|it| path(it.name));
+    for path in frozen.chain(new.iter().map(|it| it.path().into())) {
         for event in Recording::open(&path).unwrap().events().unwrap() {
             let event = event.unwrap();
             seen.add(&event.cause);
@@ -196,6 +199,6 @@ fn frozen_recordings_hold_every_kind_of_event_and_effect() {
     assert_eq!(
         lacking.concat(),
         ["Effect::UncheckedOutput"],
-        "add a recording: see docs/format.md"
+        "add a guest that logs the new variant to `UNFROZEN`"
     );
 }

@@ -2,6 +2,7 @@
 
 mod checks;
 mod debug;
+mod dump;
 mod explore;
 mod info;
 mod merge;
@@ -19,6 +20,7 @@ use clap::{Parser, Subcommand};
 
 pub use checks::*;
 pub use debug::*;
+pub use dump::*;
 pub use explore::*;
 pub use info::*;
 pub use merge::*;
@@ -60,7 +62,7 @@ pub enum Verb {
     /// Show a recording's processes as a tree
     Ps(InfoArguments),
     /// Print a recording's events in the style of strace
-    Dump(RecordingChoice),
+    Dump(DumpArguments),
     /// List recordings
     Ls(LsArguments),
     /// Remove recordings, and nothing else

@@ -12,17 +12,21 @@ use hindsight_replay_log::{
     Cause, Effect, Event, Exception, ExitStatus, Instruction, Pid, ThreadId,
 };
 
-use crate::arguments::RecordingChoice;
+use crate::arguments::DumpArguments;
 use crate::status::Status;
 use crate::terminal::{self, Unbuffered};
 use crate::text::{self, shell_word};
 use blocking::Lookahead;
 
-pub fn run(choice: &RecordingChoice) -> Result<Status> {
-    let recording = choice.open()?;
+/// Where the text of an effect is cut off. One can hold a mebibyte of bytes.
+const LONGEST_EFFECT: usize = 256;
+
+pub fn run(arguments: &DumpArguments) -> Result<Status> {
+    let recording = arguments.recording.open()?;
     let command: Vec<_> = recording.header().command.iter().map(|word| shell_word(word)).collect();
     let mut printer = Printer {
         command: command.join(" "),
+        shows_effects: arguments.effects,
         lookahead: Lookahead::new(recording.events()?),
         threads: BTreeMap::new(),
     };
@@ -43,6 +47,7 @@ pub fn run(choice: &RecordingChoice) -> Result<Status> {
 
 struct Printer {
     command: String,
+    shows_effects: bool,
     lookahead: Lookahead,
     threads: BTreeMap<ThreadId, Thread>,
 }
@@ -83,7 +88,11 @@ impl Printer {
         }
         let moment = event.moment(number).map_or("start".to_owned(), |it| it.to_string());
         let tid = tid.unwrap_or_default();
-        lines.iter().try_for_each(|line| writeln!(out, "{moment:<28} {tid} {line}"))
+        lines.iter().try_for_each(|line| writeln!(out, "{moment:<28} {tid} {line}"))?;
+        if self.shows_effects {
+            event.effects.iter().try_for_each(|effect| print_effect(out, effect))?;
+        }
+        Ok(())
     }
 
     fn describe(&mut self, number: u64, event: &Event) -> String {
@@ -109,4 +118,12 @@ impl Printer {
         };
         format!("--- {happening} ---")
     }
+}
+
+/// The text is derived from the type, so a new kind of effect needs nothing here.
+fn print_effect(out: &mut impl Write, effect: &Effect) -> io::Result<()> {
+    let mut text = io::Cursor::new([0; LONGEST_EFFECT]);
+    let ending = if write!(text, "{effect:x?}").is_ok() { "" } else { "..." };
+    let text = String::from_utf8_lossy(text.get_ref());
+    writeln!(out, "    {}{ending}", text.trim_end_matches('\0'))
 }

@@ -59,6 +59,19 @@ fn dump_reads_like_strace_and_needs_only_the_log() {
 }
 
 #[test]
+fn dump_shows_effects_when_asked_and_cuts_long_ones_off() {
+    let recording = guest("cli/calls.c").record(platform());
+    let plain = run(&mut recording.command("dump"));
+    let full = run(recording.command("dump").arg("--effects"));
+    let (effects, events): (Vec<_>, Vec<_>) =
+        full.expect_code(0).stdout.lines().partition(|line| line.starts_with(' '));
+    assert_eq!(events, Vec::from_iter(plain.stdout.lines()));
+    let has = |start, end| effects.iter().any(|it| it.starts_with(start) && it.ends_with(end));
+    assert!(has("    EndProcess {", "status: Exited(3) }"), "{full}");
+    assert!(has("    Write {", "..."), "{full}");
+}
+
+#[test]
 fn doctor_tries_each_platform() {
     let outcome = run(hindsight().arg("doctor"));
     outcome.expect_code(0);
