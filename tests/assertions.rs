@@ -291,7 +291,7 @@ mod sandbox {
 
     #[test]
     fn errno_and_thread_locals_are_restored() {
-        leaves_no_trace(&case("thread_state"), 3, 0);
+        leaves_no_trace(&case("thread_state"), 5, 0);
     }
 
     #[test]

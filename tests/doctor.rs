@@ -41,7 +41,7 @@ fn a_machine_that_hides_a_childs_memory_does_not_work() {
     let refusing = guest("doctor/no_remote_memory.c");
     let outcome = run(Command::new(refusing.path()).args([HINDSIGHT, "doctor"]));
     expect_obstacle(&outcome, "process_vm_readv");
-    assert!(row(&outcome, "process").contains("`record` fails"), "{outcome}");
+    assert!(row(&outcome, "process").contains("`replay` fails"), "{outcome}");
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use harness::{
-    Child, HINDSIGHT, Program, Recording, guest, hindsight, platform, platforms, run, scratch,
+    Child, HINDSIGHT, Program, Recording, fast_path_on_and_off, guest, hindsight, platform, run,
+    scratch, variants,
 };
 use rustix::fs::{OFlags, fcntl_getfl};
 
@@ -53,8 +54,11 @@ fn descriptors_and_locks_behave_as_on_linux() {
 
 #[test]
 fn an_unknown_ioctl_is_named_once() {
-    let recorded = guest("files/descriptors.c").record(platforms()[0]).outcome;
-    assert_eq!(recorded.stderr.matches("ioctl 0x1234abcd").count(), 1, "{recorded}");
+    let program = guest("files/descriptors.c");
+    for variant in fast_path_on_and_off() {
+        let recorded = program.record_as(variant).outcome;
+        assert_eq!(recorded.stderr.matches("ioctl 0x1234abcd").count(), 1, "{recorded}");
+    }
 }
 
 #[test]
@@ -109,9 +113,11 @@ fn output_is_replayed_however_it_was_written() {
     let program = guest("files/output.c");
     let expected = "write\nwritev\ndup\nsendfile\ncopy_file_range\nsplice\n/dev/stdout\n";
     assert_eq!(program.round_trip().stdout, expected);
-    let replayed = program.record(platforms()[0]).replay(platforms()[0], &[]).outcome;
-    assert!(replayed.stderr.contains("link to /dev/stderr\n"), "{replayed}");
-    assert!(!replayed.stderr.contains("hidden"), "{replayed}");
+    for variant in fast_path_on_and_off() {
+        let replayed = program.record_as(variant).replay(platform(), &[]).outcome;
+        assert!(replayed.stderr.contains("link to /dev/stderr\n"), "{replayed}");
+        assert!(!replayed.stderr.contains("hidden"), "{replayed}");
+    }
 }
 
 #[test]
@@ -124,14 +130,15 @@ fn cat_copies_its_input() {
 fn inherited_pipes_block_one_thread_and_keep_their_flags() {
     let program = guest("files/inherited.c");
     let text = "0123456789".repeat(50_000);
-    for platform in platforms() {
+    for variant in variants() {
         let home = scratch();
         let path = home.path().join("recording");
         let (input, mut to_guest) = std::io::pipe().unwrap();
         let (mut from_guest, output) = std::io::pipe().unwrap();
         let mut command = Command::new("sh");
         command.args(["-c", r#"exec "$@" 7>seven"#, "sh", HINDSIGHT, "record", "--platform"]);
-        command.args([platform, "-o"]).arg(&path).arg("--").arg(program.path());
+        variant.switch_fast_path(&mut command);
+        command.args([variant.platform, "-o"]).arg(&path).arg("--").arg(program.path());
         command.current_dir(home.path()).stdin(input.try_clone().unwrap()).stdout(output);
         let child = Child::start_uncaptured(&mut command);
         drop(command);
@@ -151,6 +158,6 @@ fn inherited_pipes_block_one_thread_and_keep_their_flags() {
         outcome.expect_code(0);
         outcome.stdout_bytes = talk.join().unwrap();
         assert_eq!(std::fs::read(home.path().join("seven")).unwrap(), b"seven\n");
-        Recording::new(home, path, outcome).check_replays();
+        Recording::new(home, path, outcome).made_as(variant).check_replays();
     }
 }

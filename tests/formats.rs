@@ -59,7 +59,8 @@ const FROZEN: [Frozen; 5] = [
 ];
 
 /// Format 2 is not frozen yet, so new recordings stand for it. Each is of a guest and its argument.
-const UNFROZEN: [(&str, &str); 1] = [("mappings/cost.c", "growing_window")];
+const UNFROZEN: [(&str, &str); 2] =
+    [("mappings/cost.c", "growing_window"), ("real/shot.c", "by_a_pipe")];
 
 fn path(name: &str) -> PathBuf {
     checkout("tests/formats/1").join(name)

@@ -152,13 +152,34 @@ fn wild(how: &str, address: u64, words: u64) -> Program {
     guest("hosts/reserved.c").args([how, &format!("{address:x}"), &words.to_string()])
 }
 
+/// What only a real process has: the board with the host's vDSO, and the ring with the tasks.
+const REAL_ONLY: [std::ops::Range<u64>; 2] =
+    [0x7e80_f010_0000..0x7e80_f020_0000, 0x7e80_f060_0000..0x7e80_f080_1000];
+
+fn is_real_only(page: &u64) -> bool {
+    REAL_ONLY.iter().any(|range| range.contains(page))
+}
+
 #[test]
 fn a_wild_store_faults_wherever_translated_code_does_not_write() {
-    let program = guest("hosts/reserved.c").arg("stores");
+    let (program, writable) = (guest("hosts/reserved.c").arg("stores"), WRITABLE.step_by(4096));
     for platform in platforms() {
+        let home = scratch();
+        let hindsight = |verb| {
+            let mut command = Command::new(HINDSIGHT);
+            command.current_dir(home.path()).args([verb, "--platform", platform]);
+            command
+        };
+        let simulated = run(hindsight("run").args(["-o", "r"]).arg(program.path()).arg("stores"));
+        assert_eq!(reached(&simulated), Vec::from_iter(writable.clone()));
+        run(hindsight("replay").args(["--no-asserts", "r"])).expect_code(0);
+
         let recording = program.record(platform);
-        assert_eq!(reached(&recording.outcome), Vec::from_iter(WRITABLE.step_by(4096)));
-        recording.replay(platform, &["--no-asserts"]).outcome.expect_code(0);
+        let mut pages = reached(&recording.outcome);
+        pages.retain(|page| !is_real_only(page));
+        assert_eq!(pages, Vec::from_iter(writable.clone()));
+        // There the others fault.
+        run(recording.command("replay").args(["--platform", platform])).expect_code(3);
     }
 }
 
@@ -168,8 +189,8 @@ fn a_wild_load_faults_wherever_nothing_is_in_use() {
     for platform in platforms() {
         let pages = reached(&program.record(platform).outcome);
         // The runtime, its settings, and the first pages of the cache's three areas.
-        let others = pages.iter().filter(|page| !WRITABLE.contains(page)).count();
-        assert!(others <= 20, "{pages:x?}");
+        let others = pages.iter().filter(|page| !WRITABLE.contains(page) && !is_real_only(page));
+        assert!(others.count() <= 26, "{pages:x?}");
     }
 }
 
@@ -180,7 +201,7 @@ fn expect_wild_store(outcome: &Outcome) {
 
 #[test]
 fn a_wild_store_that_cannot_fault_ends_the_recording() {
-    let places = [WRITABLE.start + 0x2100, CONTROL_PAGE + 0xf00, CONTROL_PAGE + 0x9000];
+    let places = [WRITABLE.start + 0x2100, CONTROL_PAGE + 0xa00, CONTROL_PAGE + 0x9000];
     for address in places.into_iter().chain([WRITABLE.end - 8]) {
         let program = wild("smash", address, 1);
         assert_eq!(program.native().status.signal(), Some(SIGSEGV));

@@ -4,7 +4,7 @@
 
 mod harness;
 
-use harness::{Program, guest, platforms};
+use harness::{Program, fast_path_on_and_off, guest, platforms};
 
 fn case(family: &str, name: &str) -> Program {
     guest(&format!("ipc/{family}.c")).arg(name)
@@ -68,18 +68,23 @@ round_trips! { "ipc/bad_arguments.c":
 
 #[test]
 fn senseless_arguments_upset_neither_recorder_nor_replay() {
-    let recording = case("bad_arguments", "nonsense").record(platforms().last().unwrap());
-    recording.outcome.expect_code(0);
-    recording.check_replays();
+    let program = case("bad_arguments", "nonsense");
+    for variant in fast_path_on_and_off() {
+        let recording = program.record_as(variant);
+        recording.outcome.expect_code(0);
+        recording.check_replays();
+    }
 }
 
 #[test]
 fn spinning_starves_neither_threads_nor_processes() {
     let program = case("schedules", "spinning");
     program.round_trip();
-    let recording = program.record_option("--chaos=1").record(platforms()[0]);
-    recording.outcome.expect_code(0);
-    recording.check_replays();
+    for variant in fast_path_on_and_off() {
+        let recording = program.clone().record_option("--chaos=1").record_as(variant);
+        recording.outcome.expect_code(0);
+        recording.check_replays();
+    }
 }
 
 #[test]

@@ -9,8 +9,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use harness::{Build, Child, HINDSIGHT, Program, Recording, Replayed, TempDir};
-use harness::{guest, hindsight, platform, platforms, run, scratch};
+use harness::{Build, Child, HINDSIGHT, Program, Recording, Replayed, TempDir, Variant};
+use harness::{
+    fast_path_on_and_off, guest, hindsight, platform, platforms, run, scratch, variants,
+};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde_json::json;
 
@@ -28,7 +30,7 @@ fn case_in(directory: &TempDir, program: &Program, name: &str) -> Program {
 #[test]
 fn a_file_that_is_only_read_and_mapped_is_neither_written_nor_opened_for_writing() {
     let program = guest("mappings/harmless.c");
-    for platform in platforms() {
+    for variant in variants() {
         let directory = directory_with("text");
         let path = directory.path().join("data");
         case_in(&directory, &program, "store_past_end").native().expect_code(0);
@@ -37,7 +39,7 @@ fn a_file_that_is_only_read_and_mapped_is_neither_written_nor_opened_for_writing
         let harms = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
         inotify::add_watch(&watcher, &path, harms).unwrap();
 
-        let recording = case_in(&directory, &program, "read_and_map").record(platform);
+        let recording = case_in(&directory, &program, "read_and_map").record_as(variant);
         recording.outcome.expect_code(0);
         assert_eq!(rustix::io::read(&watcher, &mut [0; 256]), Err(rustix::io::Errno::AGAIN));
         assert_eq!(changed(), before);
@@ -46,11 +48,11 @@ fn a_file_that_is_only_read_and_mapped_is_neither_written_nor_opened_for_writing
 }
 
 /// Records a case while lines are appended to its file, and checks that the file has them all.
-fn record_beside_appends(name: &str, platform: &str) -> Recording {
+fn record_beside_appends(name: &str, variant: Variant) -> Recording {
     let (directory, mut expected) = (directory_with("\n"), "\n".to_owned());
     let path = directory.path().join("data");
     let program = case_in(&directory, &guest("mappings/harmless.c"), name);
-    let recording = program.record_while(platform, |child| {
+    let recording = program.record_as_while(variant, |child| {
         child.wait_until(|child| child.stdout().contains("done"));
         let mut log = File::options().append(true).open(&path).unwrap();
         for line in (0..3000).map(|number| format!("{number}\n")) {
@@ -67,9 +69,9 @@ fn record_beside_appends(name: &str, platform: &str) -> Recording {
 
 #[test]
 fn what_an_outsider_appends_to_a_mapped_file_survives() {
-    for platform in platforms() {
-        record_beside_appends("hold_writable", platform).check_replays();
-        record_beside_appends("scan_log", platform).check_replays();
+    for variant in variants() {
+        record_beside_appends("hold_writable", variant).check_replays();
+        record_beside_appends("scan_log", variant).check_replays();
     }
 }
 
@@ -107,13 +109,15 @@ fn private_mappings_follow_their_files_in_a_simulation_too() {
 fn a_new_mapping_shows_what_an_outsider_has_stored() {
     let program = guest("mappings/outsiders.c");
     for (name, len) in [("map_privately", 1), ("map_privately", 1 << 20), ("map_shared", 1)] {
-        let directory = directory_with(&"-".repeat(len));
-        let mut outsider = Command::new(program.path());
-        let outsider = Child::start(outsider.arg("keep_storing").current_dir(&directory), b"");
-        let recording = case_in(&directory, &program, name).record(platform());
-        assert_eq!(recording.outcome.expect_code(0).stdout, "abcdefghijklmnopqrst");
-        outsider.wait().expect_code(0);
-        recording.check_replays();
+        for variant in fast_path_on_and_off() {
+            let directory = directory_with(&"-".repeat(len));
+            let mut outsider = Command::new(program.path());
+            let outsider = Child::start(outsider.arg("keep_storing").current_dir(&directory), b"");
+            let recording = case_in(&directory, &program, name).record_as(variant);
+            assert_eq!(recording.outcome.expect_code(0).stdout, "abcdefghijklmnopqrst");
+            outsider.wait().expect_code(0);
+            recording.check_replays();
+        }
     }
 }
 
@@ -121,11 +125,11 @@ fn a_new_mapping_shows_what_an_outsider_has_stored() {
 fn record_with_change(
     program: &Program,
     name: &str,
-    platform: &str,
+    variant: Variant,
     change: impl FnOnce(File),
 ) -> Recording {
     let directory = directory_with("good");
-    let recording = case_in(&directory, program, name).record_while(platform, |child| {
+    let recording = case_in(&directory, program, name).record_as_while(variant, |child| {
         child.wait_until(|child| child.stdout().contains("written"));
         change(File::options().write(true).open(directory.path().join("data")).unwrap());
         File::create(directory.path().join("written")).unwrap();
@@ -148,9 +152,9 @@ fn an_outsiders_write_to_a_shared_mapping_never_lets_replay_pass() {
         ("move_over", 0),
     ] {
         let change = |file: File| file.write_all_at(b"evil", offset).unwrap();
-        let recording = record_with_change(&program, name, platform(), change);
-        for platform in platforms() {
-            let Replayed { outcome, report } = recording.replay(platform, &[]);
+        for variant in fast_path_on_and_off() {
+            let recording = record_with_change(&program, name, variant, change);
+            let Replayed { outcome, report } = recording.replay(variant.replay_platform, &[]);
             assert_eq!(outcome.expect_code(3).stdout, "written\n", "{name}");
             let cause = report["divergence"]["likely_causes"][0].as_str().unwrap();
             assert!(cause.ends_with("/data\" by a process outside the recording"), "{outcome}");
@@ -163,17 +167,19 @@ fn a_mapping_that_grows_shows_what_an_outsider_has_appended() {
     let (program, appended) = (guest("mappings/outsiders.c"), "more".repeat(2000));
     for name in ["follow_privately", "follow_shared"] {
         let change = |file: File| file.write_all_at(appended.as_bytes(), 4).unwrap();
-        let recording = record_with_change(&program, name, platform(), change);
-        assert_eq!(recording.outcome.stdout, format!("written\ngood{appended}"));
-        recording.check_replays();
+        for variant in fast_path_on_and_off() {
+            let recording = record_with_change(&program, name, variant, change);
+            assert_eq!(recording.outcome.stdout, format!("written\ngood{appended}"));
+            recording.check_replays();
+        }
     }
 }
 
 #[test]
 fn a_store_past_the_end_that_write_back_clears_is_replayed() {
     let program = guest("mappings/outsiders.c");
-    for platform in platforms() {
-        record_with_change(&program, "write_back", platform, |it| it.sync_all().unwrap())
+    for variant in variants() {
+        record_with_change(&program, "write_back", variant, |it| it.sync_all().unwrap())
             .check_replays();
     }
 }
@@ -194,7 +200,8 @@ fn a_recording_holds_only_what_is_mapped_of_a_file() {
         ("growing_window", 7 << 20),
     ] {
         for recording in program.clone().arg(name).round_trip_varying() {
-            assert!(size(&recording) < libraries + most, "{name}: {}", recording.info());
+            let outcome = &recording.outcome;
+            assert!(size(&recording) < libraries + most, "{}\n{outcome}", recording.info());
         }
     }
 }
@@ -212,12 +219,13 @@ fn a_pack_has_the_parts_of_files_that_were_mapped() {
 #[test]
 fn mappings_do_not_count_against_the_limit_on_descriptors() {
     let program = guest("mappings/cost.c");
-    for platform in platforms() {
+    for variant in variants() {
         let home = scratch();
         let script = r#"ulimit -n 128 && "$0" record -o rec -- "$1" many && "$0" replay rec"#;
         let mut command = Command::new("sh");
         command.args(["-c", script, HINDSIGHT]).arg(program.path()).current_dir(&home);
-        run(command.env("HINDSIGHT_PLATFORM", platform).env("XDG_CACHE_HOME", home.path()))
+        variant.switch_fast_path(&mut command);
+        run(command.env("HINDSIGHT_PLATFORM", variant.platform).env("XDG_CACHE_HOME", home.path()))
             .expect_code(0);
     }
 }

@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
-use harness::{Build, Program, guest, platforms, scratch};
+use harness::{Build, Program, guest, platforms, scratch, variants};
 use rustix::process::Signal;
 
 fn case(family: &str, name: &str) -> Program {
@@ -101,8 +101,8 @@ fn write_program(directory: &Path, bytes: &[u8]) -> PathBuf {
 fn a_script_runs_under_its_interpreter() {
     let directory = scratch();
     let script = write_program(directory.path(), b"#!/bin/sh -e\necho \"$1\"\n");
-    for platform in platforms() {
-        let recording = Program::new(&script).arg("scripted").record(platform);
+    for variant in variants() {
+        let recording = Program::new(&script).arg("scripted").record_as(variant);
         assert_eq!(recording.outcome.expect_code(0).stdout, "scripted\n");
         recording.check_replays();
     }
@@ -167,8 +167,8 @@ fn unhandled_signals_kill() {
 #[test]
 fn signals_sent_to_the_recorder_reach_the_guest() {
     let program = case("signals", "from_outside");
-    for platform in platforms() {
-        let recording = program.record_while(platform, |child| {
+    for variant in variants() {
+        let recording = program.record_as_while(variant, |child| {
             child.wait_until(|child| child.stdout().contains("asleep"));
             child.signal(Signal::USR1);
             child.wait_until(|child| child.stdout().contains("busy"));
@@ -183,8 +183,8 @@ fn signals_sent_to_the_recorder_reach_the_guest() {
 #[test]
 fn the_vsyscall_page_is_emulated() {
     let program = case("faults", "vsyscall");
-    for platform in platforms() {
-        let recording = program.record(platform);
+    for variant in variants() {
+        let recording = program.record_as(variant);
         recording.outcome.expect_code(0);
         recording.check_replays();
     }
@@ -207,8 +207,8 @@ fn an_unknown_call_is_named_once() {
 #[test]
 fn senseless_arguments_upset_neither_recorder_nor_replay() {
     let program = guest("process/nonsense.c").arg("1");
-    for platform in platforms() {
-        let recording = program.record(platform);
+    for variant in variants() {
+        let recording = program.record_as(variant);
         recording.outcome.expect_code(0);
         recording.check_replays();
     }

@@ -8,7 +8,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 
-use harness::{Build, HINDSIGHT, Program, guest, platforms, run, scratch};
+use harness::{
+    Build, HINDSIGHT, Program, fast_path_on_and_off, guest, platforms, run, scratch, variants,
+};
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use serde_json::json;
 
@@ -63,8 +65,8 @@ fn leak_sanitizer_scans_the_threads_at_exit() {
 #[test]
 fn the_recording_lasts_until_a_daemon_ends() {
     let script = "setsid sh -c \"while kill -0 $$ 2>&-; do sleep 0.05; done; echo late\" & exit 3";
-    for platform in platforms() {
-        let recording = shell(script).record(platform);
+    for variant in variants() {
+        let recording = shell(script).record_as(variant);
         assert_eq!(recording.outcome.expect_code(3).stdout, "late\n");
         recording.check_replays();
     }
@@ -75,24 +77,28 @@ fn the_recording_lasts_until_a_daemon_ends() {
 fn a_signal_for_the_recorder_reaches_the_daemon_that_is_left() {
     let script = "(trap 'echo bye; exit' TERM; while kill -0 $$ 2>&-; do sleep 0.05; done
         echo ready; while :; do sleep 0.05; done) &";
-    let recording = shell(script).record_while(platforms()[0], |recorder| {
-        recorder.wait_until(|it| it.stdout() == "ready\n");
-        recorder.signal(Signal::TERM);
-    });
-    assert_eq!(recording.outcome.expect_code(0).stdout, "ready\nbye\n");
-    recording.check_replays();
+    for variant in fast_path_on_and_off() {
+        let recording = shell(script).record_as_while(variant, |recorder| {
+            recorder.wait_until(|it| it.stdout() == "ready\n");
+            recorder.signal(Signal::TERM);
+        });
+        assert_eq!(recording.outcome.expect_code(0).stdout, "ready\nbye\n");
+        recording.check_replays();
+    }
 }
 
 #[test]
 fn a_signal_for_the_recorders_group_reaches_every_member() {
     let program = shell("sh -c 'echo ready; exec sleep 1000'; echo survived");
-    let recording = program.record_while(platforms()[0], |recorder| {
-        recorder.wait_until(|it| it.stdout() == "ready\n");
-        let group = Pid::from_raw(recorder.id().cast_signed()).unwrap();
-        kill_process_group(group, Signal::TERM).unwrap();
-    });
-    assert_eq!(recording.outcome.status.signal(), Some(Signal::TERM.as_raw()));
-    recording.check_replays();
+    for variant in fast_path_on_and_off() {
+        let recording = program.record_as_while(variant, |recorder| {
+            recorder.wait_until(|it| it.stdout() == "ready\n");
+            let group = Pid::from_raw(recorder.id().cast_signed()).unwrap();
+            kill_process_group(group, Signal::TERM).unwrap();
+        });
+        assert_eq!(recording.outcome.status.signal(), Some(Signal::TERM.as_raw()));
+        recording.check_replays();
+    }
 }
 
 #[test]

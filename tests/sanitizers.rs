@@ -2,7 +2,7 @@
 
 mod harness;
 
-use harness::{Build, platforms};
+use harness::{Build, platforms, variants};
 
 /// Checks a clean run, and that each case gets its report.
 fn check(sanitizer: &str, cases: &[(&str, &str)]) {
@@ -13,8 +13,8 @@ fn check(sanitizer: &str, cases: &[(&str, &str)]) {
         .fold(Build::new("runtimes/mistakes.c").flags(flags).finish(), |program, options| {
             program.env(options, "symbolize=0")
         });
-    for platform in platforms() {
-        let recording = program.clone().arg("none").record(platform);
+    for variant in variants() {
+        let recording = program.clone().arg("none").record_as(variant);
         assert_eq!(recording.outcome.expect_code(0).stderr, "");
         recording.check_replays();
     }

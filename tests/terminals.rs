@@ -7,7 +7,7 @@ use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
-use harness::{Child, HINDSIGHT, Outcome, Recording, TempDir, platforms, scratch};
+use harness::{Child, HINDSIGHT, Outcome, Recording, TempDir, Variant, scratch, variants};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
@@ -134,20 +134,20 @@ fn resize(master: &File, ws_row: u16, ws_col: u16) {
     tcsetwinsize(master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
 }
 
-fn recorder(platform: &str) -> String {
-    format!("\"$HINDSIGHT\" record --platform {platform} -o rec --")
+fn recorder(variant: Variant) -> String {
+    format!("{} -o rec --", variant.shell_words("\"$HINDSIGHT\""))
 }
 
-/// Runs a scenario natively and then recorded on each platform, where it gets the recorder's
+/// Runs a scenario natively and then recorded in each variant, where it gets the recorder's
 /// words. Each replay must show `shown` again.
 #[track_caller]
 fn round_trip(shown: &str, scenario: impl Fn(&str) -> Recording) {
     let ending = |it: &Outcome| (it.status.code(), it.status.signal());
     let native = scenario("").outcome;
-    for platform in platforms() {
-        let recording = scenario(&recorder(platform));
+    for variant in variants() {
+        let recording = scenario(&recorder(variant));
         assert_eq!(ending(&recording.outcome), ending(&native));
-        let (info, replayed) = (recording.info(), recording.replay(platform, &[]));
+        let (info, replayed) = (recording.info(), recording.replay(variant.replay_platform, &[]));
         assert!(replayed.outcome.expect_code(0).stdout.contains(shown), "{}", replayed.outcome);
         assert!(info["complete"] == true && info["digest"] == replayed.report["digest"]);
     }

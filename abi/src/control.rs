@@ -5,12 +5,16 @@
 
 use core::sync::atomic::AtomicU32;
 
+use crate::fast_path::Calls;
+use crate::task::Task;
 use crate::{Slots, Word, Word32};
 
 /// Fields that are used together share a cache line, as each line costs a transfer between cores.
 #[repr(C)]
 pub struct Control {
     pub slots: Slots,
+    /// The helper's first task, and outside `record` its only one.
+    pub first: Task,
     pub mailbox: Mailbox,
     /// On entry `rip` is an address in the cache. On exit it is the guest address that an indirect
     /// branch missed, or the address in the cache that faulted.
@@ -19,11 +23,8 @@ pub struct Control {
     pub fault_vector: Word,
     /// For a [`PAGE_FAULT`]: the address that the processor names.
     pub fault_address: Word,
-    /// Set once the helper has begun on the command.
-    pub has_begun: Word,
     /// If not zero, where in [`crate::layout::REPLY`] the frame of a signal starts.
     pub signal_frame: Word,
-    pub syscall: Syscall,
     /// The registers at the site of the assertion that is being evaluated. `rip` is the address of the
     /// site's [`crate::TwoWayReturn`], and the segment bases are valid only once the body has used them.
     pub site_registers: SavedRegisters,
@@ -44,23 +45,20 @@ pub struct Control {
     pub kvm_result: Word,
     /// For [`KVM_FAILED`]: the exit reason.
     pub kvm_exit_reason: Word,
+    /// Where Linux has put the vDSO of a new helper.
+    pub host_vdso: Word,
+    pub calls: Calls,
 }
 
-/// The handshake. The side whose turn it is may use all shared memory, and the other waits.
-#[repr(C, align(64))]
+/// What goes with the turn of a [`Task`].
+#[repr(C)]
 pub struct Mailbox {
-    /// [`HELPERS_TURN`] or [`VMMS_TURN`]. Both sides sleep on it as a futex.
-    pub turn: AtomicU32,
-    /// Not zero while the VMM may be asleep, so that the helper has to wake it.
+    /// Not zero while the VMM may be asleep on the task's turn, so that the helper has to wake it.
     pub vmm_asleep: AtomicU32,
-    /// Not zero while the helper may be asleep, so that the VMM has to wake it.
-    pub helper_asleep: AtomicU32,
     /// A [`Command`].
     pub command: Word32,
     /// How many of [`crate::settings::Settings::copies`] to make before the command.
     pub copies: Word32,
-    /// How long the helper spins before it sleeps, in timestamp counts.
-    pub spin: Word32,
     /// If set, [`Command::Run`] starts with a [`Command::LoadVector`].
     pub load_vector: Word,
     /// If set, the runtime must leave the rewinding of assertions to the VMM.
@@ -69,17 +67,17 @@ pub struct Mailbox {
     pub serialize: Word,
 }
 
-// Values of the turn, which a wild store is unlikely to have.
-pub const HELPERS_TURN: u32 = 0x5c3e_91a7;
-pub const VMMS_TURN: u32 = 0x36d1_4b8d;
-
 /// The helper goes by the timestamp counter, whose rate is near enough to this everywhere.
 pub const COUNTS_PER_NANOSECOND: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// Makes the host system call in [`Control::syscall`].
-    Syscall,
+    /// Makes the host system calls in [`crate::layout::BATCH`].
+    Batch,
+    /// Makes the first of them for the guest. It may be detached.
+    Call,
+    /// Ends the task.
+    Exit,
     /// Enters the cache with [`Control::registers`].
     Run,
     /// Saves the vector state in [`crate::layout::REPLY`].
@@ -94,7 +92,8 @@ impl Command {
     /// A number that is no command's stands for the one that does nothing.
     #[inline]
     pub fn from_number(number: u32) -> Self {
-        let all = [Self::Syscall, Self::Run, Self::SaveVector, Self::LoadVector];
+        let all =
+            [Self::Run, Self::Batch, Self::Call, Self::Exit, Self::SaveVector, Self::LoadVector];
         all.into_iter().find(|&command| command as u32 == number).unwrap_or(Self::Copy)
     }
 }
@@ -110,6 +109,18 @@ pub struct SavedRegisters {
 }
 
 impl SavedRegisters {
+    /// One of the twenty fields.
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> &Word {
+        match index {
+            16 => &self.rip,
+            17 => &self.rflags,
+            18 => &self.fs_base,
+            19 => &self.gs_base,
+            _ => &self.general[index % 16],
+        }
+    }
+
     /// All fields, in their order.
     #[inline]
     pub fn get(&self) -> [u64; 20] {
@@ -131,13 +142,7 @@ impl SavedRegisters {
     }
 }
 
-#[repr(C, align(64))]
-pub struct Syscall {
-    pub number: Word,
-    /// `clone` does not use the last. There it is the descriptor of the child's own shared memory.
-    pub arguments: [Word; 6],
-    pub result: Word,
-}
+// A real process has only the second of these two, and at a number of the VMM's choosing.
 
 /// The helper's descriptor for the memory that it shares with the VMM.
 pub const SHARED_FD: u64 = 0;

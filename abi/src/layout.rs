@@ -5,7 +5,11 @@
 
 use core::ops::Range;
 
+use crate::batch::Batch;
+use crate::board::{Bell, Board, MOST_SHAPES};
+use crate::call::Shape;
 use crate::control::Control;
+use crate::fast_path::{Begun, FileClass};
 use crate::kvm::KvmRun;
 use crate::settings::Settings;
 use crate::tally::{self, TallyEntry};
@@ -24,6 +28,14 @@ const fn span(start: u64, len: u64) -> Range<u64> {
 pub const RESERVED: Range<u64> = 0x7e80_0000_0000..0x7e81_0000_0000;
 /// Guest addresses that all of the code cache reaches relative to `rip`.
 pub const NEAR: Range<u64> = span(RESERVED.end, 1536 * MIB);
+
+// ---- The private memory of a real process's tasks.
+
+/// Each task's stacks, by its [`crate::task::TaskSlot`].
+pub const TASK_AREAS: Range<u64> = span(RESERVED.start + 16 * MIB, 768 * MIB);
+pub const TASK_AREA_LEN: u64 = 24 * KIB;
+/// Where the host writes for a call, in place of guest memory. Each task has a part, with a hole after it.
+pub const SCRATCH_AREAS: Range<u64> = span(RESERVED.start + 1056 * MIB, 992 * MIB);
 
 // ---- Checks.
 
@@ -60,15 +72,27 @@ pub const CHECK_HEAP: Range<u64> = CHECK_LIBRARIES.end..CHECKS.end;
 /// The runtime's code, which starts with a jump for each [`crate::Routine`].
 pub const RUNTIME: Range<u64> = span(RESERVED.end - 256 * MIB, 64 * KIB);
 
+// ---- What all real processes share.
+
+/// The file that holds the board, the shapes and the bell. Offset 0 is its start.
+pub const BOARD_FILE: Range<u64> = BOARD.address()..BELL.address() + 3 * PAGE;
+pub const BOARD: Place<Board> = Place::at(RUNTIME.start + MIB);
+/// An array of [`Shape`]s.
+pub const SHAPES: u64 = BOARD.range().end;
+/// It and what follows are all that helpers can write.
+pub const BELL: Place<Bell> = Place::at(BOARD.address() + 96 * KIB);
+/// The host's vDSO, with its data.
+pub const HOST_VDSO: Range<u64> = span(RUNTIME.start + 1536 * KIB, 512 * KIB);
+
 // ---- Each space's own data.
 
 /// All that is in this section.
-pub const DATA: Range<u64> = MEMBERS.start..UNDO_LOG.range().end;
+pub const DATA: Range<u64> = MEMBERS.start..TASKS.end;
 /// The file that the VMM shares with one helper alone. Offset 0 is its start.
 pub const SHARED: Range<u64> = DATA.start..PLATFORM.end;
 
 /// The part that every helper maps for reading only.
-pub const READ_ONLY: Range<u64> = MEMBERS.start..COPIED.end;
+pub const READ_ONLY: Range<u64> = MEMBERS.start..COPIED.end + 2 * PAGE;
 /// A byte for each unit of the cache, which is not zero if the space may run the unit.
 pub const MEMBERS: Range<u64> = span(RUNTIME.start + 2 * MIB, 8 * KIB);
 pub const SETTINGS: Place<Settings> = Place::at(MEMBERS.end);
@@ -78,6 +102,7 @@ pub const VECTOR: u64 = SETTINGS.address() + PAGE;
 pub const SCRATCH: Range<u64> = span(VECTOR + PAGE, PAGE);
 /// Bytes on their way to guest memory.
 pub const COPIED: Range<u64> = span(SCRATCH.end, 4 * PAGE);
+pub const BATCH: Place<Batch> = Place::at(COPIED.end);
 
 /// The two maps of watched memory, which only code with a probe reads.
 pub const WATCH_DATA: Range<u64> = WATCH_MAP..WIDE_WATCH_MAP + 68 * KIB;
@@ -97,13 +122,12 @@ pub const REPLY: Range<u64> = span(CONTROL_PAGE.start - 4 * PAGE, 4 * PAGE);
 pub const CONTROL_PAGE: Range<u64> = span(table(Mode::Normal) - PAGE, PAGE);
 pub const CONTROL: Place<Control> = Place::at(CONTROL_PAGE.start);
 /// The stack of the runtime's guest side.
-pub const GUEST_STACK: Range<u64> = span(HOST_STACK.start - STACK_LEN, STACK_LEN);
+pub const GUEST_STACK: Range<u64> = span(CONTROL_PAGE.end - 1024, 1024);
 /// The stack of its host side. A vCPU can be interrupted anywhere, so the two cannot share one.
-pub const HOST_STACK: Range<u64> = span(TICK_COUNTERS.address() - STACK_LEN, STACK_LEN);
+pub const HOST_STACK: Range<u64> = span(TICK_COUNTERS.address() - 512, 512);
 /// The stack for playing the undo log back. That can fault and be resumed, and the fault's way out
 /// starts afresh on [`GUEST_STACK`].
-pub const REWIND_STACK: Range<u64> = span(GUEST_STACK.start - STACK_LEN, STACK_LEN);
-const STACK_LEN: u64 = 384;
+pub const REWIND_STACK: Range<u64> = span(HOST_STACK.start - 384, 384);
 pub const COUNTERS: u8 = 16;
 /// Each holds one more than its share of the ticks that may still retire.
 pub const TICK_COUNTERS: Place<[Word32; COUNTERS as usize]> =
@@ -116,7 +140,7 @@ pub const fn counter(number: u8) -> u64 {
 
 /// The parts of the control page that stay zeros, unless a store goes astray or a stack overflows.
 pub const UNUSED: [Range<u64>; 2] =
-    [CONTROL.range().end..REWIND_STACK.start, TICK_COUNTERS.range().end..CONTROL_PAGE.end];
+    [CONTROL.range().end..REWIND_STACK.start, TICK_COUNTERS.range().end..GUEST_STACK.start];
 
 pub const TABLE_LEN: u64 = 512 * KIB;
 
@@ -130,18 +154,27 @@ pub const fn table(mode: Mode) -> u64 {
 pub const NORMAL_TABLE: Range<u64> = span(table(Mode::Normal), 2 * TABLE_LEN);
 
 /// What is used only for the bodies of assertions.
-pub const BODY_DATA: Range<u64> = table(Mode::Body)..DATA.end;
+pub const BODY_DATA: Range<u64> = table(Mode::Body)..UNDO_LOG.range().end;
 pub const TALLIES: Place<[TallyEntry; tally::ENTRIES]> =
     Place::at(table(Mode::Body) + 2 * TABLE_LEN);
 /// The XSAVE area for the vector state at the site of an assertion.
 pub const SITE_VECTOR: u64 = TALLIES.range().end;
-/// The undo log comes last, because a store past its end must fault.
+/// A hole follows the undo log, because a store past its end must fault.
 pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(SITE_VECTOR + PAGE);
+
+/// What the fast path writes while it records. At replay a helper maps only the ring, to read it.
+pub const CALL_DATA: Range<u64> = BEGUN.address()..RING.end;
+pub const BEGUN: Place<Begun> = Place::at(MEMBERS.start + 4 * MIB);
+pub const FILE_CLASSES: Place<[FileClass; 1024]> = Place::at(BEGUN.address() + PAGE);
+/// See [`crate::ring`].
+pub const RING: Range<u64> = span(FILE_CLASSES.range().end, MIB);
+/// The [`crate::task::Task`]s of a real process, but for the first.
+pub const TASKS: Range<u64> = span(MEMBERS.start + 6 * MIB, 4 * MIB);
 
 // ---- The code cache.
 
 /// Shared by all spaces, executable and not writable. It holds all that is in this section.
-pub const CACHE: Range<u64> = span(RUNTIME.start + 6 * MIB, 194 * MIB);
+pub const CACHE: Range<u64> = span(RUNTIME.start + 12 * MIB, 194 * MIB);
 /// For each value of [`crate::hash_address`], the 32-bit offset in [`CACHE`] of the first record in
 /// that chain of the directory, or zero.
 pub const DIRECTORY_HEADS: Range<u64> = span(CACHE.start, 4 << 16);
@@ -174,5 +207,10 @@ const _: () = assert!(
         && READ_ONLY.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
         && CONTROL.range().end < REWIND_STACK.start
-        && DATA.end < CACHE.start
+        && BATCH.range().end <= READ_ONLY.end
+        && SHAPES + (MOST_SHAPES * size_of::<Shape>()) as u64 <= BELL.address()
+        && BELL.range().end <= BOARD_FILE.end
+        && BODY_DATA.end < CALL_DATA.start
+        && BEGUN.range().end <= FILE_CLASSES.address()
+        && DATA.end <= CACHE.start
 );

@@ -6,19 +6,25 @@
 
 #![no_std]
 
+pub mod batch;
+pub mod board;
+pub mod call;
 pub mod control;
 pub mod directory;
+pub mod fast_path;
 pub mod gate;
 pub mod kvm;
 pub mod layout;
+pub mod ring;
 mod routine;
 pub mod settings;
 mod slots;
 pub mod tally;
+pub mod task;
 pub mod undo;
 mod word;
 
-pub use routine::{EntryPoint, Jump, RefillCall, Routine, TwoWayReturn};
+pub use routine::{EntryPoint, Jump, RefillCall, Routine, SyscallSite, TwoWayReturn};
 pub use slots::{Slot, Slots};
 pub use word::{Place, Word, Word32};
 

@@ -24,6 +24,9 @@ pub enum Routine {
     /// Refills an empty tick counter. [`crate::Slot::Exit`] has the offset in the cache of a
     /// [`RefillCall`].
     Refill,
+    /// Answers a system call, and goes on through the [`SyscallSite`] that [`crate::Slot::SyscallSite`]
+    /// names. If it cannot, it is [`Self::Exit`].
+    Syscall,
     /// Saves what [`crate::Slot::Unsaved`] stands for and jumps to `rcx`, which is spilled.
     SaveVector,
     /// Tests the access at `rax`, which is spilled. `rcx` is spilled and points to a
@@ -56,6 +59,8 @@ pub enum EntryPoint {
     Vcpu,
     /// The handler of all signals that faults raise.
     SignalHandler,
+    /// That of the other signals, in a real process.
+    SignalForwarder,
 }
 
 impl EntryPoint {
@@ -100,4 +105,13 @@ pub struct RefillCall {
     pub counter: u8,
     /// Code of any length, which is run if no tick is left.
     pub ticks_spent: [u8; 0],
+}
+
+/// What follows a jump to [`Routine::Syscall`].
+#[repr(C)]
+pub struct SyscallSite {
+    /// The guest address of the instruction.
+    pub rip: [u8; 8],
+    /// Code of any length, which goes on after it.
+    pub resume: [u8; 0],
 }

@@ -1,5 +1,6 @@
 //! What the VMM tells the runtime in memory that the helper, and so the guest, cannot write.
 
+use crate::fast_path::CallSettings;
 use crate::{Word, Word32};
 
 #[repr(C)]
@@ -10,7 +11,22 @@ pub struct Settings {
     pub xcr0: Word,
     /// The VMM's process id.
     pub parent: Word,
+    /// If not zero, a new helper keeps the descriptors that it has inherited from this number on.
+    pub kept_from: Word,
+    /// Set if the helper is a guest's own process, and holds its descriptors.
+    pub is_real: Word,
+    /// Set once it has mapped [`crate::layout::BOARD`], whose bell then wakes the VMM.
+    pub has_board: Word,
+    /// Set if the host's vDSO lies at [`crate::layout::HOST_VDSO`].
+    pub has_host_vdso: Word,
+    /// The [`crate::task::TaskSlot`] of the task that has the turn.
+    pub task: Word,
+    /// The top of that task's stack.
+    pub host_stack: Word,
+    /// The top of the stack on which the cache is left.
+    pub exit_stack: Word,
     pub run: RunSettings,
+    pub calls: CallSettings,
     /// How many of [`Self::watched`] are in use. Between them they hold all the watched memory.
     pub watched_count: Word32,
     pub watched: [WatchedRange; MOST_WATCHED],

@@ -50,6 +50,8 @@ slots! {
     ComparisonsLeft => comparisons_left: Word,
     /// The number of the exit by which the cache was left.
     Exit => exit: Word32,
+    /// The offset in the cache of a [`crate::SyscallSite`].
+    SyscallSite => syscall_site: Word32,
 }
 
 impl Slot {

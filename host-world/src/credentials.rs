@@ -1,13 +1,11 @@
-//! Makes host calls with a guest's credentials and umask.
+//! Looks at the host's files with a guest's credentials.
 //!
 //! Only the calling thread changes, and only if the guest differs from the recorder. The saved ids
-//! stay, which is what lets the recorder come back. Going there and back takes five system calls, so
-//! the kernel may have a guest's credentials kept from one call to the next.
+//! stay, which is what lets the recorder come back.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
-use rustix::fs::Mode;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior, umask};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::raw::{answer, syscall};
@@ -18,44 +16,14 @@ const UNCHANGED: u32 = u32::MAX;
 
 pub struct CredentialSwitcher {
     own: Credentials,
-    own_umask: u32,
     /// The thread's supplementary groups. They stay after a call: a recorder that can set them is
     /// privileged, and so does not depend on them.
     groups: RefCell<Vec<u32>>,
-    /// Yama lets only the privileged reach a guest's memory, which happens between any two calls.
-    needs_capability: bool,
-    may_keep: Cell<bool>,
-    /// The guest whose credentials the thread still has.
-    kept: RefCell<Option<Credentials>>,
 }
 
 impl CredentialSwitcher {
-    pub fn new(own: Credentials, own_umask: u32) -> Self {
-        let (may_keep, kept) = Default::default();
-        let scope = std::fs::read("/proc/sys/kernel/yama/ptrace_scope");
-        let needs_capability = scope.is_ok_and(|text| text.starts_with(b"2"));
-        Self {
-            groups: RefCell::new(own.groups.clone()),
-            own,
-            own_umask,
-            needs_capability,
-            may_keep,
-            kept,
-        }
-    }
-
-    pub fn keep_credentials(&self, may_keep: bool) {
-        self.may_keep.set(may_keep && !self.needs_capability);
-        if !may_keep {
-            self.restore_own();
-        }
-    }
-
-    fn restore_own(&self) {
-        if let Some(guest) = self.kept.take() {
-            self.resume(&guest)
-                .expect("the saved ids and permitted capabilities allow the way back");
-        }
+    pub fn new(own: Credentials) -> Self {
+        Self { groups: RefCell::new(own.groups.clone()), own }
     }
 
     pub fn as_caller<T>(
@@ -64,10 +32,6 @@ impl CredentialSwitcher {
         call: impl FnOnce() -> ErrnoResult<T>,
     ) -> ErrnoResult<T> {
         let guest = who.credentials;
-        if self.kept.borrow().as_ref() == Some(guest) {
-            return call();
-        }
-        self.restore_own();
         self.set_groups(&guest.groups)?;
         let rights = |of: &Credentials| {
             (of.uid.effective, of.uid.fs, of.gid.effective, of.gid.fs, of.capabilities.effective)
@@ -75,46 +39,8 @@ impl CredentialSwitcher {
         if rights(guest) == rights(&self.own) {
             return call();
         }
-        let assumed = self.assume(guest);
-        let result = assumed.and_then(|()| call());
-        self.kept.replace(Some(guest.clone()));
-        if assumed.is_err() || !self.may_keep.get() {
-            self.restore_own();
-        }
-        result
-    }
-
-    /// For calls that may create a file.
-    pub fn creating<T>(
-        &self,
-        who: Caller,
-        call: impl FnOnce() -> ErrnoResult<T>,
-    ) -> ErrnoResult<T> {
-        if who.umask == self.own_umask {
-            return self.as_caller(who, call);
-        }
-        umask(Mode::from_bits_retain(who.umask));
-        let result = self.as_caller(who, call);
-        umask(Mode::from_bits_retain(self.own_umask));
-        result
-    }
-
-    /// For `kill`, which also grants what the real user id may do.
-    pub fn signalling<T>(
-        &self,
-        who: Caller,
-        call: impl FnOnce() -> ErrnoResult<T>,
-    ) -> ErrnoResult<T> {
-        self.keep_credentials(false);
-        let real = who.credentials.uid.real;
-        if real == self.own.uid.real {
-            return self.as_caller(who, call);
-        }
-        // SAFETY: the call takes no pointers.
-        let set_real = |uid: u32| unsafe { syscall!(SYS_setresuid, uid, UNCHANGED, UNCHANGED) };
-        set_real(real)?;
-        let result = self.as_caller(who, call);
-        set_real(self.own.uid.real).expect("a recorder that could change its id still can");
+        let result = self.assume(guest).and_then(|()| call());
+        self.resume(guest).expect("the saved ids and permitted capabilities allow the way back");
         result
     }
 
@@ -181,11 +107,5 @@ impl CredentialSwitcher {
             inheritable: CapabilitySet::from_bits_retain(own.inheritable),
         };
         answer(set_capabilities(None, sets))
-    }
-}
-
-impl Drop for CredentialSwitcher {
-    fn drop(&mut self) {
-        self.restore_own();
     }
 }

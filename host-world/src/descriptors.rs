@@ -4,22 +4,18 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd};
 
 use hindsight_vmm::Stream;
-use rustix::fs::{FallocateFlags, Mode, OFlags};
+use rustix::fs::FallocateFlags;
 use rustix::io::FdFlags;
-use rustix::pipe::{PipeFlags, SpliceFlags};
+use rustix::pipe::PipeFlags;
 
-use super::raw::{self, answer, c_string, fd, syscall};
-use super::table::{self, Entry};
+use super::raw::{self, answer, fd, syscall};
 use super::{HostWorld, file_system, outputs, startup, transfer};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::ioctl::{self, Shape};
 use hindsight_kernel::world::{
-    Anonymous, CacheOp, Caller, Contents, Descriptors, End, EpollEvent, ErrnoResult, Handle, Kind,
-    Location, Opened, PLAIN_FILE_CONTROLS, RangeLock, TimerSetting, Transfer,
+    CacheOp, Caller, Contents, Descriptors, End, ErrnoResult, Handle, Location, Opened,
+    PLAIN_FILE_CONTROLS, Transfer,
 };
-
-/// Flags for every new description. Those of eventfd, timerfd, inotify and sockets are the same.
-pub const PRIVATE: i32 = libc::O_CLOEXEC | libc::O_NONBLOCK;
 
 impl Descriptors for HostWorld {
     fn take_inherited(&self) -> Vec<(i32, Opened)> {
@@ -30,7 +26,7 @@ impl Descriptors for HostWorld {
             if number > 2 {
                 rustix::io::fcntl_setfd(fd(&handle), FdFlags::CLOEXEC).ok()?;
             }
-            Some((number, Opened { stream, ..self.table.add_shared(handle).ok()? }))
+            Some((number, Opened { stream, ..self.describe(handle).ok()? }))
         };
         self.inherited_descriptors.take().into_iter().filter_map(adopt).collect()
     }
@@ -39,77 +35,28 @@ impl Descriptors for HostWorld {
         self.outputs.reached_by(opened)
     }
 
-    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened> {
-        let (result, flags) = match what {
-            Anonymous::Memory { name, flags } => {
-                let (name, flags) = (c_string(name)?, flags | libc::MFD_CLOEXEC);
-                // SAFETY: the name is a C string.
-                let call = || unsafe { syscall!(SYS_memfd_create, name.as_ptr(), flags) };
-                let handle = raw::handle(self.switcher.as_caller(who, call)?);
-                return self.table.add_opened(handle, libc::O_RDWR, 0);
-            }
-            Anonymous::Event { count, flags } => {
-                // SAFETY: the call takes no pointers.
-                let result = unsafe { syscall!(SYS_eventfd2, count, flags | PRIVATE) };
-                (result, (flags & libc::O_NONBLOCK) | libc::O_RDWR)
-            }
-            Anonymous::Timer { clock, flags } => {
-                // SAFETY: the call takes no pointers.
-                let call = || unsafe { syscall!(SYS_timerfd_create, clock, flags | PRIVATE) };
-                (self.switcher.as_caller(who, call), flags | libc::O_RDWR)
-            }
-            Anonymous::Inotify { flags } => {
-                // SAFETY: the call takes no pointers.
-                (unsafe { syscall!(SYS_inotify_init1, flags | PRIVATE) }, flags)
-            }
-            Anonymous::Epoll => {
-                // SAFETY: the call takes no pointers.
-                (unsafe { syscall!(SYS_epoll_create1, libc::O_CLOEXEC) }, libc::O_RDWR)
-            }
-        };
-        Ok(self.table.add_new(raw::handle(result?), Kind::Anonymous, flags))
-    }
-
-    fn create_pipe(&self, who: Caller, flags: i32) -> ErrnoResult<[Opened; 2]> {
-        let host_flags = PipeFlags::from_bits_retain((flags | PRIVATE).cast_unsigned());
-        let (reader, writer) =
-            self.switcher.as_caller(who, || answer(rustix::pipe::pipe_with(host_flags)))?;
-        Ok([(reader, libc::O_RDONLY), (writer, libc::O_WRONLY)].map(|(end, mode)| {
-            self.table.add_new(Handle(end.into_raw_fd()), Kind::Pipe, flags | mode)
-        }))
-    }
-
-    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle> {
-        let copy = Handle(answer(rustix::io::fcntl_dupfd_cloexec(fd(&handle), 3))?.into_raw_fd());
-        self.table.set(copy, self.table.get(handle));
-        Ok(copy)
-    }
-
-    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle> {
-        let reopen = |access| {
-            let flags = access | OFlags::CLOEXEC | OFlags::NONBLOCK;
-            rustix::fs::open(raw::link_to(handle), flags, Mode::empty())
-        };
-        if self.table.get(handle).kind != Kind::Regular {
-            return self.duplicate(handle);
-        }
-        // A file that cannot be opened again, as when its mode has changed, lends its description.
-        match reopen(OFlags::RDWR) {
-            Ok(owner) => Ok(Handle(owner.into_raw_fd())),
-            Err(_) if raw::status_flags(handle)? & libc::O_ACCMODE != libc::O_RDONLY => {
-                self.duplicate(handle)
-            }
-            Err(_) => reopen(OFlags::RDONLY)
-                .map(|owner| Handle(owner.into_raw_fd()))
-                .or_else(|_| self.duplicate(handle)),
-        }
+    fn create_pipe(&self, _: Caller, flags: i32) -> ErrnoResult<[Opened; 2]> {
+        let flags = PipeFlags::from_bits_retain(flags.cast_unsigned()) | PipeFlags::CLOEXEC;
+        let (reader, writer) = answer(rustix::pipe::pipe_with(flags))?;
+        Ok([
+            self.describe(Handle(reader.into_raw_fd()))?,
+            self.describe(Handle(writer.into_raw_fd()))?,
+        ])
     }
 
     fn close(&self, handle: Handle) -> ErrnoResult<()> {
-        if handle.0 > 2 {
-            return table::close(handle);
+        // Closing any descriptor of a file would release the locks that the recorder has inherited on it.
+        let is_locked = |&(_, id): &(Handle, _)| {
+            file_system::stat(Location::of(handle)).is_ok_and(|it| it.id() == id)
+        };
+        if self.locked_files.iter().all(|it| it.0 != handle)
+            && self.locked_files.iter().any(is_locked)
+        {
+            return Ok(());
         }
-        let flushed = self.flush(handle);
+        if handle.0 > 2 {
+            return raw::close(handle);
+        }
         // The other end must see the close, but the number must not be given out again. The
         // recorder's own messages still go to 2.
         if handle.0 != 2
@@ -118,24 +65,7 @@ impl Descriptors for HostWorld {
             // SAFETY: the recorder keeps no handle on what the descriptor was.
             unsafe { libc::dup2(null.as_raw_fd(), handle.0) };
         }
-        flushed
-    }
-
-    fn flush(&self, handle: Handle) -> ErrnoResult<()> {
-        if self.table.get(handle).kind != Kind::Regular {
-            return Ok(());
-        }
-        // Closing any descriptor of a file would release the POSIX locks that the recorder has on it.
-        let is_locked = !self.locked_files.is_empty()
-            && self.locked_files.contains(&file_system::stat(Location::of(handle))?.id());
-        if !is_locked && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(fd(&handle), 3) {
-            return table::close(Handle(copy.into_raw_fd()));
-        }
-        // Syncing meets the same errors, where the file can be synced at all.
-        match self.cache_op(handle, CacheOp::SyncData) {
-            Err(Errno::EINVAL | Errno::EROFS | Errno::EBADF) => Ok(()),
-            synced => synced,
-        }
+        Ok(())
     }
 
     fn path_of(&self, handle: Handle) -> ErrnoResult<Vec<u8>> {
@@ -153,50 +83,27 @@ impl Descriptors for HostWorld {
     }
 
     fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened> {
-        self.table.add_shared(Handle(contents.file.try_clone()?.into_raw_fd()))
+        self.describe(Handle(contents.file.try_clone()?.into_raw_fd()))
     }
 
     fn status_flags(&self, handle: Handle) -> ErrnoResult<i32> {
-        Ok(raw::status_flags(handle)? & !self.table.get(handle).hidden_flags)
-    }
-
-    fn set_status_flags(&self, who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()> {
-        let entry = self.table.get(handle);
-        let added = if entry.shared { 0 } else { libc::O_NONBLOCK };
-        let call = || raw::set_status_flags(handle, flags | added);
-        // Only this flag needs a right.
-        if flags & libc::O_NOATIME == 0 { call() } else { self.switcher.as_caller(who, call) }?;
-        let hidden_flags = (entry.hidden_flags & !libc::O_NONBLOCK) | (added & !flags);
-        self.table.set(handle, Entry { hidden_flags, ..entry });
-        Ok(())
+        raw::status_flags(handle)
     }
 
     fn is_nonblocking(&self, handle: Handle) -> bool {
-        match self.table.get(handle) {
-            Entry { shared: false, hidden_flags, .. } => hidden_flags & libc::O_NONBLOCK == 0,
-            _ => raw::status_flags(handle).is_ok_and(|flags| flags & libc::O_NONBLOCK != 0),
-        }
-    }
-
-    fn has_met_writer(&self, handle: Handle) -> bool {
-        // `tee` consumes nothing, and finds the end of an empty FIFO only if it has no writer.
-        let Ok((_reader, writer)) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC) else {
-            return true;
-        };
-        rustix::pipe::tee(fd(&handle), writer, 1, SpliceFlags::NONBLOCK) != Ok(0)
-            || raw::is_ready(handle, libc::POLLIN)
+        raw::status_flags(handle).is_ok_and(|flags| flags & libc::O_NONBLOCK != 0)
     }
 
     fn read(&self, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize> {
-        transfer::read(&self.table, from, buf, flags)
+        transfer::read(from, buf, flags)
     }
 
     fn write(&self, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
-        transfer::write(&self.table, to, bytes, flags)
+        transfer::write(to, bytes, flags)
     }
 
     fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> ErrnoResult<usize> {
-        transfer::transfer(&self.table, how, from, to, len)
+        transfer::transfer(how, from, to, len)
     }
 
     fn seek(&self, handle: Handle, offset: i64, whence: i32) -> ErrnoResult<u64> {
@@ -235,22 +142,6 @@ impl Descriptors for HostWorld {
             }
         };
         result.map(drop)
-    }
-
-    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()> {
-        // SAFETY: the call takes no pointers.
-        unsafe { syscall!(SYS_flock, handle, operation | libc::LOCK_NB) }.map(drop)
-    }
-
-    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()> {
-        // SAFETY: `RangeLock` is `struct flock`.
-        unsafe { syscall!(SYS_fcntl, handle, libc::F_OFD_SETLK, &raw const lock) }.map(drop)
-    }
-
-    fn test_range(&self, handle: Handle, mut lock: RangeLock) -> ErrnoResult<RangeLock> {
-        // SAFETY: `RangeLock` is `struct flock`.
-        unsafe { syscall!(SYS_fcntl, handle, libc::F_OFD_GETLK, &raw mut lock) }?;
-        Ok(lock)
     }
 
     fn file_control(
@@ -293,43 +184,9 @@ impl Descriptors for HostWorld {
     }
 
     fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> ErrnoResult<Opened> {
-        let host_flags = flags | PRIVATE | libc::O_NOCTTY;
+        let host_flags = flags | libc::O_CLOEXEC | libc::O_NONBLOCK | libc::O_NOCTTY;
         // SAFETY: the request takes flags, not a pointer.
         let call = || unsafe { syscall!(SYS_ioctl, master, libc::TIOCGPTPEER, host_flags) };
-        self.table.add_opened(
-            raw::handle(self.switcher.as_caller(who, call)?),
-            flags,
-            libc::O_NONBLOCK,
-        )
-    }
-
-    fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> ErrnoResult<TimerSetting> {
-        let mut old = TimerSetting::default();
-        // SAFETY: `TimerSetting` is `struct itimerspec`.
-        unsafe {
-            match new {
-                Some((flags, new)) => {
-                    syscall!(SYS_timerfd_settime, handle, flags, &raw const new, &raw mut old)
-                }
-                None => syscall!(SYS_timerfd_gettime, handle, &raw mut old),
-            }
-        }?;
-        Ok(old)
-    }
-
-    fn epoll_control(
-        &self,
-        epoll: Handle,
-        operation: i32,
-        target: Handle,
-        event: EpollEvent,
-    ) -> ErrnoResult<()> {
-        // SAFETY: `EpollEvent` is `struct epoll_event`.
-        unsafe { syscall!(SYS_epoll_ctl, epoll, operation, target, &raw const event) }.map(drop)
-    }
-
-    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize> {
-        // SAFETY: the pointer and the length describe one slice of `struct epoll_event`.
-        unsafe { syscall!(SYS_epoll_wait, epoll, events.as_mut_ptr(), events.len(), 0) }
+        self.describe_opened(raw::handle(self.switcher.as_caller(who, call)?), flags)
     }
 }

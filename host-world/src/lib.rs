@@ -1,12 +1,13 @@
-//! The real machine as a world.
+//! The real machine as a world: what the recorder itself does there, where guests make most calls on their own.
 //!
-//! A [`Handle`](hindsight_kernel::world::Handle) is a descriptor of the recorder. The crate wraps host calls,
+//! A [`Handle`] is a descriptor of the recorder. The crate wraps host calls,
 //! so all of it may use `unsafe`.
 
 #![allow(unsafe_code)]
 
 mod alarm;
 mod credentials;
+mod describe;
 mod descriptors;
 mod file_system;
 mod group_probe;
@@ -16,11 +17,12 @@ mod outputs;
 mod raw;
 mod signals;
 mod startup;
-mod table;
 mod transfer;
+mod watcher;
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use hindsight_vmm::Pid;
@@ -33,25 +35,24 @@ pub use self::launch::{Launch, record};
 use self::outputs::Outputs;
 use self::raw::syscall;
 use self::signals::SignalQueue;
-use self::table::Table;
-use hindsight_kernel::Errno;
+use self::watcher::Watcher;
 use hindsight_kernel::heartbeat;
 use hindsight_kernel::world::{
-    Caller, Clock, Credentials, ErrnoResult, FileId, Handle, Inherited, Interest, World,
+    Caller, Clock, ErrnoResult, FileId, Handle, Inherited, Interest, RangeLock, World,
 };
 
 struct HostWorld {
     inherited: Inherited,
     inherited_descriptors: Cell<Vec<i32>>,
-    /// The files on which the recorder has inherited POSIX locks.
-    locked_files: Vec<FileId>,
+    /// The descriptors through which the recorder has inherited POSIX locks.
+    locked_files: Vec<(Handle, FileId)>,
     outputs: Outputs,
     switcher: CredentialSwitcher,
-    table: Table,
+    proc_device: u64,
     signals: SignalQueue,
     group_probe: OnceCell<Option<GroupProbe>>,
-    /// The array for `ppoll`, kept to save an allocation at every wait.
-    poll_set: RefCell<Vec<Interest>>,
+    /// It is started when it is first needed.
+    watcher: OnceCell<Option<Watcher>>,
 }
 
 impl HostWorld {
@@ -63,11 +64,11 @@ impl HostWorld {
             locked_files: startup::locked_files(&descriptors),
             outputs: Outputs::new(&descriptors),
             inherited_descriptors: Cell::new(descriptors),
-            switcher: CredentialSwitcher::new(inherited.credentials.clone(), inherited.umask),
-            table: Table::new()?,
+            switcher: CredentialSwitcher::new(inherited.credentials.clone()),
+            proc_device: rustix::fs::stat("/proc/self")?.st_dev,
             signals: SignalQueue::new()?,
             group_probe: OnceCell::new(),
-            poll_set: RefCell::default(),
+            watcher: OnceCell::new(),
             inherited,
         })
     }
@@ -141,17 +142,11 @@ impl World for HostWorld {
         &self.inherited
     }
 
-    fn keep_credentials(&self, on: bool) {
-        self.switcher.keep_credentials(on);
-    }
-
     fn has_signal(&self) -> bool {
         self.signals.has_signal()
     }
 
     fn take_signal(&self) -> Option<[u8; 128]> {
-        // A signal from outside is dealt with in the recorder's own name.
-        self.switcher.keep_credentials(false);
         self.signals.take()
     }
 
@@ -172,15 +167,39 @@ impl World for HostWorld {
         }
     }
 
-    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> ErrnoResult<()> {
-        if pid.0 <= 0 || self.is_recorders_own(pid) {
-            return Err(Errno::ESRCH);
-        }
-        let who = Caller { credentials: sender, umask: self.inherited.umask };
-        // SAFETY: `kill` takes no pointers.
-        let kill = || unsafe { syscall!(SYS_kill, pid.0, i32::from(signal)) };
-        self.switcher.signalling(who, kill)?;
-        Ok(())
+    fn act_as(&self, who: Caller, action: &mut dyn FnMut()) -> ErrnoResult<()> {
+        self.switcher.as_caller(who, || {
+            action();
+            Ok(())
+        })
+    }
+
+    fn has_inherited_locks(&self, file: FileId) -> bool {
+        self.locked_files.iter().any(|&(_, locked)| locked == file)
+    }
+
+    fn use_inherited_locks(
+        &self,
+        file: Handle,
+        command: i32,
+        lock: &mut RangeLock,
+    ) -> ErrnoResult<()> {
+        let command = if command == libc::F_GETLK { command } else { libc::F_SETLK };
+        // SAFETY: `RangeLock` is `struct flock`.
+        unsafe { syscall!(SYS_fcntl, file, command, std::ptr::from_mut(lock)) }.map(drop)
+    }
+
+    fn descriptor(&self, handle: Handle) -> ErrnoResult<BorrowedFd<'_>> {
+        // SAFETY: the kernel uses a handle only between receiving it and closing it.
+        Ok(unsafe { BorrowedFd::borrow_raw(handle.0) })
+    }
+
+    /// Without a thread, the kernel still looks once a second.
+    fn watch(&self, interests: &[Interest]) {
+        self.watcher
+            .get_or_init(|| Watcher::start().ok())
+            .iter()
+            .for_each(|watcher| watcher.watch(interests));
     }
 
     fn suspend(&self, signal: u8) {
@@ -192,17 +211,8 @@ impl World for HostWorld {
     }
 
     fn wait(&self, interests: &mut [Interest], timeout: Option<Duration>) {
-        if timeout == Some(Duration::ZERO) {
-            if !interests.is_empty() {
-                raw::poll(interests, Some(Timespec::default()));
-            }
-            return;
+        if !interests.is_empty() {
+            raw::poll(interests, timeout.and_then(|it| it.try_into().ok()));
         }
-        let mut set = self.poll_set.borrow_mut();
-        set.clear();
-        set.extend_from_slice(interests);
-        set.push(Interest::new(Handle(self.signals.descriptor()), libc::POLLIN));
-        heartbeat::waiting(|| raw::poll(&mut set, timeout.and_then(|it| it.try_into().ok())));
-        interests.copy_from_slice(&set[..interests.len()]);
     }
 }

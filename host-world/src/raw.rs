@@ -157,3 +157,8 @@ pub fn set_status_flags(handle: Handle, flags: i32) -> ErrnoResult<()> {
     let flags = rustix::fs::OFlags::from_bits_retain(flags.cast_unsigned());
     answer(rustix::fs::fcntl_setfl(fd(&handle), flags))
 }
+
+pub fn close(handle: Handle) -> ErrnoResult<()> {
+    // SAFETY: the handle's owner is giving it up.
+    unsafe { syscall!(SYS_close, handle) }.map(drop)
+}

@@ -1,6 +1,6 @@
 //! Catches the signals that are sent to the recorder, and keeps them for the guest.
 //!
-//! The handler writes each `siginfo_t` to a pipe, which both queues it and ends a wait. Handlers
+//! The handler writes each `siginfo_t` to a pipe, which queues it, and wakes the kernel. Handlers
 //! do not restart calls: a terminal would otherwise send `SIGTTOU` for ever.
 
 use std::cell::Cell;
@@ -43,10 +43,6 @@ impl SignalQueue {
             swap_action(signal, Some(&action));
             unblock(signal);
         }
-    }
-
-    pub fn descriptor(&self) -> i32 {
-        self.reader.as_raw_fd()
     }
 
     pub fn has_signal(&self) -> bool {
@@ -139,6 +135,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, _context: *mut c_vo
             HAS_SIGNAL.store(true, Ordering::SeqCst);
             hindsight_kernel::heartbeat::note_signal(signal);
         }
+        hindsight_vmm::wake_recorder(signal == libc::SIGCHLD);
         *libc::__errno_location() = errno;
     }
 }

@@ -116,18 +116,18 @@ pub fn inheritable_descriptors() -> io::Result<Vec<i32>> {
 }
 
 /// The files that have been locked with `F_SETLK` through these descriptors. `execve` keeps such locks.
-pub fn locked_files(descriptors: &[i32]) -> Vec<FileId> {
+pub fn locked_files(descriptors: &[i32]) -> Vec<(Handle, FileId)> {
     let locked = |&number: &i32| {
         let stat = file_system::stat(Location::of(Handle(number))).ok();
         let stat = stat.filter(|stat| stat.kind() == Kind::Regular)?;
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{number}")).ok()?;
         let is_lock = |line: &str| line.starts_with("lock:") && line.contains(" POSIX ");
-        info.lines().any(is_lock).then(|| stat.id())
+        info.lines().any(is_lock).then(|| (Handle(number), stat.id()))
     };
     descriptors.iter().filter_map(locked).collect()
 }
 
-/// Makes room for the guests' descriptors beside the recorder's own.
+/// Makes room for the recorder's descriptors, of which it has some for each process and mapped file.
 pub fn raise_descriptor_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     // Failure leaves the limit that the guest would have had anyway.

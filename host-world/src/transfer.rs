@@ -6,10 +6,10 @@ use std::ptr;
 use rustix::fs::{Mode, OFlags};
 use rustix::net::SendFlags;
 
+use super::file_system;
 use super::raw::{self, syscall};
-use super::table::{Entry, Table};
 use hindsight_kernel::Errno;
-use hindsight_kernel::world::{End, ErrnoResult, Handle, Kind, Transfer};
+use hindsight_kernel::world::{End, ErrnoResult, Handle, Kind, Location, Transfer};
 
 const NOWAIT: u32 = libc::RWF_NOWAIT.cast_unsigned();
 
@@ -18,8 +18,11 @@ fn interrupted_as_blocked<T>(result: ErrnoResult<T>) -> ErrnoResult<T> {
     result.map_err(|error| if error == Errno::EINTR { Errno::EAGAIN } else { error })
 }
 
-fn may_block(entry: Entry, end: End) -> bool {
-    entry.shared && !entry.kind.is_always_ready() && end.offset.is_none()
+/// The file's kind, if a call on it may wait. Its status flags are the guest's, so it is polled first.
+fn waiting_kind(end: End) -> Option<Kind> {
+    let kind =
+        end.offset.is_none().then(|| file_system::stat(Location::of(end.handle)))?.ok()?.kind();
+    (!kind.is_always_ready()).then_some(kind)
 }
 
 /// Whether waiting for `events` makes sense: a call in the wrong direction fails at once.
@@ -29,8 +32,8 @@ fn must_wait(end: End, events: i16) -> bool {
         && raw::status_flags(end.handle).is_ok_and(|flags| flags & libc::O_ACCMODE != wrong_mode)
 }
 
-pub fn read(table: &Table, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize> {
-    if may_block(table.get(from.handle), from) && !buf.is_empty() && must_wait(from, libc::POLLIN) {
+pub fn read(from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize> {
+    if waiting_kind(from).is_some() && !buf.is_empty() && must_wait(from, libc::POLLIN) {
         return Err(Errno::EAGAIN);
     }
     let (handle, start, len) = (from.handle, buf.as_mut_ptr(), buf.len());
@@ -47,11 +50,10 @@ pub fn read(table: &Table, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult
     })
 }
 
-pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
-    let entry = table.get(to.handle);
-    if !may_block(entry, to) || bytes.is_empty() {
+pub fn write(to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
+    let Some(kind) = waiting_kind(to).filter(|_| !bytes.is_empty()) else {
         return write_now(to, bytes, flags);
-    }
+    };
     match write_now(to, bytes, flags | NOWAIT) {
         Err(Errno::EOPNOTSUPP) => {}
         result => return result,
@@ -60,14 +62,14 @@ pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<us
         return Err(Errno::EAGAIN);
     }
     // Such a device may take each write as one record, as a tape does.
-    if entry.kind == Kind::CharacterDevice && !rustix::termios::isatty(raw::fd(&to.handle)) {
+    if kind == Kind::CharacterDevice && !rustix::termios::isatty(raw::fd(&to.handle)) {
         return write_now(to, bytes, flags);
     }
     // The reader of the recorder's own streams is outside, and soon makes more room.
-    if entry.kind == Kind::CharacterDevice && to.handle.0 > 2 {
+    if kind == Kind::CharacterDevice && to.handle.0 > 2 {
         return write_passed_device(to, bytes, flags);
     }
-    if entry.kind == Kind::Socket {
+    if kind == Kind::Socket {
         // Unlike a shorter write, this keeps a datagram whole.
         let sent = rustix::net::send(raw::fd(&to.handle), bytes, SendFlags::DONTWAIT);
         return interrupted_as_blocked(raw::answer(sent));
@@ -76,7 +78,7 @@ pub fn write(table: &Table, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<us
     write_now(to, &bytes[..bytes.len().min(libc::PIPE_BUF)], flags)
 }
 
-/// The reader of a pseudo-terminal that came over a socket may be a guest, which cannot make room
+/// The reader of a pseudo-terminal may be a guest, which cannot make room
 /// while the recorder waits. So a slave is written through a description that does not block, and
 /// a master, which cannot be opened again, gets no more than one that polls as writable must take.
 fn write_passed_device(to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
@@ -110,21 +112,15 @@ fn write_now(to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize> {
     })
 }
 
-pub fn transfer(
-    table: &Table,
-    how: Transfer,
-    from: End,
-    to: End,
-    mut len: usize,
-) -> ErrnoResult<usize> {
+pub fn transfer(how: Transfer, from: End, to: End, mut len: usize) -> ErrnoResult<usize> {
     if how != Transfer::CopyRange && len != 0 {
-        let (source, sink) = (table.get(from.handle), table.get(to.handle));
-        if (may_block(source, from) && must_wait(from, libc::POLLIN))
-            || (may_block(sink, to) && must_wait(to, libc::POLLOUT))
+        let (source, sink) = (waiting_kind(from), waiting_kind(to));
+        if (source.is_some() && must_wait(from, libc::POLLIN))
+            || (sink.is_some() && must_wait(to, libc::POLLOUT))
         {
             return Err(Errno::EAGAIN);
         }
-        if may_block(sink, to) && sink.kind != Kind::Pipe {
+        if sink.is_some_and(|kind| kind != Kind::Pipe) {
             len = len.min(libc::PIPE_BUF);
         }
     }

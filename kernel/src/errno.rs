@@ -62,6 +62,13 @@ impl From<Errno> for VmmError {
     }
 }
 
+/// For a step that has no way to fail but with an answer. If the machine is broken, the next one finds that.
+impl From<VmmError> for Errno {
+    fn from(error: VmmError) -> Self {
+        if let VmmError::Refused(cause) = error { cause.into() } else { Self::EIO }
+    }
+}
+
 impl fmt::Debug for Errno {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match errno_name(self.0) {

@@ -33,6 +33,12 @@ impl From<Errno> for SysError {
     }
 }
 
+impl From<std::io::Error> for SysError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Guest(error.into())
+    }
+}
+
 impl From<RunError> for SysError {
     fn from(error: RunError) -> Self {
         Self::Fatal(error)

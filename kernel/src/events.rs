@@ -27,7 +27,12 @@ impl Kernel {
             self.scheduler.holds_until(),
         ];
         let until = times.into_iter().flatten().min();
-        self.poll(until.map(|until| until.saturating_sub(self.now())));
+        let timeout = until.map(|until| until.saturating_sub(self.now()));
+        if self.is_real() {
+            self.await_host(timeout)
+        } else {
+            self.poll(timeout)
+        }
         let now = self.now();
         self.scheduler.note_polled(now);
         self.stamp_clock();

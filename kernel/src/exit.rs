@@ -20,7 +20,7 @@ impl Task<'_> {
         if !word.is_null() && self.shares_space() {
             tolerate(self.write(word, &0))?;
             if let Some(key) = tolerate(self.futex_key(word, false))? {
-                self.kernel.futexes.wake(&mut self.kernel.scheduler, key, 1, ANY_BITS);
+                tolerate(self.wake_futex(word, key, 1, ANY_BITS))?;
             }
         }
         Ok(())
@@ -69,6 +69,7 @@ impl Kernel {
         self.ipc.semaphores.undo(&mut self.scheduler, pid, time);
         let Some(space) = self.processes.make_zombie(pid, name, status) else { return Ok(()) };
         self.leave_space(space)?;
+        self.end_on_host(pid);
         self.machine.end_process(pid, status)?;
         Heartbeat::beat();
 

@@ -16,10 +16,10 @@ use std::time::Duration;
 use hindsight_vmm::{Pid, Recorder};
 
 use crate::aio::IoContexts;
-use crate::credential_cache::CredentialCache;
 use crate::file::locks::LockWaits;
 use crate::file::owner::FileOwners;
 use crate::futex::Futexes;
+use crate::host::Host;
 use crate::ipc::Ipc;
 use crate::memory::AddressSpaces;
 use crate::memory::objects::{MappedFiles, Objects};
@@ -42,7 +42,8 @@ pub struct Kernel {
     pub machine: Recorder,
     /// The only way to learn of anything outside the guest.
     pub world: Rc<dyn World>,
-    pub credential_cache: CredentialCache,
+    /// It is unused unless the guests are real processes.
+    pub host: Host,
     pub processes: ProcessTable,
     pub scheduler: Scheduler,
     pub terminals: Terminals,
@@ -58,17 +59,19 @@ pub struct Kernel {
     pub file_owners: FileOwners,
     pub unix_sockets: UnixSockets,
     pub passed_outputs: PassedOutputs,
+    /// Once a program has been given it.
+    pub vdso: Option<hindsight_vmm::ObjectId>,
     pub notices: Notices,
     pub on_timeout: Option<OnTimeout>,
 }
 
 impl Kernel {
-    pub fn new(mut machine: Recorder, world: Rc<dyn World>) -> Self {
+    pub fn new(machine: Recorder, world: Rc<dyn World>) -> Self {
         let mut seed = [0; 8];
         world.fill_random(&mut seed);
         Self {
-            credential_cache: CredentialCache::new(&world, &mut machine),
             machine,
+            host: Host::default(),
             processes: ProcessTable::new(world.inherited().pid, world.inherited().pid_max),
             scheduler: Scheduler::new(u64::from_le_bytes(seed)),
             terminals: Terminals::new(&world),
@@ -84,6 +87,7 @@ impl Kernel {
             file_owners: FileOwners::default(),
             unix_sockets: UnixSockets::default(),
             passed_outputs: PassedOutputs::default(),
+            vdso: None,
             notices: Notices::default(),
             on_timeout: None,
             world,

@@ -2,7 +2,6 @@
 
 mod aio;
 mod clock;
-mod credential_cache;
 mod credentials;
 mod errno;
 mod error;
@@ -12,6 +11,7 @@ mod exit;
 mod file;
 mod futex;
 pub mod heartbeat;
+mod host;
 mod ipc;
 mod kernel;
 mod launch;

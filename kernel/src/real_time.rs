@@ -1,14 +1,14 @@
-//! Drives the main loop in a world whose clock runs by itself, as the host's does.
+//! Drives the main loop for real processes, whose clock runs by itself.
 
 use std::rc::Rc;
 
-use hindsight_vmm::{ExitStatus, Pid, Recorder, Registers, Slice, Ticks};
+use hindsight_vmm::{ExitStatus, Pid, Ran, Recorder, Registers, Slice, Ticks};
 
 use crate::error::RunError;
 use crate::exec::Program;
 use crate::kernel::Kernel;
 use crate::run::Driver;
-use crate::scheduler::{Chaos, EnqueueReason, LONGEST_TURN};
+use crate::scheduler::{Chaos, EnqueueReason, LONGEST_TURN, PreemptionPoint};
 use crate::syscall;
 use crate::task::Task;
 use crate::time_limit::OnTimeout;
@@ -17,6 +17,8 @@ use crate::world::World;
 /// What a stop takes from a turn, so that a loop of system calls does not starve other threads.
 const STOP_COST: u64 = 256;
 
+/// The same for a call on the fast path.
+const CALL_COST: u64 = 32;
 /// A turn at least this long ends with a look at whether the thread is only spinning.
 const WATCHED_TURN: u64 = 1 << 13;
 
@@ -36,6 +38,8 @@ enum Probe {
 pub struct RealTimeOptions {
     /// The seed of a schedule that is unfair on purpose, if one is wanted.
     pub chaos: Option<u64>,
+    /// If not, every system call comes to the kernel.
+    pub has_fast_path: bool,
     /// Sees the threads when the world signals that the time is up.
     pub on_timeout: Option<OnTimeout>,
 }
@@ -53,9 +57,16 @@ pub fn run_in_real_time(
         kernel.scheduler.set_policy(Chaos::new(seed));
     }
     kernel.on_timeout = options.on_timeout;
+    kernel.host.has_fast_path = options.has_fast_path;
     kernel.start_first_process(program)?;
-    let status =
-        kernel.run(&mut RealTime { notice, left: 0, uncontested: 0, probe: Probe::Due })?;
+    kernel.set_up_host()?;
+    let status = kernel.run(&mut RealTime {
+        notice,
+        left: 0,
+        uncontested: 0,
+        probe: Probe::Due,
+        has_run: false,
+    })?;
     kernel.machine.finish(status)?;
     Ok(status)
 }
@@ -67,6 +78,8 @@ struct RealTime<'a> {
     /// The ticks that the turn has run for while no other thread was ready, which are free.
     uncontested: u64,
     probe: Probe,
+    /// Whether the turn's thread has run at all.
+    has_run: bool,
 }
 
 impl Driver for RealTime<'_> {
@@ -81,6 +94,13 @@ impl Driver for RealTime<'_> {
     }
 
     fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError> {
+        if let Some(mut task) =
+            kernel.scheduler.running().and_then(|tid| kernel.task(tid)).filter(|_| self.has_run)
+        {
+            task.take_over_robust_locks()?;
+        }
+        self.has_run = false;
+        kernel.follow_host()?;
         kernel.follow_job(false)?;
         let Some((tid, Ticks(ticks))) = kernel.scheduler.next_turn() else { return Ok(None) };
         let is_watched = ticks >= WATCHED_TURN && kernel.processes.thread_count() > 1;
@@ -90,6 +110,7 @@ impl Driver for RealTime<'_> {
     }
 
     fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
+        self.has_run = true;
         let ending = self.run_on(task)?;
         ending.inspect(|&why| task.kernel.scheduler.enqueue_as(task.tid, why));
         Ok(ending.is_none())
@@ -111,7 +132,7 @@ impl RealTime<'_> {
         }
         if task.kernel.scheduler.is_uncontested() && !matches!(self.probe, Probe::Running(_)) {
             let slice = task.kernel.free_slice();
-            self.uncontested += task.run_slice(slice)?.0 + STOP_COST;
+            self.uncontested += task.run_slice(slice, u64::MAX)?.0;
             // Hangups and job control are seen to between turns, so even this turn must end.
             let is_spent =
                 self.uncontested >= LONGEST_TURN && task.kernel.scheduler.is_uncontested();
@@ -134,21 +155,32 @@ impl RealTime<'_> {
             }
             Probe::Over(_) => task.kernel.next_slice(left),
         };
-        self.left = self.left.saturating_sub(task.run_slice(slice)?.0 + STOP_COST);
+        self.left = self.left.saturating_sub(task.run_slice(slice, self.left / CALL_COST + 1)?.0);
         Ok(None)
     }
 }
 
 impl Task<'_> {
-    /// Runs the thread to its next stop and answers that. Gives the ticks that it used.
-    fn run_slice(&mut self, slice: Slice) -> Result<Ticks, RunError> {
+    /// Runs the thread to its next stop, or for `most_calls`, and answers that. Gives what it costs in ticks.
+    fn run_slice(&mut self, slice: Slice, most_calls: u64) -> Result<Ticks, RunError> {
         let (start, start_ticks) = (self.kernel.now(), self.kernel.machine.total_ticks());
-        let stop = self.kernel.machine.run(self.id, slice)?;
+        let most_calls = if self.kernel.scheduler.heeds_syscalls() { 1 } else { most_calls };
+        let Ran { stop, calls, waited, begun, .. } =
+            self.run_on_host(slice, most_calls.try_into().unwrap_or(u32::MAX))?;
         self.kernel.beat();
         let now = self.kernel.now();
-        self.answer_stop(stop, now.saturating_sub(start), syscall::dispatch)?;
+        if calls != 0 {
+            self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::Syscall);
+        }
+        self.answer_stop(stop, now.saturating_sub(start + waited), |task, call| match begun {
+            Some(begun) => syscall::host::finish(task, call, begun),
+            None => syscall::dispatch(task, call),
+        })?;
+        self.kernel.follow_host()?;
         self.kernel.process_events(now);
-        Ok(Ticks(self.kernel.machine.total_ticks().0 - start_ticks.0))
+        Ok(Ticks(
+            self.kernel.machine.total_ticks().0 - start_ticks.0 + calls * CALL_COST + STOP_COST,
+        ))
     }
 }
 

@@ -53,7 +53,6 @@ impl Kernel {
                     && self.task(tid).map_or(Ok(false), |mut task| driver.advance(&mut task))?;
                 if !goes_on {
                     running = None;
-                    self.credential_cache.flush();
                 }
                 driver.after_step(self, goes_on);
                 continue;
@@ -155,7 +154,6 @@ impl Task<'_> {
             }
             Err(SysError::Guest(errno)) => errno.as_result(),
             Err(SysError::Block(wait)) => {
-                self.kernel.credential_cache.flush();
                 self.kernel.block(self.tid, *wait);
                 return Ok(());
             }

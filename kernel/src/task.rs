@@ -9,7 +9,7 @@ use crate::kernel::Kernel;
 use crate::memory::AddressSpace;
 use crate::process::Process;
 use crate::process::thread::{NAME_MAX, Thread};
-use crate::world::{Caller, Opened, World};
+use crate::world::{Caller, Model, Opened, World};
 
 /// The kernel, on behalf of one living thread.
 pub struct Task<'k> {
@@ -58,6 +58,7 @@ impl Task<'_> {
     pub fn set_name(&mut self, name: &[u8]) -> Result<(), VmmError> {
         let name = &name[..name.len().min(NAME_MAX)];
         self.thread_mut().name = name.to_vec();
+        self.mirror_name()?;
         self.kernel.machine.name_thread(self.id, name)
     }
 
@@ -100,6 +101,10 @@ impl Task<'_> {
 
     pub fn world(&self) -> &dyn World {
         &*self.kernel.world
+    }
+
+    pub fn model(&self) -> Result<&dyn Model, Errno> {
+        self.kernel.world.model()
     }
 
     pub fn caller(&self) -> Caller<'_> {

@@ -4,8 +4,8 @@ use std::rc::{Rc, Weak};
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Anonymous, CacheOp, Caller, Contents, Descriptors, End, EpollEvent, ErrnoResult, Handle, Kind,
-    Opened, RangeLock, TimerSetting, Transfer,
+    Anonymous, CacheOp, Caller, Contents, Descriptors, End, EpollEvent, ErrnoResult, FileControls,
+    Handle, Kind, Opened, RangeLock, TimerSetting, Transfer,
 };
 use zerocopy::IntoBytes;
 
@@ -82,24 +82,6 @@ impl Descriptors for ModelWorld {
         modes.map(|(number, mode)| (int(number), self.open_standard(number, mode))).collect()
     }
 
-    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened> {
-        let (name, object, flags, known): (_, Rc<dyn Object>, _, _) = match what {
-            Anonymous::Memory { name, flags } => return self.create_memory_file(who, name, flags),
-            Anonymous::Event { count, flags } => {
-                let event = Event::new(count, flags & libc::EFD_SEMAPHORE != 0);
-                ("[eventfd]", Rc::new(event), flags, libc::EFD_SEMAPHORE)
-            }
-            Anonymous::Timer { clock, flags } => {
-                ("[timerfd]", Rc::new(Timer::new(&self.clock, clock)?), flags, 0)
-            }
-            Anonymous::Inotify { flags } => ("inotify", Rc::new(Inotify::default()), flags, 0),
-            Anonymous::Epoll => ("[eventpoll]", Rc::new(Epoll::default()), 0, 0),
-        };
-        check_flags(flags, COMMON_FLAGS | known)?;
-        let inode = self.tree.new_nameless(who, 0o600, &format!("anon_inode:{name}"));
-        Ok(self.table.open(inode, Some(object), libc::O_RDWR | flags & libc::O_NONBLOCK))
-    }
-
     fn create_pipe(&self, who: Caller, flags: i32) -> ErrnoResult<[Opened; 2]> {
         check_flags(flags, COMMON_FLAGS)?;
         let inode = self.tree.new_nameless(who, libc::S_IFIFO | 0o600, "pipe:[{}]");
@@ -110,14 +92,6 @@ impl Descriptors for ModelWorld {
             end.map(|end| self.table.open(Rc::clone(&inode), Some(end), flags | mode))
         });
         Ok([reader?, writer?])
-    }
-
-    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle> {
-        Ok(self.table.add(self.table.get(handle)?).handle)
-    }
-
-    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle> {
-        Ok(self.table.open(Rc::clone(&self.table.get(handle)?.inode), None, libc::O_PATH).handle)
     }
 
     fn close(&self, handle: Handle) -> ErrnoResult<()> {
@@ -157,21 +131,8 @@ impl Descriptors for ModelWorld {
         Ok(self.table.get(handle)?.flags.get())
     }
 
-    fn set_status_flags(&self, _who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()> {
-        const SETTABLE: i32 =
-            libc::O_APPEND | libc::O_NONBLOCK | libc::O_ASYNC | libc::O_DIRECT | libc::O_NOATIME;
-        self.table.get(handle)?.flags.update(|old| old & !SETTABLE | flags & SETTABLE);
-        Ok(())
-    }
-
     fn is_nonblocking(&self, handle: Handle) -> bool {
         self.table.get(handle).is_ok_and(|file| file.has_flag(libc::O_NONBLOCK))
-    }
-
-    /// A pipe without a name had a writer when it was made.
-    fn has_met_writer(&self, handle: Handle) -> bool {
-        let fifo = self.table.get(handle).ok().filter(|file| file.inode.id().device != NAMELESS);
-        fifo.and_then(|file| file.object::<PipeEnd>()).is_none_or(|end| end.has_met_writer())
     }
 
     fn read(&self, from: End, buf: &mut [u8], _flags: u32) -> ErrnoResult<usize> {
@@ -253,27 +214,6 @@ impl Descriptors for ModelWorld {
         Ok(())
     }
 
-    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()> {
-        let exclusive = match operation & !libc::LOCK_NB {
-            libc::LOCK_SH => Some(false),
-            libc::LOCK_EX => Some(true),
-            libc::LOCK_UN => None,
-            _ => return Err(Errno::EINVAL),
-        };
-        let file = self.table.get(handle)?;
-        file.inode.locks.borrow_mut().set_whole(file.number, exclusive)
-    }
-
-    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()> {
-        let file = self.table.get(handle)?;
-        let (range, exclusive) = file.decode_lock(lock)?;
-        file.inode.locks.borrow_mut().set_record(file.number, range, exclusive)
-    }
-
-    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock> {
-        self.table.get(handle)?.test_lock(lock)
-    }
-
     fn file_control(
         &self,
         _who: Caller,
@@ -326,6 +266,68 @@ impl Descriptors for ModelWorld {
         let side = self.table.object::<TerminalSide>(master, Errno::ENOTTY)?;
         let slave = side.is_master.then(|| Rc::clone(&side.terminal.slave_inode));
         self.open_inode(who, slave.ok_or(Errno::EIO)?, flags)
+    }
+}
+
+impl FileControls for ModelWorld {
+    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened> {
+        let (name, object, flags, known): (_, Rc<dyn Object>, _, _) = match what {
+            Anonymous::Memory { name, flags } => return self.create_memory_file(who, name, flags),
+            Anonymous::Event { count, flags } => {
+                let event = Event::new(count, flags & libc::EFD_SEMAPHORE != 0);
+                ("[eventfd]", Rc::new(event), flags, libc::EFD_SEMAPHORE)
+            }
+            Anonymous::Timer { clock, flags } => {
+                ("[timerfd]", Rc::new(Timer::new(&self.clock, clock)?), flags, 0)
+            }
+            Anonymous::Inotify { flags } => ("inotify", Rc::new(Inotify::default()), flags, 0),
+            Anonymous::Epoll => ("[eventpoll]", Rc::new(Epoll::default()), 0, 0),
+        };
+        check_flags(flags, COMMON_FLAGS | known)?;
+        let inode = self.tree.new_nameless(who, 0o600, &format!("anon_inode:{name}"));
+        Ok(self.table.open(inode, Some(object), libc::O_RDWR | flags & libc::O_NONBLOCK))
+    }
+
+    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle> {
+        Ok(self.table.add(self.table.get(handle)?).handle)
+    }
+
+    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle> {
+        Ok(self.table.open(Rc::clone(&self.table.get(handle)?.inode), None, libc::O_PATH).handle)
+    }
+
+    fn set_status_flags(&self, _who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()> {
+        const SETTABLE: i32 =
+            libc::O_APPEND | libc::O_NONBLOCK | libc::O_ASYNC | libc::O_DIRECT | libc::O_NOATIME;
+        self.table.get(handle)?.flags.update(|old| old & !SETTABLE | flags & SETTABLE);
+        Ok(())
+    }
+
+    /// A pipe without a name had a writer when it was made.
+    fn has_met_writer(&self, handle: Handle) -> bool {
+        let fifo = self.table.get(handle).ok().filter(|file| file.inode.id().device != NAMELESS);
+        fifo.and_then(|file| file.object::<PipeEnd>()).is_none_or(|end| end.has_met_writer())
+    }
+
+    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()> {
+        let exclusive = match operation & !libc::LOCK_NB {
+            libc::LOCK_SH => Some(false),
+            libc::LOCK_EX => Some(true),
+            libc::LOCK_UN => None,
+            _ => return Err(Errno::EINVAL),
+        };
+        let file = self.table.get(handle)?;
+        file.inode.locks.borrow_mut().set_whole(file.number, exclusive)
+    }
+
+    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()> {
+        let file = self.table.get(handle)?;
+        let (range, exclusive) = file.decode_lock(lock)?;
+        file.inode.locks.borrow_mut().set_record(file.number, range, exclusive)
+    }
+
+    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock> {
+        self.table.get(handle)?.test_lock(lock)
     }
 
     fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> ErrnoResult<TimerSetting> {

@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Caller, Change, Contents, ErrnoResult, FileSystem, Handle, Kind, Location, NewEntry, Node,
-    Opened, Stat, Statx,
+    Caller, Change, Contents, ErrnoResult, FileChanges, FileSystem, Handle, Kind, Location,
+    NewEntry, Node, Opened, Stat, Statx,
 };
 use hindsight_vmm::Stream;
 use zerocopy::IntoBytes;
@@ -168,7 +168,9 @@ impl FileSystem for ModelWorld {
             _ => Err(Errno::EINVAL),
         }
     }
+}
 
+impl FileChanges for ModelWorld {
     fn create(&self, who: Caller, at: Location, entry: NewEntry) -> ErrnoResult<()> {
         let route = self.route(at)?;
         let (mode, device) = match entry {

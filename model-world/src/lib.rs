@@ -30,8 +30,8 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use hindsight_kernel::world::{
-    Clock, Credentials, Damage, ErrnoResult, FileId, Handle, Inherited, Interest, ModelSettings,
-    Node, SimulatedWorld, World,
+    Clock, Damage, ErrnoResult, FileId, Handle, Inherited, Interest, Model, ModelSettings, Node,
+    SimulatedWorld, World,
 };
 use hindsight_kernel::{Errno, LaunchError, Scenario, Simulation};
 use hindsight_vmm::Pid;
@@ -187,7 +187,13 @@ impl SimulatedWorld for ModelWorld {
     }
 }
 
+impl Model for ModelWorld {}
+
 impl World for ModelWorld {
+    fn model(&self) -> ErrnoResult<&dyn Model> {
+        Ok(self)
+    }
+
     fn now(&self, clock: Clock) -> Duration {
         self.clock.read(clock)
     }
@@ -235,11 +241,6 @@ impl World for ModelWorld {
 
     fn is_recorders_own(&self, _id: Pid) -> bool {
         false
-    }
-
-    /// The only processes outside are `init` and the first one's parent, which ignore all signals.
-    fn signal_outside(&self, _sender: &Credentials, pid: Pid, _signal: u8) -> ErrnoResult<()> {
-        if [Pid(1), self.inherited.parent].contains(&pid) { Ok(()) } else { Err(Errno::ESRCH) }
     }
 
     fn suspend(&self, _signal: u8) {}

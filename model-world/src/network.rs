@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::{
-    Address, Caller, ErrnoResult, Handle, Incoming, Location, Network, Opened, Outgoing,
+    Address, Caller, Connections, ErrnoResult, Handle, Incoming, Location, Network, Opened,
+    Outgoing,
 };
 use zerocopy::IntoBytes;
 
@@ -116,6 +117,81 @@ impl ModelWorld {
 }
 
 impl Network for ModelWorld {
+    fn option(
+        &self,
+        socket: Handle,
+        level: i32,
+        name: i32,
+        buf: &mut [u8],
+    ) -> (ErrnoResult<()>, usize) {
+        match self.socket_at(socket).and_then(|socket| socket.option(level, name)) {
+            Ok(value) => {
+                fill(buf, &value);
+                (Ok(()), value.len().min(buf.len()))
+            }
+            Err(errno) => (Err(errno), 0),
+        }
+    }
+
+    fn send(
+        &self,
+        who: Caller,
+        socket: Handle,
+        message: Outgoing,
+        flags: i32,
+    ) -> ErrnoResult<usize> {
+        let socket = self.socket_at(socket)?;
+        if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let address = message.address.filter(|_| !socket.is_tcp());
+        let to = address.map(|address| self.destination(who, &socket, address)).transpose()?;
+        let control = if socket.family == Family::Unix { message.control } else { &[] };
+        let packet = Packet {
+            bytes: message.data.to_vec(),
+            from: Vec::new(),
+            sender: (who.credentials.uid.real, who.credentials.gid.real),
+            attachments: self.passed_files(control)?,
+        };
+        self.note_readiness_changed();
+        socket.send(packet, to)
+    }
+
+    fn receive(
+        &self,
+        socket: Handle,
+        buf: &mut [u8],
+        control_len: usize,
+        flags: i32,
+    ) -> ErrnoResult<Incoming> {
+        let socket = self.socket_at(socket)?;
+        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
+            return Err(if flags & libc::MSG_OOB == 0 { Errno::EAGAIN } else { Errno::EINVAL });
+        }
+        let (len, mut packet) = socket.receive(buf, flags & libc::MSG_PEEK != 0)?;
+        self.note_readiness_changed();
+        let address = std::mem::take(&mut packet.from);
+        let (control, is_whole) = self.control_for(&socket, packet, control_len);
+        let cut =
+            i32::from(len > buf.len()) * libc::MSG_TRUNC + i32::from(!is_whole) * libc::MSG_CTRUNC;
+        let len = if flags & libc::MSG_TRUNC == 0 { len.min(buf.len()) } else { len };
+        Ok(Incoming { len, address, control, flags: cut | flags & libc::MSG_CMSG_CLOEXEC })
+    }
+
+    fn interfaces(&self, _socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize> {
+        let records = interface_list(self.clock.node.get());
+        let Some(buf) = buf else { return Ok(size_of_val(&records)) };
+        let fitting = records[..records.len().min(buf.len() / records[0].len())].as_flattened();
+        fill(buf, fitting);
+        Ok(fitting.len())
+    }
+
+    fn import(&self, handle: Handle) -> ErrnoResult<Opened> {
+        Ok(self.table.get(handle)?.opened(handle))
+    }
+}
+
+impl Connections for ModelWorld {
     fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened> {
         Ok(self.open_socket(self.new_socket(who, domain, kind, protocol)?, kind))
     }
@@ -187,22 +263,6 @@ impl Network for ModelWorld {
         Ok(socket.family.encode(&socket.peer_name()?))
     }
 
-    fn option(
-        &self,
-        socket: Handle,
-        level: i32,
-        name: i32,
-        buf: &mut [u8],
-    ) -> (ErrnoResult<()>, usize) {
-        match self.socket_at(socket).and_then(|socket| socket.option(level, name)) {
-            Ok(value) => {
-                fill(buf, &value);
-                (Ok(()), value.len().min(buf.len()))
-            }
-            Err(errno) => (Err(errno), 0),
-        }
-    }
-
     fn set_option(
         &self,
         _who: Caller,
@@ -218,64 +278,7 @@ impl Network for ModelWorld {
         Err(Errno::ENOPROTOOPT)
     }
 
-    fn send(
-        &self,
-        who: Caller,
-        socket: Handle,
-        message: Outgoing,
-        flags: i32,
-    ) -> ErrnoResult<usize> {
-        let socket = self.socket_at(socket)?;
-        if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
-            return Err(Errno::EOPNOTSUPP);
-        }
-        let address = message.address.filter(|_| !socket.is_tcp());
-        let to = address.map(|address| self.destination(who, &socket, address)).transpose()?;
-        let control = if socket.family == Family::Unix { message.control } else { &[] };
-        let packet = Packet {
-            bytes: message.data.to_vec(),
-            from: Vec::new(),
-            sender: (who.credentials.uid.real, who.credentials.gid.real),
-            attachments: self.passed_files(control)?,
-        };
-        self.note_readiness_changed();
-        socket.send(packet, to)
-    }
-
-    fn receive(
-        &self,
-        socket: Handle,
-        buf: &mut [u8],
-        control_len: usize,
-        flags: i32,
-    ) -> ErrnoResult<Incoming> {
-        let socket = self.socket_at(socket)?;
-        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
-            return Err(if flags & libc::MSG_OOB == 0 { Errno::EAGAIN } else { Errno::EINVAL });
-        }
-        let (len, mut packet) = socket.receive(buf, flags & libc::MSG_PEEK != 0)?;
-        self.note_readiness_changed();
-        let address = std::mem::take(&mut packet.from);
-        let (control, is_whole) = self.control_for(&socket, packet, control_len);
-        let cut =
-            i32::from(len > buf.len()) * libc::MSG_TRUNC + i32::from(!is_whole) * libc::MSG_CTRUNC;
-        let len = if flags & libc::MSG_TRUNC == 0 { len.min(buf.len()) } else { len };
-        Ok(Incoming { len, address, control, flags: cut | flags & libc::MSG_CMSG_CLOEXEC })
-    }
-
-    fn interfaces(&self, _socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize> {
-        let records = interface_list(self.clock.node.get());
-        let Some(buf) = buf else { return Ok(size_of_val(&records)) };
-        let fitting = records[..records.len().min(buf.len() / records[0].len())].as_flattened();
-        fill(buf, fitting);
-        Ok(fitting.len())
-    }
-
     fn export(&self, _handle: Handle) -> ErrnoResult<()> {
         Ok(())
-    }
-
-    fn import(&self, handle: Handle) -> ErrnoResult<Opened> {
-        Ok(self.table.get(handle)?.opened(handle))
     }
 }

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use hindsight_kernel::world::{
-    Address, CacheOp, Descriptors, End, FileSystem, Location, ModelSettings, Network, Node, User,
+    Address, CacheOp, Connections, Descriptors, End, FileChanges, FileSystem, Location,
+    ModelSettings, Node, User,
 };
 use hindsight_vmm::Stream;
 

@@ -2,6 +2,7 @@
 
 use core::arch::{asm, global_asm};
 use core::mem::offset_of;
+use core::ops::Range;
 
 use hindsight_abi::control::{self, Control, SavedRegisters};
 use hindsight_abi::layout::{
@@ -9,10 +10,11 @@ use hindsight_abi::layout::{
 };
 use hindsight_abi::layout::{UNDO_LOG, WRITABLE};
 use hindsight_abi::settings::Settings;
-use hindsight_abi::{EntryPoint, Mode, Routine, TwoWayReturn, kvm};
+use hindsight_abi::task::Task;
+use hindsight_abi::{EntryPoint, Mode, Routine, TwoWayReturn, Word32, call, kvm};
 
 use crate::linux::{self, SignalContext, SignalInfo};
-use crate::{guest_side, host_side, lookup, rewind, routines};
+use crate::{calls, guest_side, host_side, lookup, rewind, routines, signals};
 
 /// The assembly reaches an address by its distance from the runtime's start.
 const fn at(address: u64) -> u64 {
@@ -50,6 +52,7 @@ assemble! {
         Routine::Unlisted => ".Lunlisted",
         Routine::BodyUnlisted => ".Lbody_unlisted",
         Routine::Refill => ".Lrefill",
+        Routine::Syscall => ".Lsyscall",
         Routine::SaveVector => ".Lsave_vector",
         Routine::Watch => ".Lwatch",
         Routine::BeginAssertion => ".Lbegin_assertion",
@@ -58,9 +61,14 @@ assemble! {
         Routine::RewindHappened => ".Lrewind_happened",
         EntryPoint::Vcpu => ".Lserve_in_vm",
         EntryPoint::SignalHandler => ".Lsignal",
+        EntryPoint::SignalForwarder => ".Lforward_signal",
     }
 
     attach = sym host_side::attach,
+    begin_task = sym host_side::begin_task,
+    execute = sym host_side::execute,
+    forward = sym signals::forward,
+    syscall = sym calls::syscall,
     left_cache = sym guest_side::left_cache,
     serve_in_vm = sym guest_side::serve_in_vm,
     unlisted = sym lookup::unlisted,
@@ -89,6 +97,8 @@ assemble! {
     return_address = const control!(return_address),
     evaluates_sites = const setting!(run.evaluates_sites),
     evaluates_checks = const setting!(run.evaluates_checks),
+    own_stack = const setting!(host_stack),
+    exit_stack = const setting!(exit_stack),
     full_fuel = const setting!(run.full_fuel),
     unusual = const offset_of!(TwoWayReturn, unusual),
     missed = const control::MISSED,
@@ -104,7 +114,7 @@ assemble! {
     writable = const at(WRITABLE.start),
     writable_len = const WRITABLE.end - WRITABLE.start,
     writable_offset = const WRITABLE.start - SHARED.start,
-    shared_fd = const control::SHARED_FD,
+    not_begun = const call::NOT_BEGUN.cast_signed(),
 
     exceptions = const kvm::EXCEPTIONS,
     first_handler = const at(kvm::exception_handler(0)),
@@ -145,6 +155,8 @@ ways_out! {
     leave_cache => "hindsight_exit",
     /// Goes to the host side. When that next runs the vCPU, it is at [`guest_side::serve_in_vm`].
     leave_vm => "hindsight_leave_vm",
+    /// Goes to [`host_side::execute`].
+    execute => "hindsight_execute",
     /// Ends the helper.
     die => "hindsight_die",
 }
@@ -171,16 +183,38 @@ pub fn miss_exit(mode: Mode) -> u64 {
     }
 }
 
-/// Calls `clone`, and returns only in the parent. The stack is in shared memory, so the child must get
-/// memory of its own before it runs any compiled code.
-pub fn fork(arguments: [u64; 6]) -> u64 {
+/// Makes a system call unless `is_interrupted` is set, and so that the handler of signals can cut it short.
+#[inline(always)]
+pub fn interruptible_syscall(args: &[u64; 6], number: u64, is_interrupted: &Word32) -> u64 {
+    let result;
+    // SAFETY: the call's shape says what it writes, and all of that is scratch memory.
+    unsafe {
+        asm!(
+            "call hindsight_interruptible",
+            inlateout("rax") number => result,
+            in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+            in("r10") args[3], in("r8") args[4], in("r9") args[5],
+            inout("rcx") 0_u64 => _, inout("r11") is_interrupted => _,
+        );
+    }
+    result
+}
+
+/// The instructions of that which come before the call's end.
+pub fn interruptible_window() -> Range<u64> {
+    address_of!("hindsight_interruptible")..address_of!("hindsight_interruptible_end")
+}
+
+/// Calls `clone`, and returns only in the parent. A child that is given no stack has memory of its own,
+/// and must get shared memory of its own too before it runs any compiled code.
+pub fn clone(arguments: [u64; 6]) -> u64 {
     let result;
     // SAFETY: to the parent it is a system call that changes no memory.
     unsafe {
         asm!(
             "syscall",
             "test rax, rax",
-            "jz hindsight_attach",
+            "jz hindsight_cloned",
             inlateout("rax") linux::SYS_CLONE => result,
             in("rdi") arguments[0], in("rsi") arguments[1], in("rdx") arguments[2],
             in("r10") arguments[3], in("r8") arguments[4], in("r9") arguments[5],
@@ -191,18 +225,19 @@ pub fn fork(arguments: [u64; 6]) -> u64 {
     result
 }
 
-/// Calls `KVM_RUN`, and then [`host_side::vcpu_stopped`] on an empty stack.
-pub fn run_vcpu(descriptor: u64) -> ! {
+/// Calls `KVM_RUN`, and then [`host_side::vcpu_stopped`] on the empty `stack`.
+pub fn run_vcpu(descriptor: u64, stack: u64, task: &Task) -> ! {
     // SAFETY: nothing that was on the stack is used again.
     unsafe {
         asm!(
             "syscall",
             "mov rdi, rax",
-            "mov rsp, {stack}",
+            "mov rsi, r9",
+            "mov rsp, r8",
             "call {stopped}",
-            stack = const HOST_STACK.end,
             stopped = sym host_side::vcpu_stopped,
             in("rax") linux::SYS_IOCTL, in("rdi") descriptor, in("rsi") linux::KVM_RUN, in("rdx") 0,
+            in("r8") stack, in("r9") task,
             options(noreturn),
         )
     }

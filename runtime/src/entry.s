@@ -2,14 +2,14 @@
 
 .set .Lrsp, 4 * 8 // its offset among the general registers
 
-// Saves the general registers and the flags in a SavedRegisters, and moves to the guest side's stack.
+// Saves the general registers and the flags in a SavedRegisters, and moves to the stack for leaving the cache.
 .macro save_registers area
     .set .Lat, 0
     .irp register, rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15
         mov [rip + .Lbase + \area + .Lat], \register
         .set .Lat, .Lat + 8
     .endr
-    lea rsp, [rip + .Lbase + {guest_stack}]
+    mov rsp, [rip + .Lbase + {exit_stack}]
     pushfq
     pop qword ptr [rip + .Lbase + \area + {saved_rflags}]
 .endm
@@ -102,7 +102,7 @@
 .Lsignal:
     mov [rip + .Lbase + {signal_frame}], rsp
     cmp dword ptr [rsi + {signal_code}], 0
-    jle 1f // somebody sent it
+    jle .Lforward_signal // somebody sent it
     mov rax, [rdx + {context_vector}]
     mov [rip + .Lbase + {fault_vector}], rax
     mov rax, [rdx + {context_cr2}]
@@ -110,17 +110,48 @@
     lea rax, [rip + hindsight_fault]
     xchg rax, [rdx + {context_rip}]
     mov [rip + .Lbase + {registers} + {saved_rip}], rax
-1:  pop rax
-    mov eax, {sys_rt_sigreturn}
+    pop rax
+1:  mov eax, {sys_rt_sigreturn}
     syscall
+.Lforward_signal:
+    pop rax
+    call {forward}
+    jmp 1b
+
+// r11 points to a flag, and rcx is zero.
+public hindsight_interruptible
+    cmp dword ptr [r11], 0
+    jne 1f
+    syscall
+public hindsight_interruptible_end
+    ret
+1:  mov rax, {not_begun}
+    ret
 
 // ---- The start of a helper.
 
 .globl hindsight_start
 hindsight_start:
-    mov r9d, {shared_fd}
+    mov rbx, rsp
+    mov rsi, [rsp + 16] // the first argument: a descriptor, in decimal
+    xor r9d, r9d
+1:  lodsb
+    movzx eax, al
+    sub eax, '0'
+    jb .Lattach
+    imul r9d, r9d, 10
+    add r9d, eax
+    jmp 1b
+
+public hindsight_cloned
+    xor ebx, ebx
+    test rsi, rsi
+    jz .Lattach
+    mov rdi, rsp
+    call {begin_task}
+
 // Maps the part of the shared memory that has the stacks. Its descriptor is in r9.
-public hindsight_attach
+.Lattach:
     lea rdi, [rip + .Lbase + {data}]
     mov esi, {data_len}
     mov eax, {sys_munmap}
@@ -137,7 +168,12 @@ public hindsight_attach
     jne hindsight_die
     lea rsp, [rip + .Lbase + {host_stack}]
     mov edi, r8d
+    mov rsi, rbx
     call {attach}
+
+public hindsight_execute
+    mov rsp, [rip + .Lbase + {own_stack}]
+    call {execute}
 public hindsight_die
     mov edi, 1
     mov eax, {sys_exit_group}
@@ -172,6 +208,11 @@ public hindsight_exit
     save_registers {registers}
     cld
     call {left_cache}
+
+.Lsyscall:
+    save_registers {registers}
+    cld
+    call {syscall}
 
 public hindsight_resume
     resume {registers}
@@ -247,3 +288,19 @@ public hindsight_resume_serializing
 
 public hindsight_resume_at_site
     resume {site_registers}
+
+// ---- What compiled code calls to copy and to clear.
+
+public memcpy
+    mov rax, rdi
+    mov rcx, rdx
+    rep movsb
+    ret
+
+public memset
+    mov r8, rdi
+    mov eax, esi
+    mov rcx, rdx
+    rep stosb
+    mov rax, r8
+    ret

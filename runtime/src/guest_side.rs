@@ -2,9 +2,10 @@
 
 use hindsight_abi::control::Command;
 use hindsight_abi::layout::{REPLY, VECTOR};
+use hindsight_abi::task::Task;
 
-use crate::shared::{control, settings};
-use crate::{cpu, entry, host_side, mailbox};
+use crate::shared::{control, settings, task};
+use crate::{calls, cpu, entry, host_side, mailbox};
 
 /// Returns unless it enters the cache, which leads to [`left_cache`].
 pub fn execute(command: Command) {
@@ -12,13 +13,14 @@ pub fn execute(command: Command) {
         Command::Run => enter_cache(),
         Command::SaveVector => cpu::save_vector(REPLY.start),
         Command::LoadVector => cpu::load_vector(VECTOR),
-        Command::Copy | Command::Syscall => {}
+        Command::Copy | Command::Batch | Command::Call | Command::Exit => {}
     }
 }
 
 fn enter_cache() -> ! {
     let control = control();
     if control.mailbox.load_vector.is_set() {
+        control.mailbox.load_vector.set(0);
         cpu::load_vector(VECTOR);
     }
     cpu::load_segment_bases(&control.registers);
@@ -27,29 +29,32 @@ fn enter_cache() -> ! {
 
 /// Goes on once the general registers and the flags are saved.
 pub extern "C" fn left_cache() -> ! {
+    let (task, is_in_vm) = (task(), settings().vcpu.is_set());
     cpu::save_segment_bases(&control().registers);
-    mailbox::give_turn();
-    if !settings().vcpu.is_set() {
-        host_side::serve();
+    mailbox::give_turn(task);
+    if !is_in_vm {
+        host_side::serve(task);
     }
-    wait_in_vm();
+    wait_in_vm(task);
     serve_in_vm()
 }
 
 /// Carries out commands in a VM, from the time when the turn is the helper's.
 pub extern "C" fn serve_in_vm() -> ! {
+    let task = task();
+    calls::note_entry();
     loop {
-        execute(mailbox::begin_command());
-        mailbox::give_turn();
-        wait_in_vm();
+        execute(mailbox::begin_command(task));
+        mailbox::give_turn(task);
+        wait_in_vm(task);
     }
 }
 
 /// Returns with the turn, or else leaves the VM: to wake, to sleep, or to make a system call.
-fn wait_in_vm() {
+fn wait_in_vm(task: &Task) {
     if mailbox::is_vmm_asleep()
-        || !mailbox::spin_for_turn()
-        || mailbox::command() == Command::Syscall
+        || !mailbox::spin_for_turn(task)
+        || matches!(mailbox::command(), Command::Batch | Command::Call | Command::Exit)
     {
         entry::leave_vm();
     }

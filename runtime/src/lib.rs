@@ -8,14 +8,16 @@
 //!
 //! - It touches no vector register, so the guest's stay live from one command to the next. The build
 //!   script tells the compiler so, and fails if the result has one.
-//! - It has no statics that change, and a stack of a few hundred bytes. State is in shared memory.
-//! - The guest can write those stacks. So no frame is live while guest code runs: control passes by
-//!   functions that do not return, and every way in starts on an empty stack.
+//! - It has no statics that change, and small stacks. State is in shared memory.
+//! - The guest can write those stacks. So the task that runs guest code has no live frame: control passes
+//!   by functions that do not return, and every way in starts on an empty stack.
 
 #![no_std]
 #![no_main]
 #![allow(unsafe_code)] // assembly, system calls, and memory at fixed addresses
 
+mod bell;
+mod calls;
 mod cpu;
 mod entry;
 mod guest_side;
@@ -26,6 +28,8 @@ mod mailbox;
 mod rewind;
 mod routines;
 mod shared;
+mod signals;
+mod waiting;
 
 /// The VMM reports the fault as translated code that stopped unexpectedly.
 #[cfg(panic = "abort")]

@@ -1,21 +1,43 @@
 //! The little of Linux's interface on x86-64 that the runtime uses.
 
 use core::arch::asm;
+use core::sync::atomic::AtomicU32;
 
+pub const SYS_CLOSE: u64 = 3;
+pub const SYS_FSTAT: u64 = 5;
+pub const SYS_POLL: u64 = 7;
 pub const SYS_MMAP: u64 = 9;
 pub const SYS_MUNMAP: u64 = 11;
+pub const SYS_RT_SIGPROCMASK: u64 = 14;
 pub const SYS_RT_SIGRETURN: u64 = 15;
 pub const SYS_IOCTL: u64 = 16;
 pub const SYS_DUP2: u64 = 33;
+pub const SYS_GETPID: u64 = 39;
 pub const SYS_CLONE: u64 = 56;
+pub const SYS_EXIT: u64 = 60;
+pub const SYS_FCNTL: u64 = 72;
+pub const SYS_GETTIMEOFDAY: u64 = 96;
 pub const SYS_GETPPID: u64 = 110;
+pub const SYS_SIGALTSTACK: u64 = 131;
 pub const SYS_PRCTL: u64 = 157;
+pub const SYS_GETTID: u64 = 186;
+pub const SYS_TIME: u64 = 201;
 pub const SYS_FUTEX: u64 = 202;
+pub const SYS_CLOCK_GETTIME: u64 = 228;
 pub const SYS_EXIT_GROUP: u64 = 231;
+pub const SYS_NEWFSTATAT: u64 = 262;
 pub const SYS_CLOSE_RANGE: u64 = 436;
 
 pub const EINTR: u64 = 4;
+pub const ENXIO: u64 = 6;
 pub const EFAULT: u64 = 14;
+
+pub const AT_FDCWD: u64 = 100_u64.wrapping_neg();
+pub const F_GETFL: u64 = 3;
+pub const O_ACCMODE: u64 = 3;
+pub const O_TRUNC: u64 = 0o1000;
+pub const O_NONBLOCK: u64 = 0o4000;
+pub const O_DIRECT: u64 = 0o40000;
 pub const FUTEX_WAIT: u64 = 0;
 pub const FUTEX_WAKE: u64 = 1;
 pub const KVM_RUN: u64 = 0xae80;
@@ -25,19 +47,40 @@ pub const PROT_READ: u64 = 1;
 pub const PROT_WRITE: u64 = 2;
 pub const PR_SET_PDEATHSIG: u64 = 1;
 pub const SIGKILL: u64 = 9;
+pub const SIGSTOP: u64 = 19;
+pub const SIG_BLOCK: i32 = 0;
+pub const SIG_UNBLOCK: i32 = 1;
+pub const SIG_SETMASK: i32 = 2;
+pub const SI_TKILL: i32 = -6;
 
 /// The start of a `siginfo_t`.
 #[repr(C)]
 pub struct SignalInfo {
-    _number_and_errno: [i32; 2],
+    number_and_errno: u64,
     pub code: i32,
+    fields: [u64; 4],
+}
+
+impl SignalInfo {
+    /// The process that sent it, if one did.
+    pub fn sender(&self) -> u32 {
+        (self.fields[0] & 0xffff_ffff) as u32
+    }
+
+    pub fn words(&self) -> [u64; 6] {
+        let [first, second, third, fourth] = self.fields;
+        [self.number_and_errno, self.code.cast_unsigned().into(), first, second, third, fourth]
+    }
 }
 
 /// The start of a `ucontext_t`.
 #[repr(C)]
 pub struct SignalContext {
     _flags_link_and_stack: [u64; 5],
-    _general_registers: [u64; 16],
+    _first_registers: [u64; 13],
+    pub rax: u64,
+    pub rcx: u64,
+    _rsp: u64,
     pub rip: u64,
     _flags_segments_and_error: [u64; 3],
     pub vector: u64,
@@ -50,6 +93,7 @@ pub struct SignalContext {
 /// # Safety
 ///
 /// The call must leave the runtime's code and stack as they are, and return in one process only.
+#[inline(always)]
 pub unsafe fn syscall<const N: usize>(number: u64, arguments: [u64; N]) -> u64 {
     let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
     let result;
@@ -65,4 +109,9 @@ pub unsafe fn syscall<const N: usize>(number: u64, arguments: [u64; N]) -> u64 {
         );
     }
     result
+}
+
+pub fn futex(word: &AtomicU32, operation: u64, value: u32) {
+    // SAFETY: waiting and waking change no memory.
+    unsafe { syscall(SYS_FUTEX, [word.as_ptr().addr() as u64, operation, value.into()]) };
 }

@@ -3,55 +3,59 @@
 use core::arch::asm;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use hindsight_abi::control::{Command, HELPERS_TURN, VMMS_TURN};
+use hindsight_abi::control::Command;
+use hindsight_abi::task::{HELPERS_TURN, Task, VMMS_TURN};
 
+use crate::bell;
 use crate::cpu::timestamp;
-use crate::linux::{FUTEX_WAIT, FUTEX_WAKE, SYS_FUTEX, syscall};
+use crate::linux::{FUTEX_WAIT, FUTEX_WAKE, futex};
 use crate::shared::{control, settings};
 
 /// The store is also the fence between giving up the turn and looking for a sleeper.
-pub fn give_turn() {
-    control().mailbox.turn.store(VMMS_TURN, SeqCst);
+pub fn give_turn(task: &Task) {
+    task.turn.store(VMMS_TURN, SeqCst);
 }
 
 pub fn is_vmm_asleep() -> bool {
-    control().mailbox.vmm_asleep.load(SeqCst) != 0
+    match settings().has_board.is_set() {
+        true => bell::is_vmm_asleep(),
+        false => control().mailbox.vmm_asleep.load(SeqCst) != 0,
+    }
 }
 
-fn has_turn() -> bool {
-    control().mailbox.turn.load(SeqCst) == HELPERS_TURN
+/// Only the host side can.
+pub fn wake_vmm(task: &Task) {
+    match is_vmm_asleep() {
+        true if settings().has_board.is_set() => bell::ring(),
+        true => futex(&task.turn, FUTEX_WAKE, 1),
+        false => {}
+    }
+}
+
+fn has_turn(task: &Task) -> bool {
+    task.turn.load(SeqCst) == HELPERS_TURN
 }
 
 /// Says whether the turn came back within the spinning time, which the VMM may cut short meanwhile.
-pub fn spin_for_turn() -> bool {
+pub fn spin_for_turn(task: &Task) -> bool {
     let start = timestamp();
-    while !has_turn() {
+    while !has_turn(task) {
         core::hint::spin_loop();
-        if timestamp().wrapping_sub(start) >= control().mailbox.spin.get().into() {
+        if timestamp().wrapping_sub(start) >= task.spin.get().into() {
             return false;
         }
     }
     true
 }
 
-fn futex(operation: u64, value: u32) {
-    let turn = control().mailbox.turn.as_ptr().addr() as u64;
-    // SAFETY: waiting and waking change no memory.
-    unsafe { syscall(SYS_FUTEX, [turn, operation, value.into()]) };
-}
-
-/// Wakes the VMM if need be, and waits for the turn. Only the host side can.
-pub fn wait_for_turn() {
-    if is_vmm_asleep() {
-        futex(FUTEX_WAKE, 1);
-    }
-    if !spin_for_turn() {
-        let asleep = &control().mailbox.helper_asleep;
-        asleep.store(1, SeqCst);
-        while !has_turn() {
-            futex(FUTEX_WAIT, VMMS_TURN);
+/// Only the host side can.
+pub fn wait_for_turn(task: &Task) {
+    if !spin_for_turn(task) {
+        task.is_asleep.store(1, SeqCst);
+        while !has_turn(task) {
+            futex(&task.turn, FUTEX_WAIT, VMMS_TURN);
         }
-        asleep.store(0, Relaxed);
+        task.is_asleep.store(0, Relaxed);
     }
 }
 
@@ -60,8 +64,8 @@ pub fn command() -> Command {
 }
 
 /// Takes up the command, by making the copies that wait.
-pub fn begin_command() -> Command {
-    control().has_begun.set(1);
+pub fn begin_command(task: &Task) -> Command {
+    task.has_begun.set(1);
     let count = &control().mailbox.copies;
     if count.get() != 0 {
         for copy in settings().copies.iter().take(count.get() as usize) {

@@ -1,12 +1,14 @@
 //! Routines that return to translated code. Each gives the address to return to.
 
 use core::mem::offset_of;
+use core::sync::atomic::Ordering::Relaxed;
 
 use hindsight_abi::layout::{CACHE, SITE_VECTOR, TICK_COUNTERS};
+use hindsight_abi::task::STOP;
 use hindsight_abi::{RefillCall, TwoWayReturn};
 
 use crate::cpu;
-use crate::shared::{control, pointer, settings, view};
+use crate::shared::{control, pointer, settings, task, view};
 
 /// The way back through the [`TwoWayReturn`] at `caller`.
 pub fn way_back(caller: u64, is_usual: bool) -> u64 {
@@ -75,7 +77,7 @@ fn is_late() -> bool {
     if !control.deadline.is_set() {
         control.deadline.set(now.wrapping_add(limit));
     }
-    let is_late = now > control.deadline.get();
+    let is_late = now > control.deadline.get() || task().state.load(Relaxed) & STOP != 0;
     control.is_late.set(is_late.into());
     is_late
 }

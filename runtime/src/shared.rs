@@ -6,6 +6,7 @@ use hindsight_abi::Place;
 use hindsight_abi::control::Control;
 use hindsight_abi::layout::{CONTROL, SETTINGS};
 use hindsight_abi::settings::Settings;
+use hindsight_abi::task::{Task, TaskSlot};
 
 /// A pointer to the helper's memory at `address`.
 pub fn pointer<T>(address: u64) -> *mut T {
@@ -24,4 +25,10 @@ pub fn control() -> &'static Control {
 
 pub fn settings() -> &'static Settings {
     view(SETTINGS)
+}
+
+/// The task that has the turn.
+#[inline(always)]
+pub fn task() -> &'static Task {
+    view(TaskSlot(settings().task.get()).task())
 }

@@ -15,6 +15,15 @@ pub struct PlatformChoice {
 
 impl PlatformChoice {
     pub fn resolve(&self) -> Result<PlatformKind> {
+        Ok(self.named()?.unwrap_or_else(PlatformKind::auto))
+    }
+
+    /// On kvm each system call of the host's needs an exit.
+    pub fn resolve_for_recording(&self) -> Result<PlatformKind> {
+        Ok(self.named()?.unwrap_or(PlatformKind::Process))
+    }
+
+    fn named(&self) -> Result<Option<PlatformKind>> {
         let variable = std::env::var_os(PLATFORM_VARIABLE).filter(|value| !value.is_empty());
         let platform = match (self.platform, variable) {
             (Some(platform), _) => platform,
@@ -26,9 +35,9 @@ impl PlatformChoice {
             (None, None) => Platform::Auto,
         };
         Ok(match platform {
-            Platform::Auto => PlatformKind::auto(),
-            Platform::Kvm => PlatformKind::Kvm,
-            Platform::Process => PlatformKind::Process,
+            Platform::Auto => None,
+            Platform::Kvm => Some(PlatformKind::Kvm),
+            Platform::Process => Some(PlatformKind::Process),
         })
     }
 }

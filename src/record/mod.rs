@@ -27,6 +27,9 @@ pub const FAILED: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// If it is `off`, every system call goes through the kernel. Tests compare the two ways.
+const FAST_PATH_VARIABLE: &str = "HINDSIGHT_FAST_PATH";
+
 pub fn run(arguments: &RecordArguments) -> ExitCode {
     exit_code(record(arguments))
 }
@@ -51,7 +54,8 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     let started = Instant::now();
     watchdog::start(arguments.timeout);
     let unset = |name: &OsStr| {
-        arguments.unset_env.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
+        name == FAST_PATH_VARIABLE
+            || arguments.unset_env.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
     };
     let mut launch = Launch::prepare(&arguments.command, unset)?;
     let label = label::choose(arguments.label.as_deref(), &arguments.command[0]);
@@ -63,6 +67,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     if arguments.output.is_none() && arguments.keep == Keep::All {
         terminal::say(format_args!("recording to {}", path.display()));
     }
+    launch.has_fast_path = std::env::var_os(FAST_PATH_VARIABLE).is_none_or(|value| value != "off");
     launch.chaos = arguments.chaos.map(|seed| seed.unwrap_or_else(announce_chaos_seed));
     let timed_out = Rc::new(Cell::new(false));
     if let Some(limit) = arguments.timeout {
@@ -138,7 +143,7 @@ fn create_recording(
     arguments: &RecordArguments,
     label: Option<&str>,
 ) -> Result<(PathBuf, Recorder)> {
-    let platform = arguments.platform.resolve()?;
+    let platform = arguments.platform.resolve_for_recording()?;
     loop {
         let program = &arguments.command[0];
         let path = match (&arguments.output, &arguments.output_dir) {
@@ -149,7 +154,7 @@ fn create_recording(
         let absolute = std::path::absolute(&path)
             .with_context(|| format!("cannot create {}", path.display()))?;
         let cpu = VirtualCpu::new(arguments.cpu.into());
-        match Recorder::create(&path, &arguments.command, platform, cpu) {
+        match Recorder::create_real(&path, &arguments.command, platform, cpu) {
             // Another recorder took the name.
             Err(VmmError::Log(LogError::Exists { .. })) if arguments.output.is_none() => {}
             created => return Ok((absolute, created?)),

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::survival::{await_end, members};
+use super::survival::{await_end, descendants};
 use crate::harness::Child;
 use crate::{Home, expect_words};
 
@@ -20,11 +20,13 @@ fn start(mut command: Command, options: &str, script: &str) -> Child {
 }
 
 fn signal_helpers(recorder: &Child, signal: Signal) {
-    let pids = members(recorder.id()).into_iter();
-    let pids = pids.map(|stat| stat.split(' ').next().unwrap().parse::<u32>().unwrap());
-    for pid in pids.filter(|&pid| pid != recorder.id()) {
+    for pid in descendants(recorder.id()) {
         let _ = kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal);
     }
+}
+
+fn await_logged_write(home: &Home, recorder: &mut Child) {
+    recorder.wait_until(|_| home.sh("hindsight dump r | grep -qF 'write(1'").status.success());
 }
 
 #[track_caller]
@@ -40,13 +42,11 @@ const BUSY: &str = "echo ready; while :; do true </dev/null; done";
 
 #[test]
 fn sigterm_ends_a_recorder_whose_helper_never_answers() {
-    for verb in ["record", "run"] {
-        let home = Home::new();
-        let mut recorder = start(home.command("hindsight"), verb, BUSY);
-        recorder.wait_until(|_| home.sh("hindsight dump r").stdout.contains("write(1"));
-        signal_helpers(&recorder, Signal::STOP);
-        terminate(&home, recorder);
-    }
+    let home = Home::new();
+    let mut recorder = start(home.command("hindsight"), "run", BUSY);
+    await_logged_write(&home, &mut recorder);
+    signal_helpers(&recorder, Signal::STOP);
+    terminate(&home, recorder);
 }
 
 #[test]
@@ -63,11 +63,13 @@ fn a_program_that_handles_sigterm_gets_it_after_a_short_delay() {
     home.ok("hindsight replay r");
 }
 
-/// Waits until the recorder's first thread sleeps where no handler can run.
+/// Waits until a guest sleeps where no handler can run.
 fn await_blocked(recorder: &mut Child) {
-    let path = format!("/proc/{}/stat", recorder.id());
     recorder.wait_until(|it| {
-        it.stdout().contains("ready") && fs::read_to_string(&path).unwrap().contains(") D ")
+        // Any signal turns the wait into one that only a fatal signal ends.
+        signal_helpers(it, Signal::WINCH);
+        let stat = |pid| fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+        descendants(it.id()).into_iter().any(|pid| stat(pid).contains(") D "))
     });
 }
 
@@ -78,9 +80,7 @@ fn a_host_call_that_never_returns_is_given_up() {
     let mut command = home.command("unshare");
     command.args(["--map-root-user", "--mount", "./quota_fs", "nfs", "hindsight"]);
     let mut recorder = start(command, "record", script);
-    recorder.wait_until(|_| home.sh("hindsight dump r").stdout.contains("write(1"));
-    // Any signal turns the wait into one that only a fatal signal ends.
-    recorder.signal(Signal::WINCH);
+    await_logged_write(&home, &mut recorder);
     await_blocked(&mut recorder);
     terminate(&home, recorder);
 

@@ -12,7 +12,7 @@ use crate::harness::{Child, Outcome, platforms};
 use crate::{Home, expect_words};
 
 /// The living processes of a session.
-pub fn members(session: u32) -> Vec<String> {
+fn members(session: u32) -> Vec<String> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let stats = entries.filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
     let is_member = |stat: &String| {
@@ -20,6 +20,15 @@ pub fn members(session: u32) -> Vec<String> {
         fields.len() > 3 && fields[0] != "Z" && fields[3] == session.to_string()
     };
     stats.filter(is_member).collect()
+}
+
+/// The processes that descend from this one.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok());
+    let lists = Vec::from_iter(lists).join(" ");
+    let children = lists.split_whitespace().map(|child| child.parse().unwrap());
+    children.flat_map(|child| descendants(child).into_iter().chain([child])).collect()
 }
 
 fn start(home: &Home, platform: &str, mode: &str) -> Child {
@@ -31,10 +40,17 @@ fn start(home: &Home, platform: &str, mode: &str) -> Child {
 /// Kills the recorder alone, and checks that its helpers follow.
 #[track_caller]
 fn kill(recorder: Child) -> Outcome {
-    let session = recorder.id();
-    assert!(members(session).len() > 1, "the helpers are not where this test looks");
+    let helpers = descendants(recorder.id());
+    assert!(!helpers.is_empty(), "the helpers are not where this test looks");
     recorder.signal(Signal::KILL);
-    await_end(recorder)
+    let outcome = await_end(recorder);
+    let is_alive = |pid| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| !it.is_empty());
+    let are_gone = |_| {
+        std::thread::sleep(Duration::from_millis(10));
+        !helpers.iter().any(is_alive)
+    };
+    assert!((0..6000).any(are_gone), "left behind: some of {helpers:?}");
+    outcome
 }
 
 /// Checks that no process of the recorder's session outlives it.

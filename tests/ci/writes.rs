@@ -5,17 +5,19 @@ use std::io::Write;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::harness::Child;
+use crate::harness::{Child, Variant, fast_path_on_and_off};
 use crate::{Home, expect_words};
 
 #[test]
 fn close_reports_what_linux_reports() {
     let Some(home) = Home::with_fuse() else { return };
     home.build("ci/closing.c");
-    for wrapper in ["", "hindsight record -o r"] {
-        home.over_quota(&format!("{wrapper} ./closing nfs >nfs/out")).expect_code(0);
+    home.over_quota("./closing nfs >nfs/out").expect_code(0);
+    for variant in fast_path_on_and_off() {
+        let record = variant.shell_words("hindsight");
+        home.over_quota(&format!("{record} -o r ./closing nfs >nfs/out")).expect_code(0);
+        assert_eq!(home.ok("hindsight replay r && rm -r r").stdout, "x");
     }
-    assert_eq!(home.ok("hindsight replay r").stdout, "x");
 
     let moved = home.over_quota("echo precious >a; hindsight record -o mv mv a nfs/a");
     expect_words(&moved.expect_code(1).stderr, &["quota"]);
@@ -26,7 +28,8 @@ fn close_reports_what_linux_reports() {
 fn flushing_for_a_child_keeps_an_inherited_lock() {
     let home = Home::new();
     home.build("ci/inherited_lock.c");
-    for wrapper in ["", "hindsight record"] {
+    let recorders = fast_path_on_and_off().map(|variant| variant.shell_words("hindsight"));
+    for wrapper in [String::new()].into_iter().chain(recorders) {
         home.ok(&format!("./inherited_lock hold {wrapper} ./inherited_lock check"));
     }
 }
@@ -53,12 +56,16 @@ fn a_file_of_our_own_that_fails_at_close_is_an_error() {
 
 #[test]
 fn no_other_writer_gets_into_the_middle_of_a_long_write() {
+    fast_path_on_and_off().for_each(append_beside_another_writer);
+}
+
+fn append_beside_another_writer(variant: Variant) {
     const RECORD: usize = 3_000_000;
     let (home, is_over) = (Home::new(), AtomicBool::new(false));
     home.build("ci/long_writes.c");
     let log = File::options().create(true).append(true).open(home.path("log")).unwrap();
     let mut command = home.command("hindsight");
-    command.args(["record", "-o", "r", "./long_writes", "log"]);
+    variant.switch_fast_path(&mut command).args(["record", "-o", "r", "./long_writes", "log"]);
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap());
     let recorder = Child::start_uncaptured(&mut command);
     let outcome = std::thread::scope(|scope| {

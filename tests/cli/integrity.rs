@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use hindsight_replay_log as log;
-use hindsight_replay_log::{Cause, Content, Effect, Event, SpaceId};
+use hindsight_replay_log::{Cause, Effect, Event, SpaceId};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    Child, Recording, Replayed, checkout, guest, hindsight, platforms, run, scratch,
+    Child, Recording, Replayed, checkout, guest, hindsight, platforms, rewrite, run, scratch,
 };
 use crate::{exiting_with, expect_words, platform};
 
@@ -20,31 +20,6 @@ fn record_reader() -> Recording {
     let recording = guest("cli/reader.c").stdin([SEEN, UNSEEN].concat()).record(platform());
     recording.outcome.expect_code(0);
     recording
-}
-
-/// Replaces a recording with a well-formed one whose events `edit` has changed.
-fn rewrite<T>(recording: &Recording, edit: impl FnOnce(&mut Vec<Event>) -> T) -> T {
-    let aside = recording.path().with_extension("old");
-    fs::rename(recording.path(), &aside).unwrap();
-    let old = log::Recording::open(&aside).unwrap();
-    let mut reader = old.events().unwrap();
-    let mut events: Vec<_> = reader.by_ref().map(Result::unwrap).collect();
-    let result = edit(&mut events);
-
-    let mut writer = log::Writer::create(recording.path(), old.header()).unwrap();
-    for event in &events {
-        for effect in &event.effects {
-            if let Effect::CreateObject { content, .. } = effect
-                && let Content::Fixed(hash) | Content::Copy(hash) = content
-            {
-                writer.store_file(&old.open_file(*hash).unwrap().file).unwrap();
-            }
-        }
-        writer.append(event).unwrap();
-    }
-    writer.finish(reader.trailer().unwrap()).unwrap();
-    fs::remove_dir_all(aside).unwrap();
-    result
 }
 
 /// Flips a bit in the write of `marker`, and gives that event's number.

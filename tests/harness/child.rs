@@ -101,6 +101,14 @@ impl Child {
         }
     }
 
+    /// Polls until `ready` holds, whether or not the child has ended.
+    #[track_caller]
+    pub fn wait_for(&mut self, mut ready: impl FnMut(&mut Self) -> bool) {
+        while !ready(self) {
+            self.pause();
+        }
+    }
+
     #[track_caller]
     pub fn wait(mut self) -> Outcome {
         loop {
@@ -111,7 +119,8 @@ impl Child {
         }
     }
 
-    fn status(&mut self) -> Option<ExitStatus> {
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Option<ExitStatus> {
         self.process.try_wait().expect("the child is ours")
     }
 

@@ -4,14 +4,18 @@
 //! mod harness;
 //! use harness::{Build, Program, guest};
 //!
-//! // Passes natively, then gives the same output recorded and replayed on every platform.
+//! // Passes natively, then gives the same output recorded and replayed in every variant.
 //! guest("process/futex.c").arg("wake-order").round_trip();
 //! Build::new("process/tls.c").compiler("clang").flags(["-static"]).finish().round_trip();
 //!
 //! // The same, step by step.
+//! for variant in harness::variants() {
+//!     Program::new("date").record_as(variant).check_replays();
+//! }
+//!
+//! // What is not about system calls needs only the platforms.
 //! for platform in harness::platforms() {
 //!     let recording = Program::new("date").record(platform);
-//!     recording.check_replays();
 //!     let replayed = recording.replay(platform, &["--no-asserts"]);
 //!     assert_eq!(replayed.report["result"], "passed");
 //! }
@@ -30,6 +34,8 @@ mod build;
 mod child;
 mod program;
 mod recording;
+mod rewrite;
+mod variant;
 
 use std::fs::File;
 use std::io::Write;
@@ -41,7 +47,9 @@ pub use build::{Build, guest};
 pub use child::{Child, Outcome, run};
 pub use program::Program;
 pub use recording::{Recording, Replayed};
+pub use rewrite::rewrite;
 pub use tempfile::TempDir;
+pub use variant::{Variant, fast_path_on_and_off, variants};
 
 /// Declares tests that each round-trip one case of a guest that uses `process/cases.h`.
 #[macro_export]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use super::{Child, Outcome, Recording, TempDir, hindsight, platforms, scratch};
+use super::{Child, Outcome, Recording, TempDir, Variant, hindsight, scratch, variants};
 
 /// Each run gets an empty working directory of its own, unless one is named.
 #[derive(Clone)]
@@ -16,6 +16,7 @@ pub struct Program {
     input: Vec<u8>,
     directory: Option<PathBuf>,
     record_options: Vec<OsString>,
+    launcher: Vec<OsString>,
     build_directory: Option<Arc<TempDir>>,
 }
 
@@ -29,6 +30,7 @@ impl Program {
             input: Vec::new(),
             directory: None,
             record_options: Vec::new(),
+            launcher: Vec::new(),
             build_directory: None,
         }
     }
@@ -72,10 +74,25 @@ impl Program {
         self
     }
 
+    /// A command that runs its further arguments. It starts the recorder, or the native run.
+    pub fn launched_by(mut self, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.launcher.extend(words.into_iter().map(|word| word.as_ref().to_owned()));
+        self
+    }
+
     /// Runs it with no Hindsight.
     #[track_caller]
     pub fn native(&self) -> Outcome {
-        self.start(Command::new(&self.path), &scratch()).wait()
+        self.native_while(|_| {})
+    }
+
+    /// Runs it with no Hindsight, and meanwhile lets `drive` act on it.
+    #[track_caller]
+    pub fn native_while(&self, drive: impl FnOnce(&mut Child)) -> Outcome {
+        let work = scratch();
+        let mut child = self.start(Command::new(&self.path), &work);
+        drive(&mut child);
+        child.wait()
     }
 
     /// Records it, whatever its status.
@@ -87,13 +104,46 @@ impl Program {
     /// Records it, and meanwhile lets `drive` wait for output, connect to it or send it signals.
     #[track_caller]
     pub fn record_while(&self, platform: &str, drive: impl FnOnce(&mut Child)) -> Recording {
+        self.record_with(hindsight(), platform, |child, _| drive(child))
+    }
+
+    /// [`Self::record`] in a variant.
+    #[track_caller]
+    pub fn record_as(&self, variant: Variant) -> Recording {
+        self.record_as_while(variant, |_| {})
+    }
+
+    /// [`Self::record_while`] in a variant.
+    #[track_caller]
+    pub fn record_as_while(&self, variant: Variant, drive: impl FnOnce(&mut Child)) -> Recording {
+        self.record_watched(variant, |child, _| drive(child))
+    }
+
+    /// The same, where `drive` also gets the path of the recording that is being made.
+    #[track_caller]
+    pub fn record_watched(
+        &self,
+        variant: Variant,
+        drive: impl FnOnce(&mut Child, &Path),
+    ) -> Recording {
+        let mut command = hindsight();
+        variant.switch_fast_path(&mut command);
+        self.record_with(command, variant.platform, drive).made_as(variant)
+    }
+
+    #[track_caller]
+    fn record_with(
+        &self,
+        mut command: Command,
+        platform: &str,
+        drive: impl FnOnce(&mut Child, &Path),
+    ) -> Recording {
         let (home, work) = (scratch(), scratch());
         let path = home.path().join("recording");
-        let mut command = hindsight();
         command.args(["record", "--platform", platform, "-o"]).arg(&path);
         command.args(&self.record_options).arg("--").arg(&self.path);
         let mut child = self.start(command, &work);
-        drive(&mut child);
+        drive(&mut child, &path);
         Recording::new(home, path, child.wait())
     }
 
@@ -105,7 +155,7 @@ impl Program {
         native
     }
 
-    /// Checks that on each platform it has its native status and standard output when recorded,
+    /// Checks that in each variant it has its native status and standard output when recorded,
     /// and that each recording replays. Gives the native outcome.
     #[track_caller]
     pub fn matches_native(&self) -> Outcome {
@@ -115,14 +165,16 @@ impl Program {
     }
 
     /// For a program whose output differs between runs: checks that it exits with 0 natively and
-    /// when recorded on each platform, and that each recording replays.
+    /// when recorded in each variant, and that each recording replays.
     #[track_caller]
     pub fn round_trip_varying(&self) -> Vec<Recording> {
         self.native().expect_code(0);
-        let recordings: Vec<_> = platforms().into_iter().map(|name| self.record(name)).collect();
-        for recording in &recordings {
+        let mut recordings = Vec::new();
+        for variant in variants() {
+            let recording = self.record_as(variant);
             recording.outcome.expect_code(0);
             recording.check_replays();
+            recordings.push(recording);
         }
         recordings
     }
@@ -132,8 +184,8 @@ impl Program {
         use std::os::unix::process::ExitStatusExt;
         // Leaves out whether a core was dumped.
         let ending = |outcome: &Outcome| (outcome.status.code(), outcome.status.signal());
-        for platform in platforms() {
-            let recording = self.record(platform);
+        for variant in variants() {
+            let recording = self.record_as(variant);
             let recorded = &recording.outcome;
             assert!(
                 ending(recorded) == ending(native) && recorded.stdout_bytes == native.stdout_bytes,
@@ -144,9 +196,23 @@ impl Program {
     }
 
     #[track_caller]
-    fn start(&self, mut command: Command, work: &TempDir) -> Child {
+    fn start(&self, command: Command, work: &TempDir) -> Child {
+        let mut command = self.behind_launcher(command);
         command.args(&self.arguments).envs(self.environment.iter().cloned());
         command.current_dir(self.directory.as_deref().unwrap_or(work.path()));
         Child::start(&mut command, &self.input)
+    }
+
+    fn behind_launcher(&self, command: Command) -> Command {
+        let Some((program, arguments)) = self.launcher.split_first() else { return command };
+        let mut launcher = Command::new(program);
+        launcher.args(arguments).arg(command.get_program()).args(command.get_args());
+        for (name, value) in command.get_envs() {
+            match value {
+                Some(value) => launcher.env(name, value),
+                None => launcher.env_remove(name),
+            };
+        }
+        launcher
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::{Outcome, TempDir, hindsight, platforms, run, scratch};
+use super::{Outcome, TempDir, Variant, hindsight, platforms, run, scratch};
 
 /// Deleted when dropped.
 pub struct Recording {
@@ -13,6 +13,7 @@ pub struct Recording {
     pub outcome: Outcome,
     path: PathBuf,
     home: TempDir,
+    variant: Option<Variant>,
 }
 
 /// How `hindsight replay` ended, and its `--report`.
@@ -24,7 +25,13 @@ pub struct Replayed {
 impl Recording {
     /// `path` lies in `home`.
     pub fn new(home: TempDir, path: PathBuf, outcome: Outcome) -> Self {
-        Self { outcome, path, home }
+        Self { outcome, path, home, variant: None }
+    }
+
+    /// Says how it was recorded, and so where [`Self::check_replays`] replays it.
+    pub fn made_as(mut self, variant: Variant) -> Self {
+        self.variant = Some(variant);
+        self
     }
 
     pub fn path(&self) -> &Path {
@@ -57,13 +64,14 @@ impl Recording {
         Replayed { outcome, report }
     }
 
-    /// Checks that it is complete, and that on each platform it replays to status 0 with the
-    /// recorded standard output and digest.
+    /// Checks that it is complete, and that it replays to status 0 with the recorded standard
+    /// output and digest: on its variant's platform for replays if it has one, or else on each.
     #[track_caller]
     pub fn check_replays(&self) -> Vec<Replayed> {
         let (info, recorded) = (self.info(), &self.outcome);
         assert_eq!(info["complete"], true, "{recorded}");
-        let replays: Vec<_> = platforms().into_iter().map(|name| self.replay(name, &[])).collect();
+        let names = self.variant.map_or_else(platforms, |variant| vec![variant.replay_platform]);
+        let replays: Vec<_> = names.into_iter().map(|name| self.replay(name, &[])).collect();
         for Replayed { outcome, report } in &replays {
             outcome.expect_code(0);
             assert!(

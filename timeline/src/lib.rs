@@ -46,7 +46,7 @@ pub enum Purpose {
 
 /// Whoever waits for the timeline.
 pub trait Observer {
-    /// Is asked every few milliseconds and at every event, so keep it cheap.
+    /// Is asked every few milliseconds and at many events, so keep it cheap.
     fn interrupted(&mut self) -> bool;
 
     /// Whether a breakpoint, watch, signal or system call counts. The replay stands where a forward

@@ -7,7 +7,7 @@
 use std::mem::offset_of;
 
 use hindsight_abi::layout::{self, CACHE};
-use hindsight_abi::{RefillCall, Routine, Slot, TwoWayReturn};
+use hindsight_abi::{RefillCall, Routine, Slot, SyscallSite, TwoWayReturn};
 use iced_x86::ConditionCode;
 use iced_x86::Register::{self, RAX, RCX};
 
@@ -40,6 +40,17 @@ pub fn restore(code: &mut Assembler, registers: Spilled) {
 pub fn leave(code: &mut Assembler, exit: u32, routine: Routine) {
     code.store_imm32(Slot::Exit, exit);
     code.jmp(routine.address());
+}
+
+/// Has the system call at `rip` answered, and goes on at the code that follows. If the runtime cannot
+/// answer it, the cache is left by the exit that has this number.
+pub fn syscall(code: &mut Assembler, exit: u32, rip: u64) {
+    let site = code.store_label_offset(Slot::SyscallSite, CACHE.start);
+    leave(code, exit, Routine::Syscall);
+    code.bind(site);
+    let start = code.here();
+    code.bytes(&rip.to_le_bytes());
+    expect_field(code, start, offset_of!(SyscallSite, resume));
 }
 
 /// Calls a routine that returns through `rcx`, which must be spilled. Its usual outcome goes on at

@@ -49,6 +49,12 @@ impl Output {
         linkage::leave(&mut self.hot, number, routine);
     }
 
+    /// Writes hot code for a system call, which leaves the cache by `exit` unless the runtime answers it.
+    pub fn syscall(&mut self, exit: Exit) {
+        let number = self.add_exit(exit);
+        linkage::syscall(&mut self.hot, number, exit.rip);
+    }
+
     /// Writes a branch to the translation of `rip`. With no condition it is a `jmp`.
     pub fn link(&mut self, condition: Option<ConditionCode>, mode: Mode, rip: u64) {
         let link = Link::emit(&mut self.hot, condition, Routine::Exit.address());

@@ -137,3 +137,19 @@ impl Digester {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_runtime_computes_the_same_check_of_registers() {
+        let random = (0..1000u64).map(|round| {
+            std::array::from_fn(|register| xxh3_64([round, register as u64].as_bytes()))
+        });
+        for values in random.chain([[0; 20], [u64::MAX; 20]]) {
+            let check = hindsight_abi::ring::register_check(|register| values[register]);
+            assert_eq!(check, register_check(&Registers::from_array(values)), "{values:x?}");
+        }
+    }
+}

@@ -29,6 +29,7 @@ pub use checks::{Relocation, Segment, Symbol, builtin};
 pub use console::{Console, Silence};
 pub use error::VmmError;
 pub use event::WORK_PER_EVENT;
+pub use helper::real::{Board, CallEnd, Notice, ShapeRow, wake_recorder};
 pub use helper::{Usage, helper_file};
 pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
@@ -40,13 +41,14 @@ pub use hindsight_translator::{
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
+pub use recorder::{BegunCall, Departure, FastPath, HostThread, Ran};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };
-pub use replay::{PageAddress, Recipe, ReplaySnapshot};
+pub use replay::{PageAddress, PassedCalls, Recipe, ReplaySnapshot};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
 
 /// [`PAGE_SIZE`] as an index.

@@ -61,6 +61,10 @@ impl Region {
         }
     }
 
+    fn shares_stores(&self) -> bool {
+        self.protection.write && matches!(self.backing, Backing::Shared { .. })
+    }
+
     fn backing_at(&self, addr: UserAddr) -> Backing {
         let skipped = addr.0 - self.range.start.0;
         match self.backing {
@@ -92,6 +96,10 @@ pub struct RegionMap {
     by_start: BTreeMap<UserAddr, Region>,
     /// The starts of the regions that show an object.
     by_object: BTreeSet<(ObjectId, UserAddr)>,
+    /// How many are shared and writable.
+    shared_count: usize,
+    /// Addresses that the host will not give up, and that are therefore never free.
+    pub(crate) obstacle: Option<AddrRange>,
 }
 
 impl RegionMap {
@@ -103,6 +111,11 @@ impl RegionMap {
     pub fn of(&self, object: ObjectId) -> impl Iterator<Item = Region> + '_ {
         let starts = self.by_object.range((object, UserAddr(0))..=(object, UserAddr(u64::MAX)));
         starts.map(|(_, start)| self.by_start[start])
+    }
+
+    /// Whether any is shared and writable.
+    pub fn shares_stores(&self) -> bool {
+        self.shared_count != 0
     }
 
     pub fn count(&self) -> usize {
@@ -128,11 +141,23 @@ impl RegionMap {
 
     /// Nothing is mapped there, and it lies in [`USER_RANGE`] and outside [`RESERVED`].
     pub fn is_free(&self, range: AddrRange) -> bool {
-        usable_parts(range).contains(&range) && self.within(range).next().is_none()
+        usable_parts(range).contains(&range)
+            && self.within(range).next().is_none()
+            && self.obstacle.is_none_or(|it| !it.overlaps(range))
     }
 
     /// The highest free run of `len` bytes in `zone` that starts at a multiple of `align`.
     pub fn highest_free(&self, zone: AddrRange, len: u64, align: u64) -> Option<UserAddr> {
+        let start = self.highest_unmapped(zone, len, align)?;
+        match self.obstacle.filter(|it| it.overlaps(AddrRange::new(start.0, start.0 + len))) {
+            Some(obstacle) => {
+                self.highest_unmapped(AddrRange { end: obstacle.start, ..zone }, len, align)
+            }
+            None => Some(start),
+        }
+    }
+
+    fn highest_unmapped(&self, zone: AddrRange, len: u64, align: u64) -> Option<UserAddr> {
         usable_parts(zone).into_iter().rev().filter(|part| !part.is_empty()).find_map(|part| {
             let fit = |floor: UserAddr, ceiling: UserAddr| {
                 let start = ceiling.0.checked_sub(len)?;
@@ -198,11 +223,13 @@ impl RegionMap {
     }
 
     fn put(&mut self, region: Region) {
+        self.shared_count += usize::from(region.shares_stores());
         self.by_start.insert(region.range.start, region);
         self.by_object.extend(region.object().map(|(object, _)| (object, region.range.start)));
     }
 
     fn take(&mut self, region: Region) {
+        self.shared_count -= usize::from(region.shares_stores());
         self.by_start.remove(&region.range.start);
         if let Some((object, _)) = region.object() {
             self.by_object.remove(&(object, region.range.start));

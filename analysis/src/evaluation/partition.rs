@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Recording};
+use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Indexer, LogError, Recording};
 use hindsight_vmm::{Moment, Ticks, WORK_PER_EVENT};
 
 use crate::Shard;
@@ -35,22 +35,22 @@ impl Partition {
         let (mut partition, mut ruler) = (Self::default(), Ruler::default());
         let (mut indexer, mut work, mut ends) = (recording.indexer().ok(), 0u64, [None; 2]);
         let (mut is_whole, mut loading) = (true, Loading::default());
-        for (number, event) in (0u64..).zip(indexer.iter_mut().flatten()) {
-            let (Ok(event), false) = (event, stop()) else {
+        for number in 0u64.. {
+            let Some(read) = indexer.as_mut().and_then(|it| loading.read(it, work)) else { break };
+            let (Ok(ticks), false) = (read, stop()) else {
                 is_whole = false;
                 break;
             };
-            loading.pass(&event, work);
             let Some(previous) = number.checked_sub(1) else { continue };
             for (end, moment) in ends.iter_mut().zip([from, to]) {
-                if moment.event == previous && moment.ticks <= event.ticks {
+                if moment.event == previous && moment.ticks <= ticks {
                     *end = Some(work.saturating_add(moment.ticks.0));
                 }
             }
-            let next = work.saturating_add(event.ticks.0).saturating_add(WORK_PER_EVENT);
+            let next = work.saturating_add(ticks.0).saturating_add(WORK_PER_EVENT);
             if let (Some(start), true) = (ends[0], previous <= to.event && loading.is_over) {
                 ruler.mark(start.max(loading.work), ends[1].unwrap_or(next), |at| {
-                    let ticks = Ticks(at.saturating_sub(work).min(event.ticks.0));
+                    let ticks = Ticks(at.saturating_sub(work).min(ticks.0));
                     Moment { ticks, ..Moment::after(previous) }.clamp(from, to)
                 });
             }
@@ -91,11 +91,15 @@ struct Loading {
 }
 
 impl Loading {
-    /// `work` is that of all earlier events.
-    fn pass(&mut self, event: &Event, work: u64) {
+    /// Reads the next event, and gives its ticks. `work` is that of all earlier events.
+    fn read(&mut self, indexer: &mut Indexer, work: u64) -> Option<Result<Ticks, LogError>> {
         if self.is_over {
-            return;
+            return indexer.next_ticks();
         }
+        Some(indexer.next()?.inspect(|event| self.pass(event, work)).map(|event| event.ticks))
+    }
+
+    fn pass(&mut self, event: &Event, work: u64) {
         if event.cause == Cause::Start {
             self.code.extend(event.private_code());
             // A static program has no loader.

@@ -10,7 +10,7 @@ use super::elf::{Elf, HEADER_ENTRY_SIZE, ProgramHeader};
 use super::stack::InitialStack;
 use super::{Image, Program, Start};
 use crate::errno::Errno;
-use crate::error::SysResult;
+use crate::error::{RunError, SysResult, tolerate};
 use crate::kernel::Kernel;
 use crate::memory::{self, AddressSpace, DETACHED_HEAP, Zone, page_floor};
 use crate::time::USER_HZ;
@@ -27,17 +27,13 @@ pub struct Loaded {
 }
 
 impl Kernel {
+    /// Makes a new space, or fails and leaves nothing behind.
     pub fn load(
         &mut self,
         program: Program,
         credentials: &Credentials,
         stack_limit: u64,
     ) -> SysResult<Loaded> {
-        let executable = &program.executable.contents;
-        if executable.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
-            let path = String::from_utf8_lossy(&executable.path);
-            self.notices.once(format!("{path:?} runs without its set-id privileges"));
-        }
         let space = self.machine.create_space()?;
         match self.fill_space(space, &program, credentials, stack_limit) {
             Ok(start) => Ok(Loaded { space, executable: program.executable.contents, start }),
@@ -48,6 +44,29 @@ impl Kernel {
         }
     }
 
+    /// For a process that has lost its old program already. As on Linux, a failure leaves it to die of `SIGSEGV`.
+    pub(super) fn load_into(
+        &mut self,
+        space: SpaceId,
+        program: Program,
+        credentials: &Credentials,
+        stack_limit: u64,
+    ) -> Result<Loaded, RunError> {
+        let start = match tolerate(self.fill_space(space, &program, credentials, stack_limit))? {
+            Some(start) => start,
+            None => {
+                self.spaces.insert(space, AddressSpace::default());
+                Start {
+                    rip: 0,
+                    rsp: 0,
+                    path: program.invocation.path,
+                    arguments: program.invocation.arguments,
+                }
+            }
+        };
+        Ok(Loaded { space, executable: program.executable.contents, start })
+    }
+
     fn fill_space(
         &mut self,
         space: SpaceId,
@@ -55,6 +74,10 @@ impl Kernel {
         credentials: &Credentials,
         stack_limit: u64,
     ) -> SysResult<Start> {
+        if executable.contents.mode & (libc::S_ISUID | libc::S_ISGID) != 0 {
+            let path = String::from_utf8_lossy(&executable.contents.path);
+            self.notices.once(format!("{path:?} runs without its set-id privileges"));
+        }
         let elf = &executable.elf;
         let stack = memory::stack_range(stack_limit);
         let protection = Protection { execute: elf.executable_stack, ..Protection::READ_WRITE };

@@ -1,7 +1,7 @@
 //! Starting programs.
 //!
-//! [`Program::resolve`] opens and checks every file involved and changes nothing. Loading builds a
-//! new address space beside the old one. So an exec that fails leaves its caller as it was.
+//! [`Program::resolve`] opens and checks every file involved and changes nothing. So an exec
+//! that fails leaves its caller as it was, unless the host then refuses a real process the memory.
 
 mod elf;
 mod load;
@@ -12,9 +12,10 @@ mod vdso;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use hindsight_vmm::AddrRange;
+use hindsight_vmm::{AddrRange, Departure, SpaceId};
 
 pub use self::elf::Elf;
+use self::load::Loaded;
 pub use self::stack::{LONGEST_STRING, argument_room};
 use crate::errno::Errno;
 use crate::error::{RunError, SysResult};
@@ -165,7 +166,12 @@ impl Task<'_> {
         let ambient = self.process().ambient_capabilities();
         credentials.adjust_for_exec(self.process().attributes.bounding_set, ambient);
         let stack_limit = self.process().limit(libc::RLIMIT_STACK);
-        let loaded = self.kernel.load(program, &credentials, stack_limit)?;
+        let next = if self.is_real() {
+            self.learn_close_on_exec()?;
+            Next::Real(self.kernel.machine.departure(self.id)?, Box::new(program))
+        } else {
+            Next::Loaded(self.kernel.load(program, &credentials, stack_limit)?)
+        };
 
         let old = self.thread_mut();
         let files = old.files.for_clone(true, true);
@@ -183,17 +189,40 @@ impl Task<'_> {
         thread.files.table.close_on_exec();
         self.kernel.timers.remove_all(self.pid, |id| matches!(id, TimerId::Posix(_)));
 
+        let loaded = match next {
+            Next::Loaded(loaded) => self.move_to(loaded.space).map(|()| loaded)?,
+            Next::Real(departure, program) => {
+                let space = self.kernel.machine.exec(departure).map_err(RunError::from)?;
+                self.move_to(space)?;
+                self.kernel.load_into(space, *program, &credentials, stack_limit)?
+            }
+        };
+        let may_differ = self.is_real() && credentials != self.world().inherited().credentials;
         let process = self.process_mut();
-        process.space = loaded.space;
         process.executable = Some(Rc::new(loaded.executable));
         process.credentials = credentials;
         process.last_uid_change = None;
         (process.family.has_execed, process.family.exit_signal) = (true, Some(Signal::SIGCHLD));
         process.signals.reset_handlers();
         (process.attributes.dumpable, process.attributes.keep_capabilities) = (true, false);
-        self.kernel.leave_space(self.space)?;
-        Ok(self.kernel.start_main_thread(thread, loaded.start)?)
+        self.kernel.start_main_thread(thread, loaded.start)?;
+        self.kernel
+            .task(pid)
+            .filter(|_| may_differ)
+            .map_or(Ok(()), |mut task| task.learn_credentials())
     }
+
+    fn move_to(&mut self, space: SpaceId) -> Result<(), RunError> {
+        self.process_mut().space = space;
+        self.kernel.leave_space(self.space)
+    }
+}
+
+/// The program that a process is about to change to.
+enum Next {
+    Loaded(Loaded),
+    /// A real process has a new space only once it has given up the old.
+    Real(Departure, Box<Program>),
 }
 
 /// Where a loaded program starts.
@@ -215,6 +244,7 @@ impl Kernel {
         self.scheduler.enqueue(pid);
         let mut task = self.task(pid).expect("the thread has just been made");
         task.edit_registers(|registers| (registers.rip, registers.rsp) = (start.rip, start.rsp))?;
+        task.mirror_layout()?;
         Ok(task.set_name(start.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default())?)
     }
 }

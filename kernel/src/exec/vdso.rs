@@ -28,26 +28,16 @@ const CALLS: [Sysno; 5] =
 impl Kernel {
     /// Gives the address for `AT_SYSINFO_EHDR`.
     pub(super) fn map_vdso(&mut self, space: SpaceId) -> SysResult<UserAddr> {
-        let object = match self.mapped_vdso() {
+        let object = match self.vdso {
             Some(object) => object,
             None => self.store_vdso()?,
         };
+        self.vdso = Some(object);
         let range = memory::place(self.machine.regions(space)?, Zone::Code, PAGE_SIZE, PAGE_SIZE);
         let range = range.ok_or(Errno::ENOMEM)?;
         let protection = Protection { read: true, write: false, execute: true };
         self.machine.map(space, range, protection, Backing::Private { object, offset: 0 })?;
         Ok(range.start)
-    }
-
-    /// The object that earlier programs were given, unless all of them have moved or unmapped it.
-    fn mapped_vdso(&self) -> Option<ObjectId> {
-        self.processes.iter().find_map(|(_, process)| {
-            let auxv = &self.spaces.get(process.space)?.auxv;
-            let &(_, start) = auxv.iter().find(|entry| entry.0 == libc::AT_SYSINFO_EHDR)?;
-            let region = self.machine.regions(process.space).ok()?.find(UserAddr(start))?;
-            let (object, _) = region.object()?;
-            (self.machine.object(object).ok()?.name == OBJECT_NAME).then_some(object)
-        })
     }
 
     fn store_vdso(&mut self) -> SysResult<ObjectId> {

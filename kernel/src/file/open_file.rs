@@ -147,7 +147,7 @@ impl OpenFile {
 
     /// Gives up one descriptor's hold on the file, with the error that Linux reports for that.
     pub(super) fn close(self: Rc<Self>) -> ErrnoResult<()> {
-        if Rc::strong_count(&self) == 1 { self.close_handles() } else { self.flush() }
+        if Rc::strong_count(&self) == 1 { self.close_handles() } else { Ok(()) }
     }
 }
 

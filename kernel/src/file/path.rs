@@ -34,6 +34,8 @@ pub struct Target {
     follow: bool,
     /// What the guest really named, if the rest is only a stand-in for its metadata.
     pub made_up: Option<MadeUp>,
+    /// The guest's path has led through a guest's part of `/proc`.
+    pub is_through_proc: bool,
 }
 
 #[derive(Clone)]
@@ -52,7 +54,7 @@ impl MadeUp {
 
 impl Target {
     pub fn of(file: Rc<OpenFile>) -> Self {
-        Self { base: file, path: Vec::new(), follow: true, made_up: None }
+        Self { base: file, path: Vec::new(), follow: true, made_up: None, is_through_proc: false }
     }
 
     /// The path of the entry of `/proc` that this stands in for, if it does.
@@ -82,10 +84,10 @@ impl GuestPath {
         let base = if dirfd == libc::AT_FDCWD || path.starts_with(b"/") {
             task.files().cwd()
         } else {
-            task.files().table.get_any(dirfd)?
+            task.any_file(dirfd)?
         };
         let follow = flags & libc::AT_SYMLINK_NOFOLLOW == 0;
-        let given = Target { base, path, follow, made_up: None };
+        let given = Target { base, path, follow, made_up: None, is_through_proc: false };
         Ok(Self { given, is_rooted: task.files().root().is_some() })
     }
 
@@ -147,7 +149,8 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
     };
     let mut met_guest = !given.path.starts_with(b"/") && given.base.proc_path().is_some();
     let mut rest = given.path.clone();
-    let absolute = |path: Vec<u8>, made_up| Target { path, made_up, ..given.clone() };
+    let absolute =
+        |path: Vec<u8>, made_up| Target { path, made_up, is_through_proc: true, ..given.clone() };
     let root = task.files().root();
     let in_world = |path: &[u8]| match &root {
         Some(root) => {
@@ -215,7 +218,10 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
         Some(Node::Directory(_)) => tree::STAND_IN_DIRECTORY,
         Some(Node::File(_)) => tree::STAND_IN_FILE,
         Some(Node::World(path)) => return Ok(absolute(path, None)),
-        _ => return Ok(in_world(&[here, rest].concat())),
+        _ => {
+            let is_through_proc = met_guest || given.is_through_proc;
+            return Ok(Target { is_through_proc, ..in_world(&[here, rest].concat()) });
+        }
     };
     Ok(absolute(stand_in.to_vec(), Some(MadeUp { path: here, link: None })))
 }
@@ -234,5 +240,5 @@ fn walk_from(
         None => b".".to_vec(),
     };
     let links_left = links_left.checked_sub(1).ok_or(Errno::ELOOP)?;
-    walk(task, Target { base, path, follow, made_up: None }, links_left)
+    walk(task, Target { base, path, follow, made_up: None, is_through_proc: true }, links_left)
 }

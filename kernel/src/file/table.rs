@@ -1,4 +1,6 @@
 //! A process's descriptors, and the record locks that go with them.
+//!
+//! For a real process the table has only the descriptors that are modelled, and no locks.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -29,8 +31,7 @@ struct Table {
     first_free: i32,
     /// The highest descriptor that has ever been in use.
     highest_ever: i32,
-    /// The description that holds the process's record locks on each file. The host's own
-    /// per-process locks would not do: all guests are one process there.
+    /// The description that holds the process's record locks on each file. The model knows no processes.
     lock_owners: BTreeMap<FileId, Rc<LockOwner>>,
 }
 
@@ -146,8 +147,8 @@ impl Table {
         }
     }
 
-    /// Closing any descriptor of a file releases all the process's locks on it: `fcntl(2)`. The
-    /// file is flushed first, so that the next holder finds the data. Only `close` reports the error.
+    /// Closing any descriptor of a file releases all the process's locks on it: `fcntl(2)`.
+    /// Only `close` reports the error.
     fn close_slot(&mut self, Slot { file, .. }: Slot) -> Result<(), Errno> {
         let locks = if file.is_path_only() { None } else { self.lock_owners.remove(&file.id()) };
         let closed = file.close();

@@ -21,7 +21,12 @@ impl Task<'_> {
     }
 
     pub fn file(&self, fd: i32) -> Result<Rc<OpenFile>, Errno> {
-        self.files().table.get(fd)
+        Some(self.any_file(fd)?).filter(|file| !file.is_path_only()).ok_or(Errno::EBADF)
+    }
+
+    /// The same for any descriptor, those opened with `O_PATH` included.
+    pub fn any_file(&self, fd: i32) -> Result<Rc<OpenFile>, Errno> {
+        self.kernel.file_of(self.thread(), fd)
     }
 
     /// Linux lets nobody write to a program that is running. The host does not know that a guest's is.
@@ -41,12 +46,18 @@ impl Task<'_> {
 
     /// The lowest unused descriptor from `from` on.
     pub fn free_descriptor(&mut self, from: i32) -> Result<i32, Errno> {
+        if self.is_real() && from == 0 {
+            return self.host()?.lowest_free()?.try_into().or(Err(Errno::EMFILE));
+        }
         let limit = self.descriptor_limit();
         self.files_mut().table.lowest_free(from, limit)
     }
 
     /// Gives the file the lowest unused descriptor. Of `flags` only `O_CLOEXEC` matters.
     pub fn add_descriptor(&mut self, file: Rc<OpenFile>, flags: i32) -> Result<i32, Errno> {
+        if self.is_real() {
+            return self.give(file, flags & libc::O_CLOEXEC != 0);
+        }
         let fd = self.free_descriptor(0)?;
         self.files_mut().table.replace(fd, file, flags & libc::O_CLOEXEC != 0);
         Ok(fd)

@@ -154,10 +154,6 @@ impl WorldFile {
         interest[0].ready != 0
     }
 
-    pub fn is_async(&self) -> bool {
-        self.world.status_flags(self.handle()).is_ok_and(|it| it & libc::O_ASYNC != 0)
-    }
-
     pub fn write_to_world(
         &self,
         offset: Option<i64>,
@@ -179,25 +175,19 @@ impl WorldFile {
         if let Some(&(_, handle)) = handles.iter().find(|&&(known, _)| known == fd) {
             return Ok(handle);
         }
-        let handle =
-            if handles.is_empty() { self.handle() } else { self.world.duplicate(self.handle())? };
+        let handle = if handles.is_empty() {
+            self.handle()
+        } else {
+            self.world.model()?.duplicate(self.handle())?
+        };
         handles.push((fd, handle));
         Ok(handle)
     }
 
     /// A description of the same file that can own locks apart from this one.
     pub(super) fn open_lock_owner(&self) -> Result<Self, Errno> {
-        let handle = self.world.open_lock_owner(self.handle())?;
+        let handle = self.world.model()?.open_lock_owner(self.handle())?;
         Ok(Self::new(&self.world, Opened { handle, stream: None, ..self.opened }))
-    }
-
-    /// What closing a descriptor does while others share the description.
-    pub(super) fn flush(&self) -> Result<(), Errno> {
-        if self.kind() != Kind::Regular || self.is_path_only() {
-            Ok(())
-        } else {
-            self.world.flush(self.handle())
-        }
     }
 
     /// Closes it ahead of its drop, to learn of an error.
@@ -213,7 +203,10 @@ impl WorldFile {
     /// Releases the record locks that the description owns.
     pub(super) fn unlock(&self) {
         // Unlocking everything cannot fail on a file that could be locked.
-        let _ = self.world.lock_range(self.handle(), RangeLock::unlock_all());
+        let _ = self
+            .world
+            .model()
+            .map(|model| model.lock_range(self.handle(), RangeLock::unlock_all()));
     }
 }
 

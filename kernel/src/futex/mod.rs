@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use hindsight_vmm::{ObjectId, Pid, SpaceId, UserAddr};
 
+pub use self::robust::abandoned;
 use crate::scheduler::{Scheduler, Wake};
 use crate::user::UserPtr;
 
@@ -95,6 +96,27 @@ impl Futexes {
             count += 1;
         }
         count as u64
+    }
+
+    /// The space's private words that have waiters. Each comes with their number, if any wake would wake them.
+    pub fn private_words(&self, space: SpaceId) -> impl Iterator<Item = (UserAddr, Option<usize>)> {
+        /// So that this costs no more as more threads wait.
+        const MOST_COUNTED: usize = 64;
+        let words = Key::Private(space, UserAddr(0))..=Key::Private(space, UserAddr(u64::MAX));
+        self.queues.range(words).filter_map(|(key, queue)| {
+            let Key::Private(_, address) = *key else { return None };
+            let is_plain = queue.len() <= MOST_COUNTED && queue.iter().all(Waiter::is_plain);
+            Some((address, is_plain.then_some(queue.len())))
+        })
+    }
+
+    /// Has all that wait on words in shared memory look at them again.
+    pub fn wake_shared(&mut self, scheduler: &mut Scheduler) {
+        for key in
+            Vec::from_iter(self.queues.keys().copied().filter(|key| matches!(key, Key::Shared(..))))
+        {
+            self.wake(scheduler, key, usize::MAX, ANY_BITS);
+        }
     }
 }
 

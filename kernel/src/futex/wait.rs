@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::Backing;
+use hindsight_vmm::{Backing, UserAddr};
 
 use super::{Key, Waiter};
 use crate::errno::Errno;
@@ -25,6 +25,30 @@ impl Task<'_> {
             }
         }
         Ok(Key::Private(self.space, addr))
+    }
+
+    /// Whether the word lies where outsiders can map it, so that its waiters are the host's.
+    pub fn is_hosts_futex(&self, addr: UserAddr) -> bool {
+        let region =
+            self.regions().ok().and_then(|regions| regions.find(addr)).filter(|_| self.is_real());
+        matches!(region.map(|it| it.backing), Some(Backing::Shared { object, .. }) if self.kernel.objects.is_hosts(object))
+    }
+
+    /// Wakes up to `limit` waiters that share one of `bits`, and counts them.
+    pub fn wake_futex(
+        &mut self,
+        word: UserPtr<u32>,
+        key: Key,
+        limit: usize,
+        bits: u32,
+    ) -> SysResult {
+        let woken = self.kernel.futexes.wake(&mut self.kernel.scheduler, key, limit, bits);
+        let left = (limit as u64 - woken).min(i32::MAX as u64);
+        if left == 0 || matches!(key, Key::Private(..)) || !self.is_hosts_futex(word.addr()) {
+            return Ok(woken);
+        }
+        let arguments = [word.addr().0, libc::FUTEX_WAKE_BITSET as u64, left, 0, 0, bits.into()];
+        Ok(woken + self.host()?.syscall(libc::SYS_futex, &arguments)??)
     }
 
     pub fn wait_on_futex(&mut self, key: Key, bits: u32, deadline: Option<Duration>) -> SysResult {

@@ -1,6 +1,6 @@
 //! System V shared memory, semaphores and message queues, and POSIX message queues.
 //!
-//! They are the kernel's and not the world's, as if the guests had an IPC namespace of their own.
+//! These are a simulation's. They are the kernel's and not the world's, as if the guests had an IPC namespace of their own.
 
 mod access;
 pub mod listing;

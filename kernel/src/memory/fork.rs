@@ -7,9 +7,8 @@ use crate::error::SysResult;
 use crate::task::Task;
 
 impl Task<'_> {
-    /// Makes the address space of a child that does not share its parent's.
-    pub fn fork_memory(&mut self) -> SysResult<SpaceId> {
-        let space = self.kernel.machine.fork_space(self.space)?;
+    /// Finishes the address space of a child, which starts as a copy of this one.
+    pub fn bequeath_memory(&mut self, space: SpaceId) -> SysResult<()> {
         let mut layout = self.address_space().clone();
         layout.locks_new_mappings = false;
         for (range, marks) in self.marks(USER_RANGE) {
@@ -24,6 +23,6 @@ impl Task<'_> {
             }
         }
         self.kernel.spaces.insert(space, layout);
-        Ok(space)
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, Registers, SpaceId};
 
+use super::pidfd::NewPidfd;
 use super::{Attributes, Family, Process, Watchers};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
@@ -40,14 +41,17 @@ impl Task<'_> {
         if !self.may_add_thread() {
             return Err(Errno::EAGAIN.into());
         }
-        let tid = self.kernel.processes.allocate_id();
         let files =
             self.files().for_clone(request.has(libc::CLONE_FILES), request.has(libc::CLONE_FS));
-        let (pid, space) = if request.has(libc::CLONE_THREAD) {
-            (self.pid, self.space)
-        } else {
-            (tid, self.add_process(tid, request)?)
-        };
+        let pidfd =
+            request.has(libc::CLONE_PIDFD).then(|| self.prepare_pidfd(request)).transpose()?;
+        let (space, tid) = self.start_child(request)?;
+        let pid = if request.has(libc::CLONE_THREAD) { self.pid } else { tid };
+        if pid == tid {
+            let child = self.child_process(space, request);
+            self.kernel.machine.start_process(pid, child.parent)?;
+            self.kernel.processes.add(pid, child);
+        }
         let id = self.kernel.machine.create_thread(space, pid, tid, Some(self.id))?;
         self.kernel.machine.set_registers(id, &request.registers)?;
 
@@ -64,6 +68,10 @@ impl Task<'_> {
         }
         thread.vfork_parent = request.has(libc::CLONE_VFORK).then_some(self.tid);
         self.kernel.add_thread(thread);
+        if let Some(pidfd) = pidfd {
+            let file = self.kernel.watch_process(pid, pidfd);
+            tolerate(self.install(file, libc::O_CLOEXEC))?;
+        }
         let mut child = self.kernel.task(tid).expect("the thread has just been made");
 
         if request.has(libc::CLONE_CHILD_SETTID) {
@@ -85,24 +93,24 @@ impl Task<'_> {
         })
     }
 
-    /// Makes a process without a thread, or fails and leaves nothing behind.
-    fn add_process(&mut self, pid: Pid, request: &CloneRequest) -> SysResult<SpaceId> {
-        let mut pidfd = None;
-        if request.has(libc::CLONE_PIDFD) {
-            let fd = self.free_descriptor(0)?;
-            pidfd = Some(self.new_pidfd(pid, 0)?);
-            self.write(request.pidfd, &fd)?;
-        }
-        let space = if request.has(libc::CLONE_VM) { self.space } else { self.fork_memory()? };
-        let child = self.child_process(space, request);
-        self.kernel.machine.start_process(pid, child.parent)?;
+    /// Does all that can fail of giving the caller a pidfd.
+    fn prepare_pidfd(&mut self, request: &CloneRequest) -> SysResult<NewPidfd> {
+        let (fd, pidfd) = (self.free_descriptor(0)?, self.new_pidfd(0)?);
+        self.write(request.pidfd, &fd).map(|()| pidfd)
+    }
 
-        self.kernel.processes.add(pid, child);
-        if let Some(pidfd) = pidfd {
-            let file = self.kernel.watch_process(pidfd);
-            self.add_descriptor(file, libc::O_CLOEXEC)?;
+    /// Gives the child's space and id, or fails and leaves nothing behind.
+    fn start_child(&mut self, request: &CloneRequest) -> SysResult<(SpaceId, Pid)> {
+        let kernel = &mut *self.kernel;
+        let (space, tid) = match () {
+            () if kernel.is_real() => kernel.machine.clone_task(self.id, request.flags)?,
+            () if request.has(libc::CLONE_VM) => (self.space, kernel.processes.allocate_id()),
+            () => (kernel.machine.fork_space(self.space)?, kernel.processes.allocate_id()),
+        };
+        if space != self.space {
+            self.bequeath_memory(space)?;
         }
-        Ok(space)
+        Ok((space, tid))
     }
 
     /// What a child inherits, as `fork(2)` lists it.

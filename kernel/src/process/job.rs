@@ -71,6 +71,7 @@ impl Kernel {
         if let Some(process) = self.processes.get_mut(pid) {
             process.stopped = Some(signal);
         }
+        self.interrupt_host_calls(pid);
         self.tell_parent(pid, Change::Stopped(signal));
         if pid == self.first_pid() {
             self.first_process_stopped(signal, sender);
@@ -79,6 +80,7 @@ impl Kernel {
 
     /// What `SIGCONT` does as it is sent, whether or not it is blocked or ignored.
     pub fn continue_process(&mut self, pid: Pid) {
+        self.machine.board().inspect(|board| board.resume_process(self.host.ids.for_host(pid)));
         if self.let_run(pid) {
             self.tell_parent(pid, Change::Continued);
         }

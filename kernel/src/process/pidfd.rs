@@ -30,22 +30,21 @@ impl FileOps for PidFd {
     }
 }
 
-/// A pidfd that its process does not know of yet.
+/// A pidfd that is not of any process yet.
 pub struct NewPidfd {
-    pid: Pid,
     reader: WorldFile,
     writer: WorldFile,
 }
 
 impl Task<'_> {
     /// Of `flags` only `O_NONBLOCK` matters.
-    pub fn new_pidfd(&self, pid: Pid, flags: i32) -> ErrnoResult<NewPidfd> {
+    pub fn new_pidfd(&self, flags: i32) -> ErrnoResult<NewPidfd> {
         let world = &self.kernel.world;
         let ends = world.create_pipe(self.caller(), flags & libc::O_NONBLOCK)?;
         let stat = world.stat(self.caller(), Location::of(ends[0].handle));
         let id = stat.map(|stat| stat.id()).unwrap_or_default();
         let [reader, writer] = ends.map(|end| self.world_file(Opened { id, ..end }));
-        Ok(NewPidfd { pid, reader, writer })
+        Ok(NewPidfd { reader, writer })
     }
 
     /// The process that a descriptor stands for, which may be gone.
@@ -55,7 +54,11 @@ impl Task<'_> {
 }
 
 impl Kernel {
-    pub fn watch_process(&mut self, NewPidfd { pid, reader, writer }: NewPidfd) -> Rc<OpenFile> {
+    pub fn watch_process(
+        &mut self,
+        pid: Pid,
+        NewPidfd { reader, writer }: NewPidfd,
+    ) -> Rc<OpenFile> {
         if let Some(process) = self.processes.any_mut(pid) {
             process.watchers.add(&*self.world, writer);
             self.tell_watchers(pid);

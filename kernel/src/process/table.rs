@@ -22,6 +22,8 @@ pub struct ProcessTable {
     /// No process outside has a pid this high.
     pid_max: i32,
     last_id: i32,
+    /// Those that have been forgotten since this was last taken.
+    reaped: Vec<Pid>,
 }
 
 /// What is left of a process that has ended. It has no threads, and its space is gone.
@@ -34,7 +36,16 @@ pub struct Zombie {
 impl ProcessTable {
     pub fn new(first: Pid, pid_max: i32) -> Self {
         let (living, zombies, threads, watched) = Default::default();
-        Self { living, zombies, threads, first: (first, None), watched, pid_max, last_id: pid_max }
+        Self {
+            living,
+            zombies,
+            threads,
+            first: (first, None),
+            watched,
+            pid_max,
+            last_id: pid_max,
+            reaped: Vec::new(),
+        }
     }
 
     pub fn get(&self, pid: Pid) -> Option<&Process> {
@@ -118,11 +129,16 @@ impl ProcessTable {
 
     /// Forgets the process, if it is a zombie.
     pub fn reap(&mut self, pid: Pid) {
-        if let Some(zombie) = self.zombies.remove(&pid)
-            && let Some(parent) = self.any_mut(zombie.process.parent)
-        {
+        let Some(zombie) = self.zombies.remove(&pid) else { return };
+        // The host has no part in an id that we have made up.
+        self.reaped.extend((pid.0 <= self.pid_max).then_some(pid));
+        if let Some(parent) = self.any_mut(zombie.process.parent) {
             parent.family.children.retain(|&child| child != pid);
         }
+    }
+
+    pub fn take_reaped(&mut self) -> Vec<Pid> {
+        std::mem::take(&mut self.reaped)
     }
 
     /// Gives the children that the thread `from` made to the thread `to` of the same process.
@@ -211,7 +227,7 @@ impl ProcessTable {
         }
     }
 
-    /// An unused id. It lies above the host's `pid_max`, so it can never name a stranger.
+    /// An unused id for a simulated thread. It lies above the world's `pid_max`, so it can never name a stranger.
     pub fn allocate_id(&mut self) -> Pid {
         loop {
             if self.last_id + 1 >= ID_LIMIT {

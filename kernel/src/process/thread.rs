@@ -24,8 +24,12 @@ pub struct Thread {
     /// The word that is cleared, and woken as a futex, when the thread ends.
     pub clear_tid: UserAddr,
     pub robust_list: UserAddr,
+    /// Those on its list that the kernel would have to release if an outsider killed it now.
+    pub held_locks: Vec<crate::host::Held>,
     /// It is blocked in `wait4` or `waitid`.
     pub awaits_children: bool,
+    /// It is blocked in a poll of the host's.
+    pub polls_host: bool,
     /// The thread that waits in `vfork` until this one ends or execs.
     pub vfork_parent: Option<Pid>,
     /// The thread that this one waits for in `vfork`. Until then only a signal that kills counts.
@@ -65,7 +69,9 @@ impl Thread {
             sched_attr,
             clear_tid: UserAddr(0),
             robust_list: UserAddr(0),
+            held_locks: Vec::new(),
             awaits_children: false,
+            polls_host: false,
             vfork_parent: None,
             vfork_child: None,
             trace: None,

@@ -76,7 +76,9 @@ pub fn lookup(task: &Task, path: &[u8]) -> ErrnoResult<Option<Node>> {
         [b"thread-self"] => {
             return Ok(Some(Node::Link(format!("{}/task/{}", task.pid, task.tid).into())));
         }
-        [b"sysvipc", name] => return Ok(listing(name).map(File::IpcTable).map(Node::File)),
+        [b"sysvipc", name] if !task.is_real() => {
+            return Ok(listing(name).map(File::IpcTable).map(Node::File));
+        }
         _ => number(names[0]).map(Pid),
     };
     let (pid, tid) = match id {
@@ -119,7 +121,8 @@ fn entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> ErrnoResul
 
 fn permitted_entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> Option<Node> {
     let own_thread = tid.and_then(|tid| task.kernel.processes.thread(tid));
-    let files = own_thread.or(task.kernel.processes.first_thread(pid)).map(|thread| &thread.files);
+    let thread = own_thread.or(task.kernel.processes.first_thread(pid));
+    let files = thread.map(|thread| &thread.files);
     Some(match names {
         [] => Node::Directory(Directory::Process { is_thread: tid.is_some() }),
         [b"cwd"] => Node::Open(files?.cwd()),
@@ -130,14 +133,20 @@ fn permitted_entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> 
         }
         [b"fd"] => Node::Directory(Directory::Descriptors(pid, tid, Kind::Symlink)),
         [b"fdinfo"] => Node::Directory(Directory::Descriptors(pid, tid, Kind::Regular)),
-        [b"fd", fd] => Node::Open(files?.table.get_any(number(fd)?).ok()?),
+        [b"fd", fd] => Node::Open(task.kernel.file_of(thread?, number(fd)?).ok()?),
         [b"fdinfo", fd] => {
-            let (table, fd) = (&files?.table, number(fd)?);
-            let (file, close_on_exec) = (table.get_any(fd).ok()?, table.closes_on_exec(fd).ok()?);
+            let (thread, fd) = (thread?, number(fd)?);
+            let file = task.kernel.file_of(thread, fd).ok()?;
+            let close_on_exec = task.kernel.closes_on_exec(thread, fd).ok()?;
             Node::File(File::DescriptorInfo { file, close_on_exec })
         }
         [first, ..] if SHARED.iter().any(|(name, _)| name.as_bytes() == *first) => {
-            Node::World([&b"/proc/self/"[..], &names.join(&b'/')].concat())
+            let process = if task.is_real() {
+                task.kernel.host.ids.for_host(pid).to_string()
+            } else {
+                "self".to_owned()
+            };
+            Node::World([b"/proc/", process.as_bytes(), b"/", &names.join(&b'/')].concat())
         }
         [b"children"] if tid.is_some() => Node::File(File::Text { pid, tid, name: "children" }),
         [wanted] => {
@@ -167,7 +176,9 @@ pub(super) fn root_entries(task: &Task) -> ErrnoResult<Vec<(String, Kind)>> {
         let mut records = &buf[..len];
         while let Some([low, high, kind, rest @ ..]) = records.get(LEN_AT..) {
             let name = rest.split(|&byte| byte == 0).next().unwrap_or_default();
-            if !number(name).is_some_and(|pid| world.is_recorders_own(Pid(pid))) {
+            let is_ours =
+                |pid| task.kernel.processes.any(pid).is_some() || world.is_recorders_own(pid);
+            if !number(name).map(Pid).is_some_and(is_ours) {
                 let kind = Kind::of_mode(u32::from(*kind) << 12);
                 entries.push((String::from_utf8_lossy(name).into_owned(), kind));
             }
@@ -217,7 +228,7 @@ impl Directory {
             Self::Descriptors(pid, tid, kind) => {
                 let thread = tid.and_then(|tid| task.kernel.processes.thread(tid));
                 let thread = thread.or(task.kernel.processes.first_thread(pid)).into_iter();
-                let fds = thread.flat_map(|thread| thread.files.table.descriptors());
+                let fds = thread.flat_map(|thread| task.kernel.descriptors_of(thread));
                 entries.extend(fds.map(|fd| (fd.to_string(), kind)));
             }
         }

@@ -124,6 +124,10 @@ impl Policy for Chaos {
         self.held.map(|(_, until)| until)
     }
 
+    fn heeds_syscalls(&self) -> bool {
+        true
+    }
+
     fn switches_at(&mut self, point: PreemptionPoint) -> bool {
         match point {
             PreemptionPoint::Syscall => {

@@ -9,14 +9,14 @@ use super::policy::{
     EnqueueReason, LONGEST_TURN, Policy, PreemptionPoint, random_extra_instructions,
 };
 
-/// A thread's turns may be this much longer for each that it has used up. So short-lived threads
+/// A thread's turns may be this much longer for each that it has used up or waited after. So short-lived threads
 /// interleave finely, which exposes races, and long computations are rarely interrupted.
 const TURN_GROWTH: u64 = 1 << 10;
 
 pub struct Fair {
     random: fastrand::Rng,
     queue: VecDeque<Pid>,
-    /// The turns that each thread has used up since it last spun or started a thread.
+    /// The turns that each thread has used up or waited after, since it last spun or started a thread.
     spent: BTreeMap<Pid, u64>,
     running: Option<Pid>,
 }
@@ -31,12 +31,9 @@ impl Fair {
 impl Policy for Fair {
     fn add(&mut self, tid: Pid, why: EnqueueReason, _now: Duration) {
         match why {
-            EnqueueReason::Spent => *self.spent.entry(tid).or_default() += 1,
+            EnqueueReason::Spent | EnqueueReason::Woken => *self.spent.entry(tid).or_default() += 1,
             EnqueueReason::Spinning => drop(self.spent.remove(&tid)),
-            EnqueueReason::Alone
-            | EnqueueReason::Started
-            | EnqueueReason::Woken
-            | EnqueueReason::Yielded => {}
+            EnqueueReason::Alone | EnqueueReason::Started | EnqueueReason::Yielded => {}
         }
         self.queue.push_back(tid);
     }

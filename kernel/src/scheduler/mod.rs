@@ -47,6 +47,7 @@ pub struct Scheduler {
     deadlines: BTreeSet<(Duration, Pid)>,
     /// The threads that wait for descriptors.
     pollers: BTreeSet<Pid>,
+    poller_changes: u64,
     next_poll: Duration,
     running: Option<Pid>,
 }
@@ -77,6 +78,7 @@ impl Scheduler {
             now: Duration::ZERO,
             deadlines: BTreeSet::new(),
             pollers: BTreeSet::new(),
+            poller_changes: 0,
             next_poll: Duration::ZERO,
             running: None,
         }
@@ -152,6 +154,11 @@ impl Scheduler {
         self.policy.is_uncontested()
     }
 
+    /// Whether the policy has a say after each of the running thread's system calls.
+    pub fn heeds_syscalls(&self) -> bool {
+        self.threads.len() > 1 && self.policy.heeds_syscalls()
+    }
+
     /// When the policy will have a thread, if it is holding some back.
     pub fn holds_until(&self) -> Option<Duration> {
         self.policy.holds_until()
@@ -204,6 +211,7 @@ impl Scheduler {
         self.deadlines.extend(deadline.map(|deadline| (deadline, tid)));
         if !watches.is_empty() {
             self.pollers.insert(tid);
+            self.poller_changes += 1;
         }
         thread.blocked = Some(Blocked { watches, deadline, wake: None });
     }
@@ -241,7 +249,7 @@ impl Scheduler {
         if let Some(deadline) = deadline {
             self.deadlines.remove(&(deadline, tid));
         }
-        self.pollers.remove(&tid);
+        self.poller_changes += u64::from(self.pollers.remove(&tid));
     }
 
     /// Notes the time, and wakes the threads whose deadline has passed. Now and then it first polls the
@@ -269,15 +277,26 @@ impl Scheduler {
         self.next_poll = now + POLL_INTERVAL;
     }
 
+    /// How often a thread has begun or ceased to wait for descriptors.
+    pub fn poller_changes(&self) -> u64 {
+        self.poller_changes
+    }
+
+    /// What threads wait for, and the thread of each.
+    pub fn interests(&self) -> (Vec<Pid>, Vec<Interest>) {
+        let watches = |&tid: &Pid| {
+            self.blocked(tid).into_iter().flat_map(|it| &it.watches).map(move |it| (tid, it))
+        };
+        self.pollers
+            .iter()
+            .flat_map(watches)
+            .map(|(tid, it)| (tid, Interest::new(it.handle, it.events)))
+            .unzip()
+    }
+
     /// Wakes the threads whose descriptors are ready, waiting this long for one to be.
     pub fn poll(&mut self, world: &dyn World, timeout: Option<Duration>) {
-        let (mut owners, mut interests) = (Vec::new(), Vec::new());
-        for &tid in &self.pollers {
-            for watch in self.blocked(tid).into_iter().flat_map(|blocked| &blocked.watches) {
-                owners.push(tid);
-                interests.push(Interest::new(watch.handle, watch.events));
-            }
-        }
+        let (owners, mut interests) = self.interests();
         world.wait(&mut interests, timeout);
         for (tid, interest) in owners.into_iter().zip(interests) {
             if interest.ready != 0 {

@@ -52,6 +52,11 @@ pub trait Policy {
     fn holds_until(&self) -> Option<Duration> {
         None
     }
+    /// Whether a turn may end at a [`PreemptionPoint::Syscall`].
+    fn heeds_syscalls(&self) -> bool {
+        false
+    }
+
     /// Whether the running thread's turn ends here.
     fn switches_at(&mut self, point: PreemptionPoint) -> bool;
     /// How far past its last tick a slice goes, when something else may come next.

@@ -50,10 +50,11 @@ impl SigInfo {
         info
     }
 
-    /// The process that sent it with a call of the `kill` family.
+    /// The process that sent it with a call of the `kill` family, or with a message.
     pub fn sender(&self) -> Option<Pid> {
         let [pid, _uid]: [i32; 2] = zerocopy::transmute!(self.fields[0]);
-        matches!(self.code, libc::SI_USER | libc::SI_QUEUE | libc::SI_TKILL).then_some(Pid(pid))
+        matches!(self.code, libc::SI_USER | libc::SI_QUEUE | libc::SI_TKILL | libc::SI_MESGQ)
+            .then_some(Pid(pid))
     }
 
     pub fn from_fault(signal: Signal, code: i32, address: u64) -> Self {
@@ -80,15 +81,8 @@ impl SigInfo {
         (self.code == libc::SI_TIMER).then_some((timer, overrun))
     }
 
-    /// The descriptor that a signal chosen with `F_SETSIG` is about.
-    pub fn descriptor(&self) -> Option<i32> {
-        const POLL_CODES: std::ops::RangeInclusive<i32> = 1..=6;
-        let [fd, _]: [i32; 2] = zerocopy::transmute!(self.fields[1]);
-        (POLL_CODES.contains(&self.code) || self.code == libc::SI_SIGIO).then_some(fd)
-    }
-
-    pub fn with_descriptor(mut self, fd: i32) -> Self {
-        self.fields[1] = fd.cast_unsigned().into();
+    pub fn with_sender(mut self, pid: Pid) -> Self {
+        self.fields[0] = self.fields[0] >> 32 << 32 | u64::from(pid.0.cast_unsigned());
         self
     }
 

@@ -56,7 +56,6 @@ impl Signal {
     pub const SIGVTALRM: Self = Self(26);
     pub const SIGPROF: Self = Self(27);
     pub const SIGWINCH: Self = Self(28);
-    pub const SIGIO: Self = Self(29);
     pub const SIGSYS: Self = Self(31);
 
     pub fn new(number: i32) -> Result<Self, Errno> {

@@ -39,9 +39,7 @@ impl Kernel {
                 self.time_out();
                 continue;
             }
-            if !self.signal_file_owners(signal, info) {
-                self.pass_on(signal, info.for_signal(signal));
-            }
+            self.pass_on(signal, info.for_signal(signal));
         }
     }
 
@@ -91,7 +89,9 @@ impl Kernel {
     }
 
     pub fn first_process_stopped(&mut self, signal: Signal, sender: Option<Pid>) {
-        self.job.set_pending_stop(Some(JobStop { signal, sender, since: self.now() }));
+        if !std::mem::take(&mut self.host.is_first_halted) {
+            self.job.set_pending_stop(Some(JobStop { signal, sender, since: self.now() }));
+        }
     }
 
     /// Stops the recorder if that is due, and says whether it did. `idle` means that no thread can run.

@@ -20,6 +20,11 @@ pub struct SignalPipe {
 }
 
 impl SignalPipe {
+    fn is_stale(&self, pending: SigSet) -> bool {
+        let is_ready = !(pending & self.mask()).is_empty();
+        is_ready != self.is_raised.get() || is_ready && self.has_news.get()
+    }
+
     pub fn new(mask: SigSet, writer: WorldFile) -> Rc<Self> {
         Rc::new(Self { mask: mask.into(), writer, is_raised: false.into(), has_news: false.into() })
     }
@@ -43,6 +48,10 @@ impl SignalPipes {
         self.0.push((reader, Rc::downgrade(pipe)));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.iter().next().is_none()
+    }
+
     fn iter(&self) -> impl Iterator<Item = (Rc<WorldFile>, Rc<SignalPipe>)> {
         self.0.iter().filter_map(|(reader, pipe)| reader.upgrade().zip(pipe.upgrade()))
     }
@@ -57,6 +66,11 @@ impl SignalPipes {
         is_wanted
     }
 
+    /// Whether [`Self::refresh`] would change nothing.
+    pub fn are_fresh(&self, pending: SigSet, is_held: impl Fn(&WorldFile) -> bool) -> bool {
+        self.iter().all(|(reader, pipe)| !pipe.is_stale(pending) || !is_held(&reader))
+    }
+
     /// Makes the signalfds that a thread holds poll as they should while it has these signals pending.
     pub fn refresh(
         &self,
@@ -66,8 +80,7 @@ impl SignalPipes {
     ) {
         for (reader, pipe) in self.iter() {
             let is_ready = !(pending() & pipe.mask()).is_empty();
-            let is_stale = is_ready != pipe.is_raised.get() || is_ready && pipe.has_news.get();
-            if is_stale && is_held(&reader) {
+            if pipe.is_stale(pending()) && is_held(&reader) {
                 // Neither can fail: both ends are open, and the pipe holds at most this one byte.
                 if pipe.is_raised.replace(is_ready) {
                     let _ = world.read(reader.end(None), &mut [0], 0);

@@ -6,6 +6,7 @@ use hindsight_vmm::Pid;
 use super::pending::Pending;
 use super::{Action, SigInfo, SigSet, Signal};
 use crate::kernel::Kernel;
+use crate::scheduler::Wake;
 use crate::task::Task;
 
 impl Kernel {
@@ -79,7 +80,12 @@ impl Kernel {
 
     /// Has the threads of the process look again at the descriptors that they wait for.
     pub fn wake_pollers(&mut self, pid: Pid) {
-        self.processes.tids(pid).into_iter().for_each(|tid| self.scheduler.wake_poller(tid));
+        for tid in self.processes.tids(pid) {
+            match self.processes.thread(tid).is_some_and(|thread| thread.polls_host) {
+                true => self.scheduler.wake(tid, Wake::Ready),
+                false => self.scheduler.wake_poller(tid),
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::file::{FileOps, OpenFile};
 use crate::socket::unix::UnixEnd;
 use crate::task::Task;
 use crate::time::Timeval;
-use crate::world::ErrnoResult;
+use crate::world::{Address, ErrnoResult};
 
 pub struct Socket {
     family: Family,
@@ -70,9 +70,16 @@ pub fn unix_end(file: &OpenFile) -> Option<&Rc<UnixEnd>> {
 /// Call before a socket is used, with the address that the guest binds it to if it does. Says whether
 /// this has bound the socket.
 pub fn autobind(task: &Task, file: &OpenFile, asked: Option<&[u8]>) -> bool {
-    match file.downcast::<Socket>().map(|socket| &socket.family) {
-        Some(Family::Netlink(port)) => port.bind_to_pid(task, file, asked),
-        _ => false,
+    netlink_port(file).and_then(|port| port.address(task.pid, asked)).is_some_and(|name| {
+        let address = Address { bytes: name.as_bytes(), directory: task.files().cwd().handle() };
+        task.model().and_then(|model| model.bind(task.caller(), file.handle(), address)).is_ok()
+    })
+}
+
+pub fn netlink_port(file: &OpenFile) -> Option<&Port> {
+    match &file.downcast::<Socket>()?.family {
+        Family::Netlink(port) => Some(port),
+        _ => None,
     }
 }
 

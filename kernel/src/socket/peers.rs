@@ -31,7 +31,7 @@ impl Task<'_> {
     pub fn note_bound(&mut self, socket: &OpenFile, address: Address) -> Option<()> {
         let end = unix_end(socket)?;
         // Linux makes up a name for a socket that is bound without one.
-        let made_up = self.world().local_address(socket.handle()).ok()?;
+        let made_up = self.model().ok()?.local_address(socket.handle()).ok()?;
         let bytes = if unix_path(address.bytes).is_some() { address.bytes } else { &made_up };
         let name = self.socket_name(Address { bytes, ..address })?;
         self.kernel.unix_sockets.bind(name, end);

@@ -1,7 +1,7 @@
 //! Which guest is at the other end of a Unix socket, and which sent a message.
 //!
-//! To the world every guest is the recorder. So the kernel follows its guests' connections and
-//! messages, and puts that right wherever the world names the recorder's pid.
+//! To the model every guest is the first process. So the kernel follows its guests' connections and
+//! messages, and puts that right wherever the model names that pid.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};

@@ -25,8 +25,6 @@ pub enum Class {
     Truncates,
     /// Connects the socket in argument 0.
     Connects,
-    /// Looks up a path, and does nothing in the recorder's own name.
-    LooksUpPath,
     /// Adds, moves or removes a name of an existing file.
     ChangesName,
     MakesDirectory,

@@ -16,7 +16,7 @@ syscalls! {
     vfork => sys_vfork;
     clone => sys_clone, partial("no namespaces, and no pidfd of a thread");
     clone3 => sys_clone3, partial("no namespaces, cgroups or chosen ids, and no pidfd of a thread");
-    unshare => sys_unshare, partial("no namespaces");
+    unshare => sys_unshare, host(Host::always(descriptors::unshare)), partial("no namespaces");
     setns => sys_setns, partial("fails with EPERM");
 }
 

@@ -1,7 +1,7 @@
 //! User ids, group ids and capabilities.
 //!
-//! Linux keeps these for each thread, and the C library repeats a change in every thread. Here they
-//! belong to the process, so a change that is only such a repeat succeeds and does nothing.
+//! Linux keeps these for each thread, and the C library repeats a change in every thread. In a
+//! simulation they belong to the process, so a change that is only such a repeat succeeds and does nothing.
 
 use hindsight_vmm::Pid;
 use zerocopy::IntoBytes;
@@ -14,24 +14,31 @@ use crate::user::UserPtr;
 use crate::world::{ALL_CAPABILITIES, Capabilities, Ids};
 
 syscalls! {
-    getuid => sys_getuid;
-    geteuid => sys_geteuid;
-    getgid => sys_getgid;
-    getegid => sys_getegid;
-    getresuid => sys_getresuid;
-    getresgid => sys_getresgid;
-    getgroups => sys_getgroups;
-    setuid => sys_setuid, partial("changes all threads");
-    setgid => sys_setgid, partial("changes all threads");
-    setreuid => sys_setreuid, partial("changes all threads");
-    setregid => sys_setregid, partial("changes all threads");
-    setresuid => sys_setresuid, partial("changes all threads");
-    setresgid => sys_setresgid, partial("changes all threads");
-    setfsuid => sys_setfsuid, partial("changes all threads");
-    setfsgid => sys_setfsgid, partial("changes all threads");
-    setgroups => sys_setgroups, partial("changes all threads");
+    getuid => sys_getuid, host(of(&[]));
+    geteuid => sys_geteuid, host(of(&[]));
+    getgid => sys_getgid, host(of(&[]));
+    getegid => sys_getegid, host(of(&[]));
+    getresuid => sys_getresuid, host(of(&[Out(Fixed(4)); 3]));
+    getresgid => sys_getresgid, host(of(&[Out(Fixed(4)); 3]));
+    getgroups => sys_getgroups, host(of(&[Value, Out(Items(0, 4))]));
+    setuid => sys_setuid, host(Host::always(identity::change_credentials));
+    setgid => sys_setgid, host(Host::always(identity::change_credentials));
+    setreuid => sys_setreuid,
+        host(Host::always(identity::change_credentials));
+    setregid => sys_setregid,
+        host(Host::always(identity::change_credentials));
+    setresuid => sys_setresuid,
+        host(Host::always(identity::change_credentials));
+    setresgid => sys_setresgid,
+        host(Host::always(identity::change_credentials));
+    setfsuid => sys_setfsuid,
+        host(Host::always(identity::change_credentials));
+    setfsgid => sys_setfsgid,
+        host(Host::always(identity::change_credentials));
+    setgroups => sys_setgroups,
+        host(Host::always(identity::change_credentials));
     capget => sys_capget, partial("guests only");
-    capset => sys_capset, partial("changes all threads");
+    capset => sys_capset, host(Host::always(identity::capset));
 }
 
 const NGROUPS_MAX: usize = 65536;
@@ -166,7 +173,7 @@ fn sys_setgroups(task: &mut Task, count: u32, list: UserPtr<u32>) -> SysResult {
 type CapabilityWords = [u32; 3];
 
 /// Gives the process that the header names, and how many [`CapabilityWords`] its version has.
-fn read_header(task: &mut Task, header: UserPtr<u32>) -> SysResult<(Pid, usize)> {
+pub(super) fn read_header(task: &mut Task, header: UserPtr<u32>) -> SysResult<(Pid, usize)> {
     const VERSION_1: u32 = 0x1998_0330;
     const VERSION_2: u32 = 0x2007_1026;
     const VERSION_3: u32 = 0x2008_0522;

@@ -38,7 +38,7 @@ fn sys_execveat(
     let file = open_executable(task, directory, &path, flags)?;
     let loses_path = directory != libc::AT_FDCWD
         && !path.starts_with(b"/")
-        && task.files().table.closes_on_exec(directory)?;
+        && task.kernel.closes_on_exec(task.thread(), directory)?;
     if loses_path && is_script(&file) {
         return Err(Errno::ENOENT.into());
     }

@@ -14,7 +14,9 @@ use crate::user::UserPtr;
 use crate::world::Clock;
 
 syscalls! {
-    futex => sys_futex, class(Waits), partial("priority-inheriting locks pass on no priority, as none decides anything");
+    futex => sys_futex, class(Waits),
+        host(Host::always(ipc::futex)),
+        partial("priority-inheriting locks pass on no priority, as none decides anything");
 }
 
 const TIMED_BY_EITHER_CLOCK: [i32; 3] =
@@ -52,7 +54,7 @@ fn sys_futex(
             task.wait_on_futex(key, bits, deadline)
         }
         libc::FUTEX_WAKE | libc::FUTEX_WAKE_BITSET => {
-            Ok(task.kernel.futexes.wake(&mut task.kernel.scheduler, key, at_least_one(value), bits))
+            task.wake_futex(word, key, at_least_one(value), bits)
         }
         libc::FUTEX_REQUEUE | libc::FUTEX_CMP_REQUEUE => {
             if value.cast_signed() < 0 || second_count.cast_signed() < 0 {
@@ -62,8 +64,10 @@ fn sys_futex(
             if command == libc::FUTEX_CMP_REQUEUE {
                 expect(task, word, third)?;
             }
-            let woken =
-                task.kernel.futexes.wake(&mut task.kernel.scheduler, key, value as usize, ANY_BITS);
+            // The host's waiters cannot be moved to a word that it does not have, and wake early instead.
+            let is_hosts = !private && task.is_hosts_futex(word.addr());
+            let count = value as usize + if is_hosts { second_count as usize } else { 0 };
+            let woken = task.wake_futex(word, key, count, ANY_BITS)?;
             Ok(woken + task.kernel.futexes.requeue(key, other, second_count as usize))
         }
         libc::FUTEX_WAKE_OP => {
@@ -71,19 +75,8 @@ fn sys_futex(
             let (new, holds) = operate(third, task.read(other)?)?;
             task.write(other, &new)?;
             let second_limit = if holds { at_least_one(second_count) } else { 0 };
-            let woken = task.kernel.futexes.wake(
-                &mut task.kernel.scheduler,
-                key,
-                at_least_one(value),
-                ANY_BITS,
-            );
-            Ok(woken
-                + task.kernel.futexes.wake(
-                    &mut task.kernel.scheduler,
-                    other_key,
-                    second_limit,
-                    ANY_BITS,
-                ))
+            let woken = task.wake_futex(word, key, at_least_one(value), ANY_BITS)?;
+            Ok(woken + task.wake_futex(other, other_key, second_limit, ANY_BITS)?)
         }
         libc::FUTEX_LOCK_PI | libc::FUTEX_LOCK_PI2 => {
             let deadline = deadline(task, fourth, Some(clock))?;

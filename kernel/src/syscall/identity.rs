@@ -1,4 +1,4 @@
-//! Process ids, groups and sessions. Groups and sessions that a guest makes exist only for guests.
+//! Process ids, groups and sessions.
 
 use hindsight_vmm::Pid;
 
@@ -89,6 +89,7 @@ fn sys_setpgid(task: &mut Task, pid: Pid, group: Pid) -> SysResult {
     if session == pid || group != pid && task.kernel.session_of_group(group) != Some(session) {
         return Err(Errno::EPERM.into());
     }
+    task.mirror_group(pid, group, false)?;
     task.named_process(pid)?.group = group;
     Ok(0)
 }
@@ -98,6 +99,7 @@ fn sys_setsid(task: &mut Task) -> SysResult {
     if task.kernel.processes.all().any(|(_, process)| process.group == pid) {
         return Err(Errno::EPERM.into());
     }
+    task.mirror_group(pid, pid, true)?;
     let process = task.process_mut();
     (process.group, process.session, process.terminal) = (pid, pid, None);
     Ok(id_value(pid))

@@ -45,9 +45,22 @@ fn kill_one(task: &mut Task, pid: Pid, signal: Option<Signal>, info: Option<SigI
     if task.kernel.processes.any(pid).is_some() {
         return Ok(send(task, Target::Process(pid), info)?);
     }
-    let number = signal.map_or(0, Signal::number);
-    task.kernel.world.signal_outside(&task.process().credentials, pid, number)?;
-    Ok(0)
+    Ok(signal_outsider(task, pid, signal)?)
+}
+
+/// In a simulation the only ones are `init` and the first process's parent, which ignore all signals.
+pub fn signal_outsider(task: &Task, pid: Pid, signal: Option<Signal>) -> Result<u64, Errno> {
+    if !task.is_real() {
+        return [Pid(1), task.world().inherited().parent]
+            .contains(&pid)
+            .then_some(0)
+            .ok_or(Errno::ESRCH);
+    }
+    if pid.0 <= 0 || task.world().is_recorders_own(pid) {
+        return Err(Errno::ESRCH);
+    }
+    let arguments = [pid.0.cast_unsigned().into(), signal.map_or(0, Signal::number).into()];
+    Ok(task.host()?.syscall(libc::SYS_kill, &arguments)??)
 }
 
 fn sys_tkill(task: &mut Task, tid: Pid, number: i32) -> SysResult {

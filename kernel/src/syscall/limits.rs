@@ -65,9 +65,17 @@ fn exchange(
             return Err(Errno::EPERM.into());
         }
         *limit = Limit { soft, hard };
-        let tid = if is_own { task.tid } else { pid };
-        if let Some(mut owner) = task.kernel.task(tid).filter(|_| resource == libc::RLIMIT_STACK) {
-            owner.grow_stack()?;
+        let pid = task.kernel.processes.process_of(pid).unwrap_or(pid);
+        let tid = if is_own {
+            Some(task.tid)
+        } else {
+            task.kernel.processes.first_thread(pid).map(|it| it.tid)
+        };
+        if let Some(mut owner) = tid.and_then(|tid| task.kernel.task(tid)) {
+            owner.mirror_limit(resource)?;
+            if resource == libc::RLIMIT_STACK {
+                owner.grow_stack()?;
+            }
         }
     }
     Ok(previous)

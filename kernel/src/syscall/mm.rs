@@ -139,6 +139,9 @@ fn sys_mmap(
             Backing::Shared { object: kernel.mapped_files().shared_object(&file, asked)?, offset }
         }
     };
+    if task.is_real() && backing != Backing::Anonymous {
+        task.kernel.machine.map_next_from(task.id, fd.try_into().ok())?;
+    }
     if let Err(error) = task.map(range, protection, backing) {
         task.kernel.mapped_files().release_unmapped_files()?;
         return Err(error.into());

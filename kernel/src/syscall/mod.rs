@@ -4,6 +4,10 @@
 //! `syscalls!` table of its file. A new file also goes into `FAMILIES`. The handler learns of the outside
 //! through `task.world()` and changes the guest through `task`, so replay needs nothing more. Then run
 //! `UPDATE_DOCS=1 cargo test --test compatibility`.
+//!
+//! Fault injection goes by the row's [`Class`], so a call that reads, writes, waits or reads a clock needs one.
+//! A call on files, sockets or anything else that Linux holds for a real process needs a shape too: see
+//! [`host`]. Its handler then serves simulations, and asks `task.model()`, which `model-world/` implements.
 
 #[macro_use]
 pub mod table;
@@ -15,6 +19,7 @@ mod credentials;
 mod exec;
 pub mod fs;
 mod futex;
+pub mod host;
 mod identity;
 mod io;
 mod ipc;
@@ -133,11 +138,12 @@ pub fn class_of(number: u64) -> Class {
 }
 
 pub fn dispatch(task: &mut Task, call: RawSyscall) -> SysResult {
-    let row = row(call.number);
-    task.kernel
-        .credential_cache
-        .enter_syscall(row.is_some_and(|row| row.class == Class::LooksUpPath));
-    if let Some(row) = row {
+    if task.is_real() { host::dispatch(task, call) } else { emulate(task, call) }
+}
+
+/// Answers the call with its row's handler.
+fn emulate(task: &mut Task, call: RawSyscall) -> SysResult {
+    if let Some(row) = row(call.number) {
         return (row.handler)(task, call.args);
     }
     let name = describe_syscall(call.number)

@@ -32,8 +32,8 @@ fn sys_pidfd_open(task: &mut Task, pid: Pid, flags: i32) -> SysResult {
         group_and_session(task, pid)?;
         return Err(Errno::ENOSYS.into());
     }
-    let pidfd = task.new_pidfd(pid, flags)?;
-    let file = task.kernel.watch_process(pidfd);
+    let pidfd = task.new_pidfd(flags)?;
+    let file = task.kernel.watch_process(pid, pidfd);
     task.install(file, libc::O_CLOEXEC)
 }
 
@@ -67,7 +67,7 @@ fn sys_pidfd_getfd(task: &mut Task, pidfd: i32, fd: i32, flags: u32) -> SysResul
     if !task.may_inspect(pid) {
         return Err(Errno::EPERM.into());
     }
-    let file = thread.files.table.get_any(fd)?;
+    let file = task.kernel.file_of(thread, fd)?;
     task.install(file, libc::O_CLOEXEC)
 }
 

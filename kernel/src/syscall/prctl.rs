@@ -13,7 +13,9 @@ use crate::user::UserPtr;
 use crate::world::ALL_CAPABILITIES;
 
 syscalls! {
-    prctl => sys_prctl, partial("no seccomp, and of the securebits only SECBIT_KEEP_CAPS");
+    prctl => sys_prctl,
+        host(Host::always(identity::prctl)),
+        partial("no seccomp, and of the securebits only SECBIT_KEEP_CAPS");
     personality => sys_personality, partial("decides nothing");
 }
 

@@ -54,7 +54,7 @@ fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut SchedAttr, Errn
         return Ok(&mut task.named_thread(tid)?.sched_attr);
     }
     let exists = task.kernel.processes.any(tid).is_some()
-        || task.world().signal_outside(&task.process().credentials, tid, 0) != Err(Errno::ESRCH);
+        || super::kill::signal_outsider(task, tid, None) != Err(Errno::ESRCH);
     Err(if exists { Errno::EPERM } else { Errno::ESRCH })
 }
 

@@ -8,9 +8,9 @@ use crate::error::SysResult;
 use crate::task::Task;
 
 syscalls! {
-    uname => sys_uname;
-    sysinfo => sys_sysinfo;
-    getrandom => sys_getrandom;
+    uname => sys_uname, host(of(&[Out(Fixed(390))]));
+    sysinfo => sys_sysinfo, host(of(&[Out(Fixed(112))]));
+    getrandom => sys_getrandom, host(of(&[Out(Bytes(1))]));
     get_mempolicy => sys_numa, partial("fails with ENOSYS, as without NUMA");
     set_mempolicy => sys_numa, partial("fails with ENOSYS, as without NUMA");
     mbind => sys_numa, partial("fails with ENOSYS, as without NUMA");

@@ -5,6 +5,7 @@ use syscalls::Sysno;
 
 use crate::error::SysResult;
 use crate::syscall::class::Class;
+use crate::syscall::host::Host;
 use crate::task::Task;
 use crate::user::UserPtr;
 
@@ -13,19 +14,23 @@ pub struct Row {
     pub number: Sysno,
     pub arguments: usize,
     pub class: Class,
+    pub host: Host,
     pub handler: fn(&mut Task, [u64; 6]) -> SysResult,
     /// How the call falls short of Linux's.
     pub partial: Option<&'static str>,
 }
 
-/// Declares the module's `CALLS`, from rows of the form `name => handler, class(Waits), partial("how");`.
-/// The [`Class`] is `Plain` unless one is given, and a call that is complete has no `partial`.
+/// Declares the module's `CALLS`, from rows of the form
+/// `name => handler, class(Waits), host(of(&[Fd])), partial("how");`. The [`Class`] is `Plain` unless one is
+/// given, a call with no [`Host`] is always the handler's, and one that is complete has no `partial`.
 macro_rules! syscalls {
     (@class) => { Plain };
     (@class $class:expr) => { $class };
+    (@host) => { Host::NEVER };
+    (@host $host:expr) => { $host };
     (@partial) => { None };
     (@partial $how:literal) => { Some($how) };
-    ($($name:ident => $handler:path $(, class($class:expr))? $(, partial($how:literal))?;)*) => {
+    ($($name:ident => $handler:path $(, class($class:expr))? $(, host($host:expr))? $(, partial($how:literal))?;)*) => {
         pub const CALLS: &[$crate::syscall::table::Row] = &[$(
             $crate::syscall::table::Row {
                 number: ::syscalls::Sysno::$name,
@@ -34,6 +39,10 @@ macro_rules! syscalls {
                     #[allow(unused_imports)]
                     use $crate::syscall::class::{Class::*, Payload::*};
                     syscalls!(@class $($class)?)
+                },
+                host: {
+                    use $crate::syscall::host::words::*;
+                    syscalls!(@host $($host)?)
                 },
                 handler: |task, args| $crate::syscall::table::Handler::call(&$handler, task, args),
                 partial: syscalls!(@partial $($how)?),

@@ -12,7 +12,7 @@ syscalls! {
     exit => sys_exit;
     exit_group => sys_exit_group, class(EndsProcess);
     set_tid_address => sys_set_tid_address;
-    set_robust_list => sys_set_robust_list;
+    set_robust_list => sys_set_robust_list, host(Host::always(identity::in_both));
     get_robust_list => sys_get_robust_list;
     arch_prctl => sys_arch_prctl, partial("segment bases only");
     rseq => sys_rseq, partial("fails with ENOSYS, and the C library falls back");
@@ -25,7 +25,9 @@ fn sys_exit(task: &mut Task, status: u8) -> SysResult {
         return sys_exit_group(task, status);
     }
     let (pid, tid) = (task.pid, task.tid);
+    let departure = task.is_real().then(|| task.kernel.machine.departure(task.id)).transpose()?;
     task.kernel.end_thread(tid)?;
+    departure.map_or(Ok(()), |departure| task.kernel.machine.dismiss(departure))?;
     let heir = task.kernel.processes.tids(pid).first().copied().unwrap_or(pid);
     let children = task.kernel.processes.move_children(pid, |maker| maker == tid, heir);
     task.kernel.send_parent_death_signals(pid, &children);

@@ -103,63 +103,60 @@ pub enum CacheOp {
 pub trait Descriptors {
     /// Hands over the descriptors that the first process starts with, by number.
     fn take_inherited(&self) -> Vec<(i32, Opened)>;
+
     /// For a description with no [`Opened::stream`]: the output of the recorder whose file it is.
     fn stream_reached(&self, _opened: &Opened) -> Option<Stream> {
         None
     }
-    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened>;
+
     /// The reading and the writing end.
     fn create_pipe(&self, who: Caller, flags: i32) -> ErrnoResult<[Opened; 2]>;
-    /// Another handle on the same description.
-    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle>;
-    /// A new description of the same file, to own locks. It is opened whatever the guest's rights.
-    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle>;
+
     /// The handle is gone even if this fails, as it does when delayed writes could not be made.
     fn close(&self, handle: Handle) -> ErrnoResult<()>;
-    /// What closing one of several descriptors of a description does: some file systems, such as
-    /// NFS, make their delayed writes at every close, and report the errors there.
-    fn flush(&self, _handle: Handle) -> ErrnoResult<()> {
-        Ok(())
-    }
 
     /// What `/proc/self/fd` shows for the handle.
     fn path_of(&self, handle: Handle) -> ErrnoResult<Vec<u8>>;
+
     fn contents(&self, handle: Handle) -> ErrnoResult<Contents>;
+
     /// As [`Self::contents`], but stores and writes through either reach the other.
     fn shared_contents(&self, handle: Handle) -> ErrnoResult<Contents> {
         self.contents(handle)
     }
+
     /// The file of [`Self::shared_contents`], where its path is not needed.
     fn shared_file(&self, handle: Handle) -> ErrnoResult<File> {
         Ok(self.shared_contents(handle)?.file)
     }
+
     /// A handle on a file that is mapped or executed.
     fn open_contents(&self, contents: &Contents) -> ErrnoResult<Opened>;
+
     /// As `F_GETFL`.
     fn status_flags(&self, handle: Handle) -> ErrnoResult<i32>;
-    fn set_status_flags(&self, who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()>;
+
     /// Whether the status flags hold `O_NONBLOCK`.
     fn is_nonblocking(&self, handle: Handle) -> bool;
-    /// Whether a FIFO that is open for reading has, or has had, a writer.
-    fn has_met_writer(&self, handle: Handle) -> bool;
 
     /// `flags` are those of `preadv2`.
     fn read(&self, from: End, buf: &mut [u8], flags: u32) -> ErrnoResult<usize>;
+
     fn write(&self, to: End, bytes: &[u8], flags: u32) -> ErrnoResult<usize>;
+
     fn transfer(&self, how: Transfer, from: End, to: End, len: usize) -> ErrnoResult<usize>;
+
     fn seek(&self, handle: Handle, offset: i64, whence: i32) -> ErrnoResult<u64>;
+
     /// Fills `buf` with records of `struct linux_dirent64`.
     fn read_directory(&self, handle: Handle, buf: &mut [u8]) -> ErrnoResult<usize>;
+
     fn resize(&self, who: Caller, handle: Handle, len: u64) -> ErrnoResult<()>;
+
     fn allocate(&self, handle: Handle, mode: u32, offset: u64, len: u64) -> ErrnoResult<()>;
+
     fn cache_op(&self, handle: Handle, what: CacheOp) -> ErrnoResult<()>;
 
-    /// As `flock`.
-    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()>;
-    /// As `F_OFD_SETLK`.
-    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()>;
-    /// As `F_OFD_GETLK`.
-    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock>;
     /// One of the [`PLAIN_FILE_CONTROLS`].
     fn file_control(
         &self,
@@ -168,6 +165,7 @@ pub trait Descriptors {
         command: i32,
         value: i32,
     ) -> ErrnoResult<u64>;
+
     /// A request that [`super::ioctl::shape`] knows. It takes `value` or `buf`, as its shape says.
     fn device_control(
         &self,
@@ -177,11 +175,38 @@ pub trait Descriptors {
         value: u64,
         buf: &mut [u8],
     ) -> ErrnoResult<u64>;
+
     /// Opens the other side of a pseudo-terminal's master.
     fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> ErrnoResult<Opened>;
+}
+
+/// The calls on open files that a real process makes itself.
+pub trait FileControls {
+    fn create_anonymous(&self, who: Caller, what: Anonymous) -> ErrnoResult<Opened>;
+
+    /// Another handle on the same description.
+    fn duplicate(&self, handle: Handle) -> ErrnoResult<Handle>;
+
+    /// A new description of the same file, to own locks. It is opened whatever the guest's rights.
+    fn open_lock_owner(&self, handle: Handle) -> ErrnoResult<Handle>;
+
+    fn set_status_flags(&self, who: Caller, handle: Handle, flags: i32) -> ErrnoResult<()>;
+
+    /// Whether a FIFO that is open for reading has, or has had, a writer.
+    fn has_met_writer(&self, handle: Handle) -> bool;
+
+    /// As `flock`.
+    fn lock_file(&self, handle: Handle, operation: i32) -> ErrnoResult<()>;
+
+    /// As `F_OFD_SETLK`.
+    fn lock_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<()>;
+
+    /// As `F_OFD_GETLK`.
+    fn test_range(&self, handle: Handle, lock: RangeLock) -> ErrnoResult<RangeLock>;
 
     /// Gives the old setting of a timerfd, after replacing it if there is a new one.
     fn timer(&self, handle: Handle, new: Option<(i32, TimerSetting)>) -> ErrnoResult<TimerSetting>;
+
     fn epoll_control(
         &self,
         epoll: Handle,
@@ -189,6 +214,7 @@ pub trait Descriptors {
         target: Handle,
         event: EpollEvent,
     ) -> ErrnoResult<()>;
+
     /// Takes the events that are ready, which may be none.
     fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize>;
 }

@@ -167,19 +167,33 @@ pub enum Change<'a> {
 pub trait FileSystem {
     /// Opening a FIFO for writing gives `ENXIO` while it has no reader.
     fn open(&self, who: Caller, at: Location, flags: i32, mode: u32) -> ErrnoResult<Opened>;
+
     /// Makes the checks of `execve`: a regular file, execute permission, no `noexec` mount.
     fn open_executable(&self, who: Caller, at: Location) -> ErrnoResult<Contents>;
+
     fn stat(&self, who: Caller, at: Location) -> ErrnoResult<Stat>;
+
     fn statx(&self, who: Caller, at: Location, flags: i32, mask: u32) -> ErrnoResult<Statx>;
+
     /// A `struct statfs`.
     fn statfs(&self, who: Caller, at: Location) -> ErrnoResult<[u8; 120]>;
+
     /// Checks the `R_OK`, `W_OK` and `X_OK` of `mode` against the caller's file system ids.
     fn access(&self, who: Caller, at: Location, mode: u32) -> ErrnoResult<()>;
+
     fn read_link(&self, who: Caller, at: Location) -> ErrnoResult<Vec<u8>>;
+}
+
+/// The calls on paths that a real process makes itself.
+pub trait FileChanges {
     fn create(&self, who: Caller, at: Location, entry: NewEntry) -> ErrnoResult<()>;
+
     fn rename(&self, who: Caller, from: Location, to: Location, flags: u32) -> ErrnoResult<()>;
+
     fn remove(&self, who: Caller, at: Location, directory: bool) -> ErrnoResult<()>;
+
     fn change(&self, who: Caller, at: Location, change: Change) -> ErrnoResult<()>;
+
     /// Reads an extended attribute, or without a name the list of them. Gives the length alone if
     /// `buf` is empty.
     fn attribute(
@@ -189,8 +203,11 @@ pub trait FileSystem {
         name: Option<&[u8]>,
         buf: &mut [u8],
     ) -> ErrnoResult<usize>;
+
     fn add_watch(&self, who: Caller, inotify: Handle, at: Location, mask: u32) -> ErrnoResult<i32>;
+
     fn remove_watch(&self, inotify: Handle, watch: i32) -> ErrnoResult<()>;
+
     fn sync_all(&self);
 }
 

@@ -1,6 +1,7 @@
 //! Everything outside the guest: clocks, entropy, files, sockets and the signals of strangers.
 //!
-//! System calls learn about the outside only through [`World`]. Flags, modes and structures are
+//! The kernel learns about the outside only through [`World`], and through a real process's own calls.
+//! Flags, modes and structures are
 //! Linux's own. Only [`World::wait`] and [`World::suspend`] sleep: any other method that would
 //! have to fails with `EAGAIN`, whether or not the guest asked for `O_NONBLOCK`.
 
@@ -11,6 +12,7 @@ pub mod ioctl;
 mod network;
 mod simulated;
 
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use hindsight_vmm::Pid;
@@ -50,7 +52,15 @@ impl Interest {
     }
 }
 
+/// What only a simulated world does. On the host, a guest's own process does it.
+pub trait Model: FileChanges + FileControls + Connections {}
+
 pub trait World: FileSystem + Descriptors + Network {
+    /// On the host, a call gets here only to change something in `/proc` that is made up.
+    fn model(&self) -> ErrnoResult<&dyn Model> {
+        Err(Errno::EPERM)
+    }
+
     fn now(&self, clock: Clock) -> Duration;
     fn resolution(&self, clock: Clock) -> Duration;
     /// The answer to `rdtsc`.
@@ -65,10 +75,6 @@ pub trait World: FileSystem + Descriptors + Network {
     /// A `struct sysinfo`.
     fn sysinfo(&self) -> [u8; 112];
     fn inherited(&self) -> &Inherited;
-    /// While this is on, the recorder's thread may keep the credentials of the last [`Caller`] between
-    /// calls. Turning it off gives the thread its own again, as does [`Self::take_signal`].
-    fn keep_credentials(&self, _on: bool) {}
-
     /// Whether a signal from outside may be waiting. Cheap enough to ask at every stop.
     fn has_signal(&self) -> bool;
     /// The `siginfo_t` of the oldest signal from outside.
@@ -78,8 +84,35 @@ pub trait World: FileSystem + Descriptors + Network {
     /// Whether the id is that of the recorder, or of a thread or process that works for it. Guests
     /// neither see nor signal those.
     fn is_recorders_own(&self, id: Pid) -> bool;
-    /// Sends a signal to one process that is not a guest.
-    fn signal_outside(&self, sender: &Credentials, pid: Pid, signal: u8) -> ErrnoResult<()>;
+    /// Runs `action` with the caller's rights.
+    fn act_as(&self, _who: Caller, action: &mut dyn FnMut()) -> ErrnoResult<()> {
+        action();
+        Ok(())
+    }
+
+    /// Whether the recorder was started with POSIX locks on the file.
+    fn has_inherited_locks(&self, _file: FileId) -> bool {
+        false
+    }
+
+    /// `F_GETLK` or `F_SETLK` for the owner of those locks.
+    fn use_inherited_locks(
+        &self,
+        _file: Handle,
+        _command: i32,
+        _lock: &mut RangeLock,
+    ) -> ErrnoResult<()> {
+        Err(Errno::ENOLCK)
+    }
+
+    /// The recorder's descriptor behind the handle.
+    fn descriptor(&self, _handle: Handle) -> ErrnoResult<BorrowedFd<'_>> {
+        Err(Errno::EBADF)
+    }
+
+    /// Has the recorder woken once, when one of these is ready. They take the place of any earlier ones.
+    fn watch(&self, _interests: &[Interest]) {}
+
     /// Stops the recorder as `signal` would, until it is continued.
     fn suspend(&self, signal: u8);
     /// Says whether the guest that is about to use a terminal ignores or blocks `SIGTTIN` and

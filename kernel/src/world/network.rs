@@ -1,4 +1,6 @@
-//! The part of a world that works on sockets, and the socket options that it knows.
+//! The part of a world that works on sockets.
+
+pub use hindsight_abi::call::is_plain_option;
 
 use super::{Caller, ErrnoResult, Handle, Opened};
 
@@ -29,23 +31,6 @@ pub struct Incoming {
 }
 
 pub trait Network {
-    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened>;
-    fn socket_pair(
-        &self,
-        who: Caller,
-        domain: i32,
-        kind: i32,
-        protocol: i32,
-    ) -> ErrnoResult<[Opened; 2]>;
-    fn bind(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
-    /// Behaves as on a socket with `O_NONBLOCK`.
-    fn connect(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
-    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> ErrnoResult<()>;
-    /// Gives the connection and its peer's address.
-    fn accept(&self, socket: Handle, flags: i32) -> ErrnoResult<(Opened, Vec<u8>)>;
-    fn shutdown(&self, socket: Handle, how: i32) -> ErrnoResult<()>;
-    fn local_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
-    fn peer_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
     /// Reads an option for which [`is_plain_option`] holds, and gives its length, which is
     /// also known after `ERANGE`.
     fn option(
@@ -55,6 +40,58 @@ pub trait Network {
         name: i32,
         buf: &mut [u8],
     ) -> (ErrnoResult<()>, usize);
+
+    fn send(
+        &self,
+        who: Caller,
+        socket: Handle,
+        message: Outgoing,
+        flags: i32,
+    ) -> ErrnoResult<usize>;
+
+    fn receive(
+        &self,
+        socket: Handle,
+        buf: &mut [u8],
+        control_len: usize,
+        flags: i32,
+    ) -> ErrnoResult<Incoming>;
+
+    /// Fills `buf` with the records of `SIOCGIFCONF`, or with no buffer says how long they are.
+    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize>;
+
+    /// Takes ownership of a handle that was received.
+    fn import(&self, handle: Handle) -> ErrnoResult<Opened>;
+}
+
+/// The calls on sockets that a real process makes itself.
+pub trait Connections {
+    fn socket(&self, who: Caller, domain: i32, kind: i32, protocol: i32) -> ErrnoResult<Opened>;
+
+    fn socket_pair(
+        &self,
+        who: Caller,
+        domain: i32,
+        kind: i32,
+        protocol: i32,
+    ) -> ErrnoResult<[Opened; 2]>;
+
+    fn bind(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
+
+    /// Behaves as on a socket with `O_NONBLOCK`.
+    fn connect(&self, who: Caller, socket: Handle, address: Address) -> ErrnoResult<()>;
+
+    fn listen(&self, who: Caller, socket: Handle, backlog: i32) -> ErrnoResult<()>;
+
+    /// Gives the connection and its peer's address.
+    fn accept(&self, socket: Handle, flags: i32) -> ErrnoResult<(Opened, Vec<u8>)>;
+
+    fn shutdown(&self, socket: Handle, how: i32) -> ErrnoResult<()>;
+
+    fn local_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
+
+    fn peer_address(&self, socket: Handle) -> ErrnoResult<Vec<u8>>;
+
     fn set_option(
         &self,
         who: Caller,
@@ -63,44 +100,12 @@ pub trait Network {
         name: i32,
         value: &[u8],
     ) -> ErrnoResult<()>;
+
     /// Attaches a classic BPF program with `SO_ATTACH_FILTER` or `SO_ATTACH_REUSEPORT_CBPF`.
     fn attach_filter(&self, socket: Handle, name: i32, program: &[u8]) -> ErrnoResult<()>;
-    fn send(
-        &self,
-        who: Caller,
-        socket: Handle,
-        message: Outgoing,
-        flags: i32,
-    ) -> ErrnoResult<usize>;
-    fn receive(
-        &self,
-        socket: Handle,
-        buf: &mut [u8],
-        control_len: usize,
-        flags: i32,
-    ) -> ErrnoResult<Incoming>;
-    /// Fills `buf` with the records of `SIOCGIFCONF`, or with no buffer says how long they are.
-    fn interfaces(&self, socket: Handle, buf: Option<&mut [u8]>) -> ErrnoResult<usize>;
+
     /// Prepares a handle for being sent, perhaps to a process outside.
     fn export(&self, handle: Handle) -> ErrnoResult<()>;
-    /// Takes ownership of a handle that was received.
-    fn import(&self, handle: Handle) -> ErrnoResult<Opened>;
-}
-
-/// Whether a socket option's value is plain data. The gaps are options that hold pointers or
-/// descriptors, or that let the host touch a buffer after the call has returned.
-pub fn is_plain_option(level: i32, name: i32) -> bool {
-    match level {
-        libc::SOL_SOCKET => matches!(name, 1..=25 | 27..=49 | 53..=59 | 61..=75),
-        libc::SOL_IP => matches!(name, 1..=15 | 18..=26 | 32..=52 | 80),
-        libc::SOL_IPV6 => matches!(name, 1..=33 | 36..=62 | 66..=67 | 70..=78 | 80),
-        libc::SOL_TCP => matches!(name, 1..=34 | 36..=37 | 43),
-        libc::SOL_UDP => matches!(name, 1 | 100..=104),
-        libc::SOL_NETLINK => matches!(name, 1..=5 | 8..=12),
-        libc::SOL_PACKET => matches!(name, 1..=2 | 6 | 8..=10 | 20 | 23),
-        libc::SOL_RAW | libc::IPPROTO_ICMPV6 => name == 1,
-        _ => false,
-    }
 }
 
 /// The path in a socket address, unless that is abstract, unnamed or of another family.

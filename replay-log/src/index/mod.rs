@@ -9,7 +9,7 @@ use self::files::FileTable;
 pub use self::files::IndexedFile;
 use self::processes::ProcessTable;
 pub use self::processes::{Crash, Exec, Process, ProcessEnd, TaskStart};
-use crate::{Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, Trailer};
+use crate::{Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, Ticks, Trailer};
 
 /// The facts in the events that have been read.
 #[derive(Default)]
@@ -84,10 +84,7 @@ impl Index {
     fn add(&mut self, event: &Event) {
         for effect in &event.effects {
             match *effect {
-                Effect::Clock { unix_nanos: latest } => {
-                    let first = self.clock.map_or(latest, |clock| clock.first);
-                    self.clock = Some(ClockSpan { first, latest });
-                }
+                Effect::Clock { unix_nanos } => self.add_clock(unix_nanos),
                 Effect::Digest { digest, .. } | Effect::EndSpace { digest, .. } => {
                     self.digests.add(digest);
                 }
@@ -100,8 +97,17 @@ impl Index {
             }
         }
         self.first_crash = self.first_crash.or_else(|| Crash::in_event(event));
+        self.count(event.ticks);
+    }
+
+    fn add_clock(&mut self, latest: u64) {
+        let first = self.clock.map_or(latest, |clock| clock.first);
+        self.clock = Some(ClockSpan { first, latest });
+    }
+
+    fn count(&mut self, ticks: Ticks) {
         self.events += 1;
-        self.ticks = self.ticks.saturating_add(event.ticks.0);
+        self.ticks = self.ticks.saturating_add(ticks.0);
     }
 }
 
@@ -137,8 +143,20 @@ impl Indexer {
 
     /// Reads the rest. After an error the index covers all that came before it.
     pub fn finish(mut self) -> (Index, Result<(), LogError>) {
-        let read = self.try_for_each(|event| event.map(drop));
+        let read = std::iter::from_fn(|| self.next_ticks()).try_for_each(|ticks| ticks.map(drop));
         (self.index, read)
+    }
+
+    /// As `next`, but it gives only the event's ticks, which for a [`crate::Call`] is much quicker.
+    pub fn next_ticks(&mut self) -> Option<Result<Ticks, LogError>> {
+        let (index, mut ticks) = (&mut self.index, Ticks(0));
+        let is_call = self.events.next_call(|call, _| {
+            call.clock.into_iter().for_each(|clock| index.add_clock(clock));
+            index.count(call.ticks);
+            ticks = call.ticks;
+            true
+        });
+        if is_call { Some(Ok(ticks)) } else { Some(self.next()?.map(|event| event.ticks)) }
     }
 }
 

@@ -186,3 +186,13 @@ proptest! {
         prop_assert!(events.next().is_none() && events.trailer() == Some(TRAILER));
     }
 }
+
+#[test]
+fn an_index_counts_the_ticks_and_clocks_of_calls() {
+    let calls = [Some(5), None, Some(9), None].map(|clock| Call { clock, ..call(0) });
+    let (_home, path) = record(&calls.map(|call| call.to_event([piece(b"x")])));
+    let index = Recording::open(&path).unwrap().indexer().unwrap().read_all().unwrap();
+    let clock = index.clock().map(|clock| (clock.first, clock.latest));
+    assert_eq!((index.events(), index.ticks(), clock), (4, 160, Some((5, 9))));
+    assert_eq!(index.trailer(), Some(TRAILER));
+}

@@ -1,6 +1,7 @@
 /* A body changes the state that the argument names, and must leave no trace of it. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -55,7 +56,10 @@ static void thread_state(void) {
     VASSERT(++local == 6 && strtol("99999999999999999999", NULL, 10) && errno == ERANGE);
     VASSERT(pthread_sigmask(SIG_BLOCK, &signals, NULL) == 0);
     VASSERT(getpid() == pid && gettid() == tid && clock_gettime(CLOCK_REALTIME, &now) == 0);
-    CHECK(errno == EDOM && local == 5);
+    VASSERT(clock_getres(CLOCK_MONOTONIC, &now) == 0 && now.tv_sec == 0 && now.tv_nsec == 1);
+    unsigned cpu = 9, node = 9;
+    VASSERT(getcpu(&cpu, &node) == 0 && cpu == 0 && node == 0 && getcpu(NULL, NULL) == 0);
+    CHECK(errno == EDOM && local == 5 && cpu == 9 && node == 9);
 }
 
 static bool allocate(size_t size, size_t count) {

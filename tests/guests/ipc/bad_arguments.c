@@ -67,30 +67,42 @@ static long any_value(long *arena) {
     }
 }
 
-/* Only for recording: some commands take the id for an index, which could name a stranger's. */
+/* The objects are the host's, so it changes only those that it has made, and removes them all. */
 static void nonsense(void) {
     long *arena = map_anonymous(2 * PAGE, MAP_PRIVATE), context = 0, successes = 0;
     CHECK_OK(mprotect((char *)arena + PAGE, PAGE, PROT_NONE));
     CHECK_OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = do_nothing}, NULL));
     CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 2000}}, NULL));
     CHECK_OK(syscall(SYS_io_setup, 1, &context));
-    long queue = CHECK_OK(syscall(SYS_mq_open, "queue", O_CREAT | O_RDWR, 0600, NULL));
+    char name[32];
+    sprintf(name, "hindsight-test-%d", getpid());
+    long queue = CHECK_OK(syscall(SYS_mq_open, name, O_CREAT | O_EXCL | O_RDWR, 0600, NULL));
+    CHECK_OK(syscall(SYS_mq_unlink, name));
     for (int round = 0; round < 100; round++) {
-        long segment = shmget(IPC_PRIVATE, 1, 0600), set = semget(IPC_PRIVATE, 3, 0600);
-        long messages = msgget(IPC_PRIVATE, 0600);
+        long segment = CHECK_OK(shmget(IPC_PRIVATE, 1, 0600));
+        long set = CHECK_OK(semget(IPC_PRIVATE, 3, 0600));
+        long messages = CHECK_OK(msgget(IPC_PRIVATE, 0600));
         const long calls[][2] = {
             {SYS_shmctl, segment}, {SYS_semctl, set}, {SYS_semtimedop, set}, {SYS_semop, set},
             {SYS_msgsnd, messages}, {SYS_msgrcv, messages}, {SYS_msgctl, messages},
             {SYS_mq_timedsend, queue}, {SYS_mq_timedreceive, queue}, {SYS_mq_getsetattr, queue},
-            {SYS_io_getevents, context}, {SYS_shmget, 0}, {SYS_semget, 0},
+            {SYS_io_getevents, context}, {SYS_shmget, IPC_PRIVATE}, {SYS_semget, IPC_PRIVATE},
         };
         for (size_t i = 0; i < PAGE / sizeof *arena; i++) arena[i] = any_value(NULL);
         for (int i = 0; i < 60; i++) {
             const long *call = calls[random() % (sizeof calls / sizeof *calls)];
             long a[4];
             for (int j = 0; j < 4; j++) a[j] = any_value(arena);
-            successes += syscall(call[0], call[1], a[0], a[1], a[2], a[3]) != -1;
+            long result = syscall(call[0], call[1], a[0], a[1], a[2], a[3]);
+            if (result == -1) continue;
+            successes++;
+            if (call[0] == SYS_shmget) CHECK_OK(shmctl(result, IPC_RMID, NULL));
+            if (call[0] == SYS_semget) CHECK_OK(semctl(result, 0, IPC_RMID));
         }
+        /* A senseless command may have removed them already. */
+        shmctl(segment, IPC_RMID, NULL);
+        semctl(set, 0, IPC_RMID);
+        msgctl(messages, IPC_RMID, NULL);
     }
     CHECK(successes > 100);
 }

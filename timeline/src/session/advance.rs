@@ -94,11 +94,13 @@ impl ReplaySession {
         };
         let (&RunPlan { until, work, evaluates, prints, .. }, ranges) =
             (plan, self.watched_ranges(turn.space));
-        let limit = RunLimit { until, work, stepping, evaluates, prints };
+        let passes_calls = !self.armed.syscalls && self.armed.watches.is_empty();
+        let limit = RunLimit { until, work, stepping, evaluates, prints, passes_calls };
         let result = self.replay.run(turn, &limit, &watched(&ranges))?;
         if self.moment() != from.moment {
             self.history.moved(thread);
         }
+        self.history.pass_calls(thread, result.calls);
         if trails {
             if result.was_stepped {
                 self.extend_trail(from)
@@ -168,7 +170,7 @@ impl ReplaySession {
         }
         let (made, ended) = effects.fold((0, 0), |(made, ended), effect| match effect {
             Effect::CreateSpace { .. } | Effect::ForkSpace { .. } => (made + 1, ended),
-            Effect::EndSpace { .. } => (made, ended + 1),
+            Effect::EndSpace { .. } | Effect::LoseSpace { .. } => (made, ended + 1),
             _ => (made, ended),
         });
         ended == self.space_count() + made

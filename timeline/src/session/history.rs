@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hindsight_replay_log::{Cause, Effect, Event, Pid, SpaceId, ThreadId};
-use hindsight_vmm::Replay;
+use hindsight_vmm::{PassedCalls, Replay};
 use serde::{Deserialize, Serialize};
 
 /// How an address space came to be.
@@ -70,7 +70,9 @@ impl History {
                 Effect::EndProcess { pid, .. } => drop(self.births.remove(&pid)),
                 Effect::CreateSpace { space } => self.began(space, None),
                 Effect::ForkSpace { space, parent } => self.began(space, Some(parent)),
-                Effect::EndSpace { space, .. } => drop(self.origins.remove(&space)),
+                Effect::EndSpace { space, .. } | Effect::LoseSpace { space } => {
+                    self.origins.remove(&space);
+                }
                 Effect::CreateThread { thread, .. } => drop(self.starts.insert(thread, self.event)),
                 Effect::EndThread { thread } => {
                     self.moved(thread);
@@ -84,6 +86,15 @@ impl History {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// Takes in the calls that a run of `thread` has passed.
+    pub(super) fn pass_calls(&mut self, thread: ThreadId, calls: PassedCalls) {
+        if calls.count != 0 {
+            self.event += calls.count;
+            self.reported.of_next_event = EventReport::Nothing;
+            self.calls.extend(calls.returning.map(|number| (thread, number)));
         }
     }
 

@@ -61,7 +61,7 @@ impl ReplaySession {
         Ok(Self { replay, history, followed, breakpoints, armed, trail })
     }
 
-    /// `interrupted` is asked every few milliseconds and at every event, so keep it cheap.
+    /// `interrupted` is asked every few milliseconds and at many events, so keep it cheap.
     pub fn resume(
         &mut self,
         how: Resume,

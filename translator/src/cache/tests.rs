@@ -118,6 +118,8 @@ fn follow(cache: &CodeCache<Memory>, mut host: u64) -> (Vec<u8>, u64, ExitKind) 
             Code::Nop_rm32 => {}
             Code::Mov_r8_imm8 => marks.push(instruction.immediate8()),
             Code::Jmp_rel32_64 => host = instruction.near_branch64(),
+            Code::Mov_rm32_imm32
+                if instruction.ip_rel_memory_address() == Slot::SyscallSite.address() => {}
             Code::Mov_rm32_imm32 if instruction.ip_rel_memory_address() == Slot::Exit.address() => {
                 let exit = cache.exit(instruction.immediate32()).unwrap();
                 return (marks, exit.rip, exit.kind);

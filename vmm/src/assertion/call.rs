@@ -3,6 +3,7 @@
 //! Nothing is undone here. Whoever calls has a snapshot to go back to.
 
 use hindsight_abi::layout::UNDO_LOG;
+use hindsight_replay_log::UserAddr;
 use hindsight_translator::Registers;
 
 use super::sandbox::Sandbox;
@@ -39,9 +40,11 @@ impl Calls {
     ) -> Result<Option<Called>, VmmError> {
         let step = RunMode::Step { instructions: 1, before: None, may_tick: true };
         let mode = if single_step { step } else { RunMode::Ticks(TICKS) };
-        let (_, exit) = space.run(RunContext { objects, assertions: None }, registers, mode)?;
+        let (_, exit) =
+            space.run(RunContext { objects, assertions: None, calls: None }, registers, mode)?;
         space.memory.shared().slots().undo_cursor.set(UNDO_LOG.address());
-        let mut evaluation = Evaluation::new(space, objects, context, *registers);
+        let place = ((context.progress)(0, 0)?, UserAddr(registers.rip));
+        let mut evaluation = Evaluation::new(space, objects, context, *registers, place);
         std::mem::swap(&mut evaluation.sandbox, &mut self.0);
         let verdict = match exit {
             RunExit::Syscall { next } => {

@@ -79,6 +79,16 @@ pub enum Ending {
     Failed(Failure),
 }
 
+/// How far a replay has got.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    /// The last event, and the ticks since.
+    pub event: u64,
+    pub ticks: u64,
+    /// The recorded wall clock, in nanoseconds since 1970.
+    pub clock: u64,
+}
+
 /// What bodies may learn of the replay, and where their results go.
 pub struct Assertions<'a> {
     pub console: &'a mut dyn Console,
@@ -88,11 +98,10 @@ pub struct Assertions<'a> {
     pub counts: bool,
     pub checks: CheckProgress,
     pub limit: Ticks,
-    /// The start of the run.
-    pub from: Moment,
+    /// Where the run is once the runtime has answered so many system calls, and so many ticks have retired.
+    pub progress: &'a dyn Fn(u64, u64) -> Result<Progress, VmmError>,
     pub pid: Pid,
     pub tid: Pid,
-    pub unix_nanos: u64,
 }
 
 impl Assertions<'_> {
@@ -129,7 +138,9 @@ struct Evaluation<'a, 'b> {
     space: &'a mut Space,
     objects: &'a Objects,
     context: &'a mut Assertions<'b>,
+    /// That of the site.
     moment: Moment,
+    unix_nanos: u64,
     registers: Registers,
     undo: Undo,
     sandbox: Sandbox,
@@ -150,7 +161,8 @@ pub fn finish(
     let site = UserAddr(name & ((1 << CHECK_SHIFT) - 1));
     let check = u16::try_from(name >> CHECK_SHIFT).ok().and_then(|number| number.checked_sub(1));
     let counts = !std::mem::take(&mut context.checks.is_reported) && context.counts;
-    let moment = Moment { ticks: Ticks(context.from.ticks.0 + ticks), rip: site, ..context.from };
+    let progress = (context.progress)(space.memory.shared().control().calls.count.get(), ticks)?;
+    context.console.clock(progress.clock);
     space.memory.shared().control().mailbox.vmm_rewinds.set(1);
     let untouched = match space.memory.shared().slots().unsaved.get() {
         0 => None,
@@ -158,8 +170,7 @@ pub fn finish(
     };
     space.memory.shared().slots().unsaved.set(0);
     let reads = context.reads.take();
-    let mut evaluation =
-        Evaluation { moment, ..Evaluation::new(space, objects, context, *registers) };
+    let mut evaluation = Evaluation::new(space, objects, context, *registers, (progress, site));
     (evaluation.undo.reads, evaluation.is_muted) = (reads, !counts);
     let verdict = evaluation.run(exit)?;
 
@@ -210,9 +221,11 @@ impl<'a, 'b> Evaluation<'a, 'b> {
         objects: &'a Objects,
         context: &'a mut Assertions<'b>,
         registers: Registers,
+        (Progress { event, ticks, clock: unix_nanos }, site): (Progress, UserAddr),
     ) -> Self {
-        let (moment, (undo, sandbox)) = (context.from, Default::default());
-        Self { space, objects, context, moment, registers, undo, sandbox, is_muted: false }
+        let moment = Moment { event, ticks: Ticks(ticks), rip: site };
+        let (undo, sandbox, is_muted) = Default::default();
+        Self { space, objects, context, moment, unix_nanos, registers, undo, sandbox, is_muted }
     }
 
     fn run(&mut self, mut exit: CacheExit) -> Result<Verdict, VmmError> {
@@ -257,7 +270,13 @@ impl<'a, 'b> Evaluation<'a, 'b> {
             let before = self.registers;
             exit = self
                 .space
-                .enter(self.objects, &mut self.registers, (Mode::Body, Some(exit)), how)?
+                .enter(
+                    self.objects,
+                    &mut self.registers,
+                    (Mode::Body, Some(exit)),
+                    how,
+                    &mut |_| Ok(()),
+                )?
                 .1;
             if matches!(how, CacheEntry::Once(_)) && self.undo.reads.is_some() {
                 self.trace_step(&before)?;
@@ -361,7 +380,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
     fn answer(&mut self, external: External) {
         let value = match external {
             External::Rdrand { .. } | External::Rdseed { .. } => self.sandbox.random(),
-            _ => self.context.unix_nanos,
+            _ => self.unix_nanos,
         };
         external.complete(&mut self.registers, self.space.cpu(), value);
     }

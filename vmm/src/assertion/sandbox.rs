@@ -66,6 +66,8 @@ impl Evaluation<'_, '_> {
             libc::SYS_getpid => Ok(arg(self.context.pid.0)),
             libc::SYS_gettid => Ok(arg(self.context.tid.0)),
             libc::SYS_clock_gettime => self.put_unless_null(r.rsi, &self.time(1))?,
+            libc::SYS_clock_getres => self.put_unless_null(r.rsi, &[0, 1])?,
+            libc::SYS_getcpu => self.getcpu([r.rdi, r.rsi])?,
             libc::SYS_gettimeofday => self.put_unless_null(r.rdi, &self.time(1000))?,
             libc::SYS_time => {
                 self.put_unless_null(r.rdi, &self.time(1)[..1])?.map(|_| self.time(1)[0])
@@ -219,10 +221,16 @@ impl Evaluation<'_, '_> {
 
     /// Seconds, and the rest in units of `nanos` nanoseconds. Every clock stands at the recorded time.
     fn time(&self, nanos: u64) -> [u64; 2] {
-        [
-            self.context.unix_nanos / NANOS_PER_SECOND,
-            self.context.unix_nanos % NANOS_PER_SECOND / nanos,
-        ]
+        [self.unix_nanos / NANOS_PER_SECOND, self.unix_nanos % NANOS_PER_SECOND / nanos]
+    }
+
+    /// A body runs on the first processor of the first node.
+    fn getcpu(&mut self, addresses: [u64; 2]) -> Result<Answer, VmmError> {
+        let mut answer = Ok(0);
+        for address in addresses.into_iter().filter(|&address| address != 0) {
+            answer = answer.and(self.put(address, &0u32.to_le_bytes())?);
+        }
+        Ok(answer)
     }
 
     fn put_unless_null(&mut self, address: u64, words: &[u64]) -> Result<Answer, VmmError> {

@@ -105,7 +105,7 @@ mod tests {
 
     /// A helper with `code` at the start of the cache.
     fn helper_with(code: &[u8], is_confined: bool) -> Helper {
-        let pool = HelperPool::new().unwrap();
+        let pool = HelperPool::new(false).unwrap();
         let helper = Helper::spawn(&pool).unwrap();
         pool.cache.write(CACHE.start, code);
         helper.map_cache(libc::PROT_READ | libc::PROT_EXEC).unwrap();
@@ -143,7 +143,7 @@ mod tests {
             rax.set(arg(libc::SYS_getppid));
             rbx.set(hindsight_abi::Routine::Exit.address());
             registers.rip.set(CACHE.start);
-            helper.run().map(|_| rax.get())
+            helper.run(&mut |_| Ok(())).map(|_| rax.get())
         };
         assert_eq!(run(false).unwrap(), u64::from(std::process::id()));
         assert!(matches!(run(true), Err(VmmError::HelperDied)));

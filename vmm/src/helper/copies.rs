@@ -15,9 +15,9 @@ use crate::error::VmmError;
 /// Linux is as quick for more, as it copies only once.
 const LONGEST: usize = 8 << 10;
 
-/// The guest's side of each copy that waits. The bytes to write lie in [`COPIED`], one after the other.
+/// The guest's side of each copy that waits, and how many bytes it has in [`COPIED`], after the last one's.
 #[derive(Default)]
-pub struct Copies(RefCell<Vec<Range<u64>>>);
+pub struct Copies(RefCell<Vec<(Range<u64>, u64)>>);
 
 impl Copies {
     /// How many wait. The runtime is about to make them.
@@ -29,16 +29,29 @@ impl Copies {
 impl Helper {
     /// Leaves a write for the runtime to make before its next command. Says whether there was room.
     pub fn write_soon(&self, address: u64, bytes: &[u8]) -> bool {
-        let Some(kept) = self.add_copy(address, bytes.len(), |kept| [address, kept]) else {
+        let Some(kept) =
+            self.add_copy(address..address + bytes.len() as u64, bytes.len(), |kept| {
+                [address, kept]
+            })
+        else {
             return false;
         };
         self.shared().write(kept, bytes);
         true
     }
 
+    /// The same for bytes that the helper has already, and that stay as they are until then.
+    pub fn copy_soon(&self, address: u64, source: u64, len: usize) -> bool {
+        self.add_copy(address..address + len as u64, 0, |_| [address, source]).is_some()
+    }
+
     /// Has the runtime make a read, if the helper is awake and there is room. Says whether it has.
     pub fn read_quickly(&self, address: u64, bytes: &mut [u8]) -> Result<bool, VmmError> {
-        let add = || self.add_copy(address, bytes.len(), |_| [REPLY.start, address]);
+        let add = || {
+            self.add_copy(address..address + bytes.len() as u64, bytes.len(), |_| {
+                [REPLY.start, address]
+            })
+        };
         if self.mailbox.is_awake().then(add).flatten().is_none() {
             return Ok(false);
         }
@@ -51,25 +64,31 @@ impl Helper {
         if range.start != 0 {
             self.grow_stack(range.clone())?;
         }
-        let overlaps = |copy: &Range<u64>| copy.start < range.end && range.start < copy.end;
+        let overlaps =
+            |(copy, _): &(Range<u64>, u64)| copy.start < range.end && range.start < copy.end;
         let is_due = self.copies.0.borrow().iter().any(overlaps);
         if is_due { self.call(Command::Copy) } else { Ok(()) }
     }
 
     /// `ends` gives the destination and the source, from the place in shared memory.
-    fn add_copy(&self, address: u64, len: usize, ends: impl Fn(u64) -> [u64; 2]) -> Option<u64> {
+    fn add_copy(
+        &self,
+        range: Range<u64>,
+        kept_len: usize,
+        ends: impl Fn(u64) -> [u64; 2],
+    ) -> Option<u64> {
         let mut copies = self.copies.0.borrow_mut();
-        let kept = COPIED.start + copies.iter().map(|copy| copy.end - copy.start).sum::<u64>();
+        let kept = COPIED.start + copies.iter().map(|(_, len)| len).sum::<u64>();
         let entry = self.shared().settings().copies.get(copies.len())?;
-        let has_room = kept + len as u64 <= COPIED.end;
-        if len > LONGEST || !has_room || self.stack.lacks(&(address..address + len as u64)) {
+        let has_room = kept + kept_len as u64 <= COPIED.end;
+        if kept_len > LONGEST || !has_room || self.stack.lacks(&range) {
             return None;
         }
         let [destination, source] = ends(kept);
         entry.destination.set(destination);
         entry.source.set(source);
-        entry.len.set(len as u64);
-        copies.push(address..address + len as u64);
+        entry.len.set(range.end - range.start);
+        copies.push((range, kept_len as u64));
         Some(kept)
     }
 

@@ -66,7 +66,8 @@ fn write_unnamed(directory: &Path) -> io::Result<File> {
     let flags = OFlags::TMPFILE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
     let mut file = File::from(rustix::fs::open(directory, flags, Mode::empty())?);
     file.write_all(RUNTIME)?;
-    rustix::fs::fchmod(&file, Mode::RUSR | Mode::XUSR)?;
+    // A guest executes it again after any change of user.
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::XUSR | Mode::XGRP | Mode::XOTH)?;
     // A file that is open for writing cannot be executed.
     File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }

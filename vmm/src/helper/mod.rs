@@ -4,39 +4,43 @@
 //! on it does what the VMM asks through the mailbox: a host system call, or a run of translated code.
 //! The host does the memory management, so guest mappings are the helper's own.
 
+mod batch;
 mod confine;
 mod copies;
+mod descriptors;
 mod executable;
 mod mailbox;
 mod own_memory;
 mod pagemap;
 mod pool;
+pub mod real;
 mod remote;
 mod shared;
 mod stack;
 mod usage;
 pub mod wild;
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::cell::Cell;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_abi::control::{Command, SOCKET_FD};
+use hindsight_abi::control::{Command, SHARED_FD, SOCKET_FD};
 use hindsight_abi::layout::{self, REPLY, RUNTIME, SCRATCH};
 use hindsight_translator::VectorState;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::Pid;
-use zerocopy::IntoBytes;
 
+pub use self::batch::Call;
 use self::copies::Copies;
 pub use self::executable::helper_file;
 use self::mailbox::Mailbox;
 use self::own_memory::OwnMemory;
 pub use self::pool::HelperPool;
+use self::real::{Drain, Tasks};
 pub use self::shared::Shared;
 use self::stack::Stack;
 pub use self::usage::Usage;
@@ -49,7 +53,13 @@ pub fn arg(value: impl Into<i64>) -> u64 {
     value.into().cast_unsigned()
 }
 
+/// The signals that the guest's own instructions raise.
+pub const FAULTS: [i32; 5] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
+pub const SA_RESTORER: u64 = 0x0400_0000;
+
 pub struct Helper {
+    /// The process that it started as.
     pid: Pid,
     pool: Rc<HelperPool>,
     mailbox: Mailbox,
@@ -57,49 +67,79 @@ pub struct Helper {
     own: OwnMemory,
     stack: Stack,
     expected: Expected,
+    /// It has none unless it is a real process.
+    tasks: Option<Tasks>,
+    /// If it is not, the numbers of its [`real::Own`] descriptors.
+    plain_descriptors: [Cell<u64>; 4],
+    /// Where a real process has a vDSO that it cannot get rid of.
+    pub sealed: Option<Range<u64>>,
+    /// How far the ring has been read.
+    ring_tail: Cell<u64>,
 }
 
 impl Helper {
     fn new(pid: Pid, pool: &Rc<HelperPool>, mailbox: Mailbox) -> Self {
-        let (copies, own, stack, expected) = Default::default();
-        Self { pid, pool: pool.clone(), mailbox, copies, own, stack, expected }
+        let (copies, own, stack, expected, tasks, sealed, ring_tail) = Default::default();
+        let (pool, plain_descriptors) = (pool.clone(), [SOCKET_FD, 0, 0, 0].map(Cell::new));
+        Self {
+            pid,
+            pool,
+            mailbox,
+            copies,
+            own,
+            stack,
+            expected,
+            tasks,
+            plain_descriptors,
+            sealed,
+            ring_tail,
+        }
+    }
+
+    /// A fork of this one.
+    fn child(&self, pid: Pid, mailbox: Mailbox) -> Self {
+        let mut child = Self::new(pid, &self.pool, mailbox);
+        (child.own, child.stack) = (self.own.fork(), self.stack.clone());
+        child.sealed.clone_from(&self.sealed);
+        child
     }
 
     /// Starts a helper with nothing mapped but the runtime and its data.
     pub fn spawn(pool: &Rc<HelperPool>) -> Result<Self, VmmError> {
-        let helper = pool.with_room(|| Self::execute(pool))?.emptied()?;
+        let file = executable::open()?;
+        let helper = pool.with_room(|| Self::execute(pool, file.as_fd(), false))?.emptied()?;
         helper.prepare_for_limit()?;
         Ok(helper)
     }
 
-    fn execute(pool: &Rc<HelperPool>) -> Result<Self, VmmError> {
+    /// Starts the runtime in `file`. A group of its own keeps the terminal's signals from it.
+    fn execute(
+        pool: &Rc<HelperPool>,
+        file: BorrowedFd<'_>,
+        is_guests: bool,
+    ) -> Result<Self, VmmError> {
         const ACTION: &str = "start a helper process";
         let mailbox = Mailbox::new(pool.memory()?);
-        let executable = executable::open()?;
-        // A group of its own keeps the terminal's signals from it.
-        let child = std::process::Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))
-            .arg0("hindsight-guest")
-            .env_clear()
-            .stdin(mailbox.shared.file().try_clone_to_owned().doing(ACTION)?)
-            .stdout(pool.far_end.try_clone().doing(ACTION)?)
-            .stderr(Stdio::inherit())
-            .process_group(0)
-            .spawn()
-            .doing(ACTION)?;
-        let helper = Self::new(Pid::from_child(&child), pool, mailbox);
-        let name = helper.scratch(0, b"hindsight-guest\0");
-        helper.require(ACTION, libc::SYS_prctl, &[arg(libc::PR_SET_NAME), name])?;
-        let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
-        let blocked = helper.scratch(
-            0,
-            &faults.iter().fold(u64::MAX, |all, n| all & !(1 << (n - 1))).to_le_bytes(),
-        );
-        helper.require(
-            ACTION,
-            libc::SYS_rt_sigprocmask,
-            &[arg(libc::SIG_SETMASK), blocked, 0, 8],
-        )?;
-        Ok(helper)
+        let mut command = std::process::Command::new(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        command.arg0("hindsight-guest").arg(SHARED_FD.to_string()).env_clear();
+        command.stdin(mailbox.shared.file().try_clone_to_owned().doing(ACTION)?);
+        command.stdout(pool.far_end.try_clone().doing(ACTION)?).stderr(Stdio::inherit());
+        if is_guests {
+            // Inheriting is the only way to get a descriptor above the limit.
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+            mailbox.shared.settings().kept_from.set(limit.unwrap_or(0));
+        } else {
+            command.process_group(0);
+        }
+        let helper = Self::new(Pid::from_child(&command.spawn().doing(ACTION)?), pool, mailbox);
+        let name = helper.scratch(8, b"hindsight-guest\0");
+        let blocked = FAULTS.iter().fold(u64::MAX, |all, signal| all & !(1 << (signal - 1)));
+        let blocked = helper.scratch(0, &blocked.to_le_bytes());
+        let calls = [
+            Call::new(libc::SYS_prctl, &[arg(libc::PR_SET_NAME), name]),
+            Call::new(libc::SYS_rt_sigprocmask, &[arg(libc::SIG_SETMASK), blocked, 0, 8]),
+        ];
+        helper.require_all(ACTION, &calls).map(|_| helper)
     }
 
     /// Gets rid of the stack and the vDSO that Linux gave it.
@@ -139,13 +179,7 @@ impl Helper {
             self.with_room(|| self.require("fork a helper process", libc::SYS_clone, &arguments));
         let child = child.and_then(|pid| {
             let pid = i32::try_from(pid).ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
-            let mut child = Self::new(
-                pid.ok_or(VmmError::Corrupted(layout::CONTROL.address()))?,
-                &self.pool,
-                mailbox,
-            );
-            (child.own, child.stack) = (self.own.fork(), self.stack.clone());
-            Ok(child)
+            Ok(self.child(pid.ok_or(VmmError::Corrupted(layout::CONTROL.address()))?, mailbox))
         });
         self.close(memory)?;
         child
@@ -170,21 +204,46 @@ impl Helper {
         &self.mailbox.shared
     }
 
+    /// Tells the runtime the descriptor of its vCPU, or with zero that it has none.
+    pub fn set_vcpu(&self, descriptor: u64) {
+        self.shared().settings().vcpu.set(descriptor);
+        if self.is_real() {
+            self.describe_selected();
+        }
+    }
+
     /// How long both sides spin before they sleep.
     pub fn set_spin_limit(&self, spin_limit: Duration) {
         self.mailbox.spin_limit.set(spin_limit);
     }
 
     pub fn call(&self, command: Command) -> Result<(), VmmError> {
+        self.call_with(command, || ()).map(drop)
+    }
+
+    /// `prepare` writes what the command needs. Gives the task's result.
+    fn call_with(&self, command: Command, prepare: impl FnOnce()) -> Result<u64, VmmError> {
+        let task = self.is_real().then(|| self.free_task()).transpose()?;
+        prepare();
         self.hand_over_copies();
-        self.mailbox.call(command, self.pid, &self.pool.spinning)
+        match task {
+            Some(task) => self.call_task(&task, command, None),
+            None => self.mailbox.call(command, self.pid, &self.pool.spinning),
+        }
     }
 
     /// Enters the cache with the registers in the control page, and gives its [`Self::exit`].
-    pub fn run(&self) -> Result<u32, VmmError> {
+    pub fn run(&self, drain: Drain<'_>) -> Result<u32, VmmError> {
         self.count_run()?;
-        self.call(Command::Run)?;
-        self.accept_signal_frame()?;
+        if self.is_real() {
+            self.empty_ring();
+            self.hand_over_copies();
+            let ran = self.call_task(&self.selected(), Command::Run, Some(drain));
+            self.drain_ring(drain).and(ran)?;
+        } else {
+            self.call(Command::Run)?;
+            self.accept_signal_frame()?;
+        }
         Ok(self.exit())
     }
 
@@ -195,7 +254,10 @@ impl Helper {
         self.with_reply(&mut area, || {
             // `xsave` leaves most of the header as it finds it.
             self.shared().write(REPLY.start + HEADER, &[0; 64]);
-            self.call(Command::SaveVector)
+            match self.call(Command::SaveVector) {
+                Err(VmmError::HelperDied) if self.is_real() => Ok(()),
+                result => result,
+            }
         })?;
         Ok(area)
     }
@@ -205,82 +267,18 @@ impl Helper {
         self.shared().slots().exit.get()
     }
 
-    /// Makes a system call in the helper. The inner result is the call's.
-    pub fn syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
-        use libc::{SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap};
-        match [SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_madvise].contains(&number) {
-            true => self.memory_call(number, arguments),
-            false => self.plain_syscall(number, arguments),
-        }
-    }
-
-    fn plain_syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
-        let call = &self.shared().control().syscall;
-        call.number.set(arg(number));
-        for (index, argument) in call.arguments.iter().enumerate() {
-            argument.set(arguments.get(index).copied().unwrap_or(0));
-        }
-        self.call(Command::Syscall)?;
-        let result = call.result.get();
-        Ok(match i32::try_from(result.wrapping_neg()) {
-            Ok(errno @ 1..4096) => Err(io::Error::from_raw_os_error(errno)),
-            _ => Ok(result),
-        })
-    }
-
-    /// A system call that must succeed.
-    pub fn require(
-        &self,
-        action: &'static str,
-        number: i64,
-        arguments: &[u64],
-    ) -> Result<u64, VmmError> {
-        self.syscall(number, arguments)?.doing(action)
-    }
-
     /// Puts a structure where a system call can read it, and gives its address.
     pub fn scratch(&self, offset: u64, bytes: &[u8]) -> u64 {
         self.shared().write(SCRATCH.start + offset, bytes);
         SCRATCH.start + offset
     }
-
-    /// Gives the helper a copy of a descriptor, and says what number it has there.
-    pub fn lend(&self, descriptor: BorrowedFd<'_>) -> Result<u64, VmmError> {
-        const ACTION: &str = "pass a file to a helper process";
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut ancillary, descriptors) = (SendAncillaryBuffer::new(&mut space), [descriptor]);
-        ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
-        rustix::net::sendmsg(
-            &self.pool.socket,
-            &[IoSlice::new(&[0])],
-            &mut ancillary,
-            SendFlags::NOSIGNAL,
-        )
-        .doing(ACTION)?;
-
-        // A msghdr, its iovec, the byte, and a cmsghdr with one descriptor.
-        let [header, vector, byte, control] = [0, 64, 80, 96].map(|offset| REPLY.start + offset);
-        let mut reply = [0u64; 15];
-        self.with_reply(reply.as_mut_bytes(), || {
-            self.shared().write_words(header, &[0, 0, vector, 1, control, 24, 0]);
-            self.shared().write_words(vector, &[byte, 1]);
-            self.shared().write_words(control, &[0; 3]);
-            self.require(ACTION, libc::SYS_recvmsg, &[SOCKET_FD, header, arg(libc::MSG_DONTWAIT)])
-        })?;
-        match reply {
-            [.., 0, _, _] => Err(rustix::io::Errno::MFILE).doing(ACTION),
-            [.., number] => Ok(number & 0xffff_ffff),
-        }
-    }
-
-    pub fn close(&self, descriptor: u64) -> Result<(), VmmError> {
-        self.require("close a helper's descriptor", libc::SYS_close, &[descriptor]).map(drop)
-    }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        self.pool.retire(self.pid, self.shared().clone(), self.expected.is_checked());
+        let used = (self.shared().clone(), self.expected.is_checked());
+        // A real process outlives its space, if only until the kernel ends it.
+        if self.is_real() { self.pool.recycle(used) } else { self.pool.retire(self.pid, used) }
     }
 }
 
@@ -299,7 +297,8 @@ mod tests {
             };
             std::fs::read_to_string(path).unwrap().lines().map(range).collect::<Vec<_>>()
         };
-        let helper = Helper::execute(&HelperPool::new().unwrap()).unwrap();
+        let (pool, file) = (HelperPool::new(false).unwrap(), executable::open().unwrap());
+        let helper = Helper::execute(&pool, file.as_fd(), true).unwrap();
         for (range, line) in mappings(&helper) {
             let arguments = [range.start, range.end - range.start, 0];
             let is_system = line.contains("[vdso") || line.contains("[vvar");

@@ -7,13 +7,14 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use hindsight_abi::control::SHARED_FD;
-use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, SHARED, WATCH_DATA};
+use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, RING, SHARED, WATCH_DATA};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Helper, arg};
 use crate::error::{Doing, VmmError};
 
 const ACTION: &str = "map the code cache and its data";
+const SHARED_FIXED: u64 = (libc::MAP_SHARED | libc::MAP_FIXED) as u64;
 /// The areas of the cache are mapped in multiples of this.
 const CACHE_STEP: u64 = 256 << 10;
 /// Under a limit on the address space, this much is held back from the guest, with no access. It
@@ -34,6 +35,7 @@ pub struct OwnMemory {
     inherited: Cell<Inherited>,
     has_body_data: Cell<bool>,
     has_watch_data: Cell<bool>,
+    has_ring: Cell<bool>,
 }
 
 impl OwnMemory {
@@ -68,14 +70,14 @@ impl Helper {
 
     /// Maps the start of each area of the cache. A forked helper has them already.
     pub fn map_cache(&self, protection: i32) -> Result<(), VmmError> {
-        let descriptor = self.lend(self.pool.cache.file())?;
-        for start in CACHE_AREAS {
-            self.map(start..start + CACHE_STEP, protection, descriptor, start - CACHE.start)?;
-        }
+        let areas = CACHE_AREAS.map(|start| {
+            [start, CACHE_STEP, arg(protection), SHARED_FIXED, 0, start - CACHE.start]
+        });
+        self.map_file(self.pool.cache.file(), &areas)?.doing(ACTION)?;
         self.own.update(|own| {
             (own.cache_lens, own.cache_protection) = ([CACHE_STEP; 3], protection);
         });
-        self.close(descriptor)
+        Ok(())
     }
 
     /// Extends the mapping of each area of the cache to its end in `ends`.
@@ -120,16 +122,23 @@ impl Helper {
         Ok(())
     }
 
-    /// Maps more of its own shared memory.
-    pub fn map_shared(&self, range: Range<u64>, protection: i32) -> Result<(), VmmError> {
-        let offset = range.start - SHARED.start;
-        self.map(range, protection, SHARED_FD, offset)
+    /// Calls may be about to be replayed from the ring.
+    pub fn map_ring(&self) -> Result<(), VmmError> {
+        if !self.own.has_ring.get() {
+            self.map_shared(RING, libc::PROT_READ)?;
+            self.own.has_ring.set(true);
+        }
+        Ok(())
     }
 
-    fn map(&self, range: Range<u64>, access: i32, file: u64, offset: u64) -> Result<(), VmmError> {
-        let (len, flags) = (range.end - range.start, arg(libc::MAP_SHARED | libc::MAP_FIXED));
-        let arguments = [range.start, len, arg(access), flags, file, offset];
-        self.take_room(ACTION, len, libc::SYS_mmap, &arguments)
+    /// Maps more of its own shared memory.
+    pub fn map_shared(&self, range: Range<u64>, protection: i32) -> Result<(), VmmError> {
+        let (len, offset) = (range.end - range.start, range.start - SHARED.start);
+        let arguments = [range.start, len, arg(protection), SHARED_FIXED, SHARED_FD, offset];
+        match self.is_real() {
+            true => self.map_file(self.shared().file(), &[arguments])?.map(drop).doing(ACTION),
+            false => self.take_room(ACTION, len, libc::SYS_mmap, &arguments),
+        }
     }
 
     /// Makes a call that maps `len` more bytes, and that cannot be refused to the guest.

@@ -34,8 +34,7 @@ pub struct PrivatePages<'a> {
 impl Helper {
     pub fn private_pages(&self) -> Result<PrivatePages<'_>, VmmError> {
         self.settle(0..u64::MAX)?;
-        let file = File::open(format!("/proc/{}/pagemap", self.pid.as_raw_nonzero()));
-        Ok(PrivatePages { helper: self, pagemap: file.doing("open a helper's page map")? })
+        Ok(PrivatePages { helper: self, pagemap: self.proc_file("pagemap")? })
     }
 }
 
@@ -113,7 +112,7 @@ impl PrivatePages<'_> {
             pieces.extend(cuts.map(|cut| cut.max(range.start)..(cut + len).min(range.end)));
         }
         pieces.iter().step_by(2).try_for_each(|piece| advise(piece, libc::MADV_DONTDUMP))?;
-        let occupied = occupied_mappings(self.helper.pid).doing(ACTION)?;
+        let occupied = occupied_mappings(self.helper.proc_file("smaps")?).doing(ACTION)?;
         ranges.iter().try_for_each(|range| advise(range, libc::MADV_DODUMP))?;
         pieces.retain(|piece| occupied.overlaps(piece));
         Ok(pieces)
@@ -146,7 +145,7 @@ mod tests {
 
     #[test]
     fn both_ways_of_reading_the_page_map_find_the_written_pages() {
-        let helper = Helper::spawn(&HelperPool::new().unwrap()).unwrap();
+        let helper = Helper::spawn(&HelperPool::new(false).unwrap()).unwrap();
         let (start, len) = (0x100_0000, 16 << 40);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
         helper.require("map", libc::SYS_mmap, &[start, len, 3, arg(flags), u64::MAX, 0]).unwrap();

@@ -6,12 +6,13 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use hindsight_abi::layout::{
-    CACHE, CONTROL_PAGE, DATA, DIRECTORY, PLATFORM, REPLY, SETTINGS, SHARED, WRITABLE,
+    CACHE, CONTROL_PAGE, DATA, DIRECTORY, PLATFORM, REPLY, RING, SETTINGS, SHARED, WRITABLE,
 };
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
 use super::mailbox::Spinning;
+use super::real::Board;
 use super::shared::Shared;
 use crate::error::{Doing, VmmError};
 use crate::index;
@@ -31,6 +32,10 @@ pub struct HelperPool {
     /// Carries descriptors. Every helper has the far end, and only the one that is asked reads it.
     pub(super) socket: OwnedFd,
     pub(super) far_end: OwnedFd,
+    /// It has one if its helpers are real processes.
+    pub board: Option<Rc<Board>>,
+    /// Holds what has been read from a ring.
+    pub(super) ring_buffer: RefCell<Vec<u8>>,
     pub(super) spinning: RefCell<Spinning>,
     dying: RefCell<VecDeque<(Pid, Used)>>,
     /// The memory of helpers that are gone, whose pages need not be faulted in again.
@@ -38,22 +43,27 @@ pub struct HelperPool {
 }
 
 impl HelperPool {
-    pub fn new() -> Result<Rc<Self>, VmmError> {
+    pub fn new(is_real: bool) -> Result<Rc<Self>, VmmError> {
         let (socket, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
                 .doing("connect to a helper process")?;
         let is_tight = getrlimit(Resource::As).current.is_some_and(|limit| limit < ROOM_FOR_CACHE);
         let mapped = if is_tight { CACHE.start..DIRECTORY.start } else { CACHE };
-        let (cache, (spinning, dying, spare)) =
+        let (cache, (ring_buffer, spinning, dying, spare)) =
             (Rc::new(Shared::new(mapped, CACHE.end)?), Default::default());
-        Ok(Rc::new(Self { cache, socket, far_end, spinning, dying, spare }))
+        let board = is_real.then(Board::new).transpose()?;
+        Ok(Rc::new(Self { cache, socket, far_end, board, ring_buffer, spinning, dying, spare }))
     }
 
     /// Memory for a new helper. Its settings, control words and platform's part are zeros.
     pub(super) fn memory(&self) -> Result<Rc<Shared>, VmmError> {
         self.reap(MOST_DYING);
-        let Some((shared, is_checked)) = self.spare.borrow_mut().pop() else {
-            return Ok(Rc::new(Shared::new(DATA, SHARED.end)?));
+        let mut spare = self.spare.borrow_mut();
+        // A real task holds its memory for as long as it could touch it.
+        let unused = spare.iter().rposition(|(shared, _)| Rc::strong_count(shared) == 1);
+        let Some((shared, is_checked)) = unused.map(|index| spare.remove(index)) else {
+            let end = if self.board.is_some() { DATA.end } else { RING.end };
+            return Ok(Rc::new(Shared::new(DATA.start..end, SHARED.end)?));
         };
         if !is_checked {
             shared.discard(WRITABLE)?;
@@ -68,11 +78,19 @@ impl HelperPool {
     }
 
     /// Unless the memory `is_checked` for wild stores, the next helper gets none of what was writable.
-    pub(super) fn retire(&self, pid: Pid, shared: Rc<Shared>, is_checked: bool) {
+    pub(super) fn retire(&self, pid: Pid, used: Used) {
         // Until it is reaped, the pid is still our child's.
         let _ = kill_process(pid, Signal::KILL);
-        self.dying.borrow_mut().push_back((pid, (shared, is_checked)));
+        self.dying.borrow_mut().push_back((pid, used));
         self.reap(MOST_DYING);
+    }
+
+    /// The same for the memory of a real helper.
+    pub(super) fn recycle(&self, used: Used) {
+        let mut spare = self.spare.borrow_mut();
+        if spare.len() < MOST_SPARE {
+            spare.push(used);
+        }
     }
 
     /// Runs `start`, which makes a task. Helpers that are dying count against a limit on those, so if

@@ -119,6 +119,13 @@ impl Shared {
         self.slice(address, bytes.len()).copy_from(bytes);
     }
 
+    /// Stores a value that the runtime reads as the same type.
+    pub fn put<T: Copy>(&self, address: u64, value: T) {
+        let start = self.slice(address, size_of::<T>()).ptr_guard_mut().as_ptr();
+        // SAFETY: it lies in the mapping, and nothing refers to those bytes.
+        unsafe { start.cast::<T>().write_unaligned(value) };
+    }
+
     pub fn write_words(&self, address: u64, words: &[u64]) {
         self.write(address, words.as_bytes());
     }

@@ -68,11 +68,17 @@ impl Helper {
         self.stack.is_whole()
     }
 
-    /// Makes a call on a range of memory as if the stack were all mapped.
-    pub(super) fn memory_call(
+    /// The part of `range` that lies above what the stack lacks, or all of it if it has none of that.
+    pub fn above_unmapped_stack(&self, range: Range<u64>) -> Range<u64> {
+        if self.stack.lacks(&range) { self.stack.0.get().1..range.end } else { range }
+    }
+
+    /// Makes a `call` on a range of memory as if the stack were all mapped.
+    pub fn memory_call(
         &self,
         number: i64,
         arguments: &[u64],
+        call: impl Fn(&[u64]) -> Result<io::Result<u64>, VmmError>,
     ) -> Result<io::Result<u64>, VmmError> {
         let (start, end) = self.stack.0.get();
         let range = arguments[0]..arguments[0].saturating_add(arguments[1]);
@@ -82,7 +88,7 @@ impl Helper {
             }
             // It takes the place of the lowest part.
             (libc::SYS_mmap | libc::SYS_munmap, _) if range.contains(&start) => {
-                let result = self.plain_syscall(number, arguments)?;
+                let result = call(arguments)?;
                 if result.is_ok() {
                     self.stack.0.set((range.end, end.max(range.end)));
                 }
@@ -93,7 +99,7 @@ impl Helper {
                 if (start..end).contains(&range.start) =>
             {
                 let rest = [end, range.end.saturating_sub(end), arguments[2]];
-                return self.plain_syscall(number, &rest);
+                return call(&rest);
             }
             (libc::SYS_mremap, &[len, _, to]) => {
                 self.grow_stack(to..to.saturating_add(len))?;
@@ -101,7 +107,7 @@ impl Helper {
             _ => {}
         }
         self.grow_stack(range)?;
-        self.plain_syscall(number, arguments)
+        call(arguments)
     }
 
     /// Adds `range` below the stack, or makes it the stack.

@@ -1,9 +1,9 @@
 //! How much anonymous memory a helper holds, as `/proc/PID/smaps` tells it.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 
 use rangemap::RangeSet;
-use rustix::process::Pid;
 
 use super::Helper;
 
@@ -47,8 +47,9 @@ impl Helper {
 }
 
 /// The addresses of the mappings that hold any.
-pub(super) fn occupied_mappings(pid: Pid) -> io::Result<RangeSet<u64>> {
-    let text = std::fs::read(format!("/proc/{}/smaps", pid.as_raw_nonzero()))?;
+pub(super) fn occupied_mappings(mut smaps: File) -> io::Result<RangeSet<u64>> {
+    let mut text = Vec::new();
+    smaps.read_to_end(&mut text)?;
     let (mut occupied, mut mapping) = (RangeSet::new(), None);
     for line in String::from_utf8_lossy(&text).lines() {
         let address = |digits| u64::from_str_radix(digits, 16).ok();

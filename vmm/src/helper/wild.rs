@@ -92,7 +92,8 @@ impl Helper {
     /// Takes in what Linux has written to deliver a signal.
     pub(super) fn accept_signal_frame(&self) -> Result<(), VmmError> {
         let (shared, frame) = (self.shared(), self.shared().control().signal_frame.get());
-        if frame != 0 {
+        // A real process has stacks of its own for signals.
+        if frame != 0 && !self.is_real() {
             require_intact(REPLY.contains(&frame), CONTROL.range())?;
             shared.read(frame, &mut self.expected.reply.borrow_mut()[index(frame - REPLY.start)..]);
             shared.control().signal_frame.set(0);

@@ -5,10 +5,12 @@
 
 mod branch;
 mod pool;
+mod real;
 mod slot;
 mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use hindsight_replay_log::{
     AddrRange, ByteBuf, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId,
@@ -22,10 +24,11 @@ pub use self::snapshot::Snapshot;
 use crate::assertion::Assertions;
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::memory_digest;
+use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
-    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
+    Calls, Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
 };
 
 /// At one time. Each space is a process of the host's.
@@ -65,8 +68,10 @@ pub struct Program {
 pub struct Thread {
     pub info: ThreadInfo,
     pub registers: Registers,
-    /// `None` while the thread is its space's resident.
+    /// `None` while a processor holds it: its space's, if it is the resident there, or its own task's.
     pub vector: Option<VectorState>,
+    /// Where it runs, if it is a real thread.
+    pub task: Option<Rc<HostTask>>,
 }
 
 pub struct Machine {
@@ -158,6 +163,7 @@ impl Machine {
     pub fn vector_state(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
         match self.threads.get(&id).ok_or(Invalid::NoThread(id))? {
             Thread { vector: Some(state), .. } => Ok(state.clone()),
+            Thread { task: Some(_), .. } => self.ready(id)?.0.vector_state(),
             Thread { info, .. } => slot(&mut self.slots, info.space)?.unchanged()?.vector_state(),
         }
     }
@@ -169,8 +175,19 @@ impl Machine {
         pace: RunMode,
         assertions: Option<&mut Assertions<'_>>,
     ) -> Result<(u64, RunExit), VmmError> {
+        self.run_with(id, pace, assertions, None)
+    }
+
+    /// The same, with the runtime's fast path.
+    pub fn run_with<'a>(
+        &'a mut self,
+        id: ThreadId,
+        pace: RunMode,
+        assertions: Option<&'a mut Assertions<'_>>,
+        calls: Option<Calls<'a>>,
+    ) -> Result<(u64, RunExit), VmmError> {
         let (space, objects, registers) = self.ready(id)?;
-        space.run(RunContext { objects, assertions }, registers, pace)
+        space.run(RunContext { objects, assertions, calls }, registers, pace)
     }
 
     /// Puts the thread on its space's processor.
@@ -189,9 +206,13 @@ impl Machine {
         if let Some(previous) = previous.and_then(|previous| self.threads.get_mut(&previous))
             && previous.vector.is_none()
         {
-            previous.vector = Some(space.vector_state()?);
+            let helper = space.memory.helper();
+            let stays_in_task = helper.is_real() && !helper.has_vm();
+            previous.vector =
+                if stays_in_task { space.take_vector_state() } else { Some(space.vector_state()?) };
         }
         let thread = self.threads.get_mut(&id).ok_or(Invalid::NoThread(id))?;
+        thread.task.iter().try_for_each(|task| space.memory.helper().select(task))?;
         if let Some(state) = thread.vector.take() {
             space.set_vector_state(state);
         }
@@ -254,7 +275,9 @@ impl Machine {
             }
             Effect::CreateSpace { space } => self.create_space(space, None)?,
             Effect::ForkSpace { space, parent } => self.create_space(space, Some(parent))?,
-            Effect::EndSpace { space, .. } => self.end_space(space)?,
+            Effect::EndSpace { space, .. } | Effect::LoseSpace { space } => {
+                self.end_space(space)?
+            }
             Effect::CreateThread { thread, space, pid, tid, parent } => {
                 self.create_thread(
                     ThreadInfo { id: thread, space, pid, tid, name: Vec::new() },
@@ -345,7 +368,7 @@ impl Machine {
             }
             None => (Registers::initial(), VectorState::initial(self.cpu())),
         };
-        self.threads.insert(info.id, Thread { info, registers, vector: Some(vector) });
+        self.threads.insert(info.id, Thread { info, registers, vector: Some(vector), task: None });
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use hindsight_replay_log::PAGE_SIZE;
 use rustix::fs::{SeekFrom, seek};
 
 use super::parking::Parkable;
+use super::segment::Segment;
 use crate::error::{Doing, VmmError};
 use crate::{PAGE, index};
 
@@ -24,6 +25,8 @@ pub struct ObjectFile {
     descriptor: Rc<Parkable>,
     /// If not, its position is never moved, even for a moment, as someone's write may depend on it.
     is_own: bool,
+    /// If it has one, it has no descriptor.
+    pub(super) segment: Option<Rc<Segment>>,
 }
 
 /// Whether the description holds a lease that any open of the file would break.
@@ -35,7 +38,7 @@ fn has_lease(file: &File) -> bool {
 impl ObjectFile {
     /// Nobody else depends on the position of `file`.
     pub(crate) fn own(file: File) -> Self {
-        Self { descriptor: Parkable::new(file), is_own: true }
+        Self { descriptor: Parkable::new(file), is_own: true, segment: None }
     }
 
     /// Another description of the file, which holds none of the locks that `file` may. If the host
@@ -62,7 +65,13 @@ impl ObjectFile {
 
     /// One that holds no descriptor, and fails if it is used.
     pub(crate) fn closed() -> Self {
-        Self { descriptor: Rc::default(), is_own: true }
+        Self { descriptor: Rc::default(), is_own: true, segment: None }
+    }
+
+    /// A System V segment, which the calling thread must have the right to read.
+    pub fn segment(id: i32) -> Result<Self, VmmError> {
+        let segment = Segment::attach(id).map_err(VmmError::Refused)?;
+        Ok(Self { segment: Some(segment.into()), ..Self::closed() })
     }
 
     pub fn get(&self) -> Result<Rc<File>, VmmError> {
@@ -71,6 +80,9 @@ impl ObjectFile {
 
     /// Its length now.
     pub fn size(&self) -> Result<u64, VmmError> {
+        if let Some(segment) = &self.segment {
+            return Ok(segment.len);
+        }
         Ok(self.get()?.metadata().doing("find the length of a mapped file")?.len())
     }
 
@@ -81,6 +93,11 @@ impl ObjectFile {
 
     /// Fills `bytes`, with zeros past the end, and says how many were the file's.
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        if let Some(segment) = &self.segment {
+            let len = segment.read(offset, bytes).doing("read a shared memory segment")?;
+            bytes[len..].fill(0);
+            return Ok(len);
+        }
         let (file, mut done) = (self.get()?, 0);
         while done < bytes.len() {
             let read = file.read_at(&mut bytes[done..], offset + done as u64);
@@ -102,6 +119,9 @@ impl ObjectFile {
 
     /// The first page from `offset` on that may not be a hole.
     pub(crate) fn next_data(&self, offset: u64) -> Result<Option<u64>, VmmError> {
+        if let Some(segment) = &self.segment {
+            return Ok(segment.next_data(offset));
+        }
         if !self.is_own {
             return Ok(Some(offset));
         }

@@ -4,6 +4,7 @@ mod file;
 mod keeper;
 mod parking;
 mod saved;
+mod segment;
 pub mod tail;
 
 use std::cell::{Cell, RefCell};
@@ -158,6 +159,21 @@ impl Object {
 
     pub fn is_fixed(&self) -> bool {
         self.kind == Kind::Fixed
+    }
+
+    /// Whether it is a file of the host's, on which guests may hold locks.
+    pub fn is_hosts(&self) -> bool {
+        self.kind == Kind::Host
+    }
+
+    /// The id of the host's System V segment that it is.
+    pub fn segment(&self) -> Option<i32> {
+        self.file.segment.as_ref().map(|it| it.id)
+    }
+
+    /// Whether [`Self::end`] stays where it is.
+    pub fn has_fixed_length(&self) -> bool {
+        self.is_fixed() || !self.is_file
     }
 
     /// The offset from which an access is a bus error.

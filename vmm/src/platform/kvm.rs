@@ -4,6 +4,7 @@
 //! helper makes those here, with their arguments in shared memory. [`Device`] has the rest.
 
 use std::mem::offset_of;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use super::slots::{Extent, Slots};
 use super::tables::{self, IOCTL_AREA, PageTables};
 use super::{Platform, process};
 use crate::error::{Doing, VmmError};
+use crate::helper::real::Own;
 use crate::helper::{Helper, arg};
 use crate::regions::{Region, RegionMap};
 
@@ -81,8 +83,6 @@ fn is_pvm() -> bool {
 pub const CACHE_PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 pub struct Kvm {
-    vm: u64,
-    vcpu: u64,
     tables: PageTables,
     slots: Slots,
     software: bool,
@@ -105,11 +105,16 @@ impl Kvm {
         let device = Device::query()?;
         helper.protect_cache(CACHE_PROTECTION)?;
         helper.map_shared(PLATFORM, libc::PROT_READ | libc::PROT_WRITE)?;
-        let descriptor = device.lend_to(helper)?;
-        let vm = ioctl(helper, "create a VM", descriptor, CREATE_VM, 0)?;
-        helper.close(descriptor)?;
-        ioctl(helper, "create a VM", vm, SET_TSS_ADDR, 0xfffb_d000)?;
-        let vcpu = ioctl(helper, "create a vCPU", vm, CREATE_VCPU, 0)?;
+        helper.without_descriptor_limit(|| {
+            let descriptor = device.lend_to(helper)?;
+            let vm = ioctl(helper, "create a VM", descriptor, CREATE_VM, 0)?;
+            helper.close(descriptor)?;
+            ioctl(helper, "create a VM", vm, SET_TSS_ADDR, 0xfffb_d000)?;
+            let vcpu = ioctl(helper, "create a vCPU", vm, CREATE_VCPU, 0)?;
+            helper.keep(vcpu, Own::Vcpu)?;
+            helper.keep(vm, Own::Vm)
+        })?;
+        let (vm, vcpu) = (helper.own(Own::Vm)?, helper.own(Own::Vcpu)?);
         let (protection, sharing) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
         helper.require(
@@ -121,10 +126,10 @@ impl Kvm {
 
         let (slots, own) = Slots::new(device.most_slots, device.physical_bits());
         let tables = PageTables::new(helper.shared())?;
-        let kvm = Self { vm, vcpu, tables, slots, software: is_software(), has_left: false };
+        let kvm = Self { tables, slots, software: is_software(), has_left: false };
         kvm.add_slots(helper, &own)?;
         set_registers(helper, vcpu, xcr0)?;
-        helper.shared().settings().vcpu.set(vcpu);
+        helper.set_vcpu(vcpu);
         helper.set_spin_limit(if kvm.software { SOFTWARE_SPIN_LIMIT } else { process::SPIN_LIMIT });
         if kvm.software && is_pvm() {
             disarm_emulator(helper, vm, vcpu)?;
@@ -135,8 +140,8 @@ impl Kvm {
     }
 
     fn set_slot(&self, helper: &Helper, slot: [u64; 4]) -> Result<(), VmmError> {
-        let slot = helper.scratch(0, slot.as_bytes());
-        ioctl(helper, "change a VM's memory", self.vm, SET_USER_MEMORY_REGION, slot).map(drop)
+        let (vm, slot) = (helper.own(Own::Vm)?, helper.scratch(0, slot.as_bytes()));
+        ioctl(helper, "change a VM's memory", vm, SET_USER_MEMORY_REGION, slot).map(drop)
     }
 
     fn add_slots(&self, helper: &Helper, extent: &Extent) -> Result<(), VmmError> {
@@ -162,8 +167,8 @@ impl Kvm {
             libc::SYS_munmap,
             &[PLATFORM.start, PLATFORM.end - PLATFORM.start],
         )?;
-        helper.shared().settings().vcpu.set(0);
-        [self.vcpu, self.vm].into_iter().try_for_each(|descriptor| helper.close(descriptor))?;
+        helper.set_vcpu(0);
+        [Own::Vcpu, Own::Vm].into_iter().try_for_each(|own| helper.close(helper.own(own)?))?;
         helper.protect_cache(process::CACHE_PROTECTION)?;
         helper.set_spin_limit(process::SPIN_LIMIT);
         helper.shared().write(VECTOR, &vector);
@@ -194,8 +199,17 @@ impl Platform for Kvm {
         Ok(true)
     }
 
-    fn has_admitted(&self, address: u64) -> bool {
-        self.has_left || self.slots.covers(address)
+    fn recover(&self, helper: &Helper) -> Result<(), VmmError> {
+        match self.has_left {
+            true => Ok(()),
+            false => {
+                set_registers(helper, helper.own(Own::Vcpu)?, helper.shared().settings().xcr0.get())
+            }
+        }
+    }
+
+    fn admitted_around(&self, address: u64) -> Option<Range<u64>> {
+        if self.has_left { Some(0..u64::MAX) } else { self.slots.around(address) }
     }
 
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError> {

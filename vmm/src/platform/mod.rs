@@ -6,6 +6,7 @@ mod process;
 mod slots;
 mod tables;
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -24,11 +25,20 @@ pub trait Platform {
         address: u64,
     ) -> Result<bool, VmmError>;
 
-    /// Whether an access there would find no need for [`Self::admit`].
-    fn has_admitted(&self, address: u64) -> bool;
+    /// Addresses around this one at which an access would find no need for [`Self::admit`].
+    fn admitted_around(&self, address: u64) -> Option<Range<u64>>;
+
+    fn has_admitted(&self, address: u64) -> bool {
+        self.admitted_around(address).is_some()
+    }
 
     /// `region` has just been mapped.
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError>;
+
+    /// A task has been killed, perhaps while it ran guest code. Lets another take commands.
+    fn recover(&self, _helper: &Helper) -> Result<(), VmmError> {
+        Ok(())
+    }
 
     /// Whether another space could do all here that it could in a new helper.
     fn is_reusable(&self) -> bool;
@@ -77,7 +87,7 @@ impl PlatformKind {
 
     /// Starts a guest on the platform, and times its exits.
     pub fn probe(self) -> Result<Probe, VmmError> {
-        let (helper, _platform) = self.start(&self.pool()?, 0b11)?;
+        let (helper, _platform) = self.start(&self.pool(false)?, 0b11)?;
         helper.set_spin_limit(Duration::ZERO);
         let mut times = [Duration::ZERO; 9];
         for time in &mut times {
@@ -92,10 +102,10 @@ impl PlatformKind {
         })
     }
 
-    pub(crate) fn pool(self) -> Result<Rc<HelperPool>, VmmError> {
+    pub(crate) fn pool(self, is_real: bool) -> Result<Rc<HelperPool>, VmmError> {
         match lack_of_host() {
             Some(lack) => Err(self.unavailable(lack)),
-            None => HelperPool::new().map_err(|error| self.unavailable(error)),
+            None => HelperPool::new(is_real).map_err(|error| self.unavailable(error)),
         }
     }
 
@@ -106,13 +116,15 @@ impl PlatformKind {
         xcr0: u64,
     ) -> Result<(Helper, Box<dyn Platform>), VmmError> {
         let start = || -> Result<(Helper, Box<dyn Platform>), VmmError> {
-            let helper = Helper::spawn(pool)?;
-            helper.map_cache(match self {
-                Self::Kvm => kvm::CACHE_PROTECTION,
-                Self::Process => process::CACHE_PROTECTION,
-            })?;
-            process::catch_faults(&helper)?;
-            helper.confine()?;
+            let helper = match &pool.board {
+                Some(board) => Helper::spawn_real(pool, board)?,
+                None => Helper::spawn(pool)?,
+            };
+            helper.map_cache(self.cache_protection())?;
+            if !helper.is_real() {
+                process::catch_faults(&helper)?;
+                helper.confine()?;
+            }
             let platform = self.install(&helper, xcr0)?;
             Ok((helper, platform))
         };
@@ -120,6 +132,13 @@ impl PlatformKind {
             refused @ VmmError::Refused(_) => refused,
             error => self.unavailable(error),
         })
+    }
+
+    pub(crate) fn cache_protection(self) -> i32 {
+        match self {
+            Self::Kvm => kvm::CACHE_PROTECTION,
+            Self::Process => process::CACHE_PROTECTION,
+        }
     }
 
     fn unavailable(self, reason: impl ToString) -> VmmError {
@@ -133,7 +152,10 @@ impl PlatformKind {
 
         Ok(match self {
             Self::Kvm => Box::new(kvm::Kvm::start(helper, xcr0)?),
-            Self::Process => Box::new(process::Process),
+            Self::Process => {
+                helper.protect_cache(process::CACHE_PROTECTION)?;
+                Box::new(process::Process)
+            }
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The process platform: translated code runs in the helper, and faults arrive as signals.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use hindsight_abi::EntryPoint;
@@ -7,13 +8,11 @@ use hindsight_abi::layout::{REPLY, SCRATCH};
 
 use super::Platform;
 use crate::error::VmmError;
-use crate::helper::{Helper, arg};
+use crate::helper::{FAULTS, Helper, SA_RESTORER, arg};
 use crate::regions::{Region, RegionMap};
 
 /// Several times what it takes to wake an idle core of a virtual machine.
 pub const SPIN_LIMIT: Duration = Duration::from_micros(150);
-
-const SA_RESTORER: u64 = 0x0400_0000;
 
 pub struct Process;
 
@@ -28,7 +27,7 @@ pub fn catch_faults(helper: &Helper) -> Result<(), VmmError> {
     // The handler makes its own sigreturn, but Linux wants a restorer all the same.
     let flags = arg(libc::SA_SIGINFO | libc::SA_ONSTACK) | SA_RESTORER;
     helper.shared().write_words(at, &[handler, flags, handler, u64::MAX]);
-    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP] {
+    for signal in FAULTS {
         helper.require(ACTION, libc::SYS_rt_sigaction, &[arg(signal), at, 0, 8])?;
     }
     Ok(())
@@ -40,8 +39,8 @@ impl Platform for Process {
         Ok(false)
     }
 
-    fn has_admitted(&self, _: u64) -> bool {
-        true
+    fn admitted_around(&self, _: u64) -> Option<Range<u64>> {
+        Some(0..u64::MAX)
     }
 
     fn mapped(&mut self, _: &Helper, _: &Region) -> Result<(), VmmError> {

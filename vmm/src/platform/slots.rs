@@ -81,8 +81,10 @@ impl Slots {
         self.extents.values()
     }
 
-    pub fn covers(&self, address: u64) -> bool {
-        self.extents.range(..=address).next_back().is_some_and(|(_, it)| address < it.range.end)
+    /// The addresses of the extent that holds this one.
+    pub fn around(&self, address: u64) -> Option<Range<u64>> {
+        let (_, extent) = self.extents.range(..=address).next_back()?;
+        extent.range.contains(&address).then(|| extent.range.clone())
     }
 
     pub fn has_windows_left(&self) -> bool {
@@ -147,7 +149,7 @@ mod tests {
             for [number, physical, len, _] in extent.slots() {
                 assert!(number < most_slots && physical + len <= 1 << physical_bits);
             }
-            assert!(slots.covers(start));
+            assert!(slots.around(start).is_some());
             count += 1;
         }
         count
@@ -163,7 +165,9 @@ mod tests {
         let (mut slots, _) = Slots::new(509, 39);
         assert_eq!(fill(&mut slots, 509, 39), 507);
         assert_eq!(slots.clear(&RegionMap::default()), 17..508);
-        assert!(slots.covers(16 * WINDOW) && !slots.covers(17 * WINDOW + LARGE_PAGE));
+        assert!(
+            slots.around(16 * WINDOW).is_some() && slots.around(17 * WINDOW + LARGE_PAGE).is_none()
+        );
         assert!(!slots.is_full());
     }
 }

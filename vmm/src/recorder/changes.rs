@@ -14,9 +14,9 @@ use crate::objects::{Object, ObjectInfo};
 use crate::regions::{RegionMap, USER_RANGE};
 
 /// The most bytes in one effect.
-const MOST_BYTES: usize = 1 << 20;
+pub(super) const MOST_BYTES: usize = 1 << 20;
 
-enum Numbered {
+pub(super) enum Numbered {
     Thread,
     Space,
     Object,
@@ -29,7 +29,7 @@ pub(super) fn pieces(bytes: &[u8]) -> impl Iterator<Item = (u64, ByteBuf)> {
 
 /// Threads and spaces.
 impl Recorder {
-    fn next_number(&mut self, of: Numbered) -> u32 {
+    pub(super) fn next_number(&mut self, of: Numbered) -> u32 {
         let number = &mut self.numbers[of as usize];
         *number = number.wrapping_add(1);
         *number
@@ -37,7 +37,10 @@ impl Recorder {
 
     pub fn create_space(&mut self) -> Result<SpaceId, VmmError> {
         let space = SpaceId(self.next_number(Numbered::Space));
-        self.change(Effect::CreateSpace { space }).map(|()| space)
+        self.change(Effect::CreateSpace { space })?;
+        let helper = self.machine.memory(space)?.helper();
+        self.processes.unclaimed = helper.is_real().then(|| helper.selected());
+        Ok(space)
     }
 
     /// A space with a copy of the private pages of `parent`, and the same shared ones.
@@ -48,9 +51,14 @@ impl Recorder {
 
     /// Its threads must have ended.
     pub fn end_space(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        let (digest, _) = self.digest(space)?;
-        self.take_away(space, USER_RANGE, Effect::EndSpace { space, digest })?;
-        self.digests.add(digest);
+        let digest = match self.processes.last_digest.take() {
+            Some(digest) => digest,
+            None => self.digest(space)?.map(|(digest, _)| digest),
+        };
+        let effect =
+            digest.map_or(Effect::LoseSpace { space }, |digest| Effect::EndSpace { space, digest });
+        self.take_away(space, USER_RANGE, effect)?;
+        digest.inspect(|&digest| self.digests.add(digest));
         Ok(())
     }
 
@@ -63,7 +71,9 @@ impl Recorder {
         parent: Option<ThreadId>,
     ) -> Result<ThreadId, VmmError> {
         let thread = ThreadId(self.next_number(Numbered::Thread));
-        self.change(Effect::CreateThread { thread, space, pid, tid, parent }).map(|()| thread)
+        self.change(Effect::CreateThread { thread, space, pid, tid, parent })?;
+        self.machine.thread_mut(thread)?.task = self.processes.unclaimed.take();
+        Ok(thread)
     }
 
     pub fn end_thread(&mut self, thread: ThreadId) -> Result<(), VmmError> {
@@ -120,10 +130,11 @@ impl Recorder {
     ) -> Result<(), VmmError> {
         let old = self.registers(thread)?.to_array();
         let new = Registers { rflags: flags::settable(registers.rflags), ..*registers }.to_array();
-        let changed = REGISTERS
-            .into_iter()
-            .zip(new)
-            .filter(|&(register, value)| value != old[register as usize]);
+        // The log's short form of a system call always has its result.
+        let has_moved = new[Register::Rip as usize] != old[Register::Rip as usize];
+        let changed = REGISTERS.into_iter().zip(new).filter(|&(register, value)| {
+            value != old[register as usize] || has_moved && register == Register::Rax
+        });
         let values: Vec<(Register, u64)> = changed.collect();
         if values.is_empty() { Ok(()) } else { self.change(Effect::Registers { thread, values }) }
     }
@@ -152,10 +163,18 @@ impl Recorder {
         bytes: &[u8],
     ) -> Result<usize, VmmError> {
         let written = self.write_guest(space, addr, bytes)?;
-        for (offset, bytes) in pieces(&bytes[..written]) {
-            self.note(Effect::Write { space, addr: UserAddr(addr.0 + offset), bytes })?;
-        }
-        Ok(written)
+        self.note_write(space, addr, &bytes[..written]).map(|()| written)
+    }
+
+    pub(super) fn note_write(
+        &mut self,
+        space: SpaceId,
+        addr: UserAddr,
+        bytes: &[u8],
+    ) -> Result<(), VmmError> {
+        pieces(bytes).try_for_each(|(offset, bytes)| {
+            self.note(Effect::Write { space, addr: UserAddr(addr.0 + offset), bytes })
+        })
     }
 
     /// Keeps a path or other string argument at `addr` for `hindsight dump`.

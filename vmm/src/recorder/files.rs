@@ -162,9 +162,7 @@ impl Recorder {
         let Some(Followed { file, how, .. }) = self.followed.get(&object) else { return Ok(()) };
         let (how, len, old_len) = (*how, file.size()?, self.object(object)?.len);
         if len != old_len {
-            if len > old_len {
-                self.object_will_change(object, len..len)?;
-            }
+            self.object_will_change(object, len..len.max(old_len))?;
             self.log_length(object, len)?;
         }
         self.machine.objects.ask_for(object, bytes.end)?;
@@ -244,6 +242,26 @@ impl Recorder {
             self.protect(space, range, protection)?;
         }
         Ok(())
+    }
+
+    /// Logs all that these pages of the object hold, as replay may hold anything there.
+    pub(super) fn log_whole(
+        &mut self,
+        object: ObjectId,
+        pages: Range<u64>,
+    ) -> Result<(), VmmError> {
+        const STEP: u64 = 64 * PAGE_SIZE;
+        let source = self.machine.objects.get(object)?.clone();
+        let (mut changes, mut next, end) =
+            (Changes::default(), pages.start, pages.end.min(source.info().len));
+        while let Some(start) = source.next_data(next)?.filter(|&start| start < end) {
+            let mut bytes = vec![0; index(STEP.min(end - start))];
+            source.read(start, &mut bytes)?;
+            self.add_change(object, &mut changes, start, &bytes)?;
+            next = start + STEP;
+            self.forget_hashes(object, start..next.min(end));
+        }
+        self.log_changes(object, changes)
     }
 
     /// The objects that have lost their last mapping since this was last asked.
@@ -387,7 +405,6 @@ impl Recorder {
     }
 
     fn store_bytes(&mut self, bytes: &[u8]) -> Result<FileHash, VmmError> {
-        (self.regain_rights)();
         let mut file = memory_file()?;
         file.write_all(bytes).doing("copy part of a mapped file")?;
         Ok(self.log.store_file(&file)?.hash)

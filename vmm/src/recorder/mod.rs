@@ -4,8 +4,12 @@
 //! not. Changes join the open event, which goes to the log before anything runs again.
 
 mod changes;
+mod fast_path;
 mod files;
+mod host_thread;
+mod processes;
 mod questions;
+mod ring;
 mod start_up;
 mod tails;
 
@@ -18,11 +22,16 @@ use std::time::Duration;
 use hindsight_replay_log::{
     ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
 };
-use hindsight_replay_log::{SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
+use hindsight_replay_log::{Register, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
 use hindsight_translator::{External, VirtualCpu, flags};
 
+pub use self::fast_path::{BegunCall, FastPath, Ran};
 pub use self::files::Follow;
 use self::files::Followed;
+pub use self::host_thread::HostThread;
+pub use self::processes::Departure;
+use self::processes::Processes;
+use self::ring::Counter;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::tails::Tails;
@@ -101,7 +110,10 @@ pub struct Recorder {
     logged_clock: u64,
     work_before_digest: u64,
     digests: DigestChain,
-    regain_rights: Box<dyn Fn()>,
+    /// While the fast path is on: how many calls it has made.
+    fast_calls: Option<u64>,
+    counter: Counter,
+    processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
     tails: Tails,
     /// The objects that have lost their last mapping.
@@ -121,7 +133,20 @@ impl Recorder {
         Self::create_in(&MachinePool::default(), path, command, platform, cpu)
     }
 
-    /// The same, with what the pool's earlier machines have left.
+    /// The same for guests that are real processes of the host's.
+    pub fn create_real(
+        path: &Path,
+        command: &[OsString],
+        platform: PlatformKind,
+        cpu: VirtualCpu,
+    ) -> Result<Self, VmmError> {
+        let setup = Setup { platform, cpu, assertions: false, checks: None, is_real: true };
+        let mut recorder = Self::with(setup, &MachinePool::default(), path, command)?;
+        recorder.log.keep_up();
+        Ok(recorder)
+    }
+
+    /// As [`Self::create`], with what the pool's earlier machines have left.
     pub fn create_in(
         pool: &MachinePool,
         path: &Path,
@@ -129,6 +154,17 @@ impl Recorder {
         platform: PlatformKind,
         cpu: VirtualCpu,
     ) -> Result<Self, VmmError> {
+        let setup = Setup { platform, cpu, assertions: false, checks: None, is_real: false };
+        Self::with(setup, pool, path, command)
+    }
+
+    fn with(
+        setup: Setup,
+        pool: &MachinePool,
+        path: &Path,
+        command: &[OsString],
+    ) -> Result<Self, VmmError> {
+        let Setup { platform, cpu, .. } = &setup;
         let header = Header {
             release: env!("CARGO_PKG_VERSION").to_owned(),
             command: command.iter().map(|word| ByteBuf::from(word.as_bytes())).collect(),
@@ -144,7 +180,7 @@ impl Recorder {
             reserved: RESERVED,
         };
         let (thread, ticks, rip, check, effects) = Default::default();
-        let machine = Machine::new(Setup { platform, cpu, assertions: false, checks: None }, pool)?;
+        let machine = Machine::new(setup, pool)?;
         Ok(Self {
             log: Writer::create(path, &header)?,
             saved_code: machine.load_code(&header.command),
@@ -161,7 +197,9 @@ impl Recorder {
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
             digests: DigestChain::default(),
-            regain_rights: Box::new(|| ()),
+            fast_calls: None,
+            counter: Counter::default(),
+            processes: Processes::default(),
             followed: BTreeMap::new(),
             tails: Tails::default(),
             unmapped: BTreeSet::new(),
@@ -176,11 +214,6 @@ impl Recorder {
     /// For settings of the log, before the first event.
     pub fn log_mut(&mut self) -> &mut Writer {
         &mut self.log
-    }
-
-    /// A digest can come with any run, and needs the rights that the recorder started with.
-    pub fn before_digests(&mut self, prepare: Box<dyn Fn()>) {
-        self.regain_rights = prepare;
     }
 
     /// Ticks retired by all threads so far.
@@ -239,8 +272,15 @@ impl Recorder {
                 None => RunMode::Step { instructions, before: None, may_tick: true },
             };
             self.close()?;
-            let (retired, exit) = self.run_guest(thread, mode)?;
-            self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
+            let (retired, exit) = match self.machine.board() {
+                Some(_) => match self.run_real(thread, mode)? {
+                    Some(ran) => ran,
+                    None => return Ok(Stop::SliceSpent),
+                },
+                None => self.run_guest(thread, mode).inspect(|(retired, _)| {
+                    self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
+                })?,
+            };
             self.total_ticks += retired;
             self.work_before_digest = self.work_before_digest.saturating_sub(retired);
             ticks = ticks.map(|ticks| ticks - retired);
@@ -266,13 +306,18 @@ impl Recorder {
 
     /// Opens the event for a thread that stopped by itself, and deals with what needs no kernel.
     fn stopped(&mut self, exit: RunExit) -> Result<Option<Stop>, VmmError> {
-        let mut registers = self.registers(self.current)?;
+        let registers = self.registers(self.current)?;
         let cause = cause_of(&exit, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
         self.open_event(cause)?;
         Ok(match (exit, cause) {
             (RunExit::Syscall { next }, Cause::Syscall { number, args }) => {
-                registers.pass_syscall(next);
-                self.set_registers(self.current, &registers)?;
+                // The log has a short form for a call that names all three.
+                let values = vec![
+                    (Register::Rcx, next),
+                    (Register::R11, registers.rflags),
+                    (Register::Rip, next),
+                ];
+                self.change(Effect::Registers { thread: self.current, values })?;
                 Some(Stop::Syscall(RawSyscall { number, args }))
             }
             (RunExit::External(external), _) => {
@@ -394,7 +439,7 @@ impl Recorder {
     }
 
     fn log_digest(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        let (digest, pages) = self.digest(space)?;
+        let Some((digest, pages)) = self.digest(space)? else { return Ok(()) };
         self.digests.add(digest);
         self.work_before_digest = LEAST_WORK_PER_DIGEST.max(pages * WORK_PER_PAGE);
         self.note(Effect::Digest { space, digest })

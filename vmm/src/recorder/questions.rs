@@ -57,7 +57,7 @@ impl Recorder {
             buf[..bytes.len()].copy_from_slice(&bytes);
             return Ok(bytes.len());
         }
-        let len = self.machine.memory(space)?.read(addr, buf)?;
+        let len = self.unless_lost(self.machine.memory(space)?.read(addr, buf))?.unwrap_or(0);
         self.learn(|| Answer::Bytes(buf[..len].to_vec())).map(|()| len)
     }
 
@@ -70,7 +70,8 @@ impl Recorder {
         if let Some(Answer::Count(len)) = self.recall(Question::Write(space, addr, bytes.len()))? {
             return Ok(len);
         }
-        let len = self.machine.memory_mut(space)?.write(addr, bytes)?;
+        let written = self.machine.memory_mut(space)?.write(addr, bytes);
+        let len = self.unless_lost(written)?.unwrap_or(0);
         self.take_tripped(space)?;
         self.learn(|| Answer::Count(len)).map(|()| len)
     }
@@ -93,24 +94,39 @@ impl Recorder {
         if let Some(Answer::Pages(pages)) = self.recall(Question::WrittenPages(space, range))? {
             return Ok(pages);
         }
-        (self.regain_rights)();
         let (memory, mut pages) = (self.machine.memory(space)?, Vec::new());
-        let regions = memory.written_runs_in(memory.regions().within(range))?;
-        for run in regions.into_iter().flat_map(|(_, runs)| runs) {
-            let mut bytes = vec![0; crate::index(run.end - run.start)];
-            memory.read_protected(run.start, &mut bytes)?;
-            pages.push((UserAddr(run.start), bytes));
-        }
+        let mut read = || {
+            let regions = memory.written_runs_in(memory.regions().within(range))?;
+            for run in regions.into_iter().flat_map(|(_, runs)| runs) {
+                let mut bytes = vec![0; crate::index(run.end - run.start)];
+                memory.read_protected(run.start, &mut bytes)?;
+                pages.push((UserAddr(run.start), bytes));
+            }
+            Ok(())
+        };
+        self.unless_lost(read())?;
         self.learn(|| Answer::Pages(pages.clone())).map(|()| pages)
     }
 
-    /// Also says how many pages are not zero.
-    pub(super) fn digest(&mut self, space: SpaceId) -> Result<(Digest, u64), VmmError> {
+    /// Also says how many pages are not zero. There is none if the memory has been lost.
+    pub(super) fn digest(&mut self, space: SpaceId) -> Result<Option<(Digest, u64)>, VmmError> {
         if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
-            return Ok((digest, pages));
+            return Ok(Some((digest, pages)));
         }
-        (self.regain_rights)();
-        let (digest, pages) = self.machine.digest(space)?;
-        self.learn(|| Answer::Digest(digest, pages)).map(|()| (digest, pages))
+        let (digest, helper) = (self.machine.digest(space), self.machine.memory(space)?.helper());
+        let digest = if helper.is_real() { helper.check_alive().and(digest) } else { digest };
+        let Some((digest, pages)) = self.unless_lost(digest)? else { return Ok(None) };
+        self.learn(|| Answer::Digest(digest, pages)).map(|()| Some((digest, pages)))
+    }
+
+    /// An outsider can kill a real process at any time. Its kernel hears of that after the present step.
+    pub(super) fn unless_lost<T>(
+        &self,
+        result: Result<T, VmmError>,
+    ) -> Result<Option<T>, VmmError> {
+        match result {
+            Err(VmmError::HelperDied) if self.machine.board().is_some() => Ok(None),
+            result => result.map(Some),
+        }
     }
 }

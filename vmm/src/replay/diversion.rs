@@ -41,7 +41,7 @@ impl Replay {
         single_step: bool,
     ) -> Result<Option<Called>, VmmError> {
         self.machine.ready(thread)?.0.memory.watch(Probe::None, &[]);
-        self.with_context(thread, true, |machine, context| {
+        self.with_context(thread, true, None, |machine, context| {
             calls.run(machine.ready(thread)?, context, single_step)
         })
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hindsight_replay_log::{
-    AddrRange, Content, Digest, Effect, Event, FileHash, ObjectId, SpaceId, Stream,
+    AddrRange, Cause, Content, Digest, Effect, Event, FileHash, ObjectId, SpaceId, Stream,
 };
 
 use super::error::{outside_write, quoted};
@@ -52,16 +52,13 @@ impl Replay {
                     let (actual, _) = self.machine.digest(space).map_err(failed)?;
                     self.check_digest(digest, actual, event)?;
                 }
-                Effect::Clock { unix_nanos } => {
-                    self.position.clock = unix_nanos;
-                    self.console.clock(unix_nanos);
-                }
+                Effect::Clock { unix_nanos } => self.set_clock(unix_nanos),
                 _ => {}
             }
             self.change(effect).map_err(failed)?;
         }
-        self.cursor.pass();
-        self.position.pass(event.cause);
+        self.cursor.pass(1);
+        self.position.pass((event.cause != Cause::Start).into());
         Ok(())
     }
 

@@ -4,8 +4,9 @@ use hindsight_replay_log::{ThreadId, Ticks};
 use hindsight_translator::Probe;
 
 use super::position::Stage;
+use super::ring::CallSpan;
 use super::{Replay, ReplayError};
-use crate::assertion::{AssertionCounts, Assertions, CheckProgress, Reads};
+use crate::assertion::{AssertionCounts, Assertions, CheckProgress, Progress, Reads};
 use crate::console::Silence;
 use crate::error::VmmError;
 use crate::machine::Machine;
@@ -30,19 +31,23 @@ impl Replay {
         &mut self,
         thread: ThreadId,
         prints: bool,
+        calls: Option<&CallSpan>,
         run: impl FnOnce(&mut Machine, &mut Assertions<'_>) -> Result<T, VmmError>,
     ) -> Result<T, VmmError> {
-        let (from, info) = (self.moment(), &self.machine.thread(thread)?.info);
+        let (start, info) = (self.progress(), &self.machine.thread(thread)?.info);
+        let progress = &|passed, ticks| match calls {
+            Some(calls) => calls.progress(passed, ticks),
+            None => Ok(Progress { ticks: start.ticks.saturating_add(ticks), ..start }),
+        };
         let mut context = Assertions {
             console: if prints { &mut *self.console } else { &mut Silence },
             reads: None,
             counts: true,
             checks: self.position.checks,
             limit: self.options.assertion_limit,
-            from,
+            progress,
             pid: info.pid,
             tid: info.tid,
-            unix_nanos: self.position.clock,
         };
         run(&mut self.machine, &mut context)
     }
@@ -62,7 +67,7 @@ impl Replay {
         let thread = self.position.current;
         self.machine.ready(thread)?.0.memory.watch(Probe::BodyLoads, &[]);
         (self.position.stage, self.position.at_tick) = (Stage::Running, false);
-        self.with_context(thread, false, |machine, context| {
+        self.with_context(thread, false, None, |machine, context| {
             context.checks = CheckProgress { next, is_reported: false };
             context.reads = Some(Reads::default());
             context.limit = Ticks(context.limit.0.saturating_mul(TRACING_SLACK));

@@ -7,21 +7,23 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Instant;
 
+use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{
     AddrRange, Cause, Event, Moment, Pid, SpaceId, ThreadId, Ticks, UserAddr,
 };
-use hindsight_translator::{Access, Probe};
+use hindsight_translator::{Access, Probe, Registers};
 
 use super::error::describe;
 use super::limit::{Goal, RunLimit, Stepping};
 use super::position::Stage;
+use super::ring::PassedCalls;
 use super::{Replay, ReplayError};
 use crate::assertion::{CheckProgress, Failure};
 use crate::error::VmmError;
 use crate::event::cause_of;
 use crate::fingerprint::register_check;
 use crate::machine::ThreadInfo;
-use crate::space::{RunExit, RunMode};
+use crate::space::{Calls, RunExit, RunMode};
 
 /// The next event's thread, as it stands now.
 #[derive(Clone, Copy)]
@@ -65,6 +67,8 @@ pub struct RunResult {
     pub failure: Option<Failure>,
     /// If it ran one instruction that may have touched watched memory: all that this accessed.
     pub accesses: Vec<MemoryAccess>,
+    /// There are none unless [`RunLimit::passes_calls`] is set.
+    pub calls: PassedCalls,
 }
 
 /// Why [`Replay::resume`] has returned.
@@ -78,13 +82,19 @@ pub enum Outcome {
 
 impl Replay {
     /// Runs to the next failed assertion, or to the end. `interrupted` is asked every few
-    /// milliseconds and at every event, so keep it cheap.
+    /// milliseconds and at many events, so keep it cheap.
     pub fn resume(
         &mut self,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Outcome, ReplayError> {
-        let (until, stepping) = (Moment::END, Stepping::AsNeeded);
-        let limit = RunLimit { until, work: u64::MAX, stepping, evaluates: true, prints: true };
+        let limit = RunLimit {
+            until: Moment::END,
+            work: u64::MAX,
+            stepping: Stepping::AsNeeded,
+            evaluates: true,
+            prints: true,
+            passes_calls: true,
+        };
         while let Some(turn) = self.next_turn()? {
             if interrupted() {
                 return Ok(Outcome::Interrupted);
@@ -133,7 +143,8 @@ impl Replay {
         self.machine.set_breakpoints(addresses);
     }
 
-    /// Runs a thread that has not arrived, for a few milliseconds at most.
+    /// Runs a thread that has not arrived, for a few milliseconds at most. If it passes calls, the turn
+    /// is over.
     pub fn run(
         &mut self,
         turn: &Turn,
@@ -141,12 +152,21 @@ impl Replay {
         watched: &Watched,
     ) -> Result<RunResult, ReplayError> {
         let mode = self.run_mode(turn.goal, limit);
-        let (exit, accesses) =
+        let before = self.registers(turn.thread).map_err(|error| self.failed(error))?;
+        let (exit, calls) =
             self.execute(turn, mode, limit, watched).map_err(|error| self.failed(error))?;
+        let accesses = match (mode, &exit) {
+            (_, RunExit::TicksSpent | RunExit::Failure(_)) => Vec::new(),
+            (RunMode::Unwatched { .. }, _) => {
+                self.accesses_made(turn.thread, &before).map_err(|error| self.failed(error))?
+            }
+            _ => Vec::new(),
+        };
+        let goal = self.cursor.peek().map_or(turn.goal, |event| Goal::of(event));
         self.position.at_tick = matches!(exit, RunExit::TicksSpent);
         self.position.at_watch = matches!(exit, RunExit::Watch);
         self.position.stage = Stage::Running;
-        self.check_progress(turn.goal, &exit).map_err(|error| self.latch(error))?;
+        self.check_progress(goal, &exit).map_err(|error| self.latch(error))?;
         let completed_step = matches!(exit, RunExit::Stepped { .. });
         let mut failure = None;
         if let RunExit::Failure(failed) = exit {
@@ -157,53 +177,74 @@ impl Replay {
             completed_step,
             failure,
             accesses,
+            calls,
         })
     }
 
     fn execute(
         &mut self,
-        &Turn { thread, moment: from, .. }: &Turn,
+        turn: &Turn,
         mode: RunMode,
         limit: &RunLimit,
         watched: &Watched,
-    ) -> Result<(RunExit, Vec<MemoryAccess>), VmmError> {
-        let before = self.machine.thread(thread)?.registers;
+    ) -> Result<(RunExit, PassedCalls), VmmError> {
+        let thread = turn.thread;
         let probe = match watched {
             Watched { ranges, .. } if ranges.is_empty() => Probe::None,
             Watched { loads: false, .. } => Probe::Stores,
             Watched { loads: true, .. } => Probe::Accesses,
         };
         self.machine.ready(thread)?.0.memory.watch(probe, &watched.ranges);
+        let runs_freely = matches!(mode, RunMode::Ticks(_)) && watched.ranges.is_empty();
+        let span =
+            (limit.passes_calls && runs_freely).then(|| self.call_span(turn, limit)).flatten();
+        span.iter().try_for_each(|span| self.offer_calls(turn, span))?;
+        let mode = span.as_ref().map_or(mode, |span| RunMode::Ticks(span.budget));
 
         let (evaluates, start) = (limit.evaluates && self.options.assertions, Instant::now());
         let ((ticks, exit), checks) =
-            self.with_context(thread, limit.prints, |machine, context| {
+            self.with_context(thread, limit.prints, span.as_ref(), |machine, context| {
                 context.counts = evaluates;
-                Ok((machine.run(thread, mode, Some(context))?, context.checks))
+                let drain = &mut |_: &[u8]| Ok(());
+                let calls = span.is_some().then_some(Calls { mode: CallMode::Replay, drain });
+                Ok((machine.run_with(thread, mode, Some(context), calls)?, context.checks))
             })?;
         self.stride.adapt(ticks, start.elapsed());
-        self.position.ticks = self.position.ticks.saturating_add(ticks);
-        let stays = matches!(exit, RunExit::Failure(_)) || self.moment() == from;
+        let calls = match span {
+            Some(span) => self.pass_calls(turn, span, ticks)?,
+            None => {
+                self.position.ticks = self.position.ticks.saturating_add(ticks);
+                PassedCalls::default()
+            }
+        };
+        let stays = matches!(exit, RunExit::Failure(_)) || self.moment() == turn.moment;
         self.position.checks = if stays { checks } else { CheckProgress::default() };
-        if !matches!(mode, RunMode::Unwatched { .. })
-            || matches!(exit, RunExit::TicksSpent | RunExit::Failure(_))
-        {
-            return Ok((exit, Vec::new()));
-        }
+        Ok((exit, calls))
+    }
+
+    /// Those of the one instruction that the thread has run since it had the registers `before`.
+    fn accesses_made(
+        &mut self,
+        thread: ThreadId,
+        before: &Registers,
+    ) -> Result<Vec<MemoryAccess>, VmmError> {
         let (space, objects, after) = self.machine.ready(thread)?;
-        let accesses = space.accesses_made(objects, &before, after)?.into_iter();
+        let accesses = space.accesses_made(objects, before, after)?.into_iter();
         let accesses =
             accesses.map(|it| MemoryAccess { address: it.address, len: it.len, access: it.access });
-        Ok((exit, accesses.collect()))
+        Ok(accesses.collect())
     }
 
     fn check_progress(&mut self, goal: Goal, exit: &RunExit) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(|error| self.failed(error))?;
         let (here, there) = ((self.position.ticks, registers.rip), (goal.ticks, goal.rip));
-        let actual = match cause_of(exit, &registers) {
+        // Only a run that may pass calls has the ticks to go so far, so what it met there does not count.
+        let is_astray = here.0 > there.0.saturating_add(1);
+        let actual = match cause_of(exit, &registers).filter(|_| !is_astray) {
             Some(cause) if (cause, here) == (goal.cause, there) => return self.arrive(goal),
             Some(cause) => format!("thread {} met {}", goal.thread, describe(cause)),
             // Between ticks rip only rises.
+            None if here > there && goal.is_synchronous() => return Err(self.missed(goal)),
             None if here > there
                 || self.position.at_tick
                     && here.0 == there.0
@@ -215,6 +256,16 @@ impl Replay {
             None => return Ok(()),
         };
         Err(self.divergence(self.expectation(goal), actual))
+    }
+
+    /// How far past its event a thread gets depends on the run, so the divergence is at the event's moment.
+    fn missed(&self, goal: Goal) -> ReplayError {
+        let actual = format!("thread {} did not get there", goal.thread);
+        let mut error = self.divergence(self.expectation(goal), actual);
+        if let ReplayError::Diverged(divergence) = &mut error {
+            (divergence.at.ticks, divergence.at.rip) = (Ticks(goal.ticks), UserAddr(goal.rip));
+        }
+        error
     }
 
     fn arrive(&mut self, goal: Goal) -> Result<(), ReplayError> {

@@ -9,7 +9,7 @@ use crate::space::RunMode;
 /// How many ticks before `until` [`Stepping::NearEnd`] starts to step.
 const STEPPED_TICKS: u64 = 16;
 
-/// What one [`Replay::run`] may do. It never passes the next event, and may stop sooner.
+/// What one [`Replay::run`] may do. It may stop sooner.
 #[derive(Clone, Copy, Debug)]
 pub struct RunLimit {
     /// It does not pass the first moment that is not before this one.
@@ -21,6 +21,9 @@ pub struct RunLimit {
     pub evaluates: bool,
     /// Whether what they print reaches the console.
     pub prints: bool,
+    /// Whether it may pass system calls that only return a value and fill memory, which is far quicker
+    /// than stopping for each. It passes no other event, and none while it steps or watches memory.
+    pub passes_calls: bool,
 }
 
 /// When a run is a single instruction.

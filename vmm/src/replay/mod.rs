@@ -4,6 +4,7 @@
 //! A [`Replay`] only executes. It can be run to its next failure with [`Replay::resume`], or driven a
 //! [`Turn`] at a time by a caller that has reasons of its own to stop, such as a debugger.
 
+mod batch;
 mod cursor;
 mod diversion;
 mod effects;
@@ -13,6 +14,7 @@ mod execute;
 mod export;
 mod limit;
 mod position;
+mod ring;
 mod snapshot;
 mod stride;
 
@@ -30,6 +32,8 @@ pub use self::export::{PageAddress, Recipe};
 pub use self::limit::{RunLimit, Stepping};
 use self::position::Stage;
 pub use self::position::{Mark, Position};
+pub use self::ring::PassedCalls;
+use self::ring::RingContent;
 pub use self::snapshot::ReplaySnapshot;
 use self::stride::Stride;
 use crate::assertion::Failure;
@@ -60,6 +64,7 @@ pub struct Replay {
     cursor: Cursor,
     position: Position,
     stride: Stride,
+    ring: RingContent,
     exit_status: Option<ExitStatus>,
     /// Once it has diverged, a replay never goes on.
     diverged: Option<Box<Divergence>>,
@@ -87,7 +92,13 @@ impl Replay {
         let ReplayOptions { platform, assertions, checks, .. } = options;
         let machine = cpu.and_then(|cpu| {
             Machine::new(
-                Setup { platform, cpu, assertions, checks: checks.filter(|_| assertions) },
+                Setup {
+                    platform,
+                    cpu,
+                    assertions,
+                    checks: checks.filter(|_| assertions),
+                    is_real: false,
+                },
                 pool,
             )
         });
@@ -99,6 +110,7 @@ impl Replay {
             machine: machine.map_err(ReplayError::Machine)?,
             position: Position::default(),
             stride: Stride::default(),
+            ring: RingContent::default(),
             exit_status: None,
             diverged: None,
         };

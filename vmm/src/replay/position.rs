@@ -1,10 +1,10 @@
 //! All that a replay knows of where it is, apart from the machine and the log.
 
-use hindsight_replay_log::{Cause, DigestChain, Moment, ThreadId};
+use hindsight_replay_log::{DigestChain, Moment, ThreadId};
 use serde::{Deserialize, Serialize};
 
 use super::Replay;
-use crate::assertion::CheckProgress;
+use crate::assertion::{CheckProgress, Progress};
 use crate::event::WORK_PER_EVENT;
 
 /// How far the next event's thread has got.
@@ -38,12 +38,10 @@ pub struct Position {
 }
 
 impl Position {
-    /// Moves past an event that has been applied.
-    pub(super) fn pass(&mut self, cause: Cause) {
-        if cause != Cause::Start {
-            self.earlier_work = self.work().saturating_add(WORK_PER_EVENT);
-            self.event += 1;
-        }
+    /// Moves past events that have been applied, whose ticks it has.
+    pub(super) fn pass(&mut self, events: u64) {
+        self.earlier_work = self.work().saturating_add(events * WORK_PER_EVENT);
+        self.event += events;
         (self.ticks, self.stage, self.at_tick, self.at_watch) = (0, Stage::Running, false, false);
         self.checks = CheckProgress::default();
     }
@@ -63,6 +61,16 @@ pub struct Mark {
 impl Replay {
     pub fn mark(&self) -> Mark {
         Mark { moment: self.moment(), work: self.position.work() }
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        let Position { event, ticks, clock, .. } = self.position;
+        Progress { event, ticks, clock }
+    }
+
+    pub(super) fn set_clock(&mut self, unix_nanos: u64) {
+        self.position.clock = unix_nanos;
+        self.console.clock(unix_nanos);
     }
 
     pub fn position(&self) -> &Position {

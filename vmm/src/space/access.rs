@@ -58,6 +58,33 @@ impl Memory {
         self.helper.write(addr.0, &bytes[..len])
     }
 
+    /// The same for `bytes` that the helper has at `source`, and keeps there until its next command.
+    pub fn write_from(
+        &mut self,
+        addr: UserAddr,
+        source: u64,
+        bytes: &[u8],
+    ) -> Result<usize, VmmError> {
+        let range = AddrRange::new(addr.0, addr.0.saturating_add(bytes.len() as u64));
+        let is_plain = self.regions.accessible(addr, range.len(), Access::Write) == range.len()
+            && self.reachable_backing(addr, bytes.len()) == Some(Backing::Anonymous);
+        match is_plain
+            && !self.unguard(range)?
+            && self.helper.copy_soon(addr.0, source, bytes.len())
+        {
+            true => Ok(bytes.len()),
+            false => self.write(addr, bytes),
+        }
+    }
+
+    /// Lets the host reach all of `range` that the guest can, for a call that it is about to make.
+    pub fn expose(&mut self, range: AddrRange, access: Access) -> Result<(), VmmError> {
+        if access == Access::Write {
+            self.unguard(range)?;
+        }
+        self.helper.grow_stack(range.start.0..range.end.0).map(drop)
+    }
+
     /// That of the one region that holds the bytes, if the platform lets the runtime reach them.
     fn reachable_backing(&self, addr: UserAddr, len: usize) -> Option<Backing> {
         let last = addr.0.checked_add((len as u64).checked_sub(1)?)?;

@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use hindsight_replay_log::{AddrRange, Backing, Protection};
 
 use super::Memory;
-use crate::error::VmmError;
+use crate::error::{Doing, VmmError};
 use crate::helper::arg;
 use crate::objects::Object;
 use crate::regions::Region;
@@ -31,7 +31,7 @@ impl Memory {
         };
         let is_small_view = protection == Protection::READ && range.len() <= LONGEST;
         let is_safe = object.was_mapped.get() && self.regions.count() < MOST_REGIONS;
-        if !is_small_view || !is_safe || !self.regions.is_free(range) {
+        if !is_small_view || !is_safe || !self.regions.is_free(range) || self.helper.is_real() {
             return Ok(false);
         }
         self.make_deferred()?;
@@ -42,12 +42,10 @@ impl Memory {
     /// Says whether there was one.
     pub(super) fn make_deferred(&self) -> Result<bool, VmmError> {
         let Some((range, object, offset)) = self.deferred.0.take() else { return Ok(false) };
-        let (flags, file) =
-            (libc::MAP_SHARED | libc::MAP_FIXED, self.helper.lend(object.file()?.as_fd())?);
-        let arguments =
-            [range.start.0, range.len(), arg(libc::PROT_READ), arg(flags), file, offset];
-        self.helper.require("map a shared file", libc::SYS_mmap, &arguments)?;
-        self.helper.close(file).map(|()| true)
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+        let arguments = [range.start.0, range.len(), arg(libc::PROT_READ), arg(flags), 0, offset];
+        let mapped = self.helper.map_file(object.file()?.as_fd(), &[arguments])?;
+        mapped.map(|_| true).doing("map a shared file")
     }
 
     /// Says whether `range` was exactly the deferred mapping, which is then never made.

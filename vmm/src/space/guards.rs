@@ -8,6 +8,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, ObjectId, PAGE_SIZE, UserAddr};
 
@@ -60,6 +61,12 @@ impl Guards {
             .map_or(len, |page| page.saturating_sub(address))
     }
 
+    /// The pages in `range` that the helper cannot write for our sake, in no order.
+    pub fn protected(&self, range: Range<u64>) -> impl Iterator<Item = u64> {
+        let guarded = self.pages.range(range.clone()).filter(|(_, page)| page.is_guarded);
+        guarded.map(|(&start, _)| start).chain(self.tripwires.range(range).map(|(&start, _)| start))
+    }
+
     /// What is mapped in `range` next has a clean record.
     pub fn forget(&mut self, range: AddrRange) {
         self.pages.extract_if(range.start.0..range.end.0, |_, _| true).for_each(drop);
@@ -91,6 +98,7 @@ impl Memory {
         {
             page.is_guarded = true;
             self.guards.guarded += 1;
+            self.close_windows(AddrRange::new(start, start + PAGE_SIZE));
             self.forget_code(AddrRange::new(start, start + PAGE_SIZE));
         }
         Ok(())
@@ -101,6 +109,7 @@ impl Memory {
         let page = page_of(addr.0);
         let is_set =
             self.guards.tripwires.contains_key(&page) || write_protect(&self.helper, page)?;
+        self.close_windows(AddrRange::new(page, page + PAGE_SIZE));
         self.guards.tripwires.extend(is_set.then_some((page, object)));
         Ok(is_set)
     }

@@ -9,6 +9,7 @@ use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 use super::Tallies;
 use crate::checks::Checks;
 use crate::error::VmmError;
+use crate::helper::real::Board;
 use crate::helper::{Helper, HelperPool, Shared, wild};
 use crate::platform::{Platform, PlatformKind};
 
@@ -21,12 +22,19 @@ pub struct Setup {
     pub cpu: VirtualCpu,
     pub assertions: bool,
     pub checks: Option<&'static Checks>,
+    /// Guests are real processes: see [`crate::helper::real`].
+    pub is_real: bool,
 }
 
 impl PartialEq for Setup {
     fn eq(&self, other: &Self) -> bool {
         let key = |it: &Self| {
-            (it.platform, it.cpu.feature_names(), it.assertions, it.checks.map(std::ptr::from_ref))
+            (
+                it.platform,
+                it.cpu.feature_names(),
+                [it.assertions, it.is_real],
+                it.checks.map(std::ptr::from_ref),
+            )
         };
         key(self) == key(other)
     }
@@ -69,7 +77,7 @@ impl Host {
     /// Fails at once if the platform is unavailable.
     pub fn new(setup: Setup) -> Result<Rc<Self>, VmmError> {
         tracing::debug!(platform = setup.platform.name(), "starting a code cache");
-        let pool = setup.platform.pool()?;
+        let pool = setup.platform.pool(setup.is_real)?;
         let first = setup.platform.start(&pool, setup.cpu.xcr0())?;
         let cache = CodeCache::new(Written::new(&pool.cache), setup.cpu.clone(), setup.assertions);
         Ok(Rc::new(Self {
@@ -80,6 +88,10 @@ impl Host {
             idle: RefCell::new(vec![first]),
             pool,
         }))
+    }
+
+    pub fn board(&self) -> Option<&Rc<Board>> {
+        self.pool.board.as_ref()
     }
 
     /// A helper with no guest memory.

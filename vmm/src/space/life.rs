@@ -2,15 +2,15 @@
 
 use std::rc::Rc;
 
-use hindsight_replay_log::Backing;
+use hindsight_replay_log::{AddrRange, Backing};
 use hindsight_translator::View;
 
 use super::host::{Host, Written};
 use super::memory::{Contents, Memory};
 use crate::checks::ZONE;
 use crate::error::VmmError;
-use crate::helper::Helper;
-use crate::platform::{self, Platform};
+use crate::helper::{Helper, arg};
+use crate::platform::{self, Platform, PlatformKind};
 use crate::regions::{USER_RANGE, usable_parts};
 
 impl Memory {
@@ -35,10 +35,40 @@ impl Memory {
         Ok(self.copy_into(helper, platform))
     }
 
+    /// The memory of a child that the selected task of a real process makes with these flags of `clone`.
+    pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
+        let (helper, setup) = (self.helper.fork_real(flags)?, &self.host.setup);
+        // The descriptors of a VM would take the place of the parent's.
+        let shares_table = flags & arg(libc::CLONE_FILES) != 0;
+        let kind = if shares_table { PlatformKind::Process } else { setup.platform };
+        let platform = kind.install(&helper, setup.cpu.xcr0()).inspect_err(|_| helper.discard())?;
+        Ok(self.copy_into(helper, platform))
+    }
+
+    /// The empty memory that the selected task of a real process has after `execve`.
+    pub fn exec(&self) -> Result<Self, VmmError> {
+        let (helper, setup) = (self.helper.exec()?, &self.host.setup);
+        self.rest();
+        helper.map_cache(setup.platform.cache_protection())?;
+        let platform = setup.platform.install(&helper, setup.cpu.xcr0())?;
+        Ok(Self::with(&self.host, helper, platform))
+    }
+
+    /// A process of the space has been killed, and another may go on in it.
+    pub fn recover(&self) -> Result<(), VmmError> {
+        match self.helper.living_task() {
+            Some(_) => self.platform.recover(&self.helper),
+            None => Ok(()),
+        }
+    }
+
     /// Leaves the helper for another space, if one is wanted.
     pub fn end(mut self) -> Result<(), VmmError> {
         self.helper.check_for_wild_stores()?;
         self.retire();
+        if self.helper.is_real() {
+            return Ok(());
+        }
         let is_kept = self.host.wants_helper() && self.platform.is_reusable();
         // A mapping holds its file open, and so its locks, which must be gone when we return.
         let shares = self.regions.iter().any(|it| matches!(it.backing, Backing::Shared { .. }));
@@ -51,7 +81,6 @@ impl Memory {
             }
         }
         if is_kept {
-            self.lent.map_or(Ok(()), |(_, descriptor)| self.helper.close(descriptor))?;
             self.host.keep(self.helper, self.platform);
         }
         Ok(())
@@ -94,11 +123,11 @@ impl Memory {
             watched,
             guards,
             tallied,
-            lent,
+            windows,
             deferred,
             read_pages,
         ) = Default::default();
-        let memory = Self {
+        let mut memory = Self {
             host,
             helper,
             platform,
@@ -109,14 +138,18 @@ impl Memory {
             watched,
             guards,
             tallied,
-            lent,
+            windows,
             deferred,
             read_pages,
             contents: Contents::Real,
+            source: None,
             files_may_shrink: false,
             may_copy_changeable_pages: false,
             small_pages: Default::default(),
         };
+        memory.regions.obstacle =
+            memory.helper.sealed.clone().map(|it| AddrRange::new(it.start, it.end));
+        memory.close_windows(USER_RANGE);
         memory.restart_checks();
         memory
     }

@@ -4,11 +4,12 @@
 //! translation outlives the bytes that it was made from.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
+use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, Protection, UserAddr};
 use hindsight_translator::{CodeCache, View};
 use rangemap::RangeSet;
 
@@ -18,10 +19,11 @@ use super::deferred::Deferred;
 use super::guards::Guards;
 use super::host::{Host, Written};
 use super::tallies::Entries;
+use super::windows::Windows;
 use crate::checks::{GATE, ZONE};
 use crate::error::{Invalid, VmmError};
-use crate::helper::{Helper, Shared, Usage, arg};
-use crate::objects::Objects;
+use crate::helper::{Call, Helper, Shared, Usage, arg};
+use crate::objects::{Object, Objects};
 use crate::platform::Platform;
 use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_parts};
 
@@ -51,8 +53,9 @@ pub struct Memory {
     pub(super) watched: Vec<AddrRange>,
     pub(super) guards: Guards,
     pub(super) tallied: Entries,
-    /// The fixed object that was mapped last, and the helper's descriptor for it.
-    pub(super) lent: Option<(ObjectId, u64)>,
+    /// A descriptor that the selected task's guest has of the file that is mapped next.
+    pub source: Option<u64>,
+    pub(super) windows: Windows,
     pub(super) deferred: Deferred,
     pub(super) read_pages: ReadPages,
     /// It has had a private mapping of an object that can change.
@@ -71,6 +74,10 @@ impl Memory {
 
     pub fn regions(&self) -> &RegionMap {
         &self.regions
+    }
+
+    pub fn helper(&self) -> &Helper {
+        &self.helper
     }
 
     pub fn shared(&self) -> &Shared {
@@ -122,44 +129,55 @@ impl Memory {
             Backing::Private { .. } => libc::MAP_PRIVATE,
             Backing::Shared { .. } => libc::MAP_SHARED,
         };
-        let (mut descriptor, mut offset, mut to_close) = (u64::MAX, 0, None);
-        if let Some((id, start)) = region.object() {
+        // Whether memory is promised must not depend on the machine that replays.
+        let flags = arg(sharing | libc::MAP_FIXED | libc::MAP_NORESERVE);
+        let (protection, source) = (host_protection(region.protection), self.source.take());
+        if let Some((id, offset)) = region.object() {
             let object = objects.get(id)?;
-            start.checked_add(range.len()).ok_or(Invalid::Range(range))?;
+            offset.checked_add(range.len()).ok_or(Invalid::Range(range))?;
             if self.defer(&region, object)? {
                 self.insert(region);
                 return Ok(());
             }
             self.files_may_shrink |= sharing == libc::MAP_PRIVATE && !object.is_fixed();
-            offset = start;
-            descriptor = match self.lent {
-                Some((lent, descriptor)) if lent == id => descriptor,
-                _ => self.helper.lend(object.file()?.as_fd())?,
+            self.forget(range)?;
+            self.make_deferred()?;
+            let arguments = [range.start.0, range.len(), protection, flags, u64::MAX, offset];
+            let map = |it: &[u64]| {
+                self.map_object(object, source, std::array::from_fn(|index| it[index]))
             };
-            // A library is mapped in several pieces, one after the other.
-            to_close = match object.is_fixed() {
-                true => self
-                    .lent
-                    .replace((id, descriptor))
-                    .map(|(_, old)| old)
-                    .filter(|&old| old != descriptor),
-                false => Some(descriptor),
-            };
-        }
-        // Whether memory is promised must not depend on the machine that replays.
-        let flags = arg(sharing | libc::MAP_FIXED | libc::MAP_NORESERVE);
-        let mapped = self.change(
-            libc::SYS_mmap,
-            range,
-            &[host_protection(region.protection), flags, descriptor, offset],
-        );
-        to_close.map_or(Ok(()), |descriptor| self.helper.close(descriptor))?;
-        mapped?;
-        if let Some((id, _)) = region.object() {
-            objects.get(id)?.was_mapped.set(true);
+            self.helper.memory_call(libc::SYS_mmap, &arguments, map)?.map_err(VmmError::Refused)?;
+            object.was_mapped.set(true);
+        } else {
+            self.change(libc::SYS_mmap, range, &[protection, flags, u64::MAX, 0])?;
         }
         self.enter_mapping(region)?;
         self.platform.mapped(&self.helper, &region)
+    }
+
+    /// Makes a call of `mmap` that lacks its descriptor. A process loses its locks on a file when it closes
+    /// any descriptor of that, so one of the host's is mapped from the guest's `source` or from another table.
+    fn map_object(
+        &self,
+        object: &Object,
+        source: Option<u64>,
+        arguments @ [start, len, protection, flags, _, offset]: [u64; 6],
+    ) -> Result<io::Result<u64>, VmmError> {
+        let helper = &self.helper;
+        let lend = || helper.map_file(object.file()?.as_fd(), &[arguments]);
+        let call = |number, arguments: &[u64]| helper.batch(&[Call::new(number, arguments)]);
+        match (object.segment(), source) {
+            _ if !helper.is_real() || !object.is_hosts() => lend(),
+            (Some(id), _) if (offset, len) == (0, object.end()) => {
+                let access = if protection == arg(libc::PROT_READ) { libc::SHM_RDONLY } else { 0 };
+                call(libc::SYS_shmat, &[arg(id), start, arg(access | libc::SHM_REMAP)])
+            }
+            (Some(_), _) => Ok(Err(rustix::io::Errno::INVAL.into())),
+            (None, Some(source)) => {
+                call(libc::SYS_mmap, &[start, len, protection, flags, source, offset])
+            }
+            (None, None) => helper.apart(lend),
+        }
     }
 
     /// Enters a new mapping in the tables, in place of what was there.
@@ -351,6 +369,7 @@ impl Memory {
     fn forget(&mut self, range: AddrRange) -> Result<(), VmmError> {
         self.unguard(range)?;
         self.guards.forget(range);
+        self.close_windows(range);
         self.read_pages = ReadPages::default();
         self.forget_code(range);
         Ok(())

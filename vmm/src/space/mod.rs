@@ -1,6 +1,7 @@
 //! An address space, and running a thread in it.
 
 mod access;
+mod calls;
 mod code;
 mod deferred;
 mod fault;
@@ -13,9 +14,11 @@ mod run;
 mod saved_code;
 mod tallies;
 mod watch;
+mod windows;
 
 use hindsight_translator::{VectorState, VirtualCpu};
 
+pub use self::calls::Calls;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::{Contents, Memory};

@@ -14,6 +14,7 @@ use super::Space;
 use super::fault::Fault;
 use super::memory::Memory;
 use crate::error::VmmError;
+use crate::helper::real::Drain;
 use crate::objects::Objects;
 
 /// Why the guest is out of the cache. Its registers are those before the instruction at `rip`.
@@ -66,15 +67,16 @@ impl Space {
         registers: &mut Registers,
         (mode, last): (Mode, Option<CacheExit>),
         how: CacheEntry,
+        drain: Drain<'_>,
     ) -> Result<(Mode, CacheExit, u32), VmmError> {
         let (mut now, mut exit, covered) =
-            self.enter_as_is(objects, registers, (mode, last), how)?;
+            self.enter_as_is(objects, registers, (mode, last), how, drain)?;
         if let CacheExit::Exit(ExitKind::Hot) = exit {
             self.memory.note_hot(registers.rip)?;
         }
         if let CacheExit::Exception { phase: Phase::Ahead, .. } = exit {
             let step = CacheEntry::Once(Step { first_check: u16::MAX, ..Step::ONE });
-            (now, exit, _) = self.enter_as_is(objects, registers, (now, None), step)?;
+            (now, exit, _) = self.enter_as_is(objects, registers, (now, None), step, drain)?;
         }
         // Guards come and go with the host's speed, so a step must end where it would without them.
         while self.unguard_stores(objects, registers, exit)?
@@ -87,7 +89,7 @@ impl Space {
                 CacheEntry::Onward { .. } => Step { first_check: u16::MAX, ..Step::ONE },
             };
             (now, exit, _) =
-                self.enter_as_is(objects, registers, (now, None), CacheEntry::Once(rest))?;
+                self.enter_as_is(objects, registers, (now, None), CacheEntry::Once(rest), drain)?;
         }
         Ok((now, exit, covered.instructions))
     }
@@ -98,6 +100,7 @@ impl Space {
         registers: &mut Registers,
         (mode, last): (Mode, Option<CacheExit>),
         how: CacheEntry,
+        drain: Drain<'_>,
     ) -> Result<(Mode, CacheExit, BlockExtent), VmmError> {
         let (rip, eager) = (registers.rip, self.memory.helper.is_slow());
         let entry = self.memory.with_code(objects, |cache, view, code| {
@@ -118,7 +121,7 @@ impl Space {
         match entry {
             Ok((entry, covered)) => {
                 self.map_what_may_run(mode)?;
-                self.execute(registers, entry).map(|(mode, exit)| (mode, exit, covered))
+                self.execute(registers, entry, drain).map(|(mode, exit)| (mode, exit, covered))
             }
             Err(unfetchable) => {
                 Ok((mode, CacheExit::Unfetchable(unfetchable), BlockExtent::default()))
@@ -193,6 +196,7 @@ impl Space {
         &mut self,
         registers: &mut Registers,
         entry: u64,
+        drain: Drain<'_>,
     ) -> Result<(Mode, CacheExit), VmmError> {
         let real = Registers {
             rip: entry,
@@ -201,6 +205,8 @@ impl Space {
         };
         let control = self.memory.shared().control();
         control.registers.set(real.to_array());
+        let virtual_flags = registers.rflags & flags::VIRTUAL | flags::FIXED;
+        self.memory.shared().settings().calls.virtual_flags.set(virtual_flags);
         let host = &self.memory.host;
         let writes = host.cache.borrow().memory().writes;
         let is_new = std::mem::replace(&mut self.writes_seen, writes) != writes;
@@ -211,7 +217,7 @@ impl Space {
             if let Some(state) = self.pending_vector.take() {
                 shared.write(VECTOR, &state.to_hardware());
             }
-            let number = self.memory.helper.run()?;
+            let number = self.memory.helper.run(drain)?;
             let Control { fault_vector, fault_address, .. } = shared.control();
             let (vector, address) = (fault_vector.get(), fault_address.get());
             // The registers that the fault left are the very ones to try again with.
@@ -225,6 +231,7 @@ impl Space {
             {
                 break (number, vector, address);
             }
+            self.memory.close_windows(AddrRange::new(0, u64::MAX));
         };
 
         let (shared, cache) = (self.memory.shared(), self.memory.host.cache.borrow());
@@ -285,6 +292,11 @@ impl Space {
         let mut area = [0; VectorState::HARDWARE_LEN];
         self.memory.shared().read(address, &mut area);
         VectorState::from_hardware(self.cpu(), &area)
+    }
+
+    /// The state that was set for a thread which has not run since.
+    pub fn take_vector_state(&mut self) -> Option<VectorState> {
+        self.pending_vector.take()
     }
 
     pub fn set_vector_state(&mut self, state: VectorState) {

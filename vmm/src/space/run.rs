@@ -3,17 +3,21 @@
 use std::time::Duration;
 
 use hindsight_abi::control::COUNTS_PER_NANOSECOND;
+use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
 use hindsight_replay_log::UserAddr;
 use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
 
-use super::{CacheEntry, CacheExit, Fault, Space};
+use super::{CacheEntry, CacheExit, Calls, Fault, Space};
 use crate::assertion::{self, Assertions, CheckProgress, Ending, Failure};
 use crate::error::VmmError;
+use crate::helper::real::Drain;
 use crate::objects::Objects;
 
 /// A run with a time limit looks at the clock after about this many ticks.
 const TIMED_SHARE: u64 = 1 << 14;
+/// How often a run goes back to a system call that lacked something. One call may need more windows than there are.
+const MOST_SUPPLIES: u32 = 64;
 
 /// How far to run. A breakpoint at the start is passed.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -53,6 +57,8 @@ pub enum RunExit {
 pub struct RunContext<'a, 'b> {
     pub objects: &'a Objects,
     pub assertions: Option<&'a mut Assertions<'b>>,
+    /// With none, every system call ends the run.
+    pub calls: Option<Calls<'a>>,
 }
 
 impl Space {
@@ -97,7 +103,10 @@ impl Space {
             registers.rip = registers.rip.wrapping_add(SITE_LEN);
             RunExit::Stepped { instructions: 1 }
         } else {
-            self.run_within(context, registers, how, budget)?
+            self.set_call_mode(context.calls.as_ref().map_or(CallMode::Exit, |calls| calls.mode));
+            let run_exit = self.run_within(context, registers, how, budget);
+            self.set_call_mode(CallMode::Exit);
+            run_exit?
         };
         let run_exit = match run_exit {
             RunExit::Stepped { .. } if traps => {
@@ -135,16 +144,21 @@ impl Space {
 
     fn run_within(
         &mut self,
-        RunContext { objects, mut assertions }: RunContext<'_, '_>,
+        RunContext { objects, mut assertions, calls }: RunContext<'_, '_>,
         registers: &mut Registers,
         mut how: CacheEntry,
         budget: u64,
     ) -> Result<RunExit, VmmError> {
-        let mut last = None;
+        let (mut last, mut supplies_left) = (None, if calls.is_some() { MOST_SUPPLIES } else { 0 });
+        let mut ignore = |_: &[u8]| Ok(());
+        let drain: Drain<'_> = match calls {
+            Some(calls) => calls.drain,
+            None => &mut ignore,
+        };
         loop {
             let start = registers.rip;
             let (mode, exit, instructions) =
-                self.enter(objects, registers, (Mode::Normal, last), how)?;
+                self.enter(objects, registers, (Mode::Normal, last), how, drain)?;
             last = Some(exit);
             match (mode, exit) {
                 (Mode::Body, _) => {
@@ -166,6 +180,13 @@ impl Space {
                 (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
                 (_, CacheExit::Exit(ExitKind::Watch)) => return Ok(RunExit::Watch),
                 (_, CacheExit::Exit(ExitKind::Syscall { len })) => {
+                    if let CacheEntry::Onward { past_breakpoint } = &mut how
+                        && supplies_left != 0
+                        && self.supply_call(objects)?
+                    {
+                        (*past_breakpoint, supplies_left) = (true, supplies_left - 1);
+                        continue;
+                    }
                     return Ok(RunExit::Syscall { next: registers.rip + u64::from(len) });
                 }
                 (_, CacheExit::Exit(ExitKind::Emulate)) => {

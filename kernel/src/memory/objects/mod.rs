@@ -5,6 +5,7 @@
 
 mod private;
 mod remembered;
+mod segments;
 mod settled;
 mod shared;
 
@@ -37,6 +38,10 @@ pub struct Objects {
     origins: BTreeMap<ObjectId, Origin>,
     /// Objects that were wanted for a mapping, which may have failed.
     requested: BTreeSet<ObjectId>,
+    /// The files for which [`Self::is_shared`] may have changed.
+    changed: BTreeSet<FileId>,
+    /// The host's System V segments that are mapped, by their ids.
+    segments: BTreeMap<i32, ObjectId>,
 }
 
 /// The objects, with what it takes to change them.
@@ -76,6 +81,16 @@ impl Objects {
         self.origins.insert(object, Origin { path: path.clone(), version, mode, mapped });
         self.remembered.remove(object);
         self.requested.insert(object);
+        self.changed.insert(version.id);
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<FileId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Whether the object stands for something that has a name in the world.
+    pub fn is_hosts(&self, object: ObjectId) -> bool {
+        self.origins.contains_key(&object) || self.is_segment(object)
     }
 
     /// The object that is the file itself, if it is mapped.
@@ -139,6 +154,8 @@ impl MappedFiles<'_> {
         let mut candidates = std::mem::take(&mut self.objects.requested);
         candidates.extend(self.machine.take_unmapped());
         for object in candidates {
+            self.release_if_unmapped_segment(object)?;
+            self.objects.changed.extend(self.objects.file_of(object));
             let origin =
                 self.objects.origins.get(&object).filter(|_| !self.machine.is_mapped(object));
             let Some(&Origin { version, mapped, .. }) = origin else { continue };

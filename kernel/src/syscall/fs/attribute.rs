@@ -12,18 +12,18 @@ use crate::task::Task;
 use crate::world::Change;
 
 syscalls! {
-    getxattr => get::<Followed>;
-    lgetxattr => get::<Unfollowed>;
-    fgetxattr => get::<Descriptor>;
-    listxattr => list::<Followed>;
-    llistxattr => list::<Unfollowed>;
-    flistxattr => list::<Descriptor>;
-    setxattr => set::<Followed>;
-    lsetxattr => set::<Unfollowed>;
-    fsetxattr => set::<Descriptor>;
-    removexattr => remove::<Followed>;
-    lremovexattr => remove::<Unfollowed>;
-    fremovexattr => remove::<Descriptor>;
+    getxattr => get::<Followed>, host(of(&[PATH, Name, Out(Bytes(3))]));
+    lgetxattr => get::<Unfollowed>, host(of(&[LINK, Name, Out(Bytes(3))]));
+    fgetxattr => get::<Descriptor>, host(of(&[Fd, Name, Out(Bytes(3))]));
+    listxattr => list::<Followed>, host(of(&[PATH, Out(Bytes(2))]));
+    llistxattr => list::<Unfollowed>, host(of(&[LINK, Out(Bytes(2))]));
+    flistxattr => list::<Descriptor>, host(of(&[Fd, Out(Bytes(2))]));
+    setxattr => set::<Followed>, host(of(&[PATH, Name, In(Bytes(3))]));
+    lsetxattr => set::<Unfollowed>, host(of(&[LINK, Name, In(Bytes(3))]));
+    fsetxattr => set::<Descriptor>, host(of(&[Fd, Name, In(Bytes(3))]));
+    removexattr => remove::<Followed>, host(of(&[PATH, Name]));
+    lremovexattr => remove::<Unfollowed>, host(of(&[LINK, Name]));
+    fremovexattr => remove::<Descriptor>, host(of(&[Fd, Name]));
 }
 
 const MAX_NAME: usize = 255;
@@ -77,7 +77,12 @@ fn copy_out(
     room: usize,
 ) -> SysResult {
     let mut buf = vec![0; room.min(MAX_VALUE)];
-    let len = task.world().attribute(task.caller(), target.location(), name, &mut buf)?;
+    let len = task.model().or(Err(Errno::EOPNOTSUPP))?.attribute(
+        task.caller(),
+        target.location(),
+        name,
+        &mut buf,
+    )?;
     buf.truncate(len);
     task.write_bytes(out, &buf)?;
     Ok(len as u64)

@@ -17,12 +17,14 @@ use crate::task::Task;
 use crate::world::{ErrnoResult, Kind, Location};
 
 syscalls! {
-    getcwd => sys_getcwd;
-    chdir => sys_chdir;
-    fchdir => sys_fchdir;
-    chroot => sys_chroot, partial("paths in /proc/PID/maps and in the recording stay those of the host");
-    getdents => sys_getdents;
-    getdents64 => sys_getdents64;
+    getcwd => sys_getcwd, host(Host::always(paths::getcwd));
+    chdir => sys_chdir, host(Host::always(paths::change_directory));
+    fchdir => sys_fchdir, host(Host::always(paths::change_directory));
+    chroot => sys_chroot,
+        host(Host::always(paths::chroot)),
+        partial("paths in /proc/PID/maps and in the recording stay those of the host");
+    getdents => sys_getdents, host(of(&[Source, Out(Items(2, 1))]));
+    getdents64 => sys_getdents64, host(of(&[Source, Out(Items(2, 1))]));
 }
 
 fn sys_getcwd(task: &mut Task, out: UserAddr, room: usize) -> SysResult {
@@ -48,7 +50,7 @@ fn sys_chdir(task: &mut Task, path: UserAddr) -> SysResult {
 }
 
 fn sys_fchdir(task: &mut Task, fd: i32) -> SysResult {
-    let directory = task.files().table.get_any(fd)?;
+    let directory = task.any_file(fd)?;
     if directory.kind() != Kind::Directory {
         return Err(Errno::ENOTDIR.into());
     }

@@ -10,25 +10,25 @@ use crate::task::Task;
 use crate::world::NewEntry;
 
 syscalls! {
-    mkdir => sys_mkdir, class(MakesDirectory);
-    mkdirat => sys_mkdirat, class(MakesDirectory);
-    mknod => sys_mknod;
-    mknodat => sys_mknodat;
-    symlink => sys_symlink;
-    symlinkat => sys_symlinkat;
-    link => sys_link, class(ChangesName);
-    linkat => sys_linkat, class(ChangesName);
-    rename => sys_rename, class(ChangesName);
-    renameat => sys_renameat, class(ChangesName);
-    renameat2 => sys_renameat2, class(ChangesName);
-    unlink => sys_unlink, class(ChangesName);
-    rmdir => sys_rmdir;
-    unlinkat => sys_unlinkat, class(ChangesName);
+    mkdir => sys_mkdir, class(MakesDirectory), host(of(&[LINK]));
+    mkdirat => sys_mkdirat, class(MakesDirectory), host(of(&[Dir, LINK]));
+    mknod => sys_mknod, host(of(&[LINK]));
+    mknodat => sys_mknodat, host(of(&[Dir, LINK]));
+    symlink => sys_symlink, host(of(&[Name, LINK]));
+    symlinkat => sys_symlinkat, host(of(&[Name, Dir, LINK]));
+    link => sys_link, class(ChangesName), host(of(&[LINK, LINK]));
+    linkat => sys_linkat, class(ChangesName), host(of(&[Dir, Path(OnRequest(4)), Dir, LINK]));
+    rename => sys_rename, class(ChangesName), host(of(&[LINK, LINK]));
+    renameat => sys_renameat, class(ChangesName), host(of(&[Dir, LINK, Dir, LINK]));
+    renameat2 => sys_renameat2, class(ChangesName), host(of(&[Dir, LINK, Dir, LINK]));
+    unlink => sys_unlink, class(ChangesName), host(of(&[LINK]));
+    rmdir => sys_rmdir, host(of(&[LINK]));
+    unlinkat => sys_unlinkat, class(ChangesName), host(of(&[Dir, LINK]));
 }
 
 fn create(task: &mut Task, dirfd: i32, path: UserAddr, entry: NewEntry) -> SysResult {
     let target = resolve(task, dirfd, path, NO_FOLLOW)?;
-    task.world().create(task.caller(), target.location(), entry)?;
+    task.model()?.create(task.caller(), target.location(), entry)?;
     Ok(0)
 }
 
@@ -99,7 +99,7 @@ fn sys_renameat2(
 ) -> SysResult {
     let old = resolve(task, old_dirfd, old, NO_FOLLOW)?;
     let new = resolve(task, new_dirfd, new, NO_FOLLOW)?;
-    task.world().rename(task.caller(), old.location(), new.location(), flags)?;
+    task.model()?.rename(task.caller(), old.location(), new.location(), flags)?;
     Ok(0)
 }
 
@@ -114,6 +114,6 @@ fn sys_rmdir(task: &mut Task, path: UserAddr) -> SysResult {
 fn sys_unlinkat(task: &mut Task, dirfd: i32, path: UserAddr, flags: i32) -> SysResult {
     check_flags(flags, AT_REMOVEDIR)?;
     let target = resolve(task, dirfd, path, NO_FOLLOW)?;
-    task.world().remove(task.caller(), target.location(), flags == AT_REMOVEDIR)?;
+    task.model()?.remove(task.caller(), target.location(), flags == AT_REMOVEDIR)?;
     Ok(0)
 }

@@ -13,22 +13,24 @@ use crate::user::UserPtr;
 use crate::world::{Change, Kind};
 
 syscalls! {
-    chmod => sys_chmod;
-    fchmod => sys_fchmod;
-    fchmodat => sys_fchmodat;
-    fchmodat2 => sys_fchmodat2;
-    chown => sys_chown;
-    lchown => sys_lchown;
-    fchown => sys_fchown;
-    fchownat => sys_fchownat;
-    utime => sys_utime;
-    utimes => sys_utimes;
-    futimesat => sys_futimesat;
-    utimensat => sys_utimensat;
-    truncate => sys_truncate;
-    ftruncate => sys_ftruncate, class(Truncates);
-    fallocate => sys_fallocate, class(AllocatesDisk), partial("cannot insert or collapse a range of a file that is mapped");
-    umask => sys_umask;
+    chmod => sys_chmod, host(of(&[PATH]));
+    fchmod => sys_fchmod, host(of(&[Fd]));
+    fchmodat => sys_fchmodat, host(of(&[Dir, PATH]));
+    fchmodat2 => sys_fchmodat2, host(of(&[Dir, Path(ByDefault(3))]));
+    chown => sys_chown, host(of(&[PATH]));
+    lchown => sys_lchown, host(of(&[LINK]));
+    fchown => sys_fchown, host(of(&[Fd]));
+    fchownat => sys_fchownat, host(of(&[Dir, Path(ByDefault(4))]));
+    utime => sys_utime, host(of(&[PATH, In(Fixed(16))]));
+    utimes => sys_utimes, host(of(&[PATH, In(Fixed(32))]));
+    futimesat => sys_futimesat, host(of(&[Dir, PATH, In(Fixed(32))]));
+    utimensat => sys_utimensat, host(of(&[Dir, Path(ByDefault(3)), In(Fixed(32))]));
+    truncate => sys_truncate, host(Host::always(paths::truncate));
+    ftruncate => sys_ftruncate, class(Truncates), host(of(&[Sink]));
+    fallocate => sys_fallocate, class(AllocatesDisk),
+        host(of(&[Sink])),
+        partial("cannot insert or collapse a range of a file that is mapped");
+    umask => sys_umask, host(Host::always(identity::in_both));
 }
 
 /// The times of access and of modification, each as seconds and a fraction.
@@ -38,7 +40,7 @@ pub fn change(task: &Task, target: &Target, change: Change) -> SysResult {
     if target.made_up_path().is_some() {
         return Err(Errno::EPERM.into());
     }
-    task.world().change(task.caller(), target.location(), change)?;
+    task.model()?.change(task.caller(), target.location(), change)?;
     Ok(0)
 }
 

@@ -9,7 +9,7 @@ use super::NO_FOLLOW;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::blocking::{Attempt, Blocking, retry_blocking};
-use crate::file::kinds::open_file;
+use crate::file::kinds::open_named;
 use crate::file::path::{GuestPath, Target};
 use crate::file::world_file::OWN_TERMINAL;
 use crate::file::{OpenFile, sink};
@@ -18,9 +18,9 @@ use crate::task::Task;
 use crate::world::{Contents, ErrnoResult, Kind, Opened, Stat};
 
 syscalls! {
-    open => sys_open;
-    openat => sys_openat, class(LooksUpPath);
-    creat => sys_creat;
+    open => sys_open, host(of(&[PATH, OpenFlags]).waiting(Rarely).giving(Opened));
+    openat => sys_openat, host(of(&[Dir, PATH, OpenFlags]).waiting(Rarely).giving(Opened));
+    creat => sys_creat, host(Host::always(paths::creat));
 }
 
 fn sys_open(task: &mut Task, path: UserAddr, flags: i32, mode: u32) -> SysResult {
@@ -76,7 +76,10 @@ fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode:
             }
         };
         let reads_fifo = file.kind() == Kind::Pipe && flags & O_ACCMODE == O_RDONLY;
-        if may_wait && reads_fifo && !task.world().has_met_writer(file.handle()) {
+        if may_wait
+            && reads_fifo
+            && task.model().is_ok_and(|model| !model.has_met_writer(file.handle()))
+        {
             opened = Some(file);
             return Ok(Attempt::Busy);
         }
@@ -118,13 +121,7 @@ fn open_target(task: &Task, target: Target, flags: i32, mode: u32) -> ErrnoResul
     let file = task.world_file(Opened { stream, flags, ..opened });
     Ok(match target.made_up {
         Some(made_up) => OpenFile::new(file, ProcFile::new(made_up.path)),
-        None if opened.in_proc
-            && file.kind() == Kind::Directory
-            && file.world_path()? == b"/proc" =>
-        {
-            OpenFile::new(file, ProcFile::new(b"/proc".to_vec()))
-        }
-        None => open_file(file),
+        None => open_named(file),
     })
 }
 

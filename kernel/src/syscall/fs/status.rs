@@ -17,18 +17,18 @@ use crate::user::UserPtr;
 use crate::world::{Caller, Credentials, ErrnoResult, Kind, Location, Stat, Statx};
 
 syscalls! {
-    stat => sys_stat;
-    lstat => sys_lstat;
-    fstat => sys_fstat;
-    newfstatat => sys_newfstatat, class(LooksUpPath);
-    statx => sys_statx, class(LooksUpPath);
-    statfs => sys_statfs;
-    fstatfs => sys_fstatfs;
-    access => sys_access, class(LooksUpPath);
-    faccessat => sys_faccessat;
-    faccessat2 => sys_faccessat2;
-    readlink => sys_readlink, class(LooksUpPath);
-    readlinkat => sys_readlinkat;
+    stat => sys_stat, host(of(&[PATH, Stat]));
+    lstat => sys_lstat, host(of(&[LINK, Stat]));
+    fstat => sys_fstat, host(of(&[Fd, Stat]));
+    newfstatat => sys_newfstatat, host(of(&[Dir, Path(ByDefault(3)), Stat]));
+    statx => sys_statx, host(of(&[Dir, Path(ByDefault(2)), Value, Value, Statx]));
+    statfs => sys_statfs, host(of(&[PATH, Out(Fixed(120))]));
+    fstatfs => sys_fstatfs, host(of(&[Fd, Out(Fixed(120))]));
+    access => sys_access, host(of(&[PATH]));
+    faccessat => sys_faccessat, host(of(&[Dir, PATH]));
+    faccessat2 => sys_faccessat2, host(of(&[Dir, Path(ByDefault(3))]));
+    readlink => sys_readlink, host(of(&[LINK, Out(Items(2, 1))]));
+    readlinkat => sys_readlinkat, host(of(&[Dir, LINK, Out(Items(3, 1))]));
 }
 
 const STAT_FLAGS: i32 = PATH_FLAGS | libc::AT_NO_AUTOMOUNT | libc::AT_STATX_SYNC_TYPE;
@@ -125,7 +125,7 @@ fn sys_lstat(task: &mut Task, path: UserAddr, out: UserPtr<Stat>) -> SysResult {
 }
 
 fn sys_fstat(task: &mut Task, fd: i32, out: UserPtr<Stat>) -> SysResult {
-    let target = Target::of(task.files().table.get_any(fd)?);
+    let target = Target::of(task.any_file(fd)?);
     let stat = task.world().stat(task.caller(), target.location())?;
     task.write(out, &disguised(task, stat, &target))?;
     Ok(0)
@@ -166,7 +166,7 @@ fn sys_statfs(task: &mut Task, path: UserAddr, out: UserAddr) -> SysResult {
 }
 
 fn sys_fstatfs(task: &mut Task, fd: i32, out: UserAddr) -> SysResult {
-    let file = task.files().table.get_any(fd)?;
+    let file = task.any_file(fd)?;
     statfs(task, Location::of(file.handle()), out)
 }
 

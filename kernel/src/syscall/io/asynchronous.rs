@@ -11,7 +11,7 @@ use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::memory::{self, Zone};
 use crate::scheduler::Wake;
-use crate::syscall::dispatch;
+use crate::syscall::emulate;
 use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
@@ -102,7 +102,7 @@ fn submit(task: &mut Task, id: UserAddr, requests: UserPtr<u64>, index: usize) -
     if event.as_ref().is_some_and(|file| file.kind() != Kind::Anonymous) {
         return Err(Errno::EINVAL.into());
     }
-    let result = match dispatch(task, equivalent_call(task, &request)?) {
+    let result = match emulate(task, equivalent_call(task, &request)?) {
         Err(SysError::Guest(errno)) => errno.as_result(),
         // Those files never wait, though the world may say that one would.
         Err(SysError::Block(_)) => Errno::EAGAIN.as_result(),

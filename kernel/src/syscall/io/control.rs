@@ -15,7 +15,8 @@ use crate::user::UserPtr;
 use crate::world::PLAIN_FILE_CONTROLS;
 
 syscalls! {
-    fcntl => sys_fcntl, partial("deadlocks are found among guests only; F_SETOWN names guests only");
+    fcntl => sys_fcntl,
+        host(Host::by(1, descriptors::FILE_CONTROLS).or(descriptors::fcntl));
 }
 
 const F_SETOWN_EX: i32 = 15;
@@ -26,7 +27,7 @@ const F_OWNER_PGRP: i32 = 2;
 const F_DUPFD_QUERY: i32 = 1027;
 
 fn sys_fcntl(task: &mut Task, fd: i32, command: i32, argument: u64) -> SysResult {
-    let file = task.files().table.get_any(fd)?;
+    let file = task.any_file(fd)?;
     let value = i32::decode(argument);
     match command {
         libc::F_DUPFD => duplicate(task, file, value, false),
@@ -40,7 +41,7 @@ fn sys_fcntl(task: &mut Task, fd: i32, command: i32, argument: u64) -> SysResult
         libc::F_GETFL => Ok(task.world().status_flags(file.handle())?.cast_unsigned().into()),
         _ if file.is_path_only() => Err(Errno::EBADF.into()),
         libc::F_SETFL => {
-            task.world().set_status_flags(task.caller(), file.handle(), value)?;
+            task.model()?.set_status_flags(task.caller(), file.handle(), value)?;
             Ok(0)
         }
         libc::F_GETLK => lock::test(task, &file, Owner::Process, UserPtr::decode(argument)),

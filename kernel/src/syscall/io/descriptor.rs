@@ -5,11 +5,11 @@ use crate::error::SysResult;
 use crate::task::Task;
 
 syscalls! {
-    close => sys_close;
-    close_range => sys_close_range;
-    dup => sys_dup;
-    dup2 => sys_dup2;
-    dup3 => sys_dup3;
+    close => sys_close, host(of(&[Fd]).or(descriptors::close));
+    close_range => sys_close_range, host(Host::always(descriptors::close_range));
+    dup => sys_dup, host(of(&[Fd]).giving(Descriptor).or(descriptors::duplicate));
+    dup2 => sys_dup2, host(of(&[Fd, NewFd]).giving(Descriptor).or(descriptors::duplicate));
+    dup3 => sys_dup3, host(of(&[Fd, NewFd]).giving(Descriptor).or(descriptors::duplicate));
 }
 
 fn sys_close(task: &mut Task, fd: i32) -> SysResult {

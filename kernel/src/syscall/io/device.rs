@@ -15,7 +15,9 @@ use crate::world::Kind;
 use crate::world::ioctl::{self, Shape};
 
 syscalls! {
-    ioctl => sys_ioctl, partial("terminals, sockets, interface queries and file flags");
+    ioctl => sys_ioctl,
+        host(Host::by(1, descriptors::DEVICE_CONTROLS).or(descriptors::ioctl)),
+        partial("terminals, sockets, interface queries and file flags");
 }
 
 const FS_IOC_FIEMAP: u64 = 0xc020_660b;
@@ -75,7 +77,7 @@ fn by_shape(
 fn set_nonblocking(task: &mut Task, file: &OpenFile, on: UserPtr<i32>) -> SysResult {
     let wanted = if task.read(on)? == 0 { 0 } else { libc::O_NONBLOCK };
     let flags = task.world().status_flags(file.handle())? & !libc::O_NONBLOCK;
-    task.world().set_status_flags(task.caller(), file.handle(), flags | wanted)?;
+    task.model()?.set_status_flags(task.caller(), file.handle(), flags | wanted)?;
     Ok(0)
 }
 

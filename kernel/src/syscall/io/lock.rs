@@ -1,4 +1,4 @@
-//! Whole-file locks and record locks. They are the world's, so they hold against outsiders too.
+//! Whole-file locks and record locks in a simulation.
 
 use std::rc::Rc;
 
@@ -15,7 +15,7 @@ use crate::user::UserPtr;
 use crate::world::{ErrnoResult, FileId, RangeLock};
 
 syscalls! {
-    flock => sys_flock;
+    flock => sys_flock, host(of(&[Fd]).waiting(Rarely).or(descriptors::on_any_file));
 }
 
 /// Who holds a record lock.
@@ -62,7 +62,7 @@ fn sys_flock(task: &mut Task, fd: i32, operation: i32) -> SysResult {
     let file = task.file(fd)?;
     let wait = operation & libc::LOCK_NB == 0;
     acquire(task, file.id(), None, wait, move |task| {
-        task.world().lock_file(file.handle(), operation)
+        task.model()?.lock_file(file.handle(), operation)
     })
 }
 
@@ -95,12 +95,12 @@ pub fn test(
 ) -> SysResult {
     let mut asked = task.read(pointer)?;
     let (mut found, asker) = match owner {
-        Owner::Description => (task.world().test_range(file.handle(), asked)?, Pid(0)),
+        Owner::Description => (task.model()?.test_range(file.handle(), asked)?, Pid(0)),
         Owner::Process if asked.kind == RangeLock::UNLOCK => return Err(Errno::EINVAL.into()),
         Owner::Process => {
             let holder = task.files_mut().table.lock_owner(file)?;
             (
-                task.world().test_range(holder.file.handle(), from_start(task, file, asked)?)?,
+                task.model()?.test_range(holder.file.handle(), from_start(task, file, asked)?)?,
                 task.pid,
             )
         }
@@ -132,13 +132,13 @@ pub fn set(
     if owner == Owner::Description {
         let id = file.id();
         return acquire(task, id, None, wait, move |task| {
-            task.world().lock_range(file.handle(), lock)
+            task.model()?.lock_range(file.handle(), lock)
         });
     }
     let lock = from_start(task, &file, lock)?;
     let claim = claim(&file, lock).ok_or(Errno::EINVAL)?;
     acquire(task, file.id(), Some(claim.clone()), wait, move |task| {
         let holder = task.files_mut().table.lock_owner(&file)?;
-        task.world().lock_range(holder.file.handle(), lock).map(|()| holder.note(claim.clone()))
+        task.model()?.lock_range(holder.file.handle(), lock).map(|()| holder.note(claim.clone()))
     })
 }

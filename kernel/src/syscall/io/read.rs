@@ -18,12 +18,12 @@ use crate::task::Task;
 use crate::user::UserPtr;
 
 syscalls! {
-    read => sys_read, class(Reads(Buffer));
-    pread64 => sys_pread64, class(Reads(Buffer));
-    readv => sys_readv, class(Reads(Vectors));
-    preadv => sys_preadv, class(Reads(Vectors));
-    preadv2 => sys_preadv2, class(Reads(Vectors));
-    lseek => sys_lseek;
+    read => sys_read, class(Reads(Buffer)), host(of(&[Source, Received]).waiting(Input));
+    pread64 => sys_pread64, class(Reads(Buffer)), host(of(&[Source, Received]).waiting(Input));
+    readv => sys_readv, class(Reads(Vectors)), host(of(&[Source, Scatter]).waiting(Input));
+    preadv => sys_preadv, class(Reads(Vectors)), host(of(&[Source, Scatter]).waiting(Input));
+    preadv2 => sys_preadv2, class(Reads(Vectors)), host(of(&[Source, Scatter]).waiting(Input));
+    lseek => sys_lseek, host(of(&[Source]));
 }
 
 fn readable(task: &Task, fd: i32) -> Result<Rc<OpenFile>, Errno> {

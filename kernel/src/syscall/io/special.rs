@@ -10,25 +10,25 @@ use crate::user::UserPtr;
 use crate::world::{Anonymous, TimerSetting};
 
 syscalls! {
-    pipe => sys_pipe;
-    pipe2 => sys_pipe2;
-    eventfd => sys_eventfd;
-    eventfd2 => sys_eventfd2;
-    timerfd_create => sys_timerfd_create;
-    timerfd_settime => sys_timerfd_settime;
-    timerfd_gettime => sys_timerfd_gettime;
-    memfd_create => sys_memfd_create;
-    inotify_init => sys_inotify_init;
-    inotify_init1 => sys_inotify_init1;
-    inotify_add_watch => sys_inotify_add_watch;
-    inotify_rm_watch => sys_inotify_rm_watch;
+    pipe => sys_pipe, host(of(&[Out(Fixed(8))]).giving(Pair));
+    pipe2 => sys_pipe2, host(of(&[Out(Fixed(8))]).giving(Pair));
+    eventfd => sys_eventfd, host(of(&[]).giving(Descriptor));
+    eventfd2 => sys_eventfd2, host(of(&[]).giving(Descriptor));
+    timerfd_create => sys_timerfd_create, host(of(&[]).giving(Descriptor));
+    timerfd_settime => sys_timerfd_settime, host(of(&[Fd, Value, In(Fixed(32)), Out(Fixed(32))]));
+    timerfd_gettime => sys_timerfd_gettime, host(of(&[Fd, Out(Fixed(32))]));
+    memfd_create => sys_memfd_create, host(of(&[Name]).giving(Descriptor));
+    inotify_init => sys_inotify_init, host(of(&[]).giving(Descriptor));
+    inotify_init1 => sys_inotify_init1, host(of(&[]).giving(Descriptor));
+    inotify_add_watch => sys_inotify_add_watch, host(Host::always(paths::add_watch));
+    inotify_rm_watch => sys_inotify_rm_watch, host(of(&[Fd]));
 }
 
 const MAX_MEMFD_NAME: usize = 249;
 
 /// Of `flags` only `O_CLOEXEC` matters.
 pub fn create(task: &mut Task, what: Anonymous, flags: i32) -> SysResult {
-    let opened = task.world().create_anonymous(task.caller(), what)?;
+    let opened = task.model()?.create_anonymous(task.caller(), what)?;
     task.install(task.own(opened), flags)
 }
 
@@ -61,13 +61,13 @@ fn sys_timerfd_settime(
     old: UserPtr<TimerSetting>,
 ) -> SysResult {
     let new = task.read(new)?;
-    let previous = task.world().timer(task.file(fd)?.handle(), Some((flags, new)))?;
+    let previous = task.model()?.timer(task.file(fd)?.handle(), Some((flags, new)))?;
     task.write_optional(old, &previous)?;
     Ok(0)
 }
 
 fn sys_timerfd_gettime(task: &mut Task, fd: i32, out: UserPtr<TimerSetting>) -> SysResult {
-    let setting = task.world().timer(task.file(fd)?.handle(), None)?;
+    let setting = task.model()?.timer(task.file(fd)?.handle(), None)?;
     task.write(out, &setting)?;
     Ok(0)
 }
@@ -94,11 +94,12 @@ fn sys_inotify_add_watch(task: &mut Task, fd: i32, path: UserAddr, mask: u32) ->
     let inotify = task.file(fd)?;
     let flags = if mask & libc::IN_DONT_FOLLOW == 0 { 0 } else { libc::AT_SYMLINK_NOFOLLOW };
     let target = resolve(task, libc::AT_FDCWD, path, flags)?;
-    let watch = task.world().add_watch(task.caller(), inotify.handle(), target.location(), mask)?;
+    let watch =
+        task.model()?.add_watch(task.caller(), inotify.handle(), target.location(), mask)?;
     Ok(watch.cast_unsigned().into())
 }
 
 fn sys_inotify_rm_watch(task: &mut Task, fd: i32, watch: i32) -> SysResult {
-    task.world().remove_watch(task.file(fd)?.handle(), watch)?;
+    task.model()?.remove_watch(task.file(fd)?.handle(), watch)?;
     Ok(0)
 }

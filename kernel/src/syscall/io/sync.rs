@@ -5,13 +5,13 @@ use crate::task::Task;
 use crate::world::CacheOp;
 
 syscalls! {
-    sync => sys_sync, class(SyncsFileSystem);
-    syncfs => sys_syncfs, class(SyncsFileSystem);
-    fsync => sys_fsync, class(SyncsFile);
-    fdatasync => sys_fdatasync, class(SyncsFile);
-    sync_file_range => sys_sync_file_range;
-    fadvise64 => sys_fadvise64;
-    readahead => sys_readahead;
+    sync => sys_sync, class(SyncsFileSystem), host(of(&[]));
+    syncfs => sys_syncfs, class(SyncsFileSystem), host(of(&[Fd]).waiting(Often));
+    fsync => sys_fsync, class(SyncsFile), host(of(&[Fd]).waiting(Often));
+    fdatasync => sys_fdatasync, class(SyncsFile), host(of(&[Fd]).waiting(Often));
+    sync_file_range => sys_sync_file_range, host(of(&[Fd]).waiting(Often));
+    fadvise64 => sys_fadvise64, host(of(&[Fd]));
+    readahead => sys_readahead, host(of(&[Fd]));
 }
 
 fn cache_op(task: &Task, fd: i32, what: CacheOp) -> SysResult {
@@ -20,7 +20,7 @@ fn cache_op(task: &Task, fd: i32, what: CacheOp) -> SysResult {
 }
 
 fn sys_sync(task: &mut Task) -> SysResult {
-    task.world().sync_all();
+    task.model()?.sync_all();
     Ok(0)
 }
 

@@ -20,10 +20,13 @@ use crate::user::UserPtr;
 use crate::world::{ErrnoResult, Kind, Transfer};
 
 syscalls! {
-    sendfile => sys_sendfile, class(Copies { to: 0 });
-    copy_file_range => sys_copy_file_range, class(Copies { to: 2 });
-    splice => sys_splice, class(Copies { to: 2 });
-    tee => sys_tee;
+    sendfile => sys_sendfile, class(Copies { to: 0 }),
+        host(of(&[Sink, Source, InOut(Fixed(8))]).waiting(Output));
+    copy_file_range => sys_copy_file_range, class(Copies { to: 2 }),
+        host(of(&[Source, InOut(Fixed(8)), Sink, InOut(Fixed(8))]));
+    splice => sys_splice, class(Copies { to: 2 }),
+        host(of(&[Source, InOut(Fixed(8)), Sink, InOut(Fixed(8))]).waiting(Often));
+    tee => sys_tee, host(of(&[Source, Sink]).waiting(Often));
     vmsplice => sys_vmsplice, partial("copies the pages");
 }
 

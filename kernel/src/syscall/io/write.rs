@@ -19,11 +19,11 @@ use crate::user::UserPtr;
 use crate::world::Kind;
 
 syscalls! {
-    write => sys_write, class(Writes(Buffer));
-    pwrite64 => sys_pwrite64, class(Writes(Buffer));
-    writev => sys_writev, class(Writes(Vectors));
-    pwritev => sys_pwritev, class(Writes(Vectors));
-    pwritev2 => sys_pwritev2, class(Writes(Vectors));
+    write => sys_write, class(Writes(Buffer)), host(of(&[Sink, Sent]).waiting(Output).or(net::binding));
+    pwrite64 => sys_pwrite64, class(Writes(Buffer)), host(of(&[Sink, Sent]));
+    writev => sys_writev, class(Writes(Vectors)), host(of(&[Sink, Gather]).waiting(Output).or(net::binding));
+    pwritev => sys_pwritev, class(Writes(Vectors)), host(of(&[Sink, Gather]));
+    pwritev2 => sys_pwritev2, class(Writes(Vectors)), host(of(&[Sink, Gather]).waiting(Output));
 }
 
 fn writable(task: &Task, fd: i32) -> Result<Rc<OpenFile>, Errno> {

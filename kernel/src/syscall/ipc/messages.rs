@@ -15,10 +15,10 @@ use crate::user::UserPtr;
 use crate::wait;
 
 syscalls! {
-    msgget => sys_msgget, partial("shared among guests only");
-    msgsnd => sys_msgsnd;
-    msgrcv => sys_msgrcv, partial("no MSG_COPY");
-    msgctl => sys_msgctl;
+    msgget => sys_msgget, host(of(&[]));
+    msgsnd => sys_msgsnd, host(of(&[Value, In(Message(2))]).waiting(Often));
+    msgrcv => sys_msgrcv, host(of(&[Value, Out(Message(2))]).waiting(Often));
+    msgctl => sys_msgctl, host(Host::always(ipc::msgctl));
 }
 
 /// `MSGMNI`, `MSGMAX` and `MSGMNB`.

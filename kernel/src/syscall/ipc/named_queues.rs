@@ -22,12 +22,15 @@ use crate::wait;
 use crate::world::{Anonymous, Clock, Opened};
 
 syscalls! {
-    mq_open => sys_mq_open, partial("shared among guests only; the descriptor cannot be read or passed over a socket");
-    mq_unlink => sys_mq_unlink;
-    mq_timedsend => sys_mq_timedsend;
-    mq_timedreceive => sys_mq_timedreceive;
-    mq_notify => sys_mq_notify, partial("no SIGEV_THREAD");
-    mq_getsetattr => sys_mq_getsetattr;
+    mq_open => sys_mq_open,
+        host(of(&[Name, Value, Value, In(Fixed(64))]).giving(Descriptor));
+    mq_unlink => sys_mq_unlink, host(of(&[Name]));
+    mq_timedsend => sys_mq_timedsend,
+        host(of(&[Fd, In(Bytes(2)), Value, Value, In(Fixed(16))]).waiting(Often));
+    mq_timedreceive => sys_mq_timedreceive,
+        host(of(&[Fd, Out(Bytes(2)), Value, Out(Fixed(4)), In(Fixed(16))]).waiting(Often));
+    mq_notify => sys_mq_notify, host(of(&[Fd, In(Fixed(64))]));
+    mq_getsetattr => sys_mq_getsetattr, host(of(&[Fd, In(Fixed(64)), Out(Fixed(64))]));
 }
 
 /// A number of messages and their length: Linux's default and ordinary limit, and its ceiling.
@@ -76,7 +79,7 @@ fn sys_mq_open(
         }
     };
     let stand_in = Anonymous::Event { count: 0, flags: flags & O_NONBLOCK };
-    let opened = task.world().create_anonymous(task.caller(), stand_in)?;
+    let opened = task.model()?.create_anonymous(task.caller(), stand_in)?;
     // That access mode lets the guest neither read nor write the eventfd.
     let file = task.own(Opened { flags: O_ACCMODE, ..opened });
     let queues = &mut task.kernel.ipc.named_queues;
@@ -250,7 +253,7 @@ fn sys_mq_getsetattr(task: &mut Task, fd: i32, new: Attributes, old: Attributes)
     let queue = task.kernel.ipc.named_queues.opening(&file)?.queue;
     let (queue, flags) = (queue.borrow(), NONBLOCKING * usize::from(file.is_nonblocking()));
     if let Some(new) = new {
-        task.world().set_status_flags(task.caller(), file.handle(), new)?;
+        task.model()?.set_status_flags(task.caller(), file.handle(), new)?;
     }
     let attributes = [flags, queue.capacity, queue.longest_message, queue.count(), 0, 0, 0, 0];
     task.write_optional(old, &attributes).map(|()| 0)

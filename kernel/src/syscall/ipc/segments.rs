@@ -1,6 +1,6 @@
 //! `shmget`, `shmat`, `shmdt` and `shmctl`.
 
-use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, Pid, Protection, UserAddr};
+use hindsight_vmm::{AddrRange, Backing, ObjectId, PAGE_SIZE, Pid, Protection, UserAddr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Subject, id_value};
@@ -14,31 +14,31 @@ use crate::task::Task;
 use crate::user::UserPtr;
 
 syscalls! {
-    shmget => sys_shmget, partial("shared among guests only; no huge pages");
-    shmat => sys_shmat;
-    shmdt => sys_shmdt;
-    shmctl => sys_shmctl, partial("SHM_LOCK locks nothing");
+    shmget => sys_shmget, host(of(&[]));
+    shmat => sys_shmat, host(Host::always(ipc::shmat));
+    shmdt => sys_shmdt, host(Host::always(ipc::shmdt));
+    shmctl => sys_shmctl, host(Host::always(ipc::shmctl));
 }
 
 /// `SHMMNI` and `SHMMAX`.
 const MOST_SEGMENTS: usize = 4096;
 const LONGEST_SEGMENT: u64 = u64::MAX - (1 << 24);
 
-const SHM_STAT: i32 = 13;
-const SHM_INFO: i32 = 14;
-const SHM_STAT_ANY: i32 = 15;
+pub const SHM_STAT: i32 = 13;
+pub const SHM_INFO: i32 = 14;
+pub const SHM_STAT_ANY: i32 = 15;
 
 /// `struct shmid64_ds`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Status {
-    permissions: Permissions,
-    len: u64,
+pub struct Status {
+    pub permissions: Permissions,
+    pub len: u64,
     /// Of the last attachment, detachment and change.
     times: [u64; 3],
-    creator: i32,
-    last_user: i32,
-    attachments: u64,
+    pub creator: i32,
+    pub last_user: i32,
+    pub attachments: u64,
     unused: [u64; 2],
 }
 
@@ -65,39 +65,51 @@ fn sys_shmget(task: &mut Task, key: i32, len: u64, flags: i32) -> SysResult {
     Ok(id_value(task.kernel.ipc.segments.insert(key, flags, &who, segment)))
 }
 
-fn sys_shmat(task: &mut Task, id: i32, addr: UserAddr, flags: i32) -> SysResult {
-    let has = |flag| flags & flag != 0;
-    task.kernel.ipc.segments.forget_dead(&task.kernel.machine);
-    let start = if has(libc::SHM_RND) { page_floor(addr.0) } else { addr.0 };
-    if !start.is_multiple_of(PAGE_SIZE) || start == 0 && has(libc::SHM_REMAP) {
-        return Err(Errno::EINVAL.into());
+pub fn protection(flags: i32) -> Protection {
+    Protection {
+        read: true,
+        write: flags & libc::SHM_RDONLY == 0,
+        execute: flags & libc::SHM_EXEC != 0,
     }
-    let protection =
-        Protection { read: true, write: !has(libc::SHM_RDONLY), execute: has(libc::SHM_EXEC) };
-    let wanted = READ | (WRITE * u32::from(protection.write)) | u32::from(protection.execute);
-    let who = task.ipc_access();
-    let segment = task.kernel.ipc.segments.get_for(id, &who, wanted)?.object;
+}
 
-    let (regions, len) = (task.regions()?, segment.len.next_multiple_of(PAGE_SIZE));
+/// Zero leaves the choice to the kernel.
+pub fn start_of_attachment(addr: UserAddr, flags: i32) -> Result<u64, Errno> {
+    let start = if flags & libc::SHM_RND != 0 { page_floor(addr.0) } else { addr.0 };
+    let is_valid = start.is_multiple_of(PAGE_SIZE) && (start != 0 || flags & libc::SHM_REMAP == 0);
+    is_valid.then_some(start).ok_or(Errno::EINVAL)
+}
+
+pub fn choose_range(task: &Task, start: u64, len: u64, flags: i32) -> SysResult<AddrRange> {
+    let regions = task.regions()?;
     let range = if start == 0 {
         memory::place(regions, Zone::Data, len, PAGE_SIZE).ok_or(Errno::ENOMEM)?
     } else {
-        let fits =
-            |&it: &AddrRange| is_mappable(it) && (has(libc::SHM_REMAP) || regions.is_free(it));
+        let fits = |&it: &AddrRange| {
+            is_mappable(it) && (flags & libc::SHM_REMAP != 0 || regions.is_free(it))
+        };
         AddrRange::at(UserAddr(start), len).filter(fits).ok_or(Errno::EINVAL)?
     };
-    if !task.may_map(len)? {
-        return Err(Errno::ENOMEM.into());
-    }
-    task.map(range, protection, Backing::Shared { object: segment.object, offset: 0 })?;
+    if task.may_map(len)? { Ok(range) } else { Err(Errno::ENOMEM.into()) }
+}
+
+pub fn attach(
+    task: &mut Task,
+    range: AddrRange,
+    protection: Protection,
+    object: ObjectId,
+) -> SysResult {
+    task.map(range, protection, Backing::Shared { object, offset: 0 })?;
     task.mark(range, |marks| marks.never_writable = !protection.write);
-    task.kernel.ipc.segments.get(id)?.object =
-        Segment { attached: who.time, last_user: who.pid, ..segment };
     Ok(range.start.0)
 }
 
-/// Unmaps what is left of the segment that was attached at `addr`.
-fn sys_shmdt(task: &mut Task, addr: UserAddr) -> SysResult {
+/// Unmaps what is left of the segment that was attached at `addr`, and gives its object.
+pub fn detach(
+    task: &mut Task,
+    addr: UserAddr,
+    is_segment: impl Fn(&Task, ObjectId) -> bool,
+) -> SysResult<ObjectId> {
     let in_place = task.regions()?.iter().filter_map(|region| match region.backing {
         Backing::Shared { object, offset }
             if region.range.start.0.checked_sub(offset) == Some(addr.0) =>
@@ -107,13 +119,37 @@ fn sys_shmdt(task: &mut Task, addr: UserAddr) -> SysResult {
         _ => None,
     });
     let parts: Vec<_> = in_place.collect();
-    let segments = &task.kernel.ipc.segments;
-    let found = (parts.iter())
-        .find_map(|(object, _)| segments.iter().find(|(_, it)| it.object.object == *object));
-    let (id, &Entry { object: segment, .. }) = found.ok_or(Errno::EINVAL)?;
-    for (_, range) in parts.into_iter().filter(|&(object, _)| object == segment.object) {
+    let segment = parts
+        .iter()
+        .map(|part| part.0)
+        .find(|&object| is_segment(task, object))
+        .ok_or(Errno::EINVAL)?;
+    for (_, range) in parts.into_iter().filter(|&(object, _)| object == segment) {
         task.unmap(range)?;
     }
+    Ok(segment)
+}
+
+fn sys_shmat(task: &mut Task, id: i32, addr: UserAddr, flags: i32) -> SysResult {
+    task.kernel.ipc.segments.forget_dead(&task.kernel.machine);
+    let (start, protection) = (start_of_attachment(addr, flags)?, protection(flags));
+    let wanted = READ | (WRITE * u32::from(protection.write)) | u32::from(protection.execute);
+    let who = task.ipc_access();
+    let segment = task.kernel.ipc.segments.get_for(id, &who, wanted)?.object;
+    let range = choose_range(task, start, segment.len.next_multiple_of(PAGE_SIZE), flags)?;
+    let start = attach(task, range, protection, segment.object)?;
+    task.kernel.ipc.segments.get(id)?.object =
+        Segment { attached: who.time, last_user: who.pid, ..segment };
+    Ok(start)
+}
+
+fn sys_shmdt(task: &mut Task, addr: UserAddr) -> SysResult {
+    let find = |task: &Task, object| {
+        let mut segments = task.kernel.ipc.segments.iter().map(|(id, entry)| (id, entry.object));
+        segments.find(|(_, segment)| segment.object == object)
+    };
+    let object = detach(task, addr, |task, object| find(task, object).is_some())?;
+    let (id, segment) = find(task, object).ok_or(Errno::EINVAL)?;
     task.kernel.ipc.segments.get(id)?.object =
         Segment { detached: task.kernel.ipc_time(), last_user: task.pid, ..segment };
     Ok(0)

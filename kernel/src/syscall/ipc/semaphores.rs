@@ -19,10 +19,10 @@ use crate::user::UserPtr;
 use crate::wait;
 
 syscalls! {
-    semget => sys_semget, partial("shared among guests only");
-    semop => sys_semop;
-    semtimedop => sys_semtimedop;
-    semctl => sys_semctl;
+    semget => sys_semget, host(of(&[]));
+    semop => sys_semop, host(of(&[Value, In(Items(2, 6))]).waiting(Often));
+    semtimedop => sys_semtimedop, host(of(&[Value, In(Items(2, 6)), Value, Timeout]).waiting(Often));
+    semctl => sys_semctl, host(Host::always(ipc::semctl));
 }
 
 /// `SEMMNI`, `SEMMSL` and `SEMOPM`.

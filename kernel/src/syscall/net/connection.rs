@@ -16,16 +16,19 @@ use crate::user::UserPtr;
 use crate::world::Opened;
 
 syscalls! {
-    socket => sys_socket, partial("Unix, IPv4, IPv6, netlink and packet sockets");
-    socketpair => sys_socketpair;
-    bind => sys_bind;
-    connect => sys_connect, class(Connects);
-    listen => sys_listen;
-    accept => sys_accept, class(Waits);
-    accept4 => sys_accept4, class(Waits);
-    shutdown => sys_shutdown;
-    getsockname => sys_getsockname;
-    getpeername => sys_getpeername;
+    socket => sys_socket,
+        host(Host::by(0, net::SOCKETS).or(net::socket)),
+        partial("Unix, IPv4, IPv6, netlink and packet sockets");
+    socketpair => sys_socketpair, host(of(&[Value, Value, Value, Out(Fixed(8))]).giving(Pair));
+    bind => sys_bind, host(of(&[Fd, In(Items(2, 1))]).or(net::binding));
+    connect => sys_connect, class(Connects),
+        host(of(&[Fd, In(Items(2, 1))]).waiting(Rarely).or(net::binding));
+    listen => sys_listen, host(of(&[Fd]));
+    accept => sys_accept, class(Waits), host(of(&[Fd, Sized]).waiting(Input).giving(Descriptor));
+    accept4 => sys_accept4, class(Waits), host(of(&[Fd, Sized]).waiting(Input).giving(Descriptor));
+    shutdown => sys_shutdown, host(of(&[Fd]));
+    getsockname => sys_getsockname, host(of(&[Fd, Sized]));
+    getpeername => sys_getpeername, host(of(&[Fd, Sized]));
 }
 
 /// Other families have messages and options that hold pointers.
@@ -46,7 +49,7 @@ fn own_socket(task: &Task, opened: Opened, domain: i32) -> Rc<OpenFile> {
 
 fn sys_socket(task: &mut Task, domain: i32, kind: i32, protocol: i32) -> SysResult {
     check_domain(task, domain)?;
-    let socket = task.world().socket(task.caller(), domain, kind, protocol)?;
+    let socket = task.model()?.socket(task.caller(), domain, kind, protocol)?;
     task.install(own_socket(task, socket, domain), kind)
 }
 
@@ -58,7 +61,7 @@ fn sys_socketpair(
     out: UserAddr,
 ) -> SysResult {
     check_domain(task, domain)?;
-    let pair = task.world().socket_pair(task.caller(), domain, kind, protocol)?;
+    let pair = task.model()?.socket_pair(task.caller(), domain, kind, protocol)?;
     let pair = pair.map(|opened| own_socket(task, opened, domain));
     if let [Some(first), Some(second)] = pair.each_ref().map(|socket| unix_end(socket)) {
         first.link(second, Some(task.pid));
@@ -71,7 +74,7 @@ fn sys_bind(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult {
     let socket = socket_of(task, fd)?;
     let address = SocketAddress::read(task, addr, len)?;
     if !autobind(task, &socket, Some(address.get().bytes)) {
-        task.world().bind(task.caller(), socket.handle(), address.get())?;
+        task.model()?.bind(task.caller(), socket.handle(), address.get())?;
     }
     task.note_bound(&socket, address.get());
     Ok(0)
@@ -85,7 +88,7 @@ fn sys_connect(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult 
     let mut has_waited = false;
     // Asking again gives the outcome of the connection that is under way.
     retry_blocking(task, blocking, move |task| {
-        match task.world().connect(task.caller(), socket.handle(), address.get()) {
+        match task.model()?.connect(task.caller(), socket.handle(), address.get()) {
             Ok(()) => {
                 task.note_connected(&socket, address.get());
                 return Ok(Attempt::Done(0));
@@ -102,7 +105,7 @@ fn sys_connect(task: &mut Task, fd: i32, addr: UserAddr, len: i32) -> SysResult 
 
 fn sys_listen(task: &mut Task, fd: i32, backlog: i32) -> SysResult {
     let socket = socket_of(task, fd)?;
-    task.world().listen(task.caller(), socket.handle(), backlog)?;
+    task.model()?.listen(task.caller(), socket.handle(), backlog)?;
     unix_end(&socket).inspect(|end| end.note_listener(task.pid));
     Ok(0)
 }
@@ -124,7 +127,7 @@ fn sys_accept4(
     }
     retry_blocking(task, Blocking::AsFile, move |task| {
         task.free_descriptor(0)?;
-        let (opened, peer) = match task.world().accept(listener.handle(), flags) {
+        let (opened, peer) = match task.model()?.accept(listener.handle(), flags) {
             Err(Errno::EAGAIN) => return Ok(Attempt::unready(&listener, libc::POLLIN, 0)),
             result => result?,
         };
@@ -139,18 +142,18 @@ fn sys_accept4(
 }
 
 fn sys_shutdown(task: &mut Task, fd: i32, how: i32) -> SysResult {
-    task.world().shutdown(socket_of(task, fd)?.handle(), how)?;
+    task.model()?.shutdown(socket_of(task, fd)?.handle(), how)?;
     Ok(0)
 }
 
 fn sys_getsockname(task: &mut Task, fd: i32, out: UserAddr, len: UserPtr<i32>) -> SysResult {
-    let name = task.world().local_address(socket_of(task, fd)?.handle())?;
+    let name = task.model()?.local_address(socket_of(task, fd)?.handle())?;
     address::write(task, &name, out, len)?;
     Ok(0)
 }
 
 fn sys_getpeername(task: &mut Task, fd: i32, out: UserAddr, len: UserPtr<i32>) -> SysResult {
-    let name = task.world().peer_address(socket_of(task, fd)?.handle())?;
+    let name = task.model()?.peer_address(socket_of(task, fd)?.handle())?;
     address::write(task, &name, out, len)?;
     Ok(0)
 }

@@ -29,13 +29,13 @@ struct Header {
 }
 
 const HEADER_LEN: usize = size_of::<Header>();
-const RIGHTS: (i32, i32) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-const CREDENTIALS: (i32, i32) = (libc::SOL_SOCKET, libc::SCM_CREDENTIALS);
+pub const RIGHTS: (i32, i32) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+pub const CREDENTIALS: (i32, i32) = (libc::SOL_SOCKET, libc::SCM_CREDENTIALS);
 
 /// The level and type of a message, and where its data lies.
 type Message = ((i32, i32), Range<usize>);
 
-fn parse(control: &[u8]) -> ErrnoResult<Vec<Message>> {
+pub fn parse(control: &[u8]) -> ErrnoResult<Vec<Message>> {
     let (mut messages, mut start) = (Vec::new(), 0);
     while let Some(Ok((header, _))) = control.get(start..).map(Header::read_from_prefix) {
         if header.len < HEADER_LEN || header.len > control.len() - start {
@@ -59,8 +59,8 @@ pub fn export(
         match (kind, ints) {
             (RIGHTS, fds) => {
                 for fd in fds {
-                    let file = task.files().table.get_any(i32::from_ne_bytes(*fd))?;
-                    task.world().export(file.handle())?;
+                    let file = task.any_file(i32::from_ne_bytes(*fd))?;
+                    task.model().map_or(Ok(()), |model| model.export(file.handle()))?;
                     *fd = file.handle().0.to_ne_bytes();
                     task.note_passed(&file);
                     files.push(file);
@@ -90,7 +90,7 @@ fn check_claim(task: &Task, Sender { pid, uid, gid }: Sender) -> ErrnoResult<()>
     if allowed { Ok(()) } else { Err(Errno::EPERM) }
 }
 
-/// Names the guest that sent `bytes`, where the world's messages name the recorder.
+/// Names the guest that sent `bytes`, where the model's messages name the first process.
 pub fn name_sender(task: &Task, socket: &OpenFile, control: &mut [u8], bytes: &[u8], peeked: bool) {
     for (kind, data) in parse(control).unwrap_or_default() {
         if kind == CREDENTIALS
@@ -143,7 +143,7 @@ pub fn import(
 }
 
 /// A pidfd or a Unix socket that a guest has sent goes on as what it was.
-fn received_file(task: &mut Task, opened: Opened) -> Rc<OpenFile> {
+pub fn received_file(task: &mut Task, opened: Opened) -> Rc<OpenFile> {
     let file = task.world_file(opened);
     if let Some(pid) = task.kernel.watched_process(opened.id) {
         return OpenFile::new(file, PidFd(pid));

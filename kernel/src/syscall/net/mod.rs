@@ -2,7 +2,7 @@
 
 mod address;
 pub mod connection;
-mod control;
+pub mod control;
 pub mod option;
 pub mod receive;
 pub mod send;

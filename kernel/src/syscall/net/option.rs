@@ -14,8 +14,12 @@ use crate::user::UserPtr;
 use crate::world::is_plain_option;
 
 syscalls! {
-    getsockopt => sys_getsockopt, partial("no option that gives a descriptor or maps memory");
-    setsockopt => sys_setsockopt, partial("no eBPF, zero-copy, packet rings or firewall tables");
+    getsockopt => sys_getsockopt,
+        host(of(&[Fd, Value, OptionName, Sized]).or(net::option)),
+        partial("no option that gives a descriptor or maps memory");
+    setsockopt => sys_setsockopt,
+        host(of(&[Fd, Value, OptionName, In(Items(4, 1))]).or(net::option)),
+        partial("no eBPF, zero-copy, packet rings or firewall tables");
 }
 
 /// No known option is longer.
@@ -86,7 +90,7 @@ fn sys_setsockopt(
         _ => check_known(task, level, name)?,
     }
     let value = task.read_bytes(value, len.min(MAX_VALUE))?;
-    task.world().set_option(task.caller(), socket.handle(), level, name, &value)?;
+    task.model()?.set_option(task.caller(), socket.handle(), level, name, &value)?;
     Ok(0)
 }
 
@@ -104,6 +108,6 @@ fn attach_filter(
     let [count, start]: [u64; 2] = task.read(UserPtr::new(value))?;
     let len = usize::from(u16::decode(count)) * size_of::<libc::sock_filter>();
     let program = task.read_bytes(UserAddr(start), len)?;
-    task.world().attach_filter(socket.handle(), name, &program)?;
+    task.model()?.attach_filter(socket.handle(), name, &program)?;
     Ok(0)
 }

@@ -18,9 +18,12 @@ use crate::user::UserPtr;
 use crate::world::Incoming;
 
 syscalls! {
-    recvfrom => sys_recvfrom, class(Receives(Buffer));
-    recvmsg => sys_recvmsg, class(Receives(Message));
-    recvmmsg => sys_recvmmsg, class(Receives(Messages));
+    recvfrom => sys_recvfrom, class(Receives(Buffer)),
+        host(of(&[Fd, Received, Value, MessageFlags, Sized]).waiting(Input));
+    recvmsg => sys_recvmsg, class(Receives(Message)),
+        host(of(&[Fd, ReceivedMessage, MessageFlags]).waiting(Input));
+    recvmmsg => sys_recvmmsg, class(Receives(Messages)),
+        host(of(&[Fd, ReceivedMessages, Value, MessageFlags, InOut(Fixed(16))]).waiting(Input));
 }
 
 /// Where the parts of a message go, and how much of it has come.

@@ -18,9 +18,12 @@ use crate::user::UserPtr;
 use crate::world::Outgoing;
 
 syscalls! {
-    sendto => sys_sendto, class(Writes(Buffer));
-    sendmsg => sys_sendmsg, class(Writes(Message));
-    sendmmsg => sys_sendmmsg, class(Writes(Messages));
+    sendto => sys_sendto, class(Writes(Buffer)),
+        host(of(&[Sink, Sent, Value, MessageFlags, In(Items(5, 1))]).waiting(Output).or(net::binding));
+    sendmsg => sys_sendmsg, class(Writes(Message)),
+        host(of(&[Sink, SentMessage, MessageFlags]).waiting(Output).or(net::binding));
+    sendmmsg => sys_sendmmsg, class(Writes(Messages)),
+        host(of(&[Sink, SentMessages, Value, MessageFlags]).waiting(Output).or(net::binding));
 }
 
 /// A message, and how much of it has gone.

@@ -19,12 +19,14 @@ use crate::user::UserPtr;
 use crate::world::{Anonymous, EpollEvent};
 
 syscalls! {
-    epoll_create => sys_epoll_create;
-    epoll_create1 => sys_epoll_create1;
-    epoll_ctl => sys_epoll_ctl;
-    epoll_wait => sys_epoll_wait, class(Waits);
-    epoll_pwait => sys_epoll_pwait, class(Waits);
-    epoll_pwait2 => sys_epoll_pwait2;
+    epoll_create => sys_epoll_create, host(of(&[]).giving(Descriptor));
+    epoll_create1 => sys_epoll_create1, host(of(&[]).giving(Descriptor));
+    epoll_ctl => sys_epoll_ctl, host(of(&[Fd, Value, Fd, In(Fixed(12))]));
+    epoll_wait => sys_epoll_wait, class(Waits),
+        host(of(&[Fd, Out(Items(2, 12)), Value, Millis]).waiting(Poll));
+    epoll_pwait => sys_epoll_pwait, class(Waits),
+        host(of(&[Fd, Out(Items(2, 12)), Value, Millis, Mask]).waiting(Poll));
+    epoll_pwait2 => sys_epoll_pwait2, host(of(&[Fd, Out(Items(2, 12)), Value, Timeout, Mask]).waiting(Poll));
 }
 
 /// The most events that one call returns. The rest stay ready for the next.
@@ -52,7 +54,7 @@ fn sys_epoll_ctl(
     let event =
         if operation == libc::EPOLL_CTL_DEL { EpollEvent::default() } else { task.read(event)? };
     let (epoll, target) = (task.file(epoll)?, task.file(fd)?);
-    task.world().epoll_control(epoll.handle(), operation, target.epoll_handle(fd)?, event)?;
+    task.model()?.epoll_control(epoll.handle(), operation, target.epoll_handle(fd)?, event)?;
     Ok(0)
 }
 
@@ -70,7 +72,7 @@ impl PollCall for EpollWait {
         let room = writable_len(task, self.out, self.capacity * EVENT_LEN)? / EVENT_LEN;
         if room != 0 {
             let mut events = vec![EpollEvent::default(); room];
-            let count = task.world().epoll_take(self.epoll.handle(), &mut events)?;
+            let count = task.model()?.epoll_take(self.epoll.handle(), &mut events)?;
             if count != 0 {
                 task.write_bytes(self.out, events[..count].as_bytes())?;
                 return Ok(Ok(count));

@@ -11,8 +11,8 @@ use crate::time::Timespec;
 use crate::user::UserPtr;
 
 syscalls! {
-    poll => sys_poll, class(Waits);
-    ppoll => sys_ppoll, class(Waits);
+    poll => sys_poll, class(Waits), host(of(&[PollList, Value, Millis]).waiting(Poll));
+    ppoll => sys_ppoll, class(Waits), host(of(&[PollList, Value, Remaining, Mask]).waiting(Poll));
 }
 
 /// Linux's default `fs.nr_open`, for a guest whose own limit is higher still.

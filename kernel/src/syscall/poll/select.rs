@@ -12,8 +12,9 @@ use crate::time::{Timespec, Timeval};
 use crate::user::UserPtr;
 
 syscalls! {
-    select => sys_select, class(Waits);
-    pselect6 => sys_pselect6, class(Waits);
+    select => sys_select, class(Waits), host(of(&[FdCount, SET, SET, SET, Remaining]).waiting(Poll));
+    pselect6 => sys_pselect6, class(Waits),
+        host(of(&[FdCount, SET, SET, SET, Remaining, Mask]).waiting(Poll));
 }
 
 /// For each of the three sets, the event that it asks for and those that satisfy it.

@@ -14,6 +14,7 @@ mod validate;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use hindsight_abi::Routine;
+use hindsight_abi::ring::SYSCALL_LEN;
 use iced_x86::InstructionInfoFactory;
 
 use self::ticks::Tick;
@@ -23,7 +24,7 @@ use super::decode::Op;
 use super::request::Request;
 use crate::assembler::Label;
 use crate::classify::Class;
-use crate::exit::{Exit, ExitKind, Hypercall, Phase, Point, Recovery, Spilled};
+use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
 use crate::linkage;
 use crate::output::Output;
 use crate::spot::Spot;
@@ -107,7 +108,11 @@ impl Emitter<'_> {
             Class::Hypercall(call) => return self.hypercall(rip, call),
             Class::Syscall => {
                 let len = u8::try_from(op.instruction.len()).expect("an instruction is short");
-                return self.leave(rip, ExitKind::Syscall { len });
+                let is_ordinary = self.request.mode == Mode::Normal && !self.request.is_step;
+                if !is_ordinary || u64::from(len) != SYSCALL_LEN {
+                    return self.leave(rip, ExitKind::Syscall { len });
+                }
+                self.out.syscall(self.exit(rip, ExitKind::Syscall { len }));
             }
             Class::Emulated => return self.leave(rip, ExitKind::Emulate),
             Class::Jump | Class::Call | Class::Conditional | Class::Loop => {

@@ -8,29 +8,22 @@
 mod tests;
 
 use std::cell::{Cell, RefCell};
-use std::mem::offset_of;
-use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use hindsight_abi::control::{COUNTS_PER_NANOSECOND, Command, Control, HELPERS_TURN, VMMS_TURN};
-use hindsight_abi::layout::CONTROL;
+use hindsight_abi::control::{COUNTS_PER_NANOSECOND, Command};
+use hindsight_abi::layout::{GUEST_STACK, HOST_STACK};
+use hindsight_abi::task::{HELPERS_TURN, Task, TaskSlot, VMMS_TURN};
 use rustix::event::Timespec;
-use rustix::io::Errno;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 
 use super::shared::Shared;
 use crate::error::VmmError;
 
-/// The addresses of the turn.
-const TURN: Range<u64> = {
-    let start = CONTROL.address() + offset_of!(Control, mailbox.turn) as u64;
-    start..start + size_of::<u32>() as u64
-};
 /// How often a sleeping VMM checks that the helper is alive.
-const LIFE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+pub const LIFE_CHECK: Duration = Duration::from_millis(200);
 /// A starved spin adds `STARVED` to the score and a good one takes 1 off. `GIVE_UP` ends spinning.
 const STARVED: u32 = 4;
 const GIVE_UP: u32 = 16;
@@ -86,10 +79,18 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn new(shared: Rc<Shared>) -> Self {
-        shared.control().mailbox.turn.store(VMMS_TURN, Relaxed);
-        shared.settings().parent.set(std::process::id().into());
+        shared.control().first.turn.store(VMMS_TURN, Relaxed);
+        let settings = shared.settings();
+        settings.parent.set(std::process::id().into());
+        settings.host_stack.set(HOST_STACK.end);
+        settings.exit_stack.set(GUEST_STACK.end);
         let (spin_limit, spin, extension, last_reply) = Default::default();
         Self { shared, spin_limit, spin, extension, last_reply }
+    }
+
+    /// The task that has the turn, or had it last.
+    fn task(&self) -> &Task {
+        self.shared.view(TaskSlot(self.shared.settings().task.get()).task())
     }
 
     pub fn is_spinning(&self) -> bool {
@@ -98,89 +99,125 @@ impl Mailbox {
 
     /// Whether a call would be answered with no context switch.
     pub fn is_awake(&self) -> bool {
-        self.is_spinning() && self.shared.control().mailbox.helper_asleep.load(Relaxed) == 0
+        let task = self.task();
+        self.is_spinning()
+            && task.is_asleep.load(Relaxed) == 0
+            && task.turn.load(Relaxed) == VMMS_TURN
     }
 
     pub fn stop_spinning(&self) {
         self.spin.take();
-        self.shared.control().mailbox.spin.set(0);
+        self.last_reply.take();
+        self.task().spin.set(0);
     }
 
-    /// Has the helper, which is process `pid`, carry out `command`.
+    /// Has the helper, which is process `pid` and has one task, carry out `command`. Gives the task's result.
     pub fn call(
         &self,
         command: Command,
         pid: Pid,
         spinning: &RefCell<Spinning>,
-    ) -> Result<(), VmmError> {
+    ) -> Result<u64, VmmError> {
+        let task = &self.shared.control().first;
+        if !self.post(task, command, spinning, || false) {
+            let start = Instant::now();
+            self.sleep(pid)?;
+            self.note_slept(start);
+        }
+        Ok(task.result.get())
+    }
+
+    /// Gives the task the turn.
+    pub fn post_only(&self, task: &Task, command: Command) {
+        task.has_begun.set(0);
+        self.shared.control().mailbox.command.set(command as u32);
+        task.turn.store(HELPERS_TURN, SeqCst);
+        if task.is_asleep.load(SeqCst) != 0 {
+            let _ = futex::wake(&task.turn, futex::Flags::empty(), 1);
+        }
+    }
+
+    /// Gives the task the turn, and spins for as long as that pays, or until the VMM `is_wanted` for
+    /// something else. Says whether the turn is back.
+    pub fn post(
+        &self,
+        task: &Task,
+        command: Command,
+        spinning: &RefCell<Spinning>,
+        is_wanted: impl Fn() -> bool,
+    ) -> bool {
         let start = Instant::now();
         // If the helper has gone to sleep although the VMM was quick, the VMM was not running while
         // the helper spun.
         let was_quick = self.last_reply.take().is_some_and(|at| start - at < self.spin.get() / 2);
-        let starved =
-            was_quick.then(|| self.shared.control().mailbox.helper_asleep.load(Relaxed) != 0);
+        let starved = was_quick.then(|| task.is_asleep.load(Relaxed) != 0);
         let spin = spinning.borrow_mut().adapt(start, starved, self.spin_limit.get());
         self.spin.set(spin);
-        let Control { mailbox, has_begun, .. } = self.shared.control();
-        let turn = &mailbox.turn;
-        has_begun.set(0);
-        mailbox.command.set(command as u32);
-        mailbox.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
-        turn.store(HELPERS_TURN, SeqCst);
-        if mailbox.helper_asleep.load(SeqCst) != 0 {
-            let _ = futex::wake(turn, futex::Flags::empty(), 1);
-        }
-        let answered = || turn.load(Acquire) == VMMS_TURN;
+        task.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
+        self.post_only(task, command);
+
+        let answered = || task.turn.load(Acquire) == VMMS_TURN;
         let spin_briefly = || {
-            (0..32).any(|_| {
+            let is_answered = (0..32).any(|_| {
                 answered() || {
                     std::hint::spin_loop();
                     false
                 }
-            })
+            });
+            is_answered || is_wanted()
         };
-        while !spin_briefly() && start.elapsed() < spin {}
-        if !answered() && !spin.is_zero() {
-            if !has_begun.is_set() {
+        while !spin.is_zero() && !spin_briefly() && start.elapsed() < spin {}
+        if !answered() && !spin.is_zero() && !is_wanted() {
+            if task.has_begun.get() == 0 {
                 // The helper has not run while the VMM spun.
                 spinning.borrow_mut().adapt(Instant::now(), Some(true), spin);
             } else {
                 while !spin_briefly() && start.elapsed() < spin + self.extension.get() {}
             }
         }
-        if answered() {
-            self.last_reply.set(Some(Instant::now()));
-            return Ok(());
-        }
-        self.sleep(pid)?;
-        let extension = self.extension.get();
-        self.extension.set(match start.elapsed() < LONGEST_SPIN {
+        let is_answered = answered();
+        self.last_reply.set(is_answered.then(Instant::now));
+        is_answered
+    }
+
+    /// The VMM has had to wait since `start`, after it had spun.
+    pub fn note_slept(&self, start: Instant) {
+        let (extension, spin) = (self.extension.get(), self.spin.get());
+        self.extension.set(match start.elapsed() + spin + extension < LONGEST_SPIN {
             true => (extension + spin).min(LONGEST_SPIN),
             false => extension / 2,
         });
-        Ok(())
+    }
+
+    /// Sleeps for at most `time`, and says whether the turn is back.
+    pub fn doze(&self, task: &Task, time: Duration) -> bool {
+        let is_asleep = &self.shared.control().mailbox.vmm_asleep;
+        is_asleep.store(1, SeqCst);
+        let time = Timespec::try_from(time).unwrap_or_default();
+        let _ = futex::wait(&task.turn, futex::Flags::empty(), HELPERS_TURN, Some(&time));
+        is_asleep.store(0, Relaxed);
+        task.turn.load(SeqCst) == VMMS_TURN
     }
 
     /// Sleeps until the turn is back, or until it is clear that it never will be.
     fn sleep(&self, pid: Pid) -> Result<(), VmmError> {
-        let mailbox = &self.shared.control().mailbox;
-        let turn = &mailbox.turn;
-        mailbox.vmm_asleep.store(1, SeqCst);
-        while turn.load(SeqCst) != VMMS_TURN {
-            let woken = futex::wait(turn, futex::Flags::empty(), HELPERS_TURN, Some(&LIFE_CHECK));
-            if woken.is_err_and(|error| error != Errno::AGAIN) && has_ended(pid) {
+        let task = &self.shared.control().first;
+        while !self.doze(task, LIFE_CHECK) {
+            if has_ended(pid) {
                 return Err(VmmError::HelperDied);
             }
-            if !matches!(turn.load(Relaxed), HELPERS_TURN | VMMS_TURN) {
-                return Err(VmmError::WildStore(TURN));
-            }
+            check_turn(task)?;
             // A store that has reached the counters too may keep the run from ending.
-            if woken == Err(Errno::TIMEDOUT) {
-                super::wild::check_unused(&self.shared)?;
-            }
+            super::wild::check_unused(&self.shared)?;
         }
-        mailbox.vmm_asleep.store(0, Relaxed);
         Ok(())
+    }
+}
+
+pub fn check_turn(task: &Task) -> Result<(), VmmError> {
+    match task.turn.load(Relaxed) {
+        HELPERS_TURN | VMMS_TURN => Ok(()),
+        _ => Err(VmmError::WildStore(TaskSlot::FIRST.task().range())),
     }
 }
 

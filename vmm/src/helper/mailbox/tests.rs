@@ -55,7 +55,7 @@ fn rests_double_while_spinning_fails_at_once() {
 }
 
 fn helper() -> Helper {
-    Helper::spawn(&HelperPool::new().unwrap()).unwrap()
+    Helper::spawn(&HelperPool::new(false).unwrap()).unwrap()
 }
 
 #[test]
@@ -90,9 +90,10 @@ fn stopped_helper() -> Helper {
 #[test]
 fn a_wild_store_to_the_turn_ends_the_wait() {
     let helper = stopped_helper();
-    helper.shared().control().mailbox.turn.store(0x4141_4141, SeqCst);
+    helper.shared().control().first.turn.store(0x4141_4141, SeqCst);
     let error = helper.mailbox.sleep(helper.pid).unwrap_err();
-    assert!(matches!(&error, VmmError::WildStore(range) if *range == TURN), "{error}");
+    let task = TaskSlot::FIRST.task().range();
+    assert!(matches!(&error, VmmError::WildStore(range) if *range == task), "{error}");
 }
 
 #[test]

@@ -1,0 +1,177 @@
+//! What the runtime needs in order to answer a system call by itself, and what it then tells the VMM.
+
+use core::sync::atomic::AtomicU64;
+
+use crate::call::Output;
+use crate::{Word, Word32};
+
+/// What becomes of a system call in translated code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallMode {
+    /// It leaves the cache.
+    Exit,
+    /// If it can be, it is made and added to the ring.
+    Record,
+    /// If it is the ring's next, it gets that one's results.
+    Replay,
+}
+
+/// The VMM sets these before a run.
+#[repr(C, align(64))]
+pub struct CallSettings {
+    /// A [`CallMode`].
+    pub mode: Word32,
+    /// The run ends after so many calls.
+    pub most_calls: Word32,
+    /// The guest's flags that are not in the processor.
+    pub virtual_flags: Word,
+    /// At replay: the position at which the ring's calls end.
+    pub ring_end: Word,
+    /// The thread's scratch memory.
+    pub scratch: Word,
+    pub scratch_len: Word,
+    /// A [`FileClass`] counts only if it has this value.
+    pub epoch: Word,
+    pub pid: Word32,
+    pub tid: Word32,
+    pub parent: Word32,
+    /// No signal is pending, so the thread may change its mask.
+    pub may_mask: Word32,
+    /// The files that the kernel makes up are as ready as they should be.
+    pub may_poll: Word32,
+    /// The kernel must see every call that names or makes a descriptor from this one on.
+    pub descriptor_limit: Word32,
+    /// No descriptor of the guest's is as high as this.
+    pub descriptor_end: Word32,
+    /// A bit for each descriptor that the kernel models. The last stands for all higher ones too.
+    pub modelled: [Word; MODELLED_WORDS],
+    /// The kernel models the working directory.
+    pub is_cwd_modelled: Word32,
+    /// How many of `futexes` are in use. It is more than there are if that list is not complete.
+    pub futex_count: Word32,
+    pub futexes: [Futex; MOST_FUTEXES],
+    pub window_count: Word32,
+    pub windows: [Window; MOST_WINDOWS],
+}
+
+pub const MODELLED_WORDS: usize = 16;
+pub const MOST_FUTEXES: usize = 16;
+pub const MOST_WINDOWS: usize = 32;
+pub const MOST_OUTPUTS: usize = 24;
+
+/// A private futex word that has waiters.
+#[repr(C)]
+pub struct Futex {
+    pub address: Word,
+    /// Zero if the kernel must see them being woken.
+    pub waiters: Word32,
+}
+
+/// Guest memory that is mapped in the helper, and in which no access of some kind can fault.
+#[repr(C)]
+pub struct Window {
+    pub start: Word,
+    pub end: Word,
+    /// The most that is safe, as a [`Use`].
+    pub allowed: Word,
+}
+
+/// Each allows those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    /// The host reads it for a call, and gives an error where it cannot.
+    Input,
+    Load,
+    Store,
+}
+
+/// What the runtime keeps during a run.
+#[repr(C, align(64))]
+pub struct Calls {
+    /// The position after the last whole call in the ring.
+    pub head: AtomicU64,
+    /// How many calls the run has answered.
+    pub count: Word,
+    /// At replay: the run's ticks that were left at the last event.
+    pub ticks_left: Word,
+    /// The timestamp counts that the run has spent in calls that can wait.
+    pub waited: Word,
+    /// The signals that the thread blocks.
+    pub mask: Word,
+    /// A call has left the cache only for lack of a [`Window`] on this range, or of this much scratch memory.
+    pub wanted_start: Word,
+    pub wanted_len: Word,
+    pub wanted_scratch: Word,
+    /// How many waiters the run has woken, for each of [`CallSettings::futexes`].
+    pub woken: [Word32; MOST_FUTEXES],
+    /// While recording: the position up to which the VMM has read the ring.
+    pub tail: AtomicU64,
+    /// Set while a call in a VM waits for the host side.
+    pub awaits_host: Word32,
+    /// The last answers from the host's first two clocks, for a thread in a VM to count on from.
+    pub clocks: [ClockReading; 2],
+}
+
+#[repr(C)]
+pub struct ClockReading {
+    /// Zero if there is no answer.
+    pub nanos: Word,
+    /// In the VM, soon after the answer. It is zero until the VM has been entered again.
+    pub timestamp: Word,
+}
+
+/// The call that the fast path has begun, for the kernel to finish if it is detached.
+#[repr(C)]
+pub struct Begun {
+    /// When it began, if it is one that may wait.
+    pub timestamp: Word,
+    pub args: [Word; 6],
+    pub whole_len: Word,
+    pub output_count: Word,
+    pub outputs: [[Word; Output::WORDS]; MOST_OUTPUTS],
+    /// The registers at the run's last two calls, by the parity of their counts. If the process is killed, those
+    /// of the ring's last call are whole.
+    pub answered: [[Word; 20]; 2],
+}
+
+/// What the runtime has found out about the file of a descriptor.
+#[repr(C)]
+pub struct FileClass {
+    pub epoch: Word,
+    pub descriptor: Word32,
+    /// Its [`FileKind`], and in the high half its [`crate::board::file_hash`].
+    pub kind_and_hash: Word32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileKind {
+    /// A regular file or a block device. It never waits, and it may be mapped.
+    Stored,
+    /// A directory, or a device such as `/dev/null`. It never waits.
+    Ready,
+    Socket,
+    /// A pipe, or anything else that may wait.
+    Other,
+}
+
+impl FileKind {
+    /// From `st_mode` and `st_rdev`.
+    #[inline]
+    pub fn of(mode: u32, device: u64) -> Self {
+        const MEMORY_MAJOR: u64 = 1;
+        match mode >> 12 & 15 {
+            8 | 6 => Self::Stored,
+            4 | 10 => Self::Ready,
+            2 if device >> 8 == MEMORY_MAJOR && matches!(device & 0xff, 3 | 5 | 7..=9) => {
+                Self::Ready
+            }
+            12 => Self::Socket,
+            _ => Self::Other,
+        }
+    }
+
+    #[inline]
+    pub fn never_waits(self) -> bool {
+        matches!(self, Self::Stored | Self::Ready)
+    }
+}

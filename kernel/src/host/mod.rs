@@ -1,0 +1,55 @@
+//! Guests as real processes of the host's, which they are under `record`.
+//!
+//! Linux then has a guest's descriptors, directories, credentials, locks and System V objects, and the guest's
+//! own process makes the calls on those. The kernel keeps what it has in any world: memory, signals, timers,
+//! parents, sessions and terminals. It also keeps a table of the few files that it models, and borrows any
+//! other from the process when it must look at one.
+
+mod credentials;
+mod files;
+mod ids;
+mod life;
+mod notices;
+mod robust;
+mod run;
+
+use std::collections::BTreeSet;
+
+use hindsight_vmm::{HostThread, VmmError};
+
+pub use self::ids::Ids;
+pub use self::robust::Held;
+use crate::kernel::Kernel;
+use crate::task::Task;
+use crate::world::FileId;
+
+#[derive(Default)]
+pub struct Host {
+    pub ids: Ids,
+    pub has_fast_path: bool,
+    /// An outsider has stopped the first process by the host's id of it, and will continue it by that.
+    pub is_first_halted: bool,
+    /// What every process really executes.
+    pub runtime: FileId,
+    /// The files that the fast path has been told are mapped.
+    mapped: BTreeSet<FileId>,
+    /// The scheduler's count of changes to its pollers, if the world watches their files.
+    watched: Option<u64>,
+}
+
+impl Kernel {
+    pub fn is_real(&self) -> bool {
+        self.machine.board().is_some()
+    }
+}
+
+impl Task<'_> {
+    pub fn is_real(&self) -> bool {
+        self.kernel.is_real()
+    }
+
+    /// The host's thread of a real one.
+    pub fn host(&self) -> Result<HostThread<'_>, VmmError> {
+        self.kernel.machine.host(self.id)
+    }
+}

@@ -1,0 +1,133 @@
+//! Which descriptors and files the fast path may deal with.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use hindsight_abi::board::file_hash;
+use hindsight_abi::call::{int, is_error};
+use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS};
+use hindsight_abi::layout::{BOARD, FILE_CLASSES};
+
+use super::memory::read;
+use super::{Slow, given};
+use crate::linux::{self, syscall};
+use crate::shared::view;
+
+/// Requires that the kernel need not see a call on this descriptor. Linux refuses a negative one.
+#[inline]
+pub fn require_plain(argument: u64) -> Result<(), Slow> {
+    let Ok(descriptor) = u32::try_from(int(argument)) else { return Ok(()) };
+    let bit = (descriptor as usize).min(64 * MODELLED_WORDS - 1);
+    let is_modelled = given().modelled[bit / 64].get() >> (bit % 64) & 1 != 0;
+    if is_modelled || is_too_high(descriptor.into()) { Err(Slow) } else { Ok(()) }
+}
+
+pub fn is_too_high(descriptor: u64) -> bool {
+    descriptor >= given().descriptor_limit.get().into()
+}
+
+/// What the fast path asks of a `struct stat`.
+#[derive(Clone, Copy)]
+pub struct Status {
+    device: u64,
+    inode: u64,
+    pub kind: FileKind,
+    is_character_device: bool,
+}
+
+impl Status {
+    pub fn from_stat(at: u64) -> Self {
+        Self::new(read(at), read(at + 8), read(at + 24), read(at + 40))
+    }
+
+    pub fn from_statx(at: u64) -> Self {
+        let [major, minor] = [136, 140].map(|offset| u64::from(read::<u32>(at + offset)));
+        let device = (major & 0xfff) << 8 | minor & 0xff | (minor & !0xff) << 12;
+        Self::new(device, read(at + 32), read::<u16>(at + 28).into(), 0)
+    }
+
+    fn new(device: u64, inode: u64, mode: u32, special_device: u64) -> Self {
+        let kind = FileKind::of(mode, special_device);
+        Self { device, inode, kind, is_character_device: mode >> 12 & 15 == 2 }
+    }
+
+    /// Makes a call that fills a `struct stat`, whose address `call` is given.
+    fn ask(call: impl FnOnce(u64) -> u64) -> Option<Self> {
+        let mut stat = core::mem::MaybeUninit::<[u64; 18]>::uninit();
+        let at = stat.as_mut_ptr().expose_provenance() as u64;
+        (!is_error(call(at))).then(|| Self::from_stat(at))
+    }
+
+    pub fn of_descriptor(descriptor: u64) -> Option<Self> {
+        // SAFETY: it writes one `struct stat`.
+        Self::ask(|at| unsafe { syscall(linux::SYS_FSTAT, [descriptor, at]) })
+    }
+
+    pub fn of_path(directory: u64, path: u64) -> Option<Self> {
+        // SAFETY: it writes one `struct stat`.
+        Self::ask(|at| unsafe { syscall(linux::SYS_NEWFSTATAT, [directory, path, at]) })
+    }
+
+    /// Whether the path that led here may have led through what the kernel makes up, or to an output.
+    pub fn is_followed(&self) -> bool {
+        let board = view(BOARD);
+        let is_this = |[device, inode]: &[hindsight_abi::Word; 2]| {
+            (device.get(), inode.get()) == (self.device, self.inode)
+        };
+        self.device == board.proc_device.get() || board.followed.iter().any(is_this)
+    }
+
+    pub fn may_be_terminal(&self) -> bool {
+        self.is_character_device && self.kind == FileKind::Other
+    }
+
+    pub fn class(&self) -> Class {
+        Class(self.kind as u32 | u32::from(file_hash(self.device, self.inode)) << 16)
+    }
+}
+
+/// As [`FileClass::kind_and_hash`].
+#[derive(Clone, Copy)]
+pub struct Class(u32);
+
+impl Class {
+    #[inline]
+    pub fn kind(self) -> FileKind {
+        let kinds = [FileKind::Stored, FileKind::Ready, FileKind::Socket];
+        kinds.into_iter().find(|&it| it as u32 == self.0 & 0xffff).unwrap_or(FileKind::Other)
+    }
+
+    #[inline]
+    pub fn may_be_mapped(self) -> bool {
+        self.kind() == FileKind::Stored
+            && view(BOARD).mapped[(self.0 >> 16) as usize].load(Relaxed) != 0
+    }
+}
+
+fn entry(descriptor: u64) -> &'static FileClass {
+    let classes = view(FILE_CLASSES);
+    &classes[(descriptor & 0xffff) as usize % classes.len()]
+}
+
+/// A descriptor that is not open goes to the slow path.
+#[inline]
+pub fn class_of(argument: u64) -> Result<Class, Slow> {
+    let (known, descriptor) = (entry(argument), int(argument).cast_unsigned());
+    if known.epoch.get() == given().epoch.get() && known.descriptor.get() == descriptor {
+        return Ok(Class(known.kind_and_hash.get()));
+    }
+    let class = Status::of_descriptor(argument).ok_or(Slow)?.class();
+    remember(argument, class);
+    Ok(class)
+}
+
+pub fn remember(descriptor: u64, class: Class) {
+    let known = entry(descriptor);
+    known.epoch.set(given().epoch.get());
+    known.descriptor.set(int(descriptor).cast_unsigned());
+    known.kind_and_hash.set(class.0);
+}
+
+/// The number has been given to another file.
+pub fn forget(descriptor: u64) {
+    entry(descriptor).epoch.set(0);
+}

@@ -1,0 +1,133 @@
+//! The fast path: system calls that never leave the helper.
+//!
+//! Whatever is out of the ordinary leaves the cache as if there were no fast path, and before the call
+//! has had any effect. If that shows only afterwards, the call is detached, and the kernel finishes it.
+
+mod clock;
+mod files;
+mod host;
+mod local;
+mod memory;
+mod record;
+mod replay;
+
+use core::mem::offset_of;
+
+use hindsight_abi::SyscallSite;
+use hindsight_abi::fast_path::{CallMode, CallSettings, Calls};
+use hindsight_abi::layout::{CACHE, COUNTERS, TICK_COUNTERS};
+use hindsight_abi::ring::SYSCALL_LEN;
+
+pub use self::clock::note_entry;
+use crate::shared::{control, pointer, settings, view};
+use crate::{cpu, entry, guest_side};
+
+/// The call needs the slow path.
+pub struct Slow;
+
+/// Where a thread goes once its call has been answered.
+#[derive(PartialEq, Eq)]
+pub enum Next {
+    Cache,
+    Vmm,
+}
+
+const RAX: usize = 0;
+const RCX: usize = 1;
+const R11: usize = 11;
+const RFLAGS: usize = 17;
+/// The registers of a call's arguments.
+const ARGUMENTS: [usize; 6] = [7, 6, 2, 10, 8, 9];
+/// The arithmetic flags and the direction flag.
+const REAL_FLAGS: u64 = 0xcd5;
+
+fn given() -> &'static CallSettings {
+    &settings().calls
+}
+
+fn calls() -> &'static Calls {
+    &control().calls
+}
+
+fn site() -> u64 {
+    CACHE.start + u64::from(control().slots.syscall_site.get())
+}
+
+fn number() -> u64 {
+    control().registers.general[RAX].get()
+}
+
+#[inline(always)]
+fn arguments() -> [u64; 6] {
+    ARGUMENTS.map(|index| control().registers.general[index].get())
+}
+
+/// One of the guest's twenty registers.
+#[inline(always)]
+fn register(index: usize) -> u64 {
+    let value = control().registers.at(index).get();
+    if index == RFLAGS { value & REAL_FLAGS | given().virtual_flags.get() } else { value }
+}
+
+#[inline(always)]
+fn ticks_left() -> u64 {
+    let held = view(TICK_COUNTERS).iter().fold(0, |sum: u64, it| sum + u64::from(it.get()));
+    control().slots.ticks.get().wrapping_add(held).wrapping_sub(COUNTERS.into())
+}
+
+/// Gives the thread the registers that follow the call, and a `rip` in the cache.
+#[inline(always)]
+fn answer(result: u64, r11: u64) {
+    let registers = &control().registers;
+    registers.general[RAX].set(result);
+    registers.general[RCX].set(registers.rip.get() + SYSCALL_LEN);
+    registers.general[R11].set(r11);
+    registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
+    calls().count.add(1);
+}
+
+/// [`hindsight_abi::Routine::Syscall`], once the general registers and the flags are saved.
+pub extern "C" fn syscall() -> ! {
+    let mode = given().mode.get();
+    if mode != CallMode::Exit as u32 {
+        let registers = &control().registers;
+        cpu::save_segment_bases(registers);
+        // SAFETY: translated code has just stored this offset of its own, and no guest code has run since.
+        registers.rip.set(unsafe { pointer::<u64>(site()).read_unaligned() });
+        let next = if mode == CallMode::Replay as u32 { replay::call() } else { record() };
+        if let Ok(Next::Cache) = next {
+            entry::resume();
+        }
+    }
+    guest_side::left_cache()
+}
+
+fn record() -> Result<Next, Slow> {
+    match local::call() {
+        Some(next) => next,
+        None if settings().vcpu.is_set() => {
+            if clock::is_read_by(number()) || host::shape(number(), &arguments()).is_some() {
+                calls().awaits_host.set(1);
+                entry::leave_vm();
+            }
+            Err(Slow)
+        }
+        None => call_host(),
+    }
+}
+
+fn call_host() -> Result<Next, Slow> {
+    if clock::is_read_by(number()) { clock::call(clock::ask_host) } else { host::call() }
+}
+
+/// Makes the call for which the thread has left its VM, if it has left for one.
+pub fn serve_vm() -> Option<Next> {
+    let awaits_host = &calls().awaits_host;
+    (awaits_host.get() != 0).then(|| {
+        awaits_host.set(0);
+        if !clock::is_read_by(number()) {
+            clock::forget_readings();
+        }
+        call_host().unwrap_or(Next::Vmm)
+    })
+}

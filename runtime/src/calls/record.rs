@@ -1,0 +1,108 @@
+//! Appending a call to the ring.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use hindsight_abi::Word;
+use hindsight_abi::control::MISSED;
+use hindsight_abi::layout::{BEGUN, RING};
+use hindsight_abi::ring::{HAS_REQUEST, LEN, PieceHead, Recorded, Request, register_check};
+use hindsight_abi::task::STOP;
+
+use super::memory::copy;
+use super::{Next, RCX, RFLAGS, answer, calls, given, register, ticks_left};
+use crate::shared::{control, pointer, settings, task, view};
+use crate::{bell, cpu};
+
+/// A run ends once the ring has less room than this, which most reads fit in.
+const RESERVE: u64 = 288 << 10;
+/// The VMM is woken each time that this much has been added.
+const PORTION: u64 = LEN / 4;
+
+/// A call on its way into the ring. Until it is committed, the VMM sees nothing of it.
+pub struct Record {
+    start: u64,
+    end: u64,
+    has_request: bool,
+}
+
+#[inline(always)]
+fn put(position: u64, value: u64) {
+    // SAFETY: the position is a multiple of eight, and the VMM maps the ring before it asks for records.
+    unsafe { &*pointer::<Word>(RING.start + position % LEN) }.set(value);
+}
+
+impl Record {
+    /// The bytes that a piece of `len` takes.
+    pub const fn piece_len(len: u64) -> u64 {
+        size_of::<PieceHead>() as u64 + len.next_multiple_of(8)
+    }
+
+    #[inline(always)]
+    pub fn begin() -> Self {
+        let start = calls().head.load(Relaxed) & !7;
+        let (count, mut end) = (calls().count.get(), start + size_of::<Recorded>() as u64);
+        let last = &view(BEGUN).answered[(!count & 1) as usize];
+        let has_request = count == 0
+            || Request::REGISTERS.iter().any(|&index| last[index].get() != register(index));
+        if has_request {
+            for index in Request::REGISTERS {
+                put(end, register(index));
+                end += 8;
+            }
+        }
+        Self { start, end, has_request }
+    }
+
+    /// What can be added. Two paths and a few words always can.
+    #[inline(always)]
+    pub fn room(&self) -> u64 {
+        LEN.saturating_sub(self.end.wrapping_sub(calls().tail.load(Acquire)))
+    }
+
+    /// Adds the `len` bytes at `source`, as those that the guest has at `address`.
+    #[inline(always)]
+    pub fn add(&mut self, address: u64, source: u64, len: u64, is_text: bool) {
+        put(self.end, address);
+        put(self.end + 8, len | u64::from(is_text) << 32);
+        let offset = (self.end + size_of::<PieceHead>() as u64) % LEN;
+        let first = len.min(LEN - offset);
+        copy(RING.start + offset, source, first);
+        if first < len {
+            copy(RING.start, source + first, len - first);
+        }
+        self.end += Self::piece_len(len);
+    }
+
+    /// Ends the call with `result`.
+    #[inline(always)]
+    pub fn commit(self, result: u64) -> Next {
+        let kept = &view(BEGUN).answered[(calls().count.get() & 1) as usize];
+        kept.iter().enumerate().for_each(|(index, word)| word.set(register(index)));
+        let check = register_check(|index| kept[index].get());
+        let len = self.end - self.start + if self.has_request { HAS_REQUEST.into() } else { 0 };
+        let head = [len | u64::from(check) << 32, ticks_left(), cpu::timestamp(), result];
+        for (index, value) in head.into_iter().enumerate() {
+            put(self.start + 8 * index as u64, value);
+        }
+        calls().head.store(self.end, Release);
+        answer(result, register(RFLAGS));
+        let mut is_over = calls().count.get() >= given().most_calls.get().into()
+            || task().state.load(Relaxed) & STOP != 0
+            || task().is_interrupted.get() != 0;
+        // The VMM's line of the cache is looked at only now and then.
+        if (self.start ^ self.end) >= 1 << 14 {
+            is_over |= self.room() < RESERVE;
+            if (self.start ^ self.end) >= PORTION && !settings().vcpu.is_set() {
+                bell::ring();
+            }
+        }
+        if !is_over {
+            return Next::Cache;
+        }
+        let control = control();
+        control.registers.rip.set(control.registers.general[RCX].get());
+        control.slots.exit.set(MISSED);
+        control.is_late.set(1);
+        Next::Vmm
+    }
+}

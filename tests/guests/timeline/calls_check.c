@@ -1,0 +1,2 @@
+/* A check for `end_round` in calls.c. */
+int is_early(long round) { return round != 400; }

@@ -1,0 +1,13 @@
+//! Calls that wait in the host.
+
+use crate::harness::guest;
+
+round_trips_beside_outsider! { "real/waits.c":
+    ignored_signals_neither_shorten_nor_restart_timeouts => "timeouts",
+    ignored_signals_do_not_cut_a_long_write_short => "long_writes",
+}
+
+#[test]
+fn a_thread_changes_the_buffer_that_another_is_reading_into() {
+    guest("real/waits.c").arg("changing_buffer").round_trip_varying();
+}

@@ -1,0 +1,100 @@
+//! The VMM's side of one task of a real process.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use hindsight_abi::task::{Task, TaskSlot, VMMS_TURN};
+use hindsight_replay_log::Pid;
+
+use super::own_descriptors::Table;
+use super::process::HostProcess;
+use crate::helper::Shared;
+
+/// How a call that a task has made for its guest thread has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallEnd {
+    pub result: u64,
+    /// The host gave the task a signal meanwhile, which may have cut the call short.
+    pub is_interrupted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// It waits for a command.
+    Idle,
+    /// It is in a call that has been detached.
+    Busy,
+    /// It has ended, or has gone on in another helper.
+    Gone,
+}
+
+pub struct HostTask {
+    /// As the host knows it.
+    pub tid: Pid,
+    pub(super) slot: TaskSlot,
+    /// Its bit among the board's news.
+    pub(super) number: usize,
+    pub(super) process: Rc<HostProcess>,
+    pub(super) table: RefCell<Rc<Table>>,
+    pub(super) shared: Rc<Shared>,
+    pub(super) state: Cell<State>,
+    /// That of its last detached call, until the kernel takes it.
+    pub(super) end: Cell<Option<CallEnd>>,
+    /// The start and the end of its scratch memory.
+    pub(super) scratch: Cell<(u64, u64)>,
+}
+
+impl HostTask {
+    /// As the host knows it.
+    pub fn pid(&self) -> Pid {
+        self.process.pid
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.state.get() == State::Gone
+    }
+
+    /// Whether it has a detached call whose end has not been taken.
+    pub fn has_call(&self) -> bool {
+        self.state.get() == State::Busy || self.end.get().is_some()
+    }
+
+    pub fn has_ended_call(&self) -> bool {
+        self.end.get().is_some()
+    }
+
+    /// The end of its detached call, if that has come.
+    pub fn take_end(&self) -> Option<CallEnd> {
+        self.end.take()
+    }
+
+    pub fn scratch(&self) -> Range<u64> {
+        let (start, end) = self.scratch.get();
+        start..end
+    }
+
+    pub(super) fn block(&self) -> &Task {
+        self.shared.view(self.slot.task())
+    }
+
+    pub(super) fn has_answered(&self) -> bool {
+        self.block().turn.load(SeqCst) == VMMS_TURN
+    }
+
+    pub(super) fn call_end(&self) -> CallEnd {
+        let block = self.block();
+        CallEnd { result: block.result.get(), is_interrupted: block.is_interrupted.get() != 0 }
+    }
+
+    /// Keeps the end of its detached call if that is over, and says whether it has just done so.
+    pub(super) fn settle(&self) -> bool {
+        let is_over = self.state.get() == State::Busy && self.has_answered();
+        if is_over {
+            self.state.set(State::Idle);
+            self.end.set(Some(self.call_end()));
+        }
+        is_over
+    }
+}

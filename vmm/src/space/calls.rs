@@ -1,0 +1,61 @@
+//! Letting the runtime answer system calls by itself during a run, and giving it what it lacks for one.
+
+use hindsight_abi::fast_path::CallMode;
+
+use super::Space;
+use crate::error::VmmError;
+use crate::helper::real::{Drain, LARGEST_KEPT_SCRATCH};
+use crate::objects::Objects;
+
+/// How the system calls of one run are answered. The rest of the fast path's settings are the caller's.
+pub struct Calls<'a> {
+    pub mode: CallMode,
+    pub drain: Drain<'a>,
+}
+
+impl Space {
+    pub(super) fn set_call_mode(&self, mode: CallMode) {
+        let shared = self.memory.shared();
+        shared.settings().calls.mode.set(mode as u32);
+        if mode != CallMode::Exit {
+            let calls = &shared.control().calls;
+            [&calls.count, &calls.wanted_len, &calls.wanted_scratch]
+                .into_iter()
+                .for_each(|it| it.set(0));
+            calls.clocks.iter().for_each(|reading| reading.nanos.set(0));
+        }
+        if mode == CallMode::Record {
+            self.describe_scratch();
+        }
+    }
+
+    fn describe_scratch(&self) {
+        let (scratch, settings) =
+            (self.memory.helper.selected().scratch(), self.memory.shared().settings());
+        settings.calls.scratch.set(scratch.start);
+        settings.calls.scratch_len.set(scratch.end - scratch.start);
+    }
+
+    /// A call has left the cache. Says whether that was for lack of something that the runtime now has.
+    pub(super) fn supply_call(&mut self, objects: &Objects) -> Result<bool, VmmError> {
+        let (helper, calls) = (&self.memory.helper, &self.memory.shared().control().calls);
+        let [start, len, scratch] = [&calls.wanted_start, &calls.wanted_len, &calls.wanted_scratch]
+            .map(|it| {
+                let value = it.get();
+                it.set(0);
+                value
+            });
+        let is_real = helper.is_real();
+        if is_real && helper.selected().has_call() {
+            return Ok(false);
+        }
+        if is_real && (1..=LARGEST_KEPT_SCRATCH).contains(&scratch) {
+            return helper.grow_scratch(scratch).inspect(|_| self.describe_scratch());
+        }
+        match start.checked_add(len).filter(|_| len != 0) {
+            // A replay applies this call itself, as a second try would repeat the checks before it.
+            Some(end) => Ok(self.memory.open_window(objects, start..end)? && is_real),
+            None => Ok(false),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Windows: the guest memory that the runtime's fast path may touch.
+//!
+//! The runtime cannot take a fault, and knows nothing of the regions. So it asks for a range, and gets as
+//! much around that as is equally safe, until something there changes.
+
+use std::ops::Range;
+
+use hindsight_abi::fast_path::{MOST_WINDOWS, Use};
+use hindsight_replay_log::{AddrRange, PAGE_SIZE, UserAddr};
+
+use super::Memory;
+use crate::error::VmmError;
+use crate::objects::Objects;
+use crate::regions::Region;
+
+/// The oldest first.
+#[derive(Default)]
+pub struct Windows(Vec<(Range<u64>, Use)>);
+
+fn intersection(first: Range<u64>, second: Range<u64>) -> Range<u64> {
+    first.start.max(second.start)..first.end.min(second.end)
+}
+
+fn holds(outer: &Range<u64>, inner: &Range<u64>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+/// The start of the region that has pages behind it, and what is safe there.
+fn safe_part(objects: &Objects, region: Region) -> Option<(Range<u64>, Use)> {
+    let range = region.range.start.0..region.range.end.0;
+    let most = if region.protection.write { Use::Store } else { Use::Load };
+    let part = match region.object() {
+        None => (range, most),
+        Some((object, offset)) => match objects.get(object).ok()? {
+            object if object.has_fixed_length() => {
+                let len = object.end().saturating_sub(offset).min(region.range.len());
+                (range.start..range.start + len, most)
+            }
+            _ => (range, Use::Input),
+        },
+    };
+    region.protection.allows_loads().then_some(part)
+}
+
+impl Memory {
+    /// Opens a window on `wanted`, and says whether that allows more there than before.
+    pub(super) fn open_window(
+        &mut self,
+        objects: &Objects,
+        wanted: Range<u64>,
+    ) -> Result<bool, VmmError> {
+        if self.platform.admit(&self.helper, &self.regions, wanted.start)? {
+            self.close_windows(AddrRange::new(0, u64::MAX));
+        }
+        self.helper.grow_stack(wanted.clone())?;
+        let Some((range, allowed)) = self.window_on(objects, &wanted) else { return Ok(false) };
+        let windows = &mut self.windows.0;
+        if windows.iter().any(|(old, most)| holds(old, &wanted) && *most >= allowed) {
+            return Ok(false);
+        }
+        windows.retain(|(old, most)| !holds(&range, old) || *most > allowed);
+        windows.drain(..usize::from(windows.len() == MOST_WINDOWS));
+        windows.push((range, allowed));
+        self.publish_windows();
+        Ok(true)
+    }
+
+    fn window_on(&self, objects: &Objects, wanted: &Range<u64>) -> Option<(Range<u64>, Use)> {
+        let part_at = |address| {
+            safe_part(objects, self.regions.find(UserAddr(address))?)
+                .filter(|it| it.0.contains(&address))
+        };
+        let (mut range, mut allowed) = part_at(wanted.start)?;
+        while range.end < wanted.end {
+            let (next, most) = part_at(range.end)?;
+            (range.end, allowed) = (next.end, allowed.min(most));
+        }
+        range = intersection(range, self.platform.admitted_around(wanted.start)?);
+        range = self.helper.above_unmapped_stack(range);
+        for page in self.guards.protected(range.start..range.end.max(range.start)) {
+            match () {
+                () if page + PAGE_SIZE <= wanted.start => {
+                    range.start = range.start.max(page + PAGE_SIZE)
+                }
+                () if page >= wanted.end => range.end = range.end.min(page),
+                () => allowed = allowed.min(Use::Load),
+            }
+        }
+        holds(&range, wanted).then_some((range, allowed))
+    }
+
+    /// Closes those that show some of `range`.
+    pub(super) fn close_windows(&mut self, range: AddrRange) {
+        self.windows.0.retain(|(open, _)| !range.overlaps(AddrRange::new(open.start, open.end)));
+        if self.windows.0.len() != self.shared().settings().calls.window_count.get() as usize {
+            self.publish_windows();
+        }
+    }
+
+    fn publish_windows(&self) {
+        let (settings, mut count) = (&self.shared().settings().calls, 0);
+        for ((range, allowed), window) in self.windows.0.iter().zip(&settings.windows) {
+            window.start.set(range.start);
+            window.end.set(range.end);
+            window.allowed.set(*allowed as u64);
+            count += 1;
+        }
+        settings.window_count.set(count);
+    }
+}
