@@ -41,6 +41,8 @@ find_missing() {
     fi
     if [[ $target == test ]]; then
         need g++ has g++
+        need liblmdb-dev has_header lmdb.h
+        need libsqlite3-dev has_header sqlite3.h
         need clang has clang
         need shellcheck has shellcheck
         need bsdutils has script

@@ -54,6 +54,7 @@ pub fn describe_writer(writer: Writer) -> WriterText {
             (Some(name.clone()), format!("the system call {name}"))
         }
         Writer::Signal(signal) => (None, format!("the delivery of {}", signal_name(signal))),
+        Writer::Outsider => (None, "a process outside the recording".to_owned()),
         Writer::Kernel => (None, "the kernel".to_owned()),
     };
     WriterText { syscall, by: Some(by) }

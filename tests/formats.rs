@@ -59,8 +59,12 @@ const FROZEN: [Frozen; 5] = [
 ];
 
 /// Format 2 is not frozen yet, so new recordings stand for it. Each is of a guest and its argument.
-const UNFROZEN: [(&str, &str); 2] =
-    [("mappings/cost.c", "growing_window"), ("real/shot.c", "by_a_pipe")];
+const UNFROZEN: [(&str, &str); 4] = [
+    ("mappings/cost.c", "growing_window"),
+    ("real/shot.c", "by_a_pipe"),
+    ("real/memory.c", "unseen_write"),
+    ("real/memory.c", "own_memfd"),
+];
 
 fn path(name: &str) -> PathBuf {
     checkout("tests/formats/1").join(name)

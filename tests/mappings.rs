@@ -139,7 +139,7 @@ fn record_with_change(
 }
 
 #[test]
-fn an_outsiders_write_to_a_shared_mapping_never_lets_replay_pass() {
+fn an_outsiders_write_to_a_shared_mapping_replays_whatever_becomes_of_it() {
     let program = guest("mappings/outsiders.c");
     for (name, offset) in [
         ("print", 0),
@@ -153,11 +153,7 @@ fn an_outsiders_write_to_a_shared_mapping_never_lets_replay_pass() {
     ] {
         let change = |file: File| file.write_all_at(b"evil", offset).unwrap();
         for variant in fast_path_on_and_off() {
-            let recording = record_with_change(&program, name, variant, change);
-            let Replayed { outcome, report } = recording.replay(variant.replay_platform, &[]);
-            assert_eq!(outcome.expect_code(3).stdout, "written\n", "{name}");
-            let cause = report["divergence"]["likely_causes"][0].as_str().unwrap();
-            assert!(cause.ends_with("/data\" by a process outside the recording"), "{outcome}");
+            record_with_change(&program, name, variant, change).check_replays();
         }
     }
 }

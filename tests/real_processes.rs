@@ -21,6 +21,7 @@ mod real_processes {
     mod descriptors;
     mod endings;
     mod locks;
+    mod memory;
     mod pids;
     mod rights;
     mod sharing;

@@ -41,6 +41,8 @@ pub const SCRATCH_AREAS: Range<u64> = span(RESERVED.start + 1056 * MIB, 992 * MI
 
 /// Guest code and data that only assertions see. Stores to it are not rewound.
 pub const CHECKS: Range<u64> = span(RESERVED.start + 2048 * MIB, 1024 * MIB);
+/// While recording there are no checks. Real threads then have robust lists of ours there.
+pub const ROBUST_LISTS: Range<u64> = CHECKS;
 pub const MOST_CHECKS: usize = 1024;
 pub const CHECK_SPACING: u64 = 32;
 /// For a check, [`crate::Slots::site`] also has one more than the check's number, from this bit on.

@@ -15,6 +15,7 @@ pub mod fast_path;
 pub mod gate;
 pub mod kvm;
 pub mod layout;
+pub mod relay;
 pub mod ring;
 mod routine;
 pub mod settings;

@@ -1,6 +1,7 @@
 //! What the VMM tells the runtime in memory that the helper, and so the guest, cannot write.
 
 use crate::fast_path::CallSettings;
+use crate::relay::{MOST_ROUTES, Route};
 use crate::{Word, Word32};
 
 #[repr(C)]
@@ -30,6 +31,8 @@ pub struct Settings {
     /// How many of [`Self::watched`] are in use. Between them they hold all the watched memory.
     pub watched_count: Word32,
     pub watched: [WatchedRange; MOST_WATCHED],
+    /// The last two are never in use.
+    pub routes: [Route; MOST_ROUTES + 2],
     pub copies: [MemoryCopy; MOST_COPIES],
 }
 

@@ -29,6 +29,20 @@ slots! {
     SpilledRdx => spilled_rdx: Word,
     /// A register borrowed to reach a distant `rip`-relative operand.
     SpilledOther => spilled_other: Word,
+    SpilledRbx => spilled_rbx: Word,
+    /// What a [relay](crate::relay) keeps: the guest's flags, as `lahf` and `seto al` leave them in `rax`.
+    RelayFlags => relay_flags: Word,
+    /// The instruction's register operand.
+    RelayOperand => relay_operand: Word,
+    /// How far a bit offset leads from the memory operand.
+    RelayBias => relay_bias: Word,
+    /// The addresses of the access in the two aliases.
+    RelayReal => relay_real: Word,
+    RelayShadow => relay_shadow: Word,
+    /// What an update is about to store.
+    RelayNew => relay_new: crate::relay::Pair,
+    /// What the real memory held.
+    RelaySeen => relay_seen: [Word; crate::relay::WIDEST / 8 + 1],
     /// The ticks that may still retire, apart from those that the tick counters hold.
     Ticks => ticks: Word,
     /// One more than the ticks that the body of an assertion may still take.

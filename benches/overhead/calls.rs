@@ -22,7 +22,7 @@ const fn row(name: &'static str, title: &'static str, target: f64, prepare: Prep
     Row { name, title, target, prepare }
 }
 
-pub static COMMANDS: [Row; 8] = [
+pub static COMMANDS: [Row; 9] = [
     row("python-clock", "Python reading the clock", 2.0, loops::python_clock),
     row("perl-clock", "Perl reading the clock", 2.0, loops::perl_clock),
     row("dd", "dd bs=1", 1.5, loops::dd),
@@ -31,6 +31,7 @@ pub static COMMANDS: [Row; 8] = [
     row("cp", "cp -r", 1.5, trees::copy),
     row("git", "git status", 1.5, trees::git_status),
     row("pipe", "a big file through a pipe", 2.5, loops::pipe),
+    row("scan", "a big file through a shared mapping", 3.0, loops::scan),
 ];
 
 pub static SERVERS: [Row; 3] = [

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 
 use anyhow::{Result, ensure};
 
-use crate::bench::{Bench, Job};
+use crate::bench::{Bench, Job, NATIVE};
 use crate::inputs;
 use crate::results::TIMES;
 use crate::workload::{Footprint, Run, Workload};
@@ -15,8 +15,8 @@ const CLOCK_READS: u32 = 6_000_000;
 const CLOCK_BYTES_TARGET: f64 = 5.0;
 const DD_BYTES: u32 = 400_000;
 const TRANSACTIONS: u32 = 6_000;
-const PIPED_MIB: u32 = 1_000;
-const PIPED_SIZE_TARGET: f64 = 1.1;
+const BIG_FILE_MIB: u32 = 1_000;
+const BIG_FILE_SIZE_TARGET: f64 = 1.1;
 
 pub fn python_clock(bench: &Bench) -> Result<Workload<'_>> {
     clock(bench, "python3", "clock.py", "Python's log, a clock read")
@@ -73,20 +73,36 @@ pub fn transactions(bench: &Bench) -> Result<Workload<'_>> {
     }))
 }
 
-/// The bytes are random, so that compression cannot hide a second copy of them in the log.
 pub fn pipe(bench: &Bench) -> Result<Workload<'_>> {
-    let mebibytes = bench.size(PIPED_MIB);
-    let file = inputs::kept(&format!("random-{mebibytes}"), |folder| {
+    let name = "recording of the piped file, against the file";
+    with_big_file(bench, name, &["sh", "-c", r#"cat "$0" | wc -c"#])
+}
+
+pub fn scan(bench: &Bench) -> Result<Workload<'_>> {
+    inputs::write_program(bench, "scan.c", &[])?;
+    bench.run(NATIVE, &Job::new(&["gcc", "-O2", "-o", "scan", "scan.c"]))?;
+    let name = "recording of the scanned file, against the file";
+    with_big_file(bench, name, &[&inputs::word(&bench.path("scan"))?])
+}
+
+/// Its bytes are random, so that compression cannot hide a second copy of them in the log.
+fn with_big_file<'a>(
+    bench: &'a Bench,
+    name: &'static str,
+    command: &[&str],
+) -> Result<Workload<'a>> {
+    let mebibytes = bench.size(BIG_FILE_MIB);
+    let folder = inputs::kept(&format!("random-{mebibytes}"), |folder| {
         let mut random = File::open("/dev/urandom")?.take(u64::from(mebibytes) << 20);
         io::copy(&mut random, &mut File::create(folder.join("file"))?)?;
         Ok(())
     })?;
-    let job = Job::new(&["sh", "-c", r#"cat "$0/file" | wc -c"#, &file]);
+    let job = Job::new(&[command, &[&format!("{folder}/file")]].concat());
     Ok(Workload::printing(bench, job).with_footprint(Footprint {
-        name: "recording of the piped file, against the file",
+        name,
         fields: &["log_bytes", "file_bytes"],
         divisor: f64::from(mebibytes) * f64::from(1 << 20),
         unit: TIMES,
-        target: PIPED_SIZE_TARGET,
+        target: BIG_FILE_SIZE_TARGET,
     }))
 }

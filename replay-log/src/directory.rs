@@ -95,6 +95,12 @@ impl Directory {
         Ok(fd.into())
     }
 
+    /// A file with no name, if the file system can make one.
+    pub fn create_unnamed(&self) -> Option<File> {
+        let flags = OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC;
+        fs::openat(&self.fd, ".", flags, Mode::RUSR | Mode::WUSR).ok().map(File::from)
+    }
+
     /// Opens a regular file and gives its length. Follows no link, and does not wait on a FIFO.
     pub fn open_file(&self, name: &str) -> Result<(File, u64), LogError> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;

@@ -93,6 +93,9 @@ pub enum Cause {
     Signal(u8),
     /// The thread is stopped at an arbitrary instruction for any other reason.
     Preempt,
+    /// The instruction at `rip` is about to use memory that an outsider has changed. The check counts `rcx`,
+    /// `rsi` and `rdi` as zero, as a repeated instruction may have been under way when that was found.
+    Outside,
 }
 
 /// The instructions that are events.
@@ -307,6 +310,13 @@ pub enum Effect {
     /// from outside. It has no digest.
     LoseSpace {
         space: SpaceId,
+    },
+    /// Bytes that someone outside the recording has written, at some time before a guest came to read them.
+    /// They may lie in the rest of the object's last page, and never lengthen it.
+    OutsideWrite {
+        object: ObjectId,
+        offset: u64,
+        bytes: ByteBuf,
     },
 }
 

@@ -78,6 +78,7 @@ fn byte_string_len(effect: &Effect) -> usize {
         | Effect::CreateObject { name: bytes, .. }
         | Effect::WriteObject { bytes, .. }
         | Effect::WriteTail { bytes, .. }
+        | Effect::OutsideWrite { bytes, .. }
         | Effect::NameThread { name: bytes, .. }
         | Effect::OutputBytes { bytes, .. }
         | Effect::SignalInfo { bytes }

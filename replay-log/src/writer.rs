@@ -151,6 +151,11 @@ impl Writer {
         store::stand_in(source).map_err(failed)
     }
 
+    /// An empty file on the recording's disk that is no part of it, if one can be had.
+    pub fn scratch_file(&self) -> Option<File> {
+        self.files.create_unnamed()
+    }
+
     pub fn finish(mut self, trailer: Trailer) -> Result<(), LogError> {
         self.unused.0 = None;
         self.compressor.close(Some(encode(&trailer))).or_else(|error| self.stop(error))

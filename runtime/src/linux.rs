@@ -26,6 +26,7 @@ pub const SYS_FUTEX: u64 = 202;
 pub const SYS_CLOCK_GETTIME: u64 = 228;
 pub const SYS_EXIT_GROUP: u64 = 231;
 pub const SYS_NEWFSTATAT: u64 = 262;
+pub const SYS_OPENAT2: u64 = 437;
 pub const SYS_CLOSE_RANGE: u64 = 436;
 
 pub const EINTR: u64 = 4;

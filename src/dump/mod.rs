@@ -111,6 +111,7 @@ impl Printer {
             Cause::Start => return format!("+++ started {} +++", self.command),
             Cause::Signal(signal) => signal_name(signal),
             Cause::Preempt => "preempted".to_owned(),
+            Cause::Outside => "memory changed from outside".to_owned(),
             Cause::Instruction(Instruction::FarTransfer) => "far transfer".to_owned(),
             Cause::Instruction(instruction) => format!("{instruction:?}").to_lowercase(),
             Cause::Fault(Exception::Interrupt(vector)) => format!("interrupt {vector:#x}"),

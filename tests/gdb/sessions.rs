@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::symlink;
 
+use hindsight_replay_log::Effect;
+
 use crate::*;
 
 /// A program that loads a library by a relative path, through a link, from a directory whose name
@@ -77,6 +79,10 @@ fn a_divergence_can_be_inspected_and_sets_the_status() {
         let recording = program.record_while(platform, |child| {
             child.wait_until(|child| child.stdout().contains("mapped"));
             File::options().write(true).open(&flag).unwrap().write_all(b"1").unwrap();
+        });
+        crate::harness::rewrite(&recording, |events| {
+            let is_kept = |effect: &Effect| !matches!(effect, Effect::OutsideWrite { .. });
+            events.iter_mut().for_each(|event| event.effects.retain(is_kept));
         });
         let commands = ["continue", "continue", "print *flag", "tbreak main", "reverse-continue"];
         let outcome = run(&mut debug_command(&recording, platform, "start", &commands));

@@ -31,5 +31,6 @@ fn closing_every_descriptor_closes_none_of_the_recorders() {
 }
 
 round_trips! { "real/descriptors.c":
+    a_link_into_proc_leads_to_the_guests_own_files => "linked",
     processes_share_descriptors_without_sharing_memory => "shared_table",
 }

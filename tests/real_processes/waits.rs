@@ -11,3 +11,8 @@ round_trips_beside_outsider! { "real/waits.c":
 fn a_thread_changes_the_buffer_that_another_is_reading_into() {
     guest("real/waits.c").arg("changing_buffer").round_trip_varying();
 }
+
+crate::round_trips! { "real/waits.c":
+    a_waiting_read_keeps_its_file_when_a_child_ends => "replaced_descriptor",
+    truncating_a_leased_file_lets_the_holder_run => "leased",
+}

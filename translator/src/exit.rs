@@ -43,6 +43,8 @@ pub enum ExitKind {
     /// The branch would take an assertion's body above the stack frame of its site.
     Escape,
     Hypercall(Hypercall),
+    /// A relay has found other bytes in the real memory than in the shadow. An update has been made there.
+    Changed,
 }
 
 /// What the body of an assertion asks of the machine. Text is at `rdi`, with its length in `rsi`.
@@ -82,6 +84,8 @@ pub enum Phase {
     Check,
     /// Reading the stack for a later return. The guest may never get there: step it.
     Ahead,
+    /// Using an alias for a relay. The flags are in [`Slot::RelayFlags`].
+    Relay,
 }
 
 /// How to get from the registers at a fault to the guest's before the instruction at `rip`.
@@ -104,6 +108,10 @@ pub(crate) enum Spilled {
     Rcx,
     /// `rcx`, and a register that holds the target of a branch.
     Branch(#[serde(with = "numbered")] Register),
+    /// `rax`, `rcx` and another.
+    Relay(#[serde(with = "numbered")] Register),
+    /// Those, and also `rdx` and `rbx`.
+    WideRelay(#[serde(with = "numbered")] Register),
 }
 
 impl Spilled {
@@ -116,10 +124,13 @@ impl Spilled {
             (Register::RAX, Slot::SpilledRax),
             (Register::RCX, Slot::SpilledRcx),
             (Register::RDX, Slot::SpilledRdx),
+            (Register::RBX, Slot::SpilledRbx),
         ];
         let (first, other) = match self {
             Self::First(count) => (0..count.into(), None),
             Self::Other(register) => (0..0, Some((register, Slot::SpilledOther))),
+            Self::Relay(register) => (0..2, Some((register, Slot::SpilledOther))),
+            Self::WideRelay(register) => (0..4, Some((register, Slot::SpilledOther))),
             Self::Rcx => (1..2, None),
             Self::Branch(register) => (1..2, Some((register, Slot::SpilledRax))),
         };

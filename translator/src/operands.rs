@@ -160,6 +160,23 @@ impl Decoded {
         uses
     }
 
+    /// All that it may read and write from here on, loads first. It is not one of the `xsave` family.
+    pub fn extents(
+        &self,
+        registers: &Registers,
+        vector: &VectorState,
+    ) -> Vec<(Range<u64>, Access)> {
+        /// More elements than any mapping holds.
+        const MOST: u64 = 1 << 47;
+        let rcx = registers.rcx - self.count(registers).min(MOST);
+        let after = Registers { rcx, rip: !registers.rip, ..*registers };
+        let extent = |MemoryUse { address, len, access, .. }| match address.checked_add(len) {
+            Some(end) => (address..end, access),
+            None => (0..address.wrapping_add(len), access),
+        };
+        self.accesses_made((registers, &after), vector, 0).into_iter().map(extent).collect()
+    }
+
     /// Runs of bytes, as (address, length), that hold everything that it may store. `None` if the
     /// table does not know.
     pub fn store_extents(

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hindsight_replay_log::{Digest, PAGE_SIZE};
+use hindsight_replay_log::{Cause, Digest, PAGE_SIZE};
 use hindsight_translator::{Registers, flags};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 use zerocopy::IntoBytes;
@@ -23,6 +23,14 @@ const BATCH: u64 = 64 * PAGE_SIZE;
 pub fn register_check(registers: &Registers) -> u32 {
     let registers = Registers { rflags: registers.rflags & !flags::ARITHMETIC, ..*registers };
     (xxh3_64(registers.to_array().as_bytes()) & 0xffff_ffff) as u32
+}
+
+/// That of an event with this cause.
+pub fn event_check(cause: Cause, registers: &Registers) -> u32 {
+    match cause {
+        Cause::Outside => register_check(&Registers { rcx: 0, rsi: 0, rdi: 0, ..*registers }),
+        _ => register_check(registers),
+    }
 }
 
 pub fn output_checksum(bytes: &[u8]) -> u64 {

@@ -33,6 +33,12 @@ pub fn may_be_modelled(path: &[u8]) -> bool {
     names.any(|name| matches!(name, b"proc" | b"fd" | b"stdout" | b"stderr"))
 }
 
+/// Whether the fast path's `openat2` may have given this result where the guest's own call would have given another:
+/// `EPERM`, `EAGAIN`, `EINVAL`, `ENOSYS` or `ELOOP`.
+pub fn is_doubtful_open(result: u64) -> bool {
+    matches!(result.wrapping_neg(), 1 | 11 | 22 | 38 | 40)
+}
+
 /// Whether a socket option's value is plain data. The gaps are options that hold pointers or
 /// descriptors, or that let the host touch a buffer after the call has returned.
 pub fn is_plain_option(level: i32, name: i32) -> bool {

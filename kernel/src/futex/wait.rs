@@ -34,6 +34,11 @@ impl Task<'_> {
         matches!(region.map(|it| it.backing), Some(Backing::Shared { object, .. }) if self.kernel.objects.is_hosts(object))
     }
 
+    /// Where the host finds such a word.
+    pub fn hosts_futex(&mut self, address: u64) -> SysResult {
+        Ok(self.kernel.machine.real_address(self.space, UserAddr(address), 1)?.unwrap_or(address))
+    }
+
     /// Wakes up to `limit` waiters that share one of `bits`, and counts them.
     pub fn wake_futex(
         &mut self,
@@ -47,7 +52,14 @@ impl Task<'_> {
         if left == 0 || matches!(key, Key::Private(..)) || !self.is_hosts_futex(word.addr()) {
             return Ok(woken);
         }
-        let arguments = [word.addr().0, libc::FUTEX_WAKE_BITSET as u64, left, 0, 0, bits.into()];
+        let arguments = [
+            self.hosts_futex(word.addr().0)?,
+            libc::FUTEX_WAKE_BITSET as u64,
+            left,
+            0,
+            0,
+            bits.into(),
+        ];
         Ok(woken + self.host()?.syscall(libc::SYS_futex, &arguments)??)
     }
 

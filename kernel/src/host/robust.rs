@@ -25,7 +25,9 @@ impl Task<'_> {
             return Ok(());
         }
         let words = tolerate(self.robust_words())?.unwrap_or_default();
-        if words.iter().any(|word| self.is_hosts_futex(word.addr())) {
+        let (hosts, words): (Vec<_>, _) =
+            words.into_iter().partition(|word| self.is_hosts_futex(word.addr()));
+        if !hosts.is_empty() && !self.kernel.machine.has_listed_locks(self.id) {
             return Ok(());
         }
         let held =
@@ -51,7 +53,10 @@ impl Task<'_> {
     }
 
     fn set_hosts_list(&self, head: UserAddr) -> Result<(), VmmError> {
-        self.mirror(libc::SYS_set_robust_list, &[head.0, HEAD_LEN])
+        match self.kernel.machine.has_listed_locks(self.id) {
+            true => Ok(()),
+            false => self.mirror(libc::SYS_set_robust_list, &[head.0, HEAD_LEN]),
+        }
     }
 }
 

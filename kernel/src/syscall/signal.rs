@@ -44,6 +44,10 @@ fn sys_rt_sigaction(
         if signals.ignores(signal) {
             task.kernel.discard_signals(task.pid, signal.into());
         }
+        if task.is_real() && signal == Signal::SIGCHLD && new.is_handler() != previous.is_handler()
+        {
+            task.host()?.catch_child_signals(new.is_handler())?;
+        }
     }
     task.write_optional(old, &previous)?;
     Ok(0)

@@ -12,7 +12,7 @@ syscalls! {
     exit => sys_exit;
     exit_group => sys_exit_group, class(EndsProcess);
     set_tid_address => sys_set_tid_address;
-    set_robust_list => sys_set_robust_list, host(Host::always(identity::in_both));
+    set_robust_list => sys_set_robust_list, host(Host::always(identity::set_robust_list));
     get_robust_list => sys_get_robust_list;
     arch_prctl => sys_arch_prctl, partial("segment bases only");
     rseq => sys_rseq, partial("fails with ENOSYS, and the C library falls back");

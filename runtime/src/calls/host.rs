@@ -9,6 +9,7 @@ use hindsight_abi::layout::{BEGUN, BOARD, SHAPES};
 
 use super::files::{self, Status};
 use super::memory::{self, Scratch, copy, read};
+use super::open::Open;
 use super::record::Record;
 use super::{Next, Slow, arguments, calls, given, number};
 use crate::linux::{self, syscall};
@@ -117,16 +118,26 @@ pub fn call() -> Result<Next, Slow> {
         true => Blocking::Pinned,
         false => Blocking::of(shape, &plan, admitted.kind),
     };
+    let open = (shape.outcome == Outcome::Opened)
+        .then(|| Open::of(shape, &plan.args, admitted.truncates))
+        .flatten();
+    let (number, made) = open.as_ref().map_or((number, plan.args), Open::call);
     let result = if blocking == Blocking::Pinned {
-        waiting::call_pinned(number, &plan.args)
+        waiting::call_pinned(number, &made)
     } else {
         publish(&plan, &scratch);
         let start = cpu::timestamp();
         view(BEGUN).timestamp.set(start);
-        let result = waiting::call(task(), number, &plan.args, blocking);
+        let result = waiting::call(task(), number, &made, blocking);
         calls().waited.add(cpu::timestamp().wrapping_sub(start));
         result
     };
+    if let Some(open) = open {
+        open.finish(result);
+        if open.is_doubtful(result) {
+            return Err(Slow);
+        }
+    }
     if result == NOT_BEGUN || admitted.has_path && has_found_followed(shape, &plan, result) {
         return Err(Slow);
     }

@@ -8,6 +8,7 @@ mod files;
 mod host;
 mod local;
 mod memory;
+mod open;
 mod record;
 mod replay;
 

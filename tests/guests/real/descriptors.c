@@ -76,6 +76,26 @@ static void high_numbers(void) {
 
 static void high_after_exec(void) { CHECK_READS(limits().rlim_cur - 1, "text"); }
 
+/* The recorder has the first process's id, and files of its own under such numbers. */
+static void linked(void) {
+    CHECK_OK(mkdir("inner", 0777));
+    CHECK_OK(chdir("inner"));
+    char path[64];
+    sprintf(path, "/proc/%d/cwd", getpid());
+    CHECK_OK(symlink(path, "here"));
+    CHECK_OK(close(CHECK_OK(open("here/made", O_WRONLY | O_CREAT, 0666))));
+    int file = CHECK_OK(open("made", O_RDONLY));
+    for (int number = 100; number > file; number--) {
+        CHECK_EQ(dup2(file, number), number);
+        sprintf(path, "/proc/%d/fd/%d", getpid(), number);
+        CHECK_OK(symlink(path, "link"));
+        struct stat own, reached;
+        int opened = CHECK_OK(open("link", O_RDONLY));
+        CHECK(fstat(file, &own) == 0 && fstat(opened, &reached) == 0 && own.st_ino == reached.st_ino);
+        CHECK(close(opened) == 0 && close(number) == 0 && unlink("link") == 0);
+    }
+}
+
 static void closing_all(void) {
     int limit = limits().rlim_cur;
     CHECK_OK(close_range(3, ~0U, 0));
@@ -126,5 +146,5 @@ static void shared_table(void) {
     use_no_descriptor(fd);
 }
 
-MAIN(CASE(together), CASE(exhausted), CASE(high_numbers), CASE(high_after_exec), CASE(closing_all),
+MAIN(CASE(linked), CASE(together), CASE(exhausted), CASE(high_numbers), CASE(high_after_exec), CASE(closing_all),
      CASE(shared_table), CASE(after_exec))

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <time.h>
 
+#include "files/common.h"
 #include "outsider.h"
 
 #define WAIT_MS 30
@@ -133,5 +134,40 @@ static void changing_buffer(void) {
     }
 }
 
-MAIN(CASE(timeouts), {"timeouts_outside", pester_from_outside}, CASE(long_writes),
+static void *replace_descriptor(void *gate) {
+    int *ends = ((struct gate *)gate)->ends;
+    await_state(getpid(), 'S');
+    CHECK_EQ(dup2(file_with("other", "another file"), ends[0]), ends[0]);
+    CHECK_EXITS(IN_CHILD((void)0), 0);
+    usleep(20000);
+    put(ends[1], "!");
+    return NULL;
+}
+
+/* A read keeps its file, and a child's end is nothing to it. */
+static void replaced_descriptor(void) {
+    struct gate gate = new_gate();
+    pthread_t thread;
+    CHECK_EQ(pthread_create(&thread, NULL, replace_descriptor, &gate), 0);
+    CHECK_EQ(read(gate.ends[0], (char[20]){0}, 20), 1);
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+}
+
+/* The holder gives its lease up only when it is asked to. */
+static void leased(void) {
+    struct gate gate = new_gate();
+    CHECK_OK(close(file_with("file", "text")));
+    pid_t holder = IN_CHILD({
+        block(SIGIO);
+        CHECK_OK(fcntl(CHECK_OK(open("file", O_RDONLY)), F_SETLEASE, F_RDLCK));
+        open_gate(gate);
+        take(SIGIO);
+    });
+    pass_gate(gate);
+    CHECK_EQ(fcntl(CHECK_OK(open("file", O_WRONLY | O_TRUNC)), F_GETFL) & O_NONBLOCK, 0);
+    CHECK_EQ(fcntl(CHECK_OK(open("file", O_WRONLY | O_TRUNC)), F_GETFL) & O_NONBLOCK, 0);
+    CHECK_EXITS(holder, 0);
+}
+
+MAIN(CASE(replaced_descriptor), CASE(leased), CASE(timeouts), {"timeouts_outside", pester_from_outside}, CASE(long_writes),
      {"long_writes_outside", pester_from_outside}, CASE(changing_buffer))

@@ -180,7 +180,9 @@ impl ReplaySession {
         let hit = self.next_event().and_then(|event| self.hit_by(event));
         let Some(event) = self.replay.apply_next(plan.prints)? else { return Ok(None) };
         self.history.pass(&event, &self.replay);
-        if plan.how == Resume::Step(event.thread) && event.cause != Cause::Preempt {
+        if plan.how == Resume::Step(event.thread)
+            && !matches!(event.cause, Cause::Preempt | Cause::Outside)
+        {
             self.history.reported.stepped = Some(event.thread);
         }
         Ok(hit.map(StopReason::Watch))

@@ -33,6 +33,8 @@ pub enum Writer {
     Syscall(u64),
     /// The delivery of this signal.
     Signal(u8),
+    /// A process that was not recorded, at some time before the thread came to read the memory.
+    Outsider,
     /// The kernel, on any other occasion.
     Kernel,
 }
@@ -200,13 +202,14 @@ impl ReplaySession {
         if self.armed.watches.is_empty() {
             return None;
         }
-        let touched = event.effects.iter().flat_map(|effect| {
+        let touched_by = |effect: &Effect| {
             let own = |space| self.own_ranges(space).collect();
             let (parts, start, len) = match *effect {
                 Effect::Write { space, addr, ref bytes } => {
                     (self.watched_ranges(space), addr.0, bytes.len() as u64)
                 }
-                Effect::WriteObject { object, offset, ref bytes } => {
+                Effect::WriteObject { object, offset, ref bytes }
+                | Effect::OutsideWrite { object, offset, ref bytes } => {
                     let parts = self.watched_objects().into_iter().filter(|it| it.0 == object);
                     (parts.map(|(_, part)| part).collect(), offset, bytes.len() as u64)
                 }
@@ -217,14 +220,16 @@ impl ReplaySession {
                 _ => (Vec::new(), 0, 0),
             };
             parts.into_iter().filter_map(move |part| part.touched(start, len, Access::Write))
-        });
+        };
+        let last = event.effects.iter().rfind(|effect| touched_by(effect).next().is_some());
         let by = match (event.cause, self.history.calls.get(&event.thread)) {
+            _ if matches!(last, Some(Effect::OutsideWrite { .. })) => Writer::Outsider,
             (Cause::Syscall { number, .. }, _) | (Cause::SyscallEnd, Some(&number)) => {
                 Writer::Syscall(number)
             }
             (Cause::Signal(signal), _) => Writer::Signal(signal),
             _ => Writer::Kernel,
         };
-        Hit::new(touched, self.moment(), event.thread, by)
+        Hit::new(event.effects.iter().flat_map(touched_by), self.moment(), event.thread, by)
     }
 }

@@ -58,7 +58,7 @@ impl History {
     pub(super) fn pass(&mut self, event: &Event, replay: &Replay) {
         self.event += u64::from(event.cause != Cause::Start);
         self.reported.of_next_event = EventReport::Nothing;
-        if !matches!(event.cause, Cause::Preempt | Cause::SyscallEnd) {
+        if !matches!(event.cause, Cause::Preempt | Cause::Outside | Cause::SyscallEnd) {
             self.moved(event.thread);
         }
         if let Cause::Syscall { number, .. } = event.cause {

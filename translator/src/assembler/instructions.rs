@@ -192,6 +192,12 @@ impl Assembler {
         self.bytes(&[0x0f, 0x80 | condition, a, b, c, d]);
     }
 
+    /// `jcc label`
+    pub fn jcc_forward(&mut self, condition: ConditionCode) -> Label {
+        self.jcc(condition, self.here());
+        self.relative_label(false)
+    }
+
     /// `jmp rel8`
     #[inline]
     pub fn jmp_short(&mut self) -> Label {

@@ -7,6 +7,7 @@ use super::early_tick::EarlyTick;
 use super::request::{Probe, Request};
 use crate::classify::{Class, is_integer_only};
 use crate::exit::Mode;
+use crate::relay::Relay;
 use crate::stores::{is_load, is_regular, is_store};
 
 pub struct Analysis {
@@ -43,7 +44,9 @@ pub fn analyse(request: &Request<'_>, ops: &[Op], info: &mut InstructionInfoFact
     Analysis {
         saves_vector_state: is_body && !ops.iter().all(|op| is_integer_only(&op.instruction)),
         switches_stack: is_body && switches_stack(ops),
-        early_tick: EarlyTick::find(request, ops, info),
+        // A relay can leave the cache, and must run once.
+        early_tick: EarlyTick::find(request, ops, info)
+            .filter(|it| request.relay == Relay::Off || it.setter != 0),
         probed: match request.probe {
             Probe::None => Vec::new(),
             probe => ops.iter().map(|op| probed(probe, op, info)).collect(),

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpu::VirtualCpu;
 use crate::exit::Mode;
+use crate::relay::Relay;
 
 /// The memory accesses that translated code reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -52,6 +53,8 @@ pub struct Request<'a> {
     /// Stores save their old bytes in the undo log.
     pub logs_stores: bool,
     pub probe: Probe,
+    /// It is about the first instruction.
+    pub relay: Relay,
     /// The block's undo entries get [`hindsight_abi::undo::LIBRARY_MARK`].
     pub is_library: bool,
 }

@@ -32,6 +32,7 @@ const SITE: &[u8] = &[0x4f, 0x0f, 0x1f, 0x84, 0xa5, 0x40, 0, 0, 0];
 /// Calls `then` with a request for these instructions, with no instrumentation.
 fn with_request<T>(instructions: &[&[u8]], then: impl FnOnce(Request<'_>) -> T) -> T {
     then(Request {
+        relay: crate::Relay::Off,
         mode: Mode::Normal,
         rip: RIP,
         bytes: &instructions.concat(),

@@ -33,6 +33,7 @@ use crate::exit::{Exit, Mode, Recovery};
 use crate::guest::{Fetched, GuestCode, Unfetchable};
 use crate::linkage::LEAVE_LEN;
 use crate::output::Output;
+use crate::relay::Relay;
 
 /// The most guest bytes that one block may come from.
 const WINDOW: usize = 384;
@@ -66,11 +67,17 @@ pub struct Step {
     pub instrumented: bool,
     /// The checks with lower numbers have been evaluated already.
     pub first_check: u16,
+    pub relay: Relay,
 }
 
 impl Step {
-    pub const ONE: Self =
-        Self { instructions: 1, before: None, instrumented: true, first_check: 0 };
+    pub const ONE: Self = Self {
+        instructions: 1,
+        before: None,
+        instrumented: true,
+        first_check: 0,
+        relay: Relay::Off,
+    };
 }
 
 pub struct CodeCache<M> {
@@ -92,9 +99,11 @@ pub struct CodeCache<M> {
     /// Some site is linked to a body, so any space may come to need the bodies' lookup table.
     has_bodies: bool,
     breakpoints: BTreeSet<u64>,
+    /// The instructions that blocks relay, in every space.
+    relayed: BTreeSet<u64>,
     /// Unlikely successors are translated ahead of need too, and more of them.
     eager: bool,
-    /// No breakpoint has ever been set, so no block of an image is ever dropped. One may then take the
+    /// No breakpoint or relay has ever been set, so no block of an image is ever dropped. One may then take the
     /// place of the jump to it, and nothing need be kept about its source or the branches to it.
     images_are_permanent: bool,
 }
@@ -117,6 +126,7 @@ impl<M: CacheMemory> CodeCache<M> {
             steps: [0, STEP_EXITS].map(SideTable::new),
             has_bodies: false,
             breakpoints: BTreeSet::new(),
+            relayed: BTreeSet::new(),
             eager: false,
             images_are_permanent: true,
         }
@@ -236,17 +246,26 @@ impl<M: CacheMemory> CodeCache<M> {
 
     /// Breakpoints stop every space, and not the bodies of assertions.
     pub fn set_breakpoints(&mut self, addresses: BTreeSet<u64>) {
-        if !addresses.is_empty() && std::mem::take(&mut self.images_are_permanent) {
+        let old = std::mem::replace(&mut self.breakpoints, addresses);
+        (&old ^ &self.breakpoints).into_iter().for_each(|address| self.retranslate(address));
+    }
+
+    /// Has blocks relay the instruction at this address from now on.
+    pub fn relay(&mut self, address: u64) {
+        if self.relayed.insert(address) {
+            self.retranslate(address);
+        }
+    }
+
+    fn retranslate(&mut self, address: u64) {
+        if std::mem::take(&mut self.images_are_permanent) {
             self.flush();
         }
-        let old = std::mem::replace(&mut self.breakpoints, addresses);
-        for address in &old ^ &self.breakpoints {
-            // Dropping blocks can flush the cache, which leaves no more units.
-            let mut unit = UnitId(0);
-            while self.units.contains(unit) {
-                self.drop_blocks(unit, &(address..address.saturating_add(1)));
-                unit.0 += 1;
-            }
+        // Dropping blocks can flush the cache, which leaves no more units.
+        let mut unit = UnitId(0);
+        while self.units.contains(unit) {
+            self.drop_blocks(unit, &(address..address.saturating_add(1)));
+            unit.0 += 1;
         }
     }
 
@@ -341,6 +360,7 @@ impl<M: CacheMemory> CodeCache<M> {
         let stops_at = |at: u64| {
             before == Some(at)
                 || mode == Mode::Normal && self.breakpoints.contains(&at)
+                || step.is_none() && self.relayed.contains(&at)
                 || checks.iter().any(|check| check.0 == at)
         };
         let first_check = step.map_or(0, |step| step.first_check);
@@ -359,6 +379,11 @@ impl<M: CacheMemory> CodeCache<M> {
             checks: &due,
             most_instructions: step.map_or(usize::MAX, |step| step.instructions.max(1) as usize),
             is_step: step.is_some(),
+            relay: match step {
+                Some(step) => step.relay,
+                None if self.relayed.contains(&rip) => Relay::Through,
+                None => Relay::Off,
+            },
             is_library: probe == Probe::BodyLoads && code.is_library(rip),
             logs_stores: instrumented && mode == Mode::Body,
             probe: if instrumented { probe.in_mode(mode) } else { Probe::None },

@@ -190,6 +190,13 @@ impl Machine {
         space.run(RunContext { objects, assertions, calls }, registers, pace)
     }
 
+    pub fn memory_and_objects(
+        &mut self,
+        space: SpaceId,
+    ) -> Result<(&mut Memory, &Objects), VmmError> {
+        Ok((&mut slot(&mut self.slots, space)?.space()?.memory, &self.objects))
+    }
+
     /// Puts the thread on its space's processor.
     pub fn ready(
         &mut self,
@@ -267,6 +274,9 @@ impl Machine {
             }
             Effect::WriteTail { object, offset, ref bytes } => {
                 self.objects.write_tail(object, offset, bytes)?
+            }
+            Effect::OutsideWrite { object, offset, ref bytes } => {
+                self.objects.overwrite(object, offset, bytes)?
             }
             Effect::ResizeObject { object, len } => self.objects.resize(object, len)?,
             Effect::ReleaseObject { object } => {

@@ -117,6 +117,24 @@ impl ObjectFile {
         Ok(done)
     }
 
+    /// Reads what a mapping would show, which is up to the end of the last page.
+    pub(crate) fn read_mapped(&self, offset: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        let len = self.read(offset, bytes)?;
+        let (end, rest) = (offset + len as u64, &mut bytes[len..]);
+        if rest.is_empty() || end.is_multiple_of(PAGE_SIZE) || self.segment.is_some() {
+            return Ok(len);
+        }
+        let tail = super::tail::read(&*self.get()?, end).unwrap_or_default();
+        let more = tail.len().min(rest.len());
+        rest[..more].copy_from_slice(&tail[..more]);
+        Ok(len + more)
+    }
+
+    /// The id of the System V segment that it is.
+    pub(crate) fn segment_id(&self) -> Option<i32> {
+        self.segment.as_ref().map(|it| it.id)
+    }
+
     /// The first page from `offset` on that may not be a hole.
     pub(crate) fn next_data(&self, offset: u64) -> Result<Option<u64>, VmmError> {
         if let Some(segment) = &self.segment {

@@ -62,6 +62,8 @@ pub struct Object {
     shrinks: Rc<Cell<u64>>,
     /// For a fixed object, the hashes of the runs of pages that digests have needed so far.
     pub hashes: Rc<RefCell<BTreeMap<u64, Vec<PageHash>>>>,
+    /// If it is a [shadow](hindsight_abi::relay), the real memory.
+    real: Option<Rc<RefCell<ObjectFile>>>,
     /// A helper has mapped it.
     pub was_mapped: Cell<bool>,
 }
@@ -83,7 +85,19 @@ impl Object {
     fn new(name: &[u8], len: u64, kind: Kind, file: ObjectFile) -> Self {
         let (name, (asked, stored, shrinks, hashes, was_mapped)) =
             (name.into(), Default::default());
-        Self { name, len, kind, file, is_file: true, asked, stored, shrinks, hashes, was_mapped }
+        Self {
+            name,
+            len,
+            kind,
+            file,
+            is_file: true,
+            asked,
+            stored,
+            shrinks,
+            hashes,
+            real: None,
+            was_mapped,
+        }
     }
 
     pub fn fixed(name: &[u8], StoredFile { hash, len, path, file }: StoredFile) -> Self {
@@ -100,9 +114,31 @@ impl Object {
         Self { stored: self.stored, ..Self::host(&self.name, self.len, file) }
     }
 
+    /// Makes memory of ours the shadow of a file.
+    pub fn into_shadow(self, real: ObjectFile) -> Self {
+        Self { real: Some(Rc::new(real.into())), ..self }
+    }
+
+    pub fn real(&self) -> Option<ObjectFile> {
+        self.real.as_ref().map(|real| real.borrow().clone())
+    }
+
+    pub fn is_shadow(&self) -> bool {
+        self.real.is_some()
+    }
+
+    /// As [`ObjectFile::read_mapped`].
+    pub fn read_mapped(&self, offset: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        self.file.read_mapped(offset, bytes)
+    }
+
     /// Zeros that stand for a file.
     pub fn blank(name: &[u8], len: u64) -> Result<Self, VmmError> {
-        let file = memory_file()?;
+        Self::blank_in(memory_file()?, name, len)
+    }
+
+    /// The same in an empty file of ours.
+    pub fn blank_in(file: File, name: &[u8], len: u64) -> Result<Self, VmmError> {
         file.set_len(len).map_err(VmmError::Refused)?;
         Ok(Self::new(name, len, Kind::Memory, ObjectFile::own(file)))
     }
@@ -113,8 +149,27 @@ impl Object {
 
     /// One that starts as this, and may change.
     pub fn copy(&self) -> Result<Self, VmmError> {
-        let copy = Self::blank(&self.name, self.len)?;
-        self.each_page(0..self.len, |offset, page| copy.put_page(offset, page))?;
+        self.copy_to(memory_file()?)
+    }
+
+    /// The same in an empty file of ours.
+    pub fn copy_to(&self, file: File) -> Result<Self, VmmError> {
+        const BATCH: usize = 1 << 18;
+        let copy = Self::blank_in(file, &self.name, self.len)?;
+        let (mut start, mut run) = (0, Vec::new());
+        let write = |start, run: &[u8]| {
+            let len = run.len().min(crate::index(self.len - start));
+            copy.file()?.write_all_at(&run[..len], start).doing("copy a mapped file")
+        };
+        self.each_page(0..self.len, |offset, page| {
+            if offset != start + run.len() as u64 || run.len() >= BATCH {
+                write(std::mem::replace(&mut start, offset), &run)?;
+                run.clear();
+            }
+            run.extend_from_slice(page);
+            Ok(())
+        })?;
+        write(start, &run)?;
         Ok(Self { stored: self.stored.clone(), ..copy })
     }
 
@@ -157,6 +212,11 @@ impl Object {
         self.file.get()
     }
 
+    /// The bytes that are not in holes.
+    pub fn allocated(&self) -> u64 {
+        self.file.allocated()
+    }
+
     pub fn is_fixed(&self) -> bool {
         self.kind == Kind::Fixed
     }
@@ -164,11 +224,6 @@ impl Object {
     /// Whether it is a file of the host's, on which guests may hold locks.
     pub fn is_hosts(&self) -> bool {
         self.kind == Kind::Host
-    }
-
-    /// The id of the host's System V segment that it is.
-    pub fn segment(&self) -> Option<i32> {
-        self.file.segment.as_ref().map(|it| it.id)
     }
 
     /// Whether [`Self::end`] stays where it is.
@@ -179,6 +234,11 @@ impl Object {
     /// The offset from which an access is a bus error.
     pub fn end(&self) -> u64 {
         self.len.checked_next_multiple_of(PAGE_SIZE).unwrap_or(u64::MAX)
+    }
+
+    /// The same as its file has it now, which a clone may not know.
+    pub fn present_end(&self) -> Result<u64, VmmError> {
+        Ok(self.file.size()?.next_multiple_of(PAGE_SIZE))
     }
 
     /// The end of the bytes that count. An outsider may append to a file of the host's, which matters
@@ -278,7 +338,11 @@ impl Objects {
     }
 
     pub fn reopen(&mut self, id: ObjectId, file: ObjectFile) -> Result<(), Invalid> {
-        self.changeable(id)?.file = file;
+        let object = self.changeable(id)?;
+        match &object.real {
+            Some(real) => drop(real.replace(file)),
+            None => object.file = file,
+        }
         Ok(())
     }
 
@@ -286,6 +350,7 @@ impl Objects {
     pub fn close(&mut self, id: ObjectId) -> Result<(), Invalid> {
         let object = self.changeable(id)?;
         object.asked = 0;
+        object.real.iter().for_each(|real| drop(real.replace(ObjectFile::closed())));
         if object.kind == Kind::Host {
             object.file = ObjectFile::closed();
         }
@@ -305,6 +370,23 @@ impl Objects {
         object.len = object.len.max(end.ok_or(Invalid::ObjectChange(id))?);
         if object.kind == Kind::Memory {
             object.file()?.write_all_at(bytes, offset).doing("write to shared memory")?;
+        }
+        Ok(())
+    }
+
+    /// Writes bytes that may lie in the rest of the last page.
+    pub fn overwrite(&mut self, id: ObjectId, offset: u64, bytes: &[u8]) -> Result<(), VmmError> {
+        let object = self.changeable(id)?;
+        let fits = offset.checked_add(bytes.len() as u64).is_some_and(|end| end <= object.end());
+        if !fits || object.kind != Kind::Memory {
+            return Err(Invalid::ObjectChange(id).into());
+        }
+        let (inside, past) =
+            bytes.split_at(bytes.len().min(crate::index(object.len.saturating_sub(offset))));
+        object.file()?.write_all_at(inside, offset).doing("write to shared memory")?;
+        if !past.is_empty() {
+            tail::write(&*object.file()?, offset + inside.len() as u64, past)
+                .doing("write to shared memory")?;
         }
         Ok(())
     }

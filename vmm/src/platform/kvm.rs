@@ -199,6 +199,10 @@ impl Platform for Kvm {
         Ok(true)
     }
 
+    fn admit_all(&mut self, helper: &Helper) -> Result<(), VmmError> {
+        if self.has_left { Ok(()) } else { self.leave(helper) }
+    }
+
     fn recover(&self, helper: &Helper) -> Result<(), VmmError> {
         match self.has_left {
             true => Ok(()),

@@ -35,6 +35,11 @@ pub trait Platform {
     /// `region` has just been mapped.
     fn mapped(&mut self, helper: &Helper, region: &Region) -> Result<(), VmmError>;
 
+    /// From now on guest code must reach all that the helper has mapped.
+    fn admit_all(&mut self, _helper: &Helper) -> Result<(), VmmError> {
+        Ok(())
+    }
+
     /// A task has been killed, perhaps while it ran guest code. Lets another take commands.
     fn recover(&self, _helper: &Helper) -> Result<(), VmmError> {
         Ok(())

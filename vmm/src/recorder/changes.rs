@@ -77,6 +77,7 @@ impl Recorder {
     }
 
     pub fn end_thread(&mut self, thread: ThreadId) -> Result<(), VmmError> {
+        self.drop_robust_list(thread)?;
         self.change(Effect::EndThread { thread })
     }
 
@@ -215,8 +216,7 @@ impl Recorder {
         protection: Protection,
         backing: Backing,
     ) -> Result<(), VmmError> {
-        self.take_away(space, range, Effect::Map { space, range, protection, backing })?;
-        self.watch_tails(space, range)
+        self.take_away(space, range, Effect::Map { space, range, protection, backing })
     }
 
     /// The range may have holes, and may reach where nothing can be mapped.
@@ -231,8 +231,7 @@ impl Recorder {
         range: AddrRange,
         protection: Protection,
     ) -> Result<(), VmmError> {
-        self.change(Effect::Protect { space, range, protection })?;
-        self.watch_tails(space, range)
+        self.change(Effect::Protect { space, range, protection })
     }
 
     /// The range must be all mapped, and must not overlap its destination.
@@ -242,7 +241,6 @@ impl Recorder {
         range: AddrRange,
         to: UserAddr,
     ) -> Result<(), VmmError> {
-        self.watch_tails(space, range)?;
         let replaced = AddrRange::new(to.0, to.0.saturating_add(range.len()));
         self.take_away(space, replaced, Effect::Move { space, range, to })
     }

@@ -27,12 +27,17 @@ use crate::{PAGE, index};
 /// Fewer changed bytes than this go into the log itself, and more into stored files.
 const FEWEST_STORED: usize = 4 << 20;
 const MOST_STORED: usize = 32 << 20;
+/// A new mapping that is no longer than this brings even those pages of a shadow up to date that others show.
+const LONGEST_REREAD: u64 = 16 << 20;
+const LONGEST_IN_MEMORY: u64 = 256 << 20;
 
 /// How an object follows its file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Follow {
-    /// It is the file, as shared mappings need. What an outsider writes shows at once, and is not logged.
+    /// It is the file, for shared mappings of one that no outsider writes. If one does, digests notice.
     Itself,
+    /// It is a [shadow](hindsight_abi::relay), for a real process's shared mappings of any other.
+    Shadow,
     /// It is a copy, for private mappings. It changes only in ways that are logged.
     Copy,
 }
@@ -41,8 +46,10 @@ pub(super) struct Followed {
     pub file: ObjectFile,
     how: Follow,
     /// The hashes of the pages of replay's copy that are not zeros, or `None` where that is unknown.
-    /// An entry may be out of date while its page is mapped from the file itself.
+    /// An entry may be out of date while its page is mapped from the file itself. A shadow is that copy.
     pages: BTreeMap<u64, Option<u64>>,
+    /// It has just been stored whole.
+    is_fresh: bool,
 }
 
 /// Pages on their way into the log.
@@ -114,7 +121,7 @@ impl Recorder {
         how: Follow,
     ) -> Result<ObjectId, VmmError> {
         let (mut pages, origin) = (BTreeMap::new(), start.as_ref().and_then(Object::origin));
-        if let Some(start) = &start {
+        if let Some(start) = start.as_ref().filter(|_| how != Follow::Shadow) {
             start.each_page(0..u64::MAX, |offset, page| {
                 pages.insert(offset, Some(xxh3_64(page)));
                 Ok(())
@@ -123,19 +130,29 @@ impl Recorder {
         let made = match (how, start) {
             (Follow::Itself, Some(start)) => start.into_host(file.clone()),
             (Follow::Itself, None) => Object::host(name, file.size()?, file.clone()),
-            (Follow::Copy, Some(start)) => start.copy()?,
-            (Follow::Copy, None) => Object::blank(name, file.size()?)?,
+            (_, Some(start)) => start.copy_to(self.room_for(how, start.info().len)?)?,
+            (_, None) => Object::blank_in(self.room_for(how, file.size()?)?, name, file.size()?)?,
         };
+        let made = if how == Follow::Shadow { made.into_shadow(file.clone()) } else { made };
         let object = self.add_object(made, origin.map_or(Content::Blank, Content::Copy))?;
-        self.followed.insert(object, Followed { file, how, pages });
+        self.followed.insert(
+            object,
+            Followed { file, how, pages, is_fresh: how == Follow::Shadow && origin.is_some() },
+        );
         Ok(object)
+    }
+
+    /// An empty file for a copy. A database may be larger than memory, so a large shadow goes to the disk.
+    fn room_for(&self, how: Follow, len: u64) -> Result<File, VmmError> {
+        let is_large = how == Follow::Shadow && len > LONGEST_IN_MEMORY;
+        is_large.then(|| self.log.scratch_file()).flatten().map_or_else(memory_file, Ok)
     }
 
     /// The object now reaches its file through this description.
     pub fn reopen_object(&mut self, object: ObjectId, file: ObjectFile) -> Result<(), VmmError> {
         let followed = self.followed.get_mut(&object).ok_or(Invalid::NoObject(object))?;
         followed.file = file.clone();
-        if followed.how == Follow::Itself {
+        if followed.how != Follow::Copy {
             self.machine.objects.reopen(object, file)?;
         }
         Ok(())
@@ -148,7 +165,10 @@ impl Recorder {
         followed.file = ObjectFile::closed();
         self.machine.objects.close(object)?;
         self.tails.close(object);
-        Ok(followed.pages.len() as u64 * PAGE_SIZE)
+        Ok(match followed.how {
+            Follow::Shadow => self.machine.objects.get(object)?.allocated(),
+            _ => followed.pages.len() as u64 * PAGE_SIZE,
+        })
     }
 
     /// The file that the object follows.
@@ -159,7 +179,10 @@ impl Recorder {
     /// A guest is about to map these bytes of the object. If it follows a file, this logs what replay
     /// lacks of them.
     pub fn prepare_mapping(&mut self, object: ObjectId, bytes: Range<u64>) -> Result<(), VmmError> {
-        let Some(Followed { file, how, .. }) = self.followed.get(&object) else { return Ok(()) };
+        let Some(Followed { file, how, is_fresh, .. }) = self.followed.get_mut(&object) else {
+            return Ok(());
+        };
+        let is_fresh = std::mem::take(is_fresh);
         let (how, len, old_len) = (*how, file.size()?, self.object(object)?.len);
         if len != old_len {
             self.object_will_change(object, len..len.max(old_len))?;
@@ -168,7 +191,9 @@ impl Recorder {
         self.machine.objects.ask_for(object, bytes.end)?;
         let pages = pages_of(bytes);
         let new = match how {
-            Follow::Itself => self.unmapped_parts(object, pages),
+            Follow::Shadow if is_fresh => Vec::new(),
+            Follow::Shadow if pages.end - pages.start <= LONGEST_REREAD => vec![pages],
+            Follow::Itself | Follow::Shadow => self.unmapped_parts(object, pages),
             Follow::Copy => vec![pages],
         };
         for part in new {
@@ -282,6 +307,7 @@ impl Recorder {
         let lost: Vec<_> =
             self.regions(space)?.within(range).filter_map(|it| it.offsets()).collect();
         self.change(effect)?;
+        self.unlist_unmapped(space)?;
         for (object, offsets) in lost {
             if self.followed.get(&object).is_some_and(|it| it.how == Follow::Itself) {
                 for part in self.unmapped_parts(object, offsets) {
@@ -293,6 +319,10 @@ impl Recorder {
             }
         }
         Ok(())
+    }
+
+    pub fn is_shadow(&self, object: ObjectId) -> bool {
+        self.followed.get(&object).is_some_and(|it| it.how == Follow::Shadow)
     }
 
     fn mapped_offsets(&self, object: ObjectId) -> RangeSet<u64> {
@@ -314,7 +344,9 @@ impl Recorder {
     }
 
     fn forget_hashes(&mut self, object: ObjectId, bytes: Range<u64>) {
-        if let Ok(hashes) = self.hashes(object) {
+        if !self.is_shadow(object)
+            && let Ok(hashes) = self.hashes(object)
+        {
             hashes.extend(pages_of(bytes).step_by(PAGE).map(|page| (page, None)));
         }
     }
@@ -329,7 +361,7 @@ impl Recorder {
     }
 
     /// Logs a new length, and what mappings show of the part that has come or gone.
-    fn log_length(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
+    pub(super) fn log_length(&mut self, object: ObjectId, len: u64) -> Result<(), VmmError> {
         let old_len = self.object(object)?.len;
         let edge = len.min(old_len);
         let last_page = pages_of(edge..edge);
@@ -344,7 +376,6 @@ impl Recorder {
         for part in self.mapped_parts(object, last_page.end..pages_of(len..len).end) {
             self.log_pages(object, part)?;
         }
-        self.watch_tail(object);
         Ok(())
     }
 
@@ -354,10 +385,16 @@ impl Recorder {
         let in_file = |offset: u64| index(len.saturating_sub(offset).min(PAGE_SIZE));
         let mut old: BTreeMap<_, _> =
             self.hashes(object)?.extract_if(pages.clone(), |_, _| true).collect();
-        let mut changes = Changes::default();
+        let (mut changes, is_shadow) = (Changes::default(), self.is_shadow(object));
+        if is_shadow {
+            self.machine.objects.get(object)?.each_page(pages.clone(), |offset, page| {
+                old.insert(offset, Some(xxh3_64(page)));
+                Ok(())
+            })?;
+        }
         file.each_page(pages.start..pages.end.min(len), |offset, page| {
             let hash = Some(xxh3_64(page));
-            self.hashes(object)?.insert(offset, hash);
+            self.hashes(object)?.extend((!is_shadow).then_some((offset, hash)));
             match old.remove(&offset) == Some(hash) {
                 true => Ok(()),
                 false => self.add_change(object, &mut changes, offset, &page[..in_file(offset)]),
@@ -422,6 +459,9 @@ impl Recorder {
             self.followed.get(&object).ok_or(Invalid::NoObject(object))?;
         if *how == Follow::Itself {
             return self.log_tail_from(object, offset);
+        }
+        if *how == Follow::Shadow {
+            return self.log_outside_writes(object, offset..pages_of(offset..offset).end).map(drop);
         }
         let end = self.object(object)?.len.min(pages_of(offset..offset).end);
         let mut bytes = vec![0; index(end - offset)];

@@ -43,8 +43,7 @@ impl Recorder {
         range: AddrRange,
         access: Access,
     ) -> Result<(), VmmError> {
-        self.machine.memory_mut(space)?.expose(range, access)?;
-        self.take_tripped(space)
+        self.machine.memory_mut(space)?.expose(range, access)
     }
 
     /// Logs what `range` holds, as far as the guest can write it. The host has written there.
@@ -67,9 +66,9 @@ impl Recorder {
         source: u64,
         bytes: &[u8],
     ) -> Result<usize, VmmError> {
+        self.prepare_access(space, addr, bytes.len(), Access::Write)?;
         let written = self.machine.memory_mut(space)?.write_from(addr, source, bytes);
         let len = self.unless_lost(written)?.unwrap_or(0);
-        self.take_tripped(space)?;
         self.note_write(space, addr, &bytes[..len]).map(|()| len)
     }
 
@@ -110,6 +109,13 @@ impl HostThread<'_> {
     pub fn syscall(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
         self.living()
             .map_or(Ok(Ok(0)), |helper| helper.batch(&[Call::new(number, arguments).main()]))
+    }
+
+    /// Whether its process passes `SIGCHLD` on, as it does every other signal. A new program does not.
+    pub fn catch_child_signals(&self, is_caught: bool) -> Result<(), VmmError> {
+        self.unless_gone(|helper| {
+            helper.batch(&[helper.set_action(libc::SIGCHLD, is_caught)]).map(drop)
+        })
     }
 
     /// Puts a structure of less than half a page where the next call can read it, and gives its address.

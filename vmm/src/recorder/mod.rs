@@ -7,9 +7,12 @@ mod changes;
 mod fast_path;
 mod files;
 mod host_thread;
+mod outside;
 mod processes;
 mod questions;
+mod relay;
 mod ring;
+mod robust_lists;
 mod start_up;
 mod tails;
 
@@ -31,13 +34,15 @@ use self::files::Followed;
 pub use self::host_thread::HostThread;
 pub use self::processes::Departure;
 use self::processes::Processes;
+use self::relay::Relays;
 use self::ring::Counter;
+use self::robust_lists::RobustLists;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
 use crate::event::{WORK_PER_EVENT, cause_of};
-use crate::fingerprint::register_check;
+use crate::fingerprint::event_check;
 use crate::machine::{Machine, MachinePool};
 use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
@@ -116,6 +121,8 @@ pub struct Recorder {
     processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
     tails: Tails,
+    relays: Relays,
+    robust_lists: RobustLists,
     /// The objects that have lost their last mapping.
     unmapped: BTreeSet<ObjectId>,
     /// The last number given to a thread, a space and an object.
@@ -202,6 +209,8 @@ impl Recorder {
             processes: Processes::default(),
             followed: BTreeMap::new(),
             tails: Tails::default(),
+            relays: Relays::default(),
+            robust_lists: RobustLists::default(),
             unmapped: BTreeSet::new(),
             numbers: [0; 3],
         })
@@ -227,22 +236,11 @@ impl Recorder {
     }
 
     pub fn run(&mut self, thread: ThreadId, slice: Slice) -> Result<Stop, VmmError> {
-        self.run_watching_tails(thread, Some(slice.ticks.0), slice.instructions)
+        self.run_for(thread, Some(slice.ticks.0), slice.instructions)
     }
 
     pub fn step(&mut self, thread: ThreadId, instructions: u32) -> Result<Stop, VmmError> {
-        self.run_watching_tails(thread, None, instructions)
-    }
-
-    fn run_watching_tails(
-        &mut self,
-        thread: ThreadId,
-        ticks: Option<u64>,
-        instructions: u32,
-    ) -> Result<Stop, VmmError> {
-        self.log_cleared_tails()?;
-        let stop = self.run_for(thread, ticks, instructions)?;
-        self.log_changed_tails(self.machine.thread(thread)?.info.space).map(|()| stop)
+        self.run_for(thread, None, instructions)
     }
 
     fn run_for(
@@ -290,6 +288,7 @@ impl Recorder {
                     instructions = instructions.saturating_sub(*done)
                 }
                 (RunExit::Stepped { .. }, Some(_)) => {}
+                (&RunExit::Relay(stop), _) => return self.relay(thread, stop),
                 _ => {
                     if let Some(stop) = self.stopped(exit)? {
                         return Ok(stop);
@@ -395,7 +394,7 @@ impl Recorder {
             ticks,
             rip,
             cause,
-            check: register_check(&registers),
+            check: event_check(cause, &registers),
             effects: Vec::new(),
         });
         self.work_before_digest = self.work_before_digest.saturating_sub(WORK_PER_EVENT);
@@ -409,7 +408,7 @@ impl Recorder {
                 self.current =
                     self.machine.threads().next().map_or(self.current, |thread| thread.info.id);
             }
-            self.open_event(Cause::Preempt)?;
+            self.open_event(if self.relays.is_active { Cause::Outside } else { Cause::Preempt })?;
         }
         Ok(self.open.as_mut().expect("an event was just opened"))
     }

@@ -1,6 +1,7 @@
 //! All that the recorder learns from the guest. During a [`StartUp`], the answers may come from memory.
 
 use hindsight_replay_log::{AddrRange, Digest, SpaceId, ThreadId, UserAddr};
+use hindsight_translator::Access;
 use serde::Serialize;
 
 use super::Recorder;
@@ -57,6 +58,7 @@ impl Recorder {
             buf[..bytes.len()].copy_from_slice(&bytes);
             return Ok(bytes.len());
         }
+        self.prepare_access(space, addr, buf.len(), Access::Read)?;
         let len = self.unless_lost(self.machine.memory(space)?.read(addr, buf))?.unwrap_or(0);
         self.learn(|| Answer::Bytes(buf[..len].to_vec())).map(|()| len)
     }
@@ -70,9 +72,9 @@ impl Recorder {
         if let Some(Answer::Count(len)) = self.recall(Question::Write(space, addr, bytes.len()))? {
             return Ok(len);
         }
+        self.prepare_access(space, addr, bytes.len(), Access::Write)?;
         let written = self.machine.memory_mut(space)?.write(addr, bytes);
         let len = self.unless_lost(written)?.unwrap_or(0);
-        self.take_tripped(space)?;
         self.learn(|| Answer::Count(len)).map(|()| len)
     }
 

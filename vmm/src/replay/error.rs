@@ -77,6 +77,7 @@ pub(super) fn describe(cause: Cause) -> String {
         Cause::SyscallEnd => "the end of a system call".to_owned(),
         Cause::Signal(number) => format!("signal {number}"),
         Cause::Preempt => "a preemption".to_owned(),
+        Cause::Outside => "a change to memory from outside".to_owned(),
     }
 }
 

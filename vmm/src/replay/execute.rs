@@ -21,7 +21,7 @@ use super::{Replay, ReplayError};
 use crate::assertion::{CheckProgress, Failure};
 use crate::error::VmmError;
 use crate::event::cause_of;
-use crate::fingerprint::register_check;
+use crate::fingerprint::event_check;
 use crate::machine::ThreadInfo;
 use crate::space::{Calls, RunExit, RunMode};
 
@@ -270,7 +270,7 @@ impl Replay {
 
     fn arrive(&mut self, goal: Goal) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(ReplayError::Machine)?;
-        if register_check(&registers) != goal.check {
+        if event_check(goal.cause, &registers) != goal.check {
             let actual = format!("thread {} has other values in its registers", goal.thread);
             return Err(self.divergence(self.expectation(goal), actual));
         }

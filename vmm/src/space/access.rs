@@ -26,6 +26,9 @@ impl Memory {
     pub fn read(&self, addr: UserAddr, bytes: &mut [u8]) -> Result<usize, VmmError> {
         let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Read));
         let (bytes, offset) = (&mut bytes[..len], index(addr.0 % PAGE_SIZE));
+        if !self.shadowed(addr.0..addr.0 + len as u64).is_empty() {
+            return self.read_with_shadows(addr, bytes);
+        }
         let page = addr.0 - addr.0 % PAGE_SIZE;
         if let Some(code) = self.code_pages.get(&page).and_then(|it| it.get(offset..offset + len)) {
             bytes.copy_from_slice(code);
@@ -50,6 +53,9 @@ impl Memory {
     /// Writes up to the first byte that the guest could not write.
     pub fn write(&mut self, addr: UserAddr, bytes: &[u8]) -> Result<usize, VmmError> {
         let len = index(self.regions.accessible(addr, bytes.len() as u64, Access::Write));
+        if !self.shadowed(addr.0..addr.0 + len as u64).is_empty() {
+            return self.write_with_shadows(addr, &bytes[..len]);
+        }
         self.unguard(AddrRange::new(addr.0, addr.0 + len as u64))?;
         let cannot_fault = self.reachable_backing(addr, len) == Some(Backing::Anonymous);
         if cannot_fault && self.helper.write_soon(addr.0, &bytes[..len]) {

@@ -31,10 +31,13 @@ impl Memory {
         };
         let is_small_view = protection == Protection::READ && range.len() <= LONGEST;
         let is_safe = object.was_mapped.get() && self.regions.count() < MOST_REGIONS;
-        if !is_small_view || !is_safe || !self.regions.is_free(range) || self.helper.is_real() {
+        // The host must find a real process's other mappings when it makes a call.
+        let is_needed = self.helper.is_real() && !object.is_shadow();
+        if !is_small_view || !is_safe || !self.regions.is_free(range) || is_needed {
             return Ok(false);
         }
         self.make_deferred()?;
+        self.make_way(range)?;
         self.deferred.0.replace(Some((range, object.clone(), offset)));
         Ok(true)
     }
@@ -43,7 +46,8 @@ impl Memory {
     pub(super) fn make_deferred(&self) -> Result<bool, VmmError> {
         let Some((range, object, offset)) = self.deferred.0.take() else { return Ok(false) };
         let flags = libc::MAP_SHARED | libc::MAP_FIXED;
-        let arguments = [range.start.0, range.len(), arg(libc::PROT_READ), arg(flags), 0, offset];
+        let protection = if object.is_shadow() { libc::PROT_NONE } else { libc::PROT_READ };
+        let arguments = [range.start.0, range.len(), arg(protection), arg(flags), 0, offset];
         let mapped = self.helper.map_file(object.file()?.as_fd(), &[arguments])?;
         mapped.map(|_| true).doing("map a shared file")
     }

@@ -3,14 +3,11 @@
 //! Such code starts out comparing its source bytes as it runs, and reports now and then where it is.
 //! A private page that reports often enough is made read-only in the helper and translated again with
 //! no checks. The first write to it, by the guest or by us, undoes that, and doubles the wait.
-//!
-//! A tripwire is the same protection on a shared page. It only tells the recorder of the first write.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hindsight_replay_log::{AddrRange, ObjectId, PAGE_SIZE, UserAddr};
+use hindsight_replay_log::{AddrRange, PAGE_SIZE, UserAddr};
 
 use super::Memory;
 use crate::error::VmmError;
@@ -33,9 +30,6 @@ struct Page {
 pub struct Guards {
     pages: BTreeMap<u64, Page>,
     guarded: usize,
-    /// By page, with the object that it shows.
-    tripwires: BTreeMap<u64, ObjectId>,
-    tripped: RefCell<Vec<ObjectId>>,
 }
 
 fn page_of(address: u64) -> u64 {
@@ -61,10 +55,10 @@ impl Guards {
             .map_or(len, |page| page.saturating_sub(address))
     }
 
-    /// The pages in `range` that the helper cannot write for our sake, in no order.
+    /// The pages in `range` that the helper cannot write for our sake.
     pub fn protected(&self, range: Range<u64>) -> impl Iterator<Item = u64> {
-        let guarded = self.pages.range(range.clone()).filter(|(_, page)| page.is_guarded);
-        guarded.map(|(&start, _)| start).chain(self.tripwires.range(range).map(|(&start, _)| start))
+        let guarded = self.pages.range(range).filter(|(_, page)| page.is_guarded);
+        guarded.map(|(&start, _)| start)
     }
 
     /// What is mapped in `range` next has a clean record.
@@ -73,7 +67,7 @@ impl Guards {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.guarded == 0 && self.tripwires.is_empty()
+        self.guarded == 0
     }
 }
 
@@ -104,28 +98,13 @@ impl Memory {
         Ok(())
     }
 
-    /// The writable page at `addr` shows `object`. Says whether its next write will be noticed.
-    pub fn set_tripwire(&mut self, addr: UserAddr, object: ObjectId) -> Result<bool, VmmError> {
-        let page = page_of(addr.0);
-        let is_set =
-            self.guards.tripwires.contains_key(&page) || write_protect(&self.helper, page)?;
-        self.close_windows(AddrRange::new(page, page + PAGE_SIZE));
-        self.guards.tripwires.extend(is_set.then_some((page, object)));
-        Ok(is_set)
-    }
-
-    /// The objects that have lost a tripwire since this was last asked.
-    pub fn take_tripped(&self) -> Vec<ObjectId> {
-        self.guards.tripped.take()
-    }
-
     /// Makes the pages that `range` touches writable again. Says whether one was not.
     pub(super) fn unguard(&mut self, range: AddrRange) -> Result<bool, VmmError> {
         if self.guards.is_empty() || range.is_empty() {
             return Ok(false);
         }
         let pages = page_of(range.start.0)..range.end.0;
-        let touched = self.guards.pages.range_mut(pages.clone());
+        let touched = self.guards.pages.range_mut(pages);
         let mut starts = Vec::new();
         for (&start, page) in touched.filter(|(_, page)| page.is_guarded) {
             *page = Page { is_guarded: false, reports: 0, writes: page.writes + 1 };
@@ -134,10 +113,6 @@ impl Memory {
         for &start in &starts {
             self.guards.guarded -= 1;
             self.forget_code(AddrRange::new(start, start + PAGE_SIZE));
-        }
-        for (start, object) in self.guards.tripwires.extract_if(pages, |_, _| true) {
-            self.guards.tripped.get_mut().push(object);
-            starts.push(start);
         }
         for &start in &starts {
             let arguments = [start, PAGE_SIZE, arg(libc::PROT_READ | libc::PROT_WRITE)];

@@ -37,10 +37,15 @@ impl Memory {
 
     /// The memory of a child that the selected task of a real process makes with these flags of `clone`.
     pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
+        self.make_deferred()?;
         let (helper, setup) = (self.helper.fork_real(flags)?, &self.host.setup);
         // The descriptors of a VM would take the place of the parent's.
         let shares_table = flags & arg(libc::CLONE_FILES) != 0;
-        let kind = if shares_table { PlatformKind::Process } else { setup.platform };
+        let kind = if shares_table || !self.aliases.is_empty() {
+            PlatformKind::Process
+        } else {
+            setup.platform
+        };
         let platform = kind.install(&helper, setup.cpu.xcr0()).inspect_err(|_| helper.discard())?;
         Ok(self.copy_into(helper, platform))
     }
@@ -102,7 +107,9 @@ impl Memory {
 
     fn copy_into(&self, helper: Helper, platform: Box<dyn Platform>) -> Self {
         let (regions, writable_once) = (self.regions.clone(), self.writable_once.clone());
-        Self {
+        let copy = Self {
+            shadows: self.shadows.clone(),
+            aliases: self.aliases.clone(),
             regions,
             writable_once,
             contents: self.contents,
@@ -111,7 +118,9 @@ impl Memory {
             may_copy_changeable_pages: self.may_copy_changeable_pages,
             small_pages: self.small_pages.clone(),
             ..Self::with(&self.host, helper, platform)
-        }
+        };
+        copy.publish_routes();
+        copy
     }
 
     fn with(host: &Rc<Host>, helper: Helper, platform: Box<dyn Platform>) -> Self {
@@ -143,6 +152,8 @@ impl Memory {
             read_pages,
             contents: Contents::Real,
             source: None,
+            shadows: Default::default(),
+            aliases: Default::default(),
             files_may_shrink: false,
             may_copy_changeable_pages: false,
             small_pages: Default::default(),
@@ -150,6 +161,7 @@ impl Memory {
         memory.regions.obstacle =
             memory.helper.sealed.clone().map(|it| AddrRange::new(it.start, it.end));
         memory.close_windows(USER_RANGE);
+        memory.publish_routes();
         memory.restart_checks();
         memory
     }

@@ -14,10 +14,12 @@ use hindsight_translator::{CodeCache, View};
 use rangemap::RangeSet;
 
 use super::access::{ReadPages, whole};
+use super::aliases::Aliases;
 use super::code::Code;
 use super::deferred::Deferred;
 use super::guards::Guards;
 use super::host::{Host, Written};
+use super::shadows::Shadows;
 use super::tallies::Entries;
 use super::windows::Windows;
 use crate::checks::{GATE, ZONE};
@@ -55,6 +57,8 @@ pub struct Memory {
     pub(super) tallied: Entries,
     /// A descriptor that the selected task's guest has of the file that is mapped next.
     pub source: Option<u64>,
+    pub(super) shadows: Shadows,
+    pub(super) aliases: Aliases,
     pub(super) windows: Windows,
     pub(super) deferred: Deferred,
     pub(super) read_pages: ReadPages,
@@ -86,6 +90,11 @@ impl Memory {
 
     pub fn usage(&self) -> Usage {
         self.helper.usage()
+    }
+
+    /// Has blocks relay the instruction at `rip` from now on.
+    pub fn relay(&self, rip: u64) {
+        self.host.cache.borrow_mut().relay(rip);
     }
 
     /// Runs `change` on the cache and this space's view of it.
@@ -131,10 +140,15 @@ impl Memory {
         };
         // Whether memory is promised must not depend on the machine that replays.
         let flags = arg(sharing | libc::MAP_FIXED | libc::MAP_NORESERVE);
-        let (protection, source) = (host_protection(region.protection), self.source.take());
+        let source = self.source.take();
         if let Some((id, offset)) = region.object() {
             let object = objects.get(id)?;
             offset.checked_add(range.len()).ok_or(Invalid::Range(range))?;
+            if object.is_shadow() && sharing == libc::MAP_SHARED {
+                self.shadows.objects.insert(id, object.clone());
+                self.prepare_alias(&region, object, source)?;
+            }
+            let protection = self.protection_of(&region);
             if self.defer(&region, object)? {
                 self.insert(region);
                 return Ok(());
@@ -149,9 +163,14 @@ impl Memory {
             self.helper.memory_call(libc::SYS_mmap, &arguments, map)?.map_err(VmmError::Refused)?;
             object.was_mapped.set(true);
         } else {
-            self.change(libc::SYS_mmap, range, &[protection, flags, u64::MAX, 0])?;
+            self.change(
+                libc::SYS_mmap,
+                range,
+                &[host_protection(region.protection), flags, u64::MAX, 0],
+            )?;
         }
         self.enter_mapping(region)?;
+        self.drop_unused_shadows()?;
         self.platform.mapped(&self.helper, &region)
     }
 
@@ -165,18 +184,13 @@ impl Memory {
     ) -> Result<io::Result<u64>, VmmError> {
         let helper = &self.helper;
         let lend = || helper.map_file(object.file()?.as_fd(), &[arguments]);
-        let call = |number, arguments: &[u64]| helper.batch(&[Call::new(number, arguments)]);
-        match (object.segment(), source) {
+        match source {
             _ if !helper.is_real() || !object.is_hosts() => lend(),
-            (Some(id), _) if (offset, len) == (0, object.end()) => {
-                let access = if protection == arg(libc::PROT_READ) { libc::SHM_RDONLY } else { 0 };
-                call(libc::SYS_shmat, &[arg(id), start, arg(access | libc::SHM_REMAP)])
-            }
-            (Some(_), _) => Ok(Err(rustix::io::Errno::INVAL.into())),
-            (None, Some(source)) => {
-                call(libc::SYS_mmap, &[start, len, protection, flags, source, offset])
-            }
-            (None, None) => helper.apart(lend),
+            Some(source) => helper.batch(&[Call::new(
+                libc::SYS_mmap,
+                &[start, len, protection, flags, source, offset],
+            )]),
+            None => helper.apart(lend),
         }
     }
 
@@ -230,7 +244,7 @@ impl Memory {
             self.writable_once.remove(part);
             self.small_pages.remove(part.start.0..part.end.0);
         }
-        Ok(())
+        self.drop_unused_shadows()
     }
 
     pub fn protect(&mut self, range: AddrRange, protection: Protection) -> Result<(), VmmError> {
@@ -238,18 +252,25 @@ impl Memory {
         if before.iter().all(|region| region.protection == protection) {
             return Ok(());
         }
-        if let Err(error) = self.change(libc::SYS_mprotect, range, &[host_protection(protection)]) {
-            // mprotect stops where it fails, so put back what it did change.
-            for region in before {
-                self.change(
-                    libc::SYS_mprotect,
-                    region.range,
-                    &[host_protection(region.protection)],
-                )?;
+        let after = Vec::from_iter(before.iter().map(|&region| Region { protection, ..region }));
+        for region in &after {
+            if let Some((_, object, _)) = self.shadow_of(region) {
+                self.prepare_alias(region, &object.clone(), None)?;
             }
-            return Err(error);
         }
-        before.into_iter().for_each(|region| self.insert(Region { protection, ..region }));
+        let set = |memory: &mut Self, regions: &[Region]| {
+            let wanted =
+                Vec::from_iter(regions.iter().map(|it| (it.range, memory.protection_of(it))));
+            wanted.chunk_by(|first, second| first.1 == second.1).try_for_each(|run| {
+                let range = AddrRange { end: run[run.len() - 1].0.end, ..run[0].0 };
+                memory.change(libc::SYS_mprotect, range, &[run[0].1])
+            })
+        };
+        if let Err(error) = set(self, &after) {
+            // mprotect stops where it fails, so put back what it did change.
+            return set(self, &before).and(Err(error));
+        }
+        after.into_iter().for_each(|region| self.insert(region));
         Ok(())
     }
 
@@ -276,7 +297,7 @@ impl Memory {
                 self.note_writable(range);
             }
         }
-        Ok(())
+        self.drop_unused_shadows()
     }
 
     /// Linux moves one of its own mappings at a time, and may have split what is one region to us.
@@ -369,6 +390,7 @@ impl Memory {
     fn forget(&mut self, range: AddrRange) -> Result<(), VmmError> {
         self.unguard(range)?;
         self.guards.forget(range);
+        self.make_way(range)?;
         self.close_windows(range);
         self.read_pages = ReadPages::default();
         self.forget_code(range);
@@ -417,7 +439,7 @@ fn mappable(range: AddrRange) -> Result<AddrRange, Invalid> {
 }
 
 /// Guest pages are never executed directly.
-fn host_protection(protection: Protection) -> u64 {
+pub(super) fn host_protection(protection: Protection) -> u64 {
     arg(match protection {
         Protection { write: true, .. } => libc::PROT_READ | libc::PROT_WRITE,
         Protection::NONE => libc::PROT_NONE,

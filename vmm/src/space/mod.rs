@@ -1,6 +1,7 @@
 //! An address space, and running a thread in it.
 
 mod access;
+mod aliases;
 mod calls;
 mod code;
 mod deferred;
@@ -12,6 +13,7 @@ mod memory;
 mod processor;
 mod run;
 mod saved_code;
+mod shadows;
 mod tallies;
 mod watch;
 mod windows;
@@ -23,8 +25,9 @@ pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::{Contents, Memory};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
-pub use self::run::{RunContext, RunExit, RunMode};
+pub use self::run::{RelayStop, RunContext, RunExit, RunMode};
 pub use self::saved_code::SavedCode;
+pub use self::shadows::Shadowed;
 pub use self::tallies::{Site, Tallies, Tally};
 use crate::checks::Checks;
 

@@ -5,14 +5,14 @@ use hindsight_abi::layout::VECTOR;
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
     Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, Mode, Outcome, Phase,
-    Raise,
+    Raise, Relay,
 };
 use hindsight_translator::{MemoryUse, Registers, Step, Unfetchable, VectorState, emulate, flags};
 use zerocopy::IntoBytes;
 
-use super::Space;
 use super::fault::Fault;
 use super::memory::Memory;
+use super::{RelayStop, Space};
 use crate::error::VmmError;
 use crate::helper::real::Drain;
 use crate::objects::Objects;
@@ -51,7 +51,8 @@ impl CacheEntry {
     /// One instruction, without the checks before `first_check`.
     pub fn single(self, first_check: u16) -> Self {
         let instrumented = !matches!(self, Self::Once(Step { instrumented: false, .. }));
-        Self::Once(Step { instrumented, first_check, ..Step::ONE })
+        let relay = if let Self::Once(step) = self { step.relay } else { Relay::Off };
+        Self::Once(Step { instrumented, first_check, relay, ..Step::ONE })
     }
 }
 
@@ -182,6 +183,31 @@ impl Space {
         Ok(has_grown)
     }
 
+    /// Why the instruction at `rip` needs the recorder's help with a shadow, if it does.
+    pub(super) fn relay_stop(
+        &mut self,
+        objects: &Objects,
+        registers: &Registers,
+        exit: CacheExit,
+    ) -> Result<Option<RelayStop>, VmmError> {
+        Ok(match exit {
+            CacheExit::Exit(ExitKind::Changed) => Some(RelayStop::Changed),
+            CacheExit::Exception { phase: Phase::Relay, .. } => Some(RelayStop::Failed),
+            CacheExit::Exception {
+                phase: Phase::Guest,
+                vector: control::PAGE_FAULT | control::REFUSED_ACCESS,
+                ..
+            } if self.memory.has_shadows() && !self.memory.shadows.is_open => {
+                let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
+                let mut extents = decoded.extents(registers, &self.vector_state()?).into_iter();
+                extents
+                    .any(|(range, _)| !self.memory.shadowed(range).is_empty())
+                    .then_some(RelayStop::Unrouted)
+            }
+            _ => None,
+        })
+    }
+
     /// Has the helper map all of ours that code entered in `mode` can reach.
     fn map_what_may_run(&self, mode: Mode) -> Result<(), VmmError> {
         let (Memory { helper, view, .. }, cache) = (&self.memory, self.memory.host.cache.borrow());
@@ -255,6 +281,12 @@ impl Space {
                     registers.set_index(index, value);
                 }
                 registers.rip = recovery.rip;
+                if recovery.phase == Phase::Relay {
+                    let [overflow, others, ..] = shared.slots().relay_flags.get().to_le_bytes();
+                    let saved = u64::from(overflow & 1) << 11 | u64::from(others);
+                    registers.rflags =
+                        registers.rflags & !flags::ARITHMETIC | saved & flags::ARITHMETIC;
+                }
                 if recovery.ticked {
                     self.refund_tick(recovery.mode);
                 }

@@ -6,7 +6,9 @@ use hindsight_abi::control::COUNTS_PER_NANOSECOND;
 use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
 use hindsight_replay_log::UserAddr;
-use hindsight_translator::{ExitKind, External, Mode, Outcome, Registers, SITE_LEN, Step, flags};
+use hindsight_translator::{
+    ExitKind, External, Mode, Outcome, Registers, Relay, SITE_LEN, Step, flags,
+};
 
 use super::{CacheEntry, CacheExit, Calls, Fault, Space};
 use crate::assertion::{self, Assertions, CheckProgress, Ending, Failure};
@@ -30,6 +32,8 @@ pub enum RunMode {
     Step { instructions: u32, before: Option<u64>, may_tick: bool },
     /// One instruction, whose accesses are not reported.
     Unwatched { may_tick: bool },
+    /// One instruction, whose access is relayed like this.
+    Relayed(Relay),
     /// Past the site at `rip`, whose assertion has been evaluated.
     OverSite,
 }
@@ -51,6 +55,18 @@ pub enum RunExit {
     Fault(Fault),
     /// The assertion at `rip` has failed and is rewound.
     Failure(Failure),
+    /// The instruction uses memory that outsiders can write.
+    Relay(RelayStop),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RelayStop {
+    /// It is not relayed, or no route has its bytes.
+    Unrouted,
+    /// The real memory differs from the shadow.
+    Changed,
+    /// One of the two has faulted.
+    Failed,
 }
 
 /// What a run needs from the rest of the machine.
@@ -81,6 +97,7 @@ impl Space {
             RunMode::Unwatched { may_tick } => {
                 (may_tick.into(), CacheEntry::Once(Step { instrumented: false, ..one }))
             }
+            RunMode::Relayed(relay) => (1, CacheEntry::Once(Step { relay, ..one })),
             RunMode::OverSite => (0, CacheEntry::Once(one)),
         };
         let checks =
@@ -203,6 +220,9 @@ impl Space {
                 // Had it come round to here again, a breakpoint here would have stopped it first.
                 _ if exit.is_stale() && registers.rip == start => continue,
                 _ => {
+                    if let Some(stop) = self.relay_stop(objects, registers, exit)? {
+                        return Ok(RunExit::Relay(stop));
+                    }
                     if let Some(fault) =
                         self.fault(objects, registers, exit, &mut |_, _, _| Ok(()))?
                     {

@@ -67,8 +67,11 @@ impl Memory {
 
     fn window_on(&self, objects: &Objects, wanted: &Range<u64>) -> Option<(Range<u64>, Use)> {
         let part_at = |address| {
-            safe_part(objects, self.regions.find(UserAddr(address))?)
-                .filter(|it| it.0.contains(&address))
+            safe_part(
+                objects,
+                self.regions.find(UserAddr(address)).filter(|it| self.shadow_of(it).is_none())?,
+            )
+            .filter(|it| it.0.contains(&address))
         };
         let (mut range, mut allowed) = part_at(wanted.start)?;
         while range.end < wanted.end {

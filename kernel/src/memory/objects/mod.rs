@@ -40,6 +40,8 @@ pub struct Objects {
     requested: BTreeSet<ObjectId>,
     /// The files for which [`Self::is_shared`] may have changed.
     changed: BTreeSet<FileId>,
+    /// The memfds that guests have made, and have not sent to anybody.
+    unshared: BTreeSet<FileId>,
     /// The host's System V segments that are mapped, by their ids.
     segments: BTreeMap<i32, ObjectId>,
 }
@@ -82,6 +84,11 @@ impl Objects {
         self.remembered.remove(object);
         self.requested.insert(object);
         self.changed.insert(version.id);
+    }
+
+    /// A real process has made a memfd.
+    pub fn note_unshared(&mut self, id: FileId) {
+        self.unshared.insert(id);
     }
 
     pub fn take_changed(&mut self) -> BTreeSet<FileId> {

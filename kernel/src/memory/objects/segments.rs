@@ -32,7 +32,7 @@ impl MappedFiles<'_> {
                     file = ObjectFile::segment(id)
                 })?;
                 let name = format!("/SYSV{key:08x} (deleted)");
-                self.machine.follow_file(name.as_bytes(), file?, Follow::Itself, false)?
+                self.machine.follow_file(name.as_bytes(), file?, Follow::Shadow, false)?
             }
         };
         self.objects.segments.insert(id, object);

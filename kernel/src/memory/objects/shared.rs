@@ -1,4 +1,4 @@
-//! Files that are mapped shared. Each has one object, which is the file itself.
+//! Files that are mapped shared. Each has one object, which is the file itself or its shadow.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +11,9 @@ use crate::world::{CacheOp, Contents, FileId, Location};
 
 /// A borrowed description cannot be searched for holes, so all of such a file is read.
 const LONGEST_BORROWED: u64 = 1 << 20;
+
+/// Nearly every program maps this file of glibc's shared. It is never written, only replaced.
+const CHARSET_CACHE: &[u8] = b"/gconv/gconv-modules.cache";
 
 #[derive(Default)]
 pub(super) struct SharedFiles(BTreeMap<FileId, SharedFile>);
@@ -85,17 +88,50 @@ impl MappedFiles<'_> {
             None => {
                 let file = ObjectFile::reopen(&contents.file, is_writable)?;
                 let whole = is_stored_whole(&contents, &bytes);
-                self.machine.follow_file(&contents.path, file, Follow::Itself, whole)?
+                self.machine.follow_file(
+                    &contents.path,
+                    file,
+                    self.way_to_follow(&contents),
+                    whole,
+                )?
             }
         };
         self.objects.shared.0.insert(id, SharedFile { object, is_writable });
         self.objects.request(object, &contents, &bytes);
         if source.writable() {
-            self.machine.allow_stores(object)?;
+            self.machine.allow_stores(object);
             self.replace_copies(id, object)?;
         }
         self.machine.prepare_mapping(object, bytes)?;
         Ok(object)
+    }
+
+    fn way_to_follow(&self, contents: &Contents) -> Follow {
+        let has_no_outsider = self.machine.board().is_none()
+            || self.objects.unshared.contains(&contents.version.id)
+            || contents.path.ends_with(CHARSET_CACHE);
+        if has_no_outsider { Follow::Itself } else { Follow::Shadow }
+    }
+
+    /// A real process is about to send a descriptor of the file, perhaps to an outsider.
+    pub fn give_away(&mut self, id: FileId) -> Result<(), VmmError> {
+        let was_unshared = self.objects.unshared.remove(&id);
+        let Some(shared @ SharedFile { object: old, .. }) =
+            self.objects.shared.0.get(&id).copied().filter(|_| was_unshared)
+        else {
+            return Ok(());
+        };
+        if self.objects.remembered.contains(old) {
+            return self.release_file_object(old);
+        }
+        let (origin, file) =
+            (self.objects.origins[&old].clone(), self.machine.followed_file(old)?.clone());
+        let object = self.machine.follow_file(&origin.path, file, Follow::Shadow, false)?;
+        self.objects.origins.insert(object, origin);
+        self.machine.replace_object(old, object)?;
+        self.release_file_object(old)?;
+        self.objects.shared.0.insert(id, SharedFile { object, ..shared });
+        Ok(())
     }
 
     /// The remembered object of a file that is read-only and still has its name. A web server maps such
@@ -119,8 +155,9 @@ impl MappedFiles<'_> {
         contents: &Contents,
     ) -> Result<ObjectId, VmmError> {
         let file = self.machine.followed_file(old)?.clone();
-        let object = self.machine.follow_file(&contents.path, file, Follow::Itself, true)?;
-        self.machine.allow_stores(object)?;
+        let object =
+            self.machine.follow_file(&contents.path, file, self.way_to_follow(contents), true)?;
+        self.machine.allow_stores(object);
         self.machine.replace_object(old, object)?;
         self.release_file_object(old)?;
         self.objects.shared.0.insert(contents.version.id, SharedFile { object, is_writable: true });

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use hindsight_abi::call::{Arg, Blocking, NOT_BEGUN, Output, Plan, RESTARTABLE, Shape, Wait};
-use hindsight_abi::call::{int, is_error, plan};
+use hindsight_abi::call::{Outcome, int, is_doubtful_open, is_error, plan};
 use hindsight_abi::fast_path::FileKind;
 use hindsight_vmm::{BegunCall, CallEnd, RawSyscall, UserAddr};
 use syscalls::Sysno;
@@ -47,6 +47,7 @@ struct Attempt {
     outputs: Vec<Output>,
     /// Its buffers are shorter than the guest's.
     is_capped: bool,
+    is_fast: bool,
 }
 
 fn has_signal(task: &Task) -> bool {
@@ -97,7 +98,7 @@ impl HostCall {
         BegunCall { plan, outputs, age }: BegunCall,
     ) -> SysResult {
         self.started = self.started.saturating_sub(age);
-        let attempt = Attempt { plan, outputs, is_capped: false };
+        let attempt = Attempt { plan, outputs, is_capped: false, is_fast: true };
         match task.kernel.machine.has_call_ended(task.id) {
             true => self.end(task, attempt),
             false => self.wait(task, attempt),
@@ -215,7 +216,7 @@ impl HostCall {
             }
             let is_capped = planner.is_capped;
             if let Some(outputs) = planner.finish()? {
-                return Ok(Attempt { plan, outputs, is_capped });
+                return Ok(Attempt { plan, outputs, is_capped, is_fast: false });
             }
         }
     }
@@ -228,6 +229,13 @@ impl HostCall {
         end: CallEnd,
     ) -> SysResult<Option<u64>> {
         let result = outputs::deliver(task, self.call, &attempt.outputs, end.result)?;
+        if attempt.is_fast && self.shape.outcome == Outcome::Opened && is_doubtful_open(result) {
+            return Ok(None);
+        }
+        // The descriptor is closed even so.
+        if self.call.number == Sysno::close as u64 && result != NOT_BEGUN {
+            return Ok(Some(result));
+        }
         let is_cut_short = [RESTARTABLE, NOT_BEGUN, Errno::EINTR.as_result()].contains(&result)
             && self.shape.wait != Wait::Never;
         let peeks = self

@@ -136,7 +136,7 @@ fn drop_modelled(task: &mut Task, fds: std::ops::RangeInclusive<i32>) {
 }
 
 pub fn close(task: &mut Task, call: RawSyscall) -> SysResult {
-    let (result, fd) = (HostCall::new(task, call, PLAIN).make(task), int(call.args[0]));
+    let (result, fd) = (on_any_file(task, call), int(call.args[0]));
     drop_modelled(task, fd..=fd);
     result
 }
@@ -307,4 +307,10 @@ pub fn unshare(task: &mut Task, call: RawSyscall) -> SysResult {
         task.host()?.note_unshared();
     }
     Ok(0)
+}
+
+pub fn memfd_create(task: &mut Task, call: RawSyscall) -> SysResult {
+    let fd = HostCall::new(task, call, Shape::of(&[Name]).giving(Descriptor)).make(task)?;
+    status(task, fd)?.inspect(|it| task.kernel.objects.note_unshared(it.id()));
+    Ok(fd)
 }

@@ -69,3 +69,10 @@ pub fn in_both(task: &mut Task, call: RawSyscall) -> SysResult {
     task.mirror(call.number.cast_signed(), &call.args)?;
     Ok(result)
 }
+
+pub fn set_robust_list(task: &mut Task, call: RawSyscall) -> SysResult {
+    match task.kernel.machine.note_robust_list(task.id, UserAddr(call.args[0])) {
+        true => in_both(task, call),
+        false => emulate(task, call),
+    }
+}

@@ -77,9 +77,12 @@ pub fn shmctl(task: &mut Task, call: RawSyscall) -> SysResult {
             let mut status = task.read(out)?;
             [status.creator, status.last_user] =
                 [status.creator, status.last_user].map(|it| ids.for_guests(Pid(it)).0);
-            // The recorder has attached it too.
-            status.attachments -=
-                u64::from(task.kernel.objects.segment(int(id)).is_some()).min(status.attachments);
+            // The host counts the recorder and the aliases, and not the guests' own mappings.
+            if let Some(object) = task.kernel.objects.segment(int(id)) {
+                let ours = 1 + task.kernel.machine.alias_count(object);
+                status.attachments = status.attachments.saturating_sub(ours)
+                    + task.kernel.spaces.attachments(&task.kernel.machine, object);
+            }
             task.write(out, &status).map(|()| result)
         }
         libc::IPC_INFO => control(task, call, 2, Out(Fixed(72))),
@@ -127,20 +130,29 @@ pub fn futex(task: &mut Task, call: RawSyscall) -> SysResult {
         int(operation) & libc::FUTEX_PRIVATE_FLAG == 0 && task.is_hosts_futex(UserAddr(addr))
     };
     let waiting = |timeout| Shape::of(&[Value, Value, Value, timeout]).waiting(Often);
-    match int(operation) & libc::FUTEX_CMD_MASK {
-        _ if !is_hosts(word) => emulate(task, call),
-        libc::FUTEX_WAIT => HostCall::new(task, call, waiting(Timeout)).make(task),
-        libc::FUTEX_WAIT_BITSET => HostCall::new(task, call, waiting(In(Fixed(16)))).make(task),
-        libc::FUTEX_REQUEUE | libc::FUTEX_CMP_REQUEUE if is_hosts(other) => {
-            forward(task, call, Shape::of(&[]))
+    let command = int(operation) & libc::FUTEX_CMD_MASK;
+    let shape = match command {
+        _ if !is_hosts(word) => return emulate(task, call),
+        libc::FUTEX_WAIT => waiting(Timeout),
+        libc::FUTEX_WAIT_BITSET => waiting(In(Fixed(16))),
+        libc::FUTEX_REQUEUE | libc::FUTEX_CMP_REQUEUE | libc::FUTEX_WAKE_OP if is_hosts(other) => {
+            Shape::of(&[])
         }
-        libc::FUTEX_WAKE_OP if is_hosts(other) => {
-            let written = AddrRange::new(other, other.saturating_add(4));
-            task.kernel.machine.expose(task.space, written, hindsight_vmm::Access::Write)?;
-            let woken = forward(task, call, Shape::of(&[]))?;
-            task.kernel.machine.note_written(task.space, written)?;
-            Ok(woken)
-        }
-        _ => emulate(task, call),
+        _ => return emulate(task, call),
+    };
+    let mut hosts = call;
+    hosts.args[0] = task.hosts_futex(word)?;
+    if shape.wait == Often {
+        return HostCall::new(task, hosts, shape).make(task);
     }
+    hosts.args[4] = task.hosts_futex(other)?;
+    // A load will find what the host has written behind a shadow.
+    if command != libc::FUTEX_WAKE_OP || hosts.args[4] != other {
+        return forward(task, hosts, shape);
+    }
+    let written = AddrRange::new(other, other.saturating_add(4));
+    task.kernel.machine.expose(task.space, written, hindsight_vmm::Access::Write)?;
+    let woken = forward(task, hosts, shape)?;
+    task.kernel.machine.note_written(task.space, written)?;
+    Ok(woken)
 }

@@ -88,6 +88,7 @@ pub(super) fn translate_sent(task: &mut Task, control: &mut [u8]) -> SysResult<(
             (RIGHTS, fds) => {
                 for fd in fds.iter().map(|&fd| i32::from_ne_bytes(fd)) {
                     let file = task.any_file(fd)?;
+                    task.kernel.mapped_files().give_away(file.id())?;
                     task.kernel.passed_outputs.note_sent(&file, None);
                 }
             }

@@ -85,11 +85,19 @@ impl Paths {
             let addr = UserAddr(call.args[index]);
             let text = if addr.0 == 0 { Vec::new() } else { task.read_string(addr, PATH_MAX)? };
             texts.extend((addr.0 != 0).then(|| (addr, text.clone())));
+            if task.kernel.machine.is_shadowed(task.space, addr, text.len() as u64 + 1) {
+                self.replaced.push((index, text.clone()));
+            }
             if arg == Arg::Name || text.len() == PATH_MAX {
                 continue;
             }
             let path = guest_path(task, call, shape, index, text)?;
-            let target = if self.must_walk { path.walk(task) } else { path.resolve(task) }?;
+            // Any link on the way may lead to the first process's part of `/proc`.
+            let target = if self.must_walk || shape.outcome == Outcome::Opened {
+                path.walk(task)
+            } else {
+                path.resolve(task)
+            }?;
             if target.made_up_path().is_some() {
                 return Ok(false);
             }

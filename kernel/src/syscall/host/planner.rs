@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use hindsight_abi::call::{BAD_ADDRESS, Memory, Output};
-use hindsight_vmm::{Access, AddrRange, USER_RANGE, UserAddr};
+use hindsight_vmm::{Access, AddrRange, PAGE_SIZE, USER_RANGE, UserAddr};
 
 use super::net;
 use crate::errno::Errno;
@@ -16,6 +16,9 @@ use crate::task::Task;
 
 /// The most that one attempt receives through scratch memory. No datagram is as long.
 const MOST_PLACED: u64 = 64 << 20;
+/// A longer buffer in memory that outsiders can write is not copied.
+const LONGEST_BOUNCED: u64 = 1 << 20;
+const SMALLEST_BLOCK: u64 = 512;
 /// Linux's default `optmem_max`.
 const LONGEST_CONTROL: u64 = 128 << 10;
 
@@ -81,6 +84,45 @@ impl<'t, 'k> Planner<'t, 'k> {
         Ok(Some(self.outputs))
     }
 
+    fn is_shadowed(&self, at: u64, len: u64) -> bool {
+        self.task.kernel.machine.is_shadowed(self.task.space, UserAddr(at), len)
+    }
+
+    /// The real memory of a long buffer, if the host has that in one piece.
+    fn real_address(&mut self, at: u64, len: u64, access: Access) -> SysResult<Option<u64>> {
+        if len <= LONGEST_BOUNCED || self.task.accessible(UserAddr(at), len, access)? < len {
+            return Ok(None);
+        }
+        Ok(self.task.kernel.machine.real_address(self.task.space, UserAddr(at), len)?)
+    }
+
+    /// What is taken next is aligned as the guest's buffer is, which direct I/O may need.
+    fn align_like(&mut self, at: u64, len: u64) {
+        if len >= SMALLEST_BLOCK && at.is_multiple_of(SMALLEST_BLOCK) {
+            self.used = self.used.next_multiple_of(PAGE_SIZE);
+        }
+    }
+
+    /// The host cannot read a shadow where the guest has it.
+    fn shadowed_input(&mut self, at: u64, len: u64) -> SysResult {
+        if let Some(real) = self.real_address(at, len, Access::Read)? {
+            return Ok(real);
+        }
+        let mut bytes = vec![0; size(self.task.accessible(UserAddr(at), len, Access::Read)?)];
+        let got = self.task.kernel.machine.read(self.task.space, UserAddr(at), &mut bytes)?;
+        bytes.truncate(got);
+        if got as u64 == len {
+            self.align_like(at, len);
+            return Ok(self.store(bytes));
+        }
+        if got == 0 || self.used_at_end.is_some() {
+            return Ok(BAD_ADDRESS);
+        }
+        let start = self.scratch.end.wrapping_sub(*self.used_at_end.insert(got as u64));
+        self.contents.push((start, bytes));
+        Ok(start)
+    }
+
     /// Gives how many of the bytes the guest can access, which the host now can too.
     fn reach(&mut self, at: u64, len: u64, access: Access) -> SysResult<u64> {
         let len = self.task.accessible(UserAddr(at), len, access)?;
@@ -93,6 +135,9 @@ impl Memory for Planner<'_, '_> {
     type Error = SysError;
 
     fn input(&mut self, at: u64, len: u64) -> SysResult {
+        if self.is_shadowed(at, len) {
+            return self.shadowed_input(at, len);
+        }
         Ok(if len == 0 || self.reach(at, len, Access::Read)? != 0 {
             at
         } else {
@@ -157,6 +202,14 @@ impl Memory for Planner<'_, '_> {
     }
 
     fn expose(&mut self, output: &mut Output) -> SysResult<()> {
+        if self.is_shadowed(output.guest, output.room) {
+            let Some(real) = self.real_address(output.guest, output.room, Access::Write)? else {
+                self.align_like(output.guest, output.room);
+                return self.place(output, false);
+            };
+            output.host = real;
+            return Ok(());
+        }
         match self.reach(output.guest, output.room, Access::Write)? {
             0 if output.room != 0 => {
                 (output.host, output.room) = (bad_address(output.guest, output.room), 0)

@@ -5,7 +5,7 @@ use crate::error::SysResult;
 use crate::task::Task;
 
 syscalls! {
-    close => sys_close, host(of(&[Fd]).or(descriptors::close));
+    close => sys_close, host(of(&[Fd]).waiting(Rarely).or(descriptors::close));
     close_range => sys_close_range, host(Host::always(descriptors::close_range));
     dup => sys_dup, host(of(&[Fd]).giving(Descriptor).or(descriptors::duplicate));
     dup2 => sys_dup2, host(of(&[Fd, NewFd]).giving(Descriptor).or(descriptors::duplicate));

@@ -17,7 +17,7 @@ syscalls! {
     timerfd_create => sys_timerfd_create, host(of(&[]).giving(Descriptor));
     timerfd_settime => sys_timerfd_settime, host(of(&[Fd, Value, In(Fixed(32)), Out(Fixed(32))]));
     timerfd_gettime => sys_timerfd_gettime, host(of(&[Fd, Out(Fixed(32))]));
-    memfd_create => sys_memfd_create, host(of(&[Name]).giving(Descriptor));
+    memfd_create => sys_memfd_create, host(Host::always(descriptors::memfd_create));
     inotify_init => sys_inotify_init, host(of(&[]).giving(Descriptor));
     inotify_init1 => sys_inotify_init1, host(of(&[]).giving(Descriptor));
     inotify_add_watch => sys_inotify_add_watch, host(Host::always(paths::add_watch));

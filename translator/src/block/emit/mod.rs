@@ -8,6 +8,7 @@ mod accesses;
 mod assertions;
 mod branches;
 mod copy;
+mod relay;
 mod ticks;
 mod validate;
 
@@ -27,6 +28,7 @@ use crate::classify::Class;
 use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
 use crate::linkage;
 use crate::output::Output;
+use crate::relay::Relay;
 use crate::spot::Spot;
 use crate::stores::Stores;
 
@@ -101,6 +103,10 @@ impl Emitter<'_> {
         }
         match op.class {
             Class::Nop => {}
+            Class::Plain
+                if rip == self.request.rip
+                    && self.request.relay != Relay::Off
+                    && self.relay(op, self.request.relay) => {}
             Class::Plain => self.copy(op),
             Class::Replaced(code) => self.replace(&op.instruction, code),
             Class::X87Environment { offset, len } => self.store_x87_environment(op, offset, len),

@@ -7,7 +7,6 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,11 +17,12 @@ use hindsight_abi::board::{Bell, MOST_SHAPES, NEWS_WORDS, file_hash};
 use hindsight_abi::call::Shape;
 use hindsight_abi::layout::{BELL, BOARD, BOARD_FILE, SHAPES};
 use hindsight_replay_log::Pid;
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
+use super::deaths::Deaths;
 use super::host_vdso::HostVdso;
 use super::lifeline::Lifeline;
 use super::process::HostProcess;
@@ -32,17 +32,25 @@ use crate::helper::Shared;
 
 static RUNG: AtomicPtr<AtomicU32> = AtomicPtr::new(std::ptr::null_mut());
 static HAS_SIGNAL: AtomicBool = AtomicBool::new(false);
+static ARE_STOPS_DUE: AtomicBool = AtomicBool::new(false);
 static HAS_CHILD_CHANGED: AtomicBool = AtomicBool::new(false);
 
 /// Ends the recorder's wait for its guests, as it has got a signal, which may be the news that one of its
 /// children has ended or stopped. Safe in a signal's handler on the recording thread.
 pub fn wake_recorder(is_from_child: bool) {
     if is_from_child { &HAS_CHILD_CHANGED } else { &HAS_SIGNAL }.store(true, SeqCst);
-    // SAFETY: the board clears the pointer before its memory goes, on the thread that handles signals.
+    // SAFETY: the board clears the pointer before its memory goes, on the thread that handles signals, and once
+    // its own thread has ended.
     if let Some(rung) = unsafe { RUNG.load(SeqCst).as_ref() } {
         rung.fetch_add(1, SeqCst);
         let _ = futex::wake(rung, futex::Flags::empty(), 1);
     }
+}
+
+/// Has the recorder look for processes that have been stopped.
+pub(super) fn ask_for_stops() {
+    ARE_STOPS_DUE.store(true, SeqCst);
+    wake_recorder(true);
 }
 
 pub fn timestamp() -> u64 {
@@ -75,8 +83,7 @@ pub struct ShapeRow {
 
 pub struct Board {
     pub(super) shared: Shared,
-    /// Holds the pidfd of each living process.
-    deaths: OwnedFd,
+    pub(super) deaths: Deaths,
     pub(super) processes: RefCell<BTreeMap<Pid, Rc<HostProcess>>>,
     /// The parent of each process that has ended and has not been reaped.
     zombies: RefCell<BTreeMap<Pid, Option<Pid>>>,
@@ -108,7 +115,7 @@ impl Board {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid())).doing(ACTION)?;
         let board = Self {
             shared: Shared::new(BOARD_FILE, BOARD_FILE.end)?,
-            deaths: epoll::create(epoll::CreateFlags::CLOEXEC).doing(ACTION)?,
+            deaths: Deaths::new().doing(ACTION)?,
             processes: RefCell::default(),
             zombies: RefCell::default(),
             tasks: RefCell::default(),
@@ -193,10 +200,8 @@ impl Board {
     }
 
     pub(super) fn add_process(&self, process: &Rc<HostProcess>) -> Result<(), VmmError> {
-        let data = epoll::EventData::new_u64(process.pid.0.cast_unsigned().into());
         self.processes.borrow_mut().insert(process.pid, process.clone());
-        epoll::add(&self.deaths, &process.pidfd, data, epoll::EventFlags::IN)
-            .doing("watch a guest's process")
+        self.deaths.add(process).doing("watch a guest's process")
     }
 
     /// A number for a new task, which [`Self::add_task`] then takes.
@@ -233,7 +238,7 @@ impl Board {
     /// Ends a process, unless it has ended, and says whether it had not.
     pub fn end_process(&self, pid: Pid) -> bool {
         let Some(process) = self.processes.borrow_mut().remove(&pid) else { return false };
-        let _ = epoll::delete(&self.deaths, &process.pidfd);
+        self.deaths.remove(&process);
         process.kill();
         self.remove_tasks(&process);
         process.lifeline.take();
@@ -295,7 +300,9 @@ impl Board {
         if has_child_changed {
             self.find_deaths();
             let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG;
-            if let Ok(Some(_)) = waitid(WaitId::All, options) {
+            if ARE_STOPS_DUE.swap(false, SeqCst)
+                | matches!(waitid(WaitId::All, options), Ok(Some(_)))
+            {
                 stopped.extend(self.processes.borrow().keys());
             }
         }
@@ -346,11 +353,8 @@ impl Board {
     }
 
     pub(super) fn find_deaths(&self) {
-        let mut events = [MaybeUninit::uninit(); 1];
-        while let Ok(([event], _)) =
-            epoll::wait(&self.deaths, &mut events, Some(&Timespec::default()))
-        {
-            self.lose_process(Pid(hindsight_abi::call::int(event.data.u64())));
+        while let Some(pid) = self.deaths.any() {
+            self.lose_process(pid);
         }
     }
 
@@ -387,18 +391,13 @@ impl Board {
 
     /// Sleeps until there may be a notice, or for `time` at most.
     pub fn wait(&self, time: Option<Duration>) {
-        /// A process whose parent is stopped can die with no news of it.
-        const LONGEST: Duration = Duration::from_secs(1);
-        let (rung, time) = (self.bell().rung.load(SeqCst), time.unwrap_or(LONGEST).min(LONGEST));
-        self.sleep(rung, Some(time), || self.urgency().is_some());
-        if time == LONGEST && !self.has_news() {
-            self.find_deaths();
-        }
+        self.sleep(self.bell().rung.load(SeqCst), time, || self.urgency().is_some());
     }
 }
 
 impl Drop for Board {
     fn drop(&mut self) {
+        self.deaths.stop_watching();
         RUNG.store(std::ptr::null_mut(), SeqCst);
         self.end_all();
     }

@@ -5,6 +5,7 @@
 //! to the task that is selected.
 
 mod board;
+mod deaths;
 mod host_vdso;
 mod lifeline;
 mod own_descriptors;

@@ -150,20 +150,8 @@ impl Helper {
                 parts.filter(|[_, len]| *len != 0).map(|it| Call::new(libc::SYS_munmap, &it)),
             );
         }
-        // The handlers make their own sigreturn, but Linux wants a restorer all the same.
-        let flags = arg(libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART) | SA_RESTORER;
-        let [for_faults, for_others] = [SCRATCH.start, SCRATCH.start + 32];
-        for (at, entry) in
-            [(for_faults, EntryPoint::SignalHandler), (for_others, EntryPoint::SignalForwarder)]
-        {
-            self.shared().write_words(at, &[entry.address(), flags, entry.address(), u64::MAX]);
-        }
-        calls.extend((1..=64).filter(|it| ![libc::SIGKILL, libc::SIGSTOP].contains(it)).map(
-            |signal| {
-                let action = if FAULTS.contains(&signal) { for_faults } else { for_others };
-                Call::new(libc::SYS_rt_sigaction, &[arg(signal), action, 0, 8])
-            },
-        ));
+        let signals = (1..=64).filter(|it| ![libc::SIGKILL, libc::SIGSTOP].contains(it));
+        calls.extend(signals.map(|signal| self.set_action(signal, signal != libc::SIGCHLD)));
         self.require_all(ACTION, &calls)?;
         let part = |range: std::ops::Range<u64>, access: i32| {
             [
@@ -183,6 +171,21 @@ impl Helper {
         self.shared().settings().has_board.set(1);
         self.prepare_for_limit()?;
         self.set_up_space(shared_fd)
+    }
+
+    /// The call that has a signal passed on to the kernel, or gives it its default action.
+    pub(crate) fn set_action(&self, signal: i32, is_caught: bool) -> Call {
+        let (at, handler) = match is_caught {
+            true if FAULTS.contains(&signal) => {
+                (SCRATCH.start, EntryPoint::SignalHandler.address())
+            }
+            true => (SCRATCH.start + 32, EntryPoint::SignalForwarder.address()),
+            false => (SCRATCH.start + 64, 0),
+        };
+        // The handlers make their own sigreturn, but Linux wants a restorer all the same.
+        let flags = arg(libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART) | SA_RESTORER;
+        self.shared().write_words(at, &[handler, flags, handler, u64::MAX]);
+        Call::new(libc::SYS_rt_sigaction, &[arg(signal), at, 0, 8])
     }
 
     /// Gives a new helper's first task its memory, and then lets it take signals.
@@ -218,6 +221,9 @@ impl Helper {
     /// Has the selected task call `clone`. The child starts with all signals blocked.
     fn clone_with(&self, arguments: &[u64]) -> Result<Pid, VmmError> {
         self.tasks().board.free_number()?;
+        if !has(arguments[0], libc::CLONE_THREAD) {
+            self.tasks().board.deaths.watch().map_err(VmmError::Refused)?;
+        }
         let clone = Call::new(libc::SYS_clone, arguments).main();
         new_id(self.batch(&[self.mask(true), clone, self.mask(false)])?.map_err(VmmError::Refused)?)
     }
