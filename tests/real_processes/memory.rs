@@ -12,7 +12,13 @@ round_trips_beside_outsider! { "real/memory.c":
     write_back_may_clear_a_store_past_the_end => "tail",
     a_write_that_is_never_read_is_no_divergence => "unread",
     a_memfd_is_followed_once_it_is_given_away => "given_away",
+    an_executable_mapping_and_a_masked_store_follow_the_outsider => "unusual",
     the_robust_locks_of_a_killed_guest_are_released => "killed_holder",
+}
+
+#[test]
+fn a_memfd_can_be_sent_while_calls_wait_on_it() {
+    guest("real/memory.c").arg("sent_while_in_use").round_trip();
 }
 
 #[test]

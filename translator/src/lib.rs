@@ -35,6 +35,7 @@ mod stores;
 mod vector;
 
 pub use block::{BlockExtent, Probe};
+pub use cache::LONGEST_BLOCK;
 pub use cache::{CacheMemory, CacheUsage, CodeCache, EntryRequest, Step, View};
 pub use classify::{LONGEST_INSTRUCTION, SITE_LEN, is_canonical, loops_to_start, may_hold_site};
 pub use cpu::{CpuLevel, VirtualCpu};

@@ -160,7 +160,7 @@ impl Decoded {
         uses
     }
 
-    /// All that it may read and write from here on, loads first. It is not one of the `xsave` family.
+    /// All that it may read and write from here on, loads first.
     pub fn extents(
         &self,
         registers: &Registers,
@@ -174,7 +174,10 @@ impl Decoded {
             Some(end) => (address..end, access),
             None => (0..address.wrapping_add(len), access),
         };
-        self.accesses_made((registers, &after), vector, 0).into_iter().map(extent).collect()
+        self.accesses_made((registers, &after), vector, VectorState::HARDWARE_LEN as u64)
+            .into_iter()
+            .map(extent)
+            .collect()
     }
 
     /// Runs of bytes, as (address, length), that hold everything that it may store. `None` if the

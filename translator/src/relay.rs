@@ -2,11 +2,12 @@
 
 use hindsight_abi::relay::WIDEST;
 use iced_x86::{
-    CodeSize, CpuidFeature, FlowControl, Instruction, InstructionInfoFactory, OpKind, Register,
+    CodeSize, CpuidFeature, FlowControl, Instruction, InstructionInfoFactory, Mnemonic as M, OpKind,
 };
 
 use crate::operands::Decoded;
-use crate::stores::{is_load, is_store};
+use crate::stores::{has_bit_offset, is_load, is_repeated, is_store};
+use crate::vector::VectorState;
 
 /// What a step does with its instruction's memory operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -36,10 +37,9 @@ pub(crate) fn relayable(
     let len = memory.memory_size().size();
     let is_plain = instruction.op_kinds().any(|kind| kind == OpKind::Memory)
         && instruction.flow_control() == FlowControl::Next
-        && instruction.mnemonic() != iced_x86::Mnemonic::Xlatb
-        && memory.address_size() == CodeSize::Code64
-        && !matches!(memory.segment(), Register::FS | Register::GS)
-        && (memory.index() == Register::None || memory.index().is_gpr64())
+        && instruction.mnemonic() != M::Xlatb
+        && memory.vsib_size() == 0
+        && (memory.address_size() == CodeSize::Code64 || !has_bit_offset(instruction))
         && (1..=WIDEST).contains(&len);
     let is_x87 = instruction
         .cpuid_features()
@@ -61,9 +61,16 @@ impl Decoded {
         relayable(&self.0, &mut InstructionInfoFactory::new())
     }
 
-    /// Whether it may leave some of the bytes that it is said to store as they are.
-    pub fn stores_selectively(&self) -> bool {
-        use iced_x86::Mnemonic::{Maskmovdqu, Maskmovq, Vmaskmovdqu};
-        matches!(self.0.mnemonic(), Maskmovq | Maskmovdqu | Vmaskmovdqu)
+    /// If a mask chooses which bytes of its operand it stores, whether it stores each.
+    pub fn selected_bytes(&self, vector: &VectorState) -> Option<Vec<bool>> {
+        let is_masked = matches!(self.0.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu);
+        let mask = is_masked.then(|| self.0.op2_register())?;
+        (0..mask.size()).map(|index| Some(vector.element(mask, index, 1)? >> 7 != 0)).collect()
+    }
+
+    /// For a repeated `scas` or `cmps` with a 64-bit count, the zero flag with which it goes on.
+    pub fn repeats_while(&self) -> Option<bool> {
+        let compares = self.0.rflags_modified() != 0 && self.0.op1_kind() == OpKind::MemoryESRDI;
+        (is_repeated(&self.0) && compares).then(|| self.0.has_repe_prefix())
     }
 }

@@ -203,6 +203,10 @@ impl VectorState {
         let (number, byte) = (register.number(), index * size);
         let at = match byte {
             _ if register.is_k() => 1088 + 8 * number,
+            // The image has them in the order of the x87 stack, whose top is in the status word.
+            _ if register.is_mm() => {
+                ST.start + 16 * ((number + 8 - usize::from(self.bytes[3] >> 3 & 7)) % 8) + byte
+            }
             _ if !register.is_vector_register() => return None,
             _ if number >= 16 => 1664 + 64 * (number - 16) + byte,
             0..16 => XMM.start + 16 * number + byte,

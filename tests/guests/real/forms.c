@@ -38,6 +38,9 @@ static __attribute__((noinline)) uint64_t exercise(char *memory, uint64_t hash) 
     FORM("mulq 24(%%rdi); imul $7, 8(%%rdi), %%rsi; cmpb $3, 5(%%rdi)");
     FORM("movdqu %%xmm0, 161(%%rdi); paddq 160(%%rdi), %%xmm1; movhps %%xmm1, 176(%%rdi); movq %%xmm1, %%rdx");
     FORM("maskmovdqu %%xmm1, %%xmm0; movnti %%rcx, 184(%%rdi); pextrw $1, %%xmm0, 192(%%rdi)");
+    FORM("movq %%rax, %%mm1; movq %%rbx, %%mm2; maskmovq %%mm1, %%mm2; emms");
+    FORM("mov %%rdi, %%r8; sub %%fs:0, %%r8; lock xadd %%rax, %%fs:240(%%r8); add %%fs:241(%%r8), %%rcx");
+    FORM("mov %%rdi, %%r8; mov $3000, %%ecx; lea 700(%%rdi), %%rdi; lea 1(%%rdi), %%rsi; repe cmpsb; mov %%r8, %%rdi; sub %%rdi, %%rsi");
     FORM("fildq (%%rdi); fstpt 200(%%rdi); fldt 200(%%rdi); fistpq 216(%%rdi)");
     FORM("pushq 216(%%rdi); popq 224(%%rdi)");
     FORM("mov %%rdi, %%r8; lea -100(%%rdi), %%rsi; mov $90, %%ecx; std; rep movsq; cld; stosl; mov %%r8, %%rdi; xor %%esi, %%esi");

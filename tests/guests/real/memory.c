@@ -1,6 +1,7 @@
 /* Memory that a guest shares with an outsider, who writes to it. */
 #include <immintrin.h>
 #include <linux/futex.h>
+#include <semaphore.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <sys/socket.h>
@@ -286,6 +287,49 @@ static void given_away_outside(void) {
     fill_on_request(bytes);
 }
 
+static void *wait_in_memory(void *semaphore) { return CHECK_OK(sem_wait(semaphore)), NULL; }
+
+static void *write_from_memory(void *bytes) {
+    CHECK_EQ(write(30, bytes, 4 * LEN), 4 * LEN);
+    return NULL;
+}
+
+/* Calls that wait on the memory go on, and a file that is sealed can still be sent. */
+static void sent_while_in_use(void) {
+    static char drained[LEN];
+    int ends[2];
+    struct gate gate = new_gate();
+    CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    move_descriptor(gate.ends[1], 30);
+    for (int seals = 0; seals <= F_SEAL_FUTURE_WRITE; seals += F_SEAL_FUTURE_WRITE) {
+        pthread_t threads[2];
+        CHECK_OK(ftruncate(fd = CHECK_OK(memfd_create("busy", MFD_ALLOW_SEALING)), 4 * LEN));
+        void *memory = CHECK_OK(mmap(NULL, 4 * LEN, READ_WRITE, MAP_SHARED, fd, 0));
+        CHECK(sem_init(memory, 1, 0) == 0 && fcntl(fd, F_ADD_SEALS, seals) == 0);
+        CHECK_EQ(pthread_create(&threads[0], NULL, wait_in_memory, memory), 0);
+        CHECK_EQ(pthread_create(&threads[1], NULL, write_from_memory, memory), 0);
+        usleep(30000);
+        pass(ends[0], sendmsg);
+        for (long left = 4 * LEN; left > 0;) left -= CHECK_OK(read(gate.ends[0], drained, LEN));
+        CHECK_OK(sem_post(memory));
+        CHECK(pthread_join(threads[0], NULL) == 0 && pthread_join(threads[1], NULL) == 0);
+    }
+}
+
+static void unusual(void) {
+    static const char code[] = {0xb8, 42, 0, 0, 0, 0xc3};
+    as_guest();
+    char own[16], *bytes = CHECK_OK(mmap(NULL, LEN, READ_WRITE | PROT_EXEC, MAP_SHARED, fd, 0));
+    ask(7);
+    CHECK_EQ(*(volatile char *)(bytes + 3 * PAGE), 7);
+    CHECK_EQ(((int (*)(void))memcpy(bytes + PAGE - 3, code, sizeof code))(), 42);
+    _mm_maskmoveu_si128(_mm_setzero_si128(), _mm_set1_epi16(0x80), bytes + 5 * PAGE);
+    CHECK(pread(fd, own, 4, 5 * PAGE) == 4 && memcmp(own, "\0\7\0\7", 4) == 0);
+    tell(0);
+}
+
+static void unusual_outside(void) { fill_on_request(as_outsider()); }
+
 static void killed_holder(void) {
     pthread_mutex_t *locks = as_guest();
     pid_t child = IN_CHILD({
@@ -325,6 +369,7 @@ static void own_memfd(void) {
     CHECK_STR(text, "text");
 }
 
-MAIN(CASE(unseen_write), CASE(own_memfd), WITH_OUTSIDER(spin), WITH_OUTSIDER(atomics), WITH_OUTSIDER(wide_loads), WITH_OUTSIDER(calls),
+MAIN(CASE(sent_while_in_use), WITH_OUTSIDER(unusual),
+     CASE(unseen_write), CASE(own_memfd), WITH_OUTSIDER(spin), WITH_OUTSIDER(atomics), WITH_OUTSIDER(wide_loads), WITH_OUTSIDER(calls),
      WITH_OUTSIDER(lengths), WITH_OUTSIDER(tail), WITH_OUTSIDER(unread), WITH_OUTSIDER(asserted),
      WITH_OUTSIDER(given_away), WITH_OUTSIDER(killed_holder))

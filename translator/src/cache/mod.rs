@@ -37,6 +37,7 @@ use crate::relay::Relay;
 
 /// The most guest bytes that one block may come from.
 const WINDOW: usize = 384;
+pub const LONGEST_BLOCK: u64 = WINDOW as u64;
 /// More than any block needs, in the hot area or the cold one.
 const HEADROOM: u64 = 64 << 10;
 /// The most blocks that are translated ahead of need at one time.

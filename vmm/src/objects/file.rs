@@ -78,6 +78,13 @@ impl ObjectFile {
         self.descriptor.get().doing("fetch the descriptor of a mapped file")
     }
 
+    /// Whether it is a memfd that only the mappings which exist can change.
+    pub fn is_write_sealed(&self) -> bool {
+        use rustix::fs::{SealFlags, fcntl_get_seals};
+        let seals = self.get().ok().and_then(|file| fcntl_get_seals(&*file).ok());
+        seals.is_some_and(|it| it.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE))
+    }
+
     /// Its length now.
     pub fn size(&self) -> Result<u64, VmmError> {
         if let Some(segment) = &self.segment {

@@ -138,7 +138,7 @@ impl Object {
     }
 
     /// The same in an empty file of ours.
-    pub fn blank_in(file: File, name: &[u8], len: u64) -> Result<Self, VmmError> {
+    fn blank_in(file: File, name: &[u8], len: u64) -> Result<Self, VmmError> {
         file.set_len(len).map_err(VmmError::Refused)?;
         Ok(Self::new(name, len, Kind::Memory, ObjectFile::own(file)))
     }

@@ -14,6 +14,7 @@ use hindsight_replay_log::{
     SpaceId,
 };
 use rangemap::RangeSet;
+use rustix::fs::{FallocateFlags, fallocate};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Recorder;
@@ -131,7 +132,7 @@ impl Recorder {
             (Follow::Itself, Some(start)) => start.into_host(file.clone()),
             (Follow::Itself, None) => Object::host(name, file.size()?, file.clone()),
             (_, Some(start)) => start.copy_to(self.room_for(how, start.info().len)?)?,
-            (_, None) => Object::blank_in(self.room_for(how, file.size()?)?, name, file.size()?)?,
+            (_, None) => Object::blank(name, file.size()?)?,
         };
         let made = if how == Follow::Shadow { made.into_shadow(file.clone()) } else { made };
         let object = self.add_object(made, origin.map_or(Content::Blank, Content::Copy))?;
@@ -142,10 +143,16 @@ impl Recorder {
         Ok(object)
     }
 
-    /// An empty file for a copy. A database may be larger than memory, so a large shadow goes to the disk.
+    /// An empty file for a copy. A database may be larger than memory, so a large shadow goes to the disk if it fits.
     fn room_for(&self, how: Follow, len: u64) -> Result<File, VmmError> {
         let is_large = how == Follow::Shadow && len > LONGEST_IN_MEMORY;
-        is_large.then(|| self.log.scratch_file()).flatten().map_or_else(memory_file, Ok)
+        // A disk that filled up later would fault the guest's store.
+        let has_room = |file: &File| fallocate(file, FallocateFlags::empty(), 0, len).is_ok();
+        is_large
+            .then(|| self.log.scratch_file())
+            .flatten()
+            .filter(has_room)
+            .map_or_else(memory_file, Ok)
     }
 
     /// The object now reaches its file through this description.
@@ -245,6 +252,11 @@ impl Recorder {
     /// Makes the mappings of one object show another. Written private pages stay as they are.
     pub fn replace_object(&mut self, old: ObjectId, new: ObjectId) -> Result<(), VmmError> {
         let views: Vec<_> = self.machine.views(old).collect();
+        // A call that waits may have a buffer there, which the host is about to lose sight of.
+        let sees_it = |space| self.is_shadow(new) && views.iter().any(|view| view.0 == space);
+        for thread in self.machine.threads().filter(|it| sees_it(it.info.space)) {
+            self.machine.helper(thread.info.id)?.interrupt(self.machine.task(thread.info.id)?)?;
+        }
         for (space, Region { range, protection, backing }) in views {
             let (backing, offset) = match backing {
                 Backing::Private { offset, .. } => {

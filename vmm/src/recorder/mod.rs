@@ -13,6 +13,7 @@ mod questions;
 mod relay;
 mod ring;
 mod robust_lists;
+mod shadow_step;
 mod start_up;
 mod tails;
 

@@ -19,7 +19,7 @@ const BATCH: u64 = 64 * PAGE_SIZE;
 const SHORTEST_GAP: usize = 8;
 
 /// The runs in which the two differ. A change is widened by at most `gap` equal bytes.
-pub(super) fn differences(old: &[u8], new: &[u8], gap: usize) -> Vec<Range<usize>> {
+fn differences(old: &[u8], new: &[u8], gap: usize) -> Vec<Range<usize>> {
     const BLOCK: usize = 64;
     let mut runs: Vec<Range<usize>> = Vec::new();
     let blocks =

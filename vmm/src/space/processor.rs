@@ -4,8 +4,8 @@ use hindsight_abi::control::{self, Control, SavedRegisters};
 use hindsight_abi::layout::VECTOR;
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
-    Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, Mode, Outcome, Phase,
-    Raise, Relay,
+    Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, LONGEST_BLOCK, Mode,
+    Outcome, Phase, Raise, Relay,
 };
 use hindsight_translator::{MemoryUse, Registers, Step, Unfetchable, VectorState, emulate, flags};
 use zerocopy::IntoBytes;
@@ -190,22 +190,37 @@ impl Space {
         registers: &Registers,
         exit: CacheExit,
     ) -> Result<Option<RelayStop>, VmmError> {
-        Ok(match exit {
-            CacheExit::Exit(ExitKind::Changed) => Some(RelayStop::Changed),
-            CacheExit::Exception { phase: Phase::Relay, .. } => Some(RelayStop::Failed),
+        if !self.memory.has_shadows() || self.memory.shadows.is_open {
+            return Ok(None);
+        }
+        let code_in = |range| {
+            let mut parts = self.memory.shadowed(range).into_iter();
+            Some(RelayStop::Code(parts.rfind(|it| it.region.protection.execute)?.region.range))
+        };
+        let is_emulated = match exit {
+            CacheExit::Exit(ExitKind::Changed) => return Ok(Some(RelayStop::Changed)),
+            CacheExit::Exception { phase: Phase::Relay, .. } => return Ok(Some(RelayStop::Failed)),
+            CacheExit::Unfetchable(Unfetchable { address }) => {
+                return Ok(code_in(address..address.saturating_add(1)));
+            }
+            CacheExit::Exception { phase: Phase::Check, .. } => {
+                return Ok(code_in(registers.rip..registers.rip.saturating_add(LONGEST_BLOCK)));
+            }
             CacheExit::Exception {
                 phase: Phase::Guest,
                 vector: control::PAGE_FAULT | control::REFUSED_ACCESS,
                 ..
-            } if self.memory.has_shadows() && !self.memory.shadows.is_open => {
-                let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
-                let mut extents = decoded.extents(registers, &self.vector_state()?).into_iter();
-                extents
-                    .any(|(range, _)| !self.memory.shadowed(range).is_empty())
-                    .then_some(RelayStop::Unrouted)
-            }
-            _ => None,
-        })
+            } => false,
+            CacheExit::Exit(ExitKind::Emulate) => true,
+            _ => return Ok(None),
+        };
+        let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
+        let extents = decoded.extents(registers, &self.vector_state()?);
+        // What is emulated stores to the real memory by itself.
+        let needs_help = !is_emulated || extents.iter().all(|&(_, access)| access == Access::Read);
+        let is_shadowed =
+            extents.into_iter().any(|(range, _)| !self.memory.shadowed(range).is_empty());
+        Ok((needs_help && is_shadowed).then_some(RelayStop::Unrouted))
     }
 
     /// Has the helper map all of ours that code entered in `mode` can reach.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hindsight_abi::control::COUNTS_PER_NANOSECOND;
 use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
-use hindsight_replay_log::UserAddr;
+use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
     ExitKind, External, Mode, Outcome, Registers, Relay, SITE_LEN, Step, flags,
 };
@@ -67,6 +67,8 @@ pub enum RelayStop {
     Changed,
     /// One of the two has faulted.
     Failed,
+    /// The code itself lies here, and cannot be read yet.
+    Code(AddrRange),
 }
 
 /// What a run needs from the rest of the machine.
@@ -177,6 +179,9 @@ impl Space {
             let (mode, exit, instructions) =
                 self.enter(objects, registers, (Mode::Normal, last), how, drain)?;
             last = Some(exit);
+            if let Some(stop) = self.relay_stop(objects, registers, exit)? {
+                return Ok(RunExit::Relay(stop));
+            }
             match (mode, exit) {
                 (Mode::Body, _) => {
                     let assertions = assertions.as_deref_mut().ok_or(VmmError::Corrupted(start))?;
@@ -220,9 +225,6 @@ impl Space {
                 // Had it come round to here again, a breakpoint here would have stopped it first.
                 _ if exit.is_stale() && registers.rip == start => continue,
                 _ => {
-                    if let Some(stop) = self.relay_stop(objects, registers, exit)? {
-                        return Ok(RunExit::Relay(stop));
-                    }
                     if let Some(fault) =
                         self.fault(objects, registers, exit, &mut |_, _, _| Ok(()))?
                     {

@@ -1,6 +1,6 @@
 //! The regions of a real process that show memory which outsiders can write: see [`hindsight_abi::relay`].
 //!
-//! The helper maps the shadow there, but lets no access succeed. Only code may be read, so that it can run.
+//! The helper maps the shadow there, but lets no access succeed. Only a page in which code has run may be read.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -59,9 +59,7 @@ impl Memory {
     /// The protection that the helper has for it.
     pub(super) fn protection_of(&self, region: &Region) -> u64 {
         match self.shadow_of(region) {
-            Some(_) => {
-                arg(if region.protection.execute { libc::PROT_READ } else { libc::PROT_NONE })
-            }
+            Some(_) => arg(libc::PROT_NONE),
             None => host_protection(region.protection),
         }
     }
@@ -90,6 +88,13 @@ impl Memory {
             self.helper.require("reach shared memory", libc::SYS_mprotect, &arguments)?;
         }
         Ok(())
+    }
+
+    /// Lets the translator, and the code that it makes, read these pages.
+    pub fn open_code(&mut self, pages: AddrRange) -> Result<(), VmmError> {
+        self.forget_code(pages);
+        let arguments = [pages.start.0, pages.len(), arg(libc::PROT_READ)];
+        self.helper.require("reach shared memory", libc::SYS_mprotect, &arguments).map(drop)
     }
 
     /// Reads accessible bytes of which some are shadowed, as far as they have pages.

@@ -126,6 +126,9 @@ impl MappedFiles<'_> {
         }
         let (origin, file) =
             (self.objects.origins[&old].clone(), self.machine.followed_file(old)?.clone());
+        if file.is_write_sealed() {
+            return Ok(());
+        }
         let object = self.machine.follow_file(&origin.path, file, Follow::Shadow, false)?;
         self.objects.origins.insert(object, origin);
         self.machine.replace_object(old, object)?;

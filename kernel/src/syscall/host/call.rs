@@ -179,6 +179,10 @@ impl HostCall {
 
     fn prepare(&self, task: &mut Task, is_direct: bool, is_instant: bool) -> SysResult<Attempt> {
         let (mut args, elapsed) = (self.call.args, task.kernel.now().saturating_sub(self.started));
+        // The memory may have come to be shadowed since the last attempt.
+        if self.call.number == Sysno::futex as u64 {
+            args[0] = task.hosts_futex(args[0])?;
+        }
         let mut timeout = None;
         for (index, (&arg, value)) in self.shape.args.iter().zip(&mut args).enumerate() {
             let number = u32::try_from(int(*value)).ok();

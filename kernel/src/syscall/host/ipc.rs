@@ -140,11 +140,10 @@ pub fn futex(task: &mut Task, call: RawSyscall) -> SysResult {
         }
         _ => return emulate(task, call),
     };
-    let mut hosts = call;
-    hosts.args[0] = task.hosts_futex(word)?;
     if shape.wait == Often {
-        return HostCall::new(task, hosts, shape).make(task);
+        return HostCall::new(task, call, shape).make(task);
     }
+    let mut hosts = call;
     hosts.args[4] = task.hosts_futex(other)?;
     // A load will find what the host has written behind a shadow.
     if command != libc::FUTEX_WAKE_OP || hosts.args[4] != other {

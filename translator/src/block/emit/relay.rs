@@ -106,6 +106,15 @@ impl Emitter<'_> {
                 Instruction::with2(Code::Lea_r64_m, base, memory_operand(&op.instruction)),
             ),
         }
+        if let segment @ (Register::FS | Register::GS) = op.instruction.memory_segment() {
+            if segment == Register::FS {
+                hot.rdfsbase(RAX)
+            } else {
+                hot.rdgsbase(RAX)
+            }
+            hot.lea(base, Mem::Sum(base, RAX));
+            hot.load(RAX, Slot::SpilledRax);
+        }
         if let Relay::Shadow(distance) = relay {
             hot.mov_imm(RAX, distance);
             hot.lea(base, Mem::Sum(base, RAX));
@@ -130,6 +139,7 @@ impl Emitter<'_> {
 
     fn redirect(&mut self, op: &Op, len: usize) -> Access {
         let mut instruction = op.instruction;
+        instruction.set_segment_prefix(Register::None);
         instruction.set_memory_base(RAX);
         instruction.set_memory_index(Register::None);
         instruction.set_memory_index_scale(1);
