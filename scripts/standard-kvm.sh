@@ -6,9 +6,10 @@ cd "$(dirname "$0")/.."
 
 (($# > 0)) || set -- formats translator process assertions timeline
 # These compare with a native run, which QEMU gets wrong: it raises no SIMD exception, sets no resume
-# flag, and kills a program for a far return.
+# flag, kills a program for a far return, and has the wrong flags after a fault in `seto`.
 unfit=(--skip faulting_instructions_show_exact --skip memory_faults_show_exact --skip faults_are_exact
-    --skip they_do_natively --skip it_does_natively --skip the_trap_flag_shows --skip signals_at_any_instruction)
+    --skip they_do_natively --skip it_does_natively --skip the_trap_flag_shows --skip signals_at_any_instruction
+    --skip each_form_of_instruction)
 status=0
 for choice in "$@"; do
     IFS=: read -r name filter <<<"$choice"
