@@ -51,6 +51,9 @@ pub struct Bell {
     pub summary: [AtomicU64; NEWS_WORDS / 64],
     /// A bit for each task whose detached call has ended, or that has a signal.
     pub news: [AtomicU64; NEWS_WORDS],
+    /// Orders the calls of all processes, and is even. A call that sends adds two before it begins, and has the number
+    /// in between. Any other has the number that it finds once it is over.
+    pub sequence: AtomicU64,
 }
 
 pub const NEWS_WORDS: usize = 1024;

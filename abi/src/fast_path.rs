@@ -1,6 +1,6 @@
 //! What the runtime needs in order to answer a system call by itself, and what it then tells the VMM.
 
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::call::Output;
 use crate::{Word, Word32};
@@ -54,6 +54,7 @@ pub struct CallSettings {
     pub windows: [Window; MOST_WINDOWS],
 }
 
+pub const ANY_FILE: u32 = u32::MAX;
 pub const MODELLED_WORDS: usize = 16;
 pub const MOST_FUTEXES: usize = 16;
 pub const MOST_WINDOWS: usize = 32;
@@ -92,6 +93,11 @@ pub struct Calls {
     pub head: AtomicU64,
     /// How many calls the run has answered.
     pub count: Word,
+    /// While a call that sends is not yet in the ring: at most its [`crate::board::Bell::sequence`]. Otherwise zero.
+    pub sending: AtomicU64,
+    /// While a call may change a file: [`ANY_FILE`], or one more than the [`crate::board::file_hash`]. Otherwise zero.
+    /// It is set before the call looks at [`crate::board::Board::mapped`].
+    pub changing: AtomicU32,
     /// At replay: the run's ticks that were left at the last event.
     pub ticks_left: Word,
     /// The timestamp counts that the run has spent in calls that can wait.

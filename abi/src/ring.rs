@@ -18,6 +18,8 @@ pub struct Recorded {
     /// Those of the run that were left.
     pub ticks_left: u64,
     pub timestamp: u64,
+    /// See [`crate::board::Bell::sequence`].
+    pub sequence: u64,
     pub result: u64,
 }
 

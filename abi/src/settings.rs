@@ -26,6 +26,8 @@ pub struct Settings {
     pub host_stack: Word,
     /// The top of the stack on which the cache is left.
     pub exit_stack: Word,
+    /// The helper maps [`crate::layout::DIRECTORY`] up to here. It may grow while the helper runs.
+    pub directory_end: Word,
     pub run: RunSettings,
     pub calls: CallSettings,
     /// How many of [`Self::watched`] are in use. Between them they hold all the watched memory.

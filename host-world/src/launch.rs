@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::num::NonZero;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -22,6 +23,8 @@ pub struct Launch {
     program: Program,
     /// The seed of a schedule that is unfair on purpose, if one is wanted.
     pub chaos: Option<u64>,
+    /// The most threads that run at a time, if that is not left to the kernel.
+    pub cores: Option<NonZero<usize>>,
     /// If not, every system call goes through the kernel.
     pub has_fast_path: bool,
     time_limit: Option<(Duration, OnTimeout)>,
@@ -39,7 +42,7 @@ impl Launch {
         let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
         let environment = env::vars_os().filter(|(name, _)| !unset(name));
         let program = find_program(&world, name, env::split_paths(&path), command, environment)?;
-        Ok(Self { world, program, chaos: None, has_fast_path: true, time_limit: None })
+        Ok(Self { world, program, chaos: None, cores: None, has_fast_path: true, time_limit: None })
     }
 
     /// After this much real time, `on_timeout` sees the threads and all processes are killed.
@@ -56,7 +59,7 @@ pub fn record(
     recorder: Recorder,
     notice: &mut dyn FnMut(&str),
 ) -> Result<ExitStatus, RunError> {
-    let Launch { world, program, chaos, has_fast_path, time_limit } = launch;
+    let Launch { world, program, chaos, cores, has_fast_path, time_limit } = launch;
     world.catch_signals();
     let (limit, on_timeout) = time_limit.unzip();
     let alarm = limit.map(Alarm::start).transpose();
@@ -66,7 +69,7 @@ pub fn record(
         Rc::new(world),
         program,
         recorder,
-        RealTimeOptions { chaos, has_fast_path, on_timeout },
+        RealTimeOptions { chaos, cores, has_fast_path, on_timeout },
         notice,
     )
 }

@@ -20,7 +20,10 @@ impl Kernel {
 
     /// Sleeps until a thread may have something to do.
     pub fn idle(&mut self) -> Result<(), RunError> {
-        self.machine.flush()?;
+        let is_quiet = !self.has_slices_under_way();
+        if is_quiet {
+            self.machine.flush()?;
+        }
         let times = [
             self.scheduler.first_deadline(),
             self.timers.next_wall_expiry(),
@@ -29,13 +32,15 @@ impl Kernel {
         let until = times.into_iter().flatten().min();
         let timeout = until.map(|until| until.saturating_sub(self.now()));
         if self.is_real() {
-            self.await_host(timeout)
+            self.await_host(timeout)?
         } else {
             self.poll(timeout)
         }
         let now = self.now();
-        self.scheduler.note_polled(now);
-        self.stamp_clock();
+        if is_quiet {
+            self.scheduler.note_polled(now);
+            self.stamp_clock();
+        }
         self.process_events(now);
         Ok(())
     }

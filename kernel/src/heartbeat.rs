@@ -72,11 +72,12 @@ pub fn note_ignored(signals: u64) {
 }
 
 /// Runs a wait that any signal ends.
-pub fn waiting(wait: impl FnOnce()) {
+pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     IS_WAITING.store(true, Relaxed);
-    wait();
+    let result = wait();
     IS_WAITING.store(false, Relaxed);
     Heartbeat::beat();
+    result
 }
 
 impl Kernel {

@@ -1,5 +1,9 @@
 //! Drives the main loop for real processes, whose clock runs by itself.
+//!
+//! A turn whose slice is under way is put aside, so each group can have one.
 
+use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::rc::Rc;
 
 use hindsight_vmm::{ExitStatus, Pid, Ran, Recorder, Registers, Slice, Ticks};
@@ -27,6 +31,9 @@ const SPIN_PROBE: u64 = 60;
 /// More than any slice has time for.
 const ENDLESS: Ticks = Ticks(1 << 28);
 
+/// Unless the user says otherwise, Linux shares the cores among so many groups, or twice as many as it has cores.
+const MOST_GROUPS: usize = 64;
+
 /// A thread whose registers come round unchanged is taken to be waiting for another.
 #[derive(Clone, Copy)]
 enum Probe {
@@ -38,6 +45,8 @@ enum Probe {
 pub struct RealTimeOptions {
     /// The seed of a schedule that is unfair on purpose, if one is wanted.
     pub chaos: Option<u64>,
+    /// The most threads that run at a time. By default every group runs one, unless the schedule is unfair on purpose.
+    pub cores: Option<NonZero<usize>>,
     /// If not, every system call comes to the kernel.
     pub has_fast_path: bool,
     /// Sees the threads when the world signals that the time is up.
@@ -58,28 +67,43 @@ pub fn run_in_real_time(
     }
     kernel.on_timeout = options.on_timeout;
     kernel.host.has_fast_path = options.has_fast_path;
+    let processors = kernel.world.inherited().cpus.iter().map(|it| it.count_ones() as usize);
+    let default =
+        if options.chaos.is_some() { 1 } else { MOST_GROUPS.max(2 * processors.sum::<usize>()) };
+    let cores = options.cores.map_or(default, NonZero::get);
+    kernel.host.cores = if cores > 1 && kernel.machine.allow_parallel_runs() { cores } else { 1 };
     kernel.start_first_process(program)?;
     kernel.set_up_host()?;
-    let status = kernel.run(&mut RealTime {
-        notice,
-        left: 0,
-        uncontested: 0,
-        probe: Probe::Due,
-        has_run: false,
-    })?;
+    let status = kernel.run(&mut RealTime { notice, turn: None, aside: BTreeMap::new() })?;
     kernel.machine.finish(status)?;
     Ok(status)
 }
 
 struct RealTime<'a> {
     notice: &'a mut dyn FnMut(&str),
-    /// The ticks that are left of the turn.
+    /// The turn that the kernel is seeing to.
+    turn: Option<(Pid, Turn)>,
+    /// Those whose slices are under way.
+    aside: BTreeMap<Pid, Turn>,
+}
+
+struct Turn {
+    /// The ticks that are left of it.
     left: u64,
-    /// The ticks that the turn has run for while no other thread was ready, which are free.
+    /// The ticks that it has run for while no other thread was waiting for it, which are free.
     uncontested: u64,
+    /// The present slice is such a one.
+    is_free: bool,
     probe: Probe,
-    /// Whether the turn's thread has run at all.
+    /// Whether its thread has run at all.
     has_run: bool,
+}
+
+/// What has come of one step of a turn.
+enum Step {
+    GoesOn,
+    UnderWay,
+    Over(EnqueueReason),
 }
 
 impl Driver for RealTime<'_> {
@@ -94,30 +118,40 @@ impl Driver for RealTime<'_> {
     }
 
     fn next_turn(&mut self, kernel: &mut Kernel) -> Result<Option<Pid>, RunError> {
-        if let Some(mut task) =
-            kernel.scheduler.running().and_then(|tid| kernel.task(tid)).filter(|_| self.has_run)
-        {
+        let last = self.turn.take().filter(|(_, turn)| turn.has_run);
+        if let Some(mut task) = last.and_then(|(tid, _)| kernel.task(tid)) {
             task.take_over_robust_locks()?;
         }
-        self.has_run = false;
         kernel.follow_host()?;
         kernel.follow_job(false)?;
-        let Some((tid, Ticks(ticks))) = kernel.scheduler.next_turn() else { return Ok(None) };
-        let is_watched = ticks >= WATCHED_TURN && kernel.processes.thread_count() > 1;
-        self.probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
-        (self.left, self.uncontested) = (ticks, 0);
-        Ok(Some(tid))
+        loop {
+            if let Some((tid, Ticks(left))) = kernel.next_free_turn() {
+                let is_watched = left >= WATCHED_TURN && kernel.processes.thread_count() > 1;
+                let probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
+                let turn = Turn { left, uncontested: 0, is_free: false, probe, has_run: false };
+                return Ok(Some(self.turn.insert((tid, turn)).0));
+            }
+            kernel.contest_slices();
+            kernel.machine.serve_runs()?;
+            let ended = kernel.next_ended_slice().and_then(|tid| self.aside.remove_entry(&tid));
+            let Some((tid, mut turn)) = ended else { return Ok(None) };
+            let mut task = kernel.task(tid).expect("only a thread of its group can end a thread");
+            let ran = task.take_up_slice()?;
+            let step = turn.take_in(&mut task, ran)?;
+            if self.settle(&mut task, turn, step) {
+                return Ok(Some(tid));
+            }
+        }
     }
 
     fn advance(&mut self, task: &mut Task) -> Result<bool, RunError> {
-        self.has_run = true;
-        let ending = self.run_on(task)?;
-        ending.inspect(|&why| task.kernel.scheduler.enqueue_as(task.tid, why));
-        Ok(ending.is_none())
+        let (_, mut turn) = self.turn.take().expect("the thread has been given a turn");
+        let step = turn.run_on(task)?;
+        Ok(self.settle(task, turn, step))
     }
 
     fn idle(&mut self, kernel: &mut Kernel) -> Result<Option<ExitStatus>, RunError> {
-        if !kernel.follow_job(true)? {
+        if !kernel.follow_job(!kernel.has_slices_under_way())? {
             kernel.idle()?;
         }
         Ok(None)
@@ -125,76 +159,90 @@ impl Driver for RealTime<'_> {
 }
 
 impl RealTime<'_> {
-    /// Runs one more slice, or says why the turn is over.
-    fn run_on(&mut self, task: &mut Task) -> Result<Option<EnqueueReason>, RunError> {
-        if task.kernel.scheduler.take_yield(task.tid) {
-            return Ok(Some(EnqueueReason::Yielded));
+    /// Says whether the kernel stays with the turn.
+    fn settle(&mut self, task: &mut Task, turn: Turn, step: Step) -> bool {
+        match step {
+            Step::UnderWay => drop(self.aside.insert(task.tid, turn)),
+            Step::GoesOn => self.turn = Some((task.tid, turn)),
+            Step::Over(why) => {
+                self.turn = Some((task.tid, turn));
+                task.kernel.scheduler.enqueue_as(task.tid, why);
+            }
         }
-        if task.kernel.scheduler.is_uncontested() && !matches!(self.probe, Probe::Running(_)) {
-            let slice = task.kernel.free_slice();
-            self.uncontested += task.run_slice(slice, u64::MAX)?.0;
-            // Hangups and job control are seen to between turns, so even this turn must end.
-            let is_spent =
-                self.uncontested >= LONGEST_TURN && task.kernel.scheduler.is_uncontested();
-            return Ok(is_spent.then_some(EnqueueReason::Spent));
+        matches!(step, Step::GoesOn)
+    }
+}
+
+impl Turn {
+    /// Starts one more slice, unless the turn is over.
+    fn run_on(&mut self, task: &mut Task) -> Result<Step, RunError> {
+        self.has_run = true;
+        if task.kernel.scheduler.take_yield(task.tid) || task.must_give_way() {
+            return Ok(Step::Over(EnqueueReason::Yielded));
         }
+        // Hangups and job control are seen to between turns, so even an uncontested one must end.
+        let is_uncontested = task.is_uncontested();
+        if is_uncontested && self.uncontested >= LONGEST_TURN {
+            return Ok(Step::Over(EnqueueReason::Spent));
+        }
+        self.is_free = is_uncontested && !matches!(self.probe, Probe::Running(_));
         let left = Ticks(self.left);
         let slice = match self.probe {
-            Probe::Over(why) if self.left == 0 => return Ok(Some(why)),
+            _ if self.is_free && task.has_timers() => task.next_slice(ENDLESS),
+            _ if self.is_free => Slice { ticks: ENDLESS, instructions: 0 },
+            Probe::Over(why) if self.left == 0 => return Ok(Step::Over(why)),
             Probe::Due if self.left == 0 => {
                 self.probe = Probe::Running(task.registers()?);
                 Slice { ticks: Ticks(SPIN_PROBE), instructions: 0 }
             }
-            Probe::Due => Slice { instructions: 0, ..task.kernel.next_slice(left) },
+            Probe::Due => Slice { ticks: left, instructions: 0 },
             Probe::Running(before) => {
                 let spins = task.registers()? == before;
                 self.probe =
                     Probe::Over(if spins { EnqueueReason::Spinning } else { EnqueueReason::Spent });
                 // The turn itself must be able to end between two ticks.
-                task.kernel.next_slice(Ticks(1))
+                task.next_slice(Ticks(1))
             }
-            Probe::Over(_) => task.kernel.next_slice(left),
+            Probe::Over(_) => task.next_slice(left),
         };
-        self.left = self.left.saturating_sub(task.run_slice(slice, self.left / CALL_COST + 1)?.0);
-        Ok(None)
+        let most_calls = match () {
+            () if task.kernel.scheduler.heeds_syscalls() => 1,
+            () if self.is_free => u32::MAX,
+            () => (self.left / CALL_COST + 1).try_into().unwrap_or(u32::MAX),
+        };
+        let ran = task.start_slice(slice, most_calls)?;
+        self.take_in(task, ran)
+    }
+
+    /// Answers the stop of a slice that has ended, and charges the turn for it.
+    fn take_in(&mut self, task: &mut Task, ran: Option<Ran>) -> Result<Step, RunError> {
+        let Some(Ran { stop, calls, time, ticks, begun, .. }) = ran else {
+            return Ok(Step::UnderWay);
+        };
+        task.kernel.beat();
+        let now = task.kernel.now();
+        if calls != 0 {
+            task.kernel.scheduler.reconsider_turn(task.tid, PreemptionPoint::Syscall);
+        }
+        task.answer_stop(stop, time, |task, call| match begun {
+            Some(begun) => syscall::host::finish(task, call, begun),
+            None => syscall::dispatch(task, call),
+        })?;
+        task.kernel.follow_host()?;
+        task.kernel.process_events(now);
+        let cost = ticks.0 + calls * CALL_COST + STOP_COST;
+        match self.is_free {
+            true => self.uncontested += cost,
+            false => self.left = self.left.saturating_sub(cost),
+        }
+        Ok(Step::GoesOn)
     }
 }
 
 impl Task<'_> {
-    /// Runs the thread to its next stop, or for `most_calls`, and answers that. Gives what it costs in ticks.
-    fn run_slice(&mut self, slice: Slice, most_calls: u64) -> Result<Ticks, RunError> {
-        let (start, start_ticks) = (self.kernel.now(), self.kernel.machine.total_ticks());
-        let most_calls = if self.kernel.scheduler.heeds_syscalls() { 1 } else { most_calls };
-        let Ran { stop, calls, waited, begun, .. } =
-            self.run_on_host(slice, most_calls.try_into().unwrap_or(u32::MAX))?;
-        self.kernel.beat();
-        let now = self.kernel.now();
-        if calls != 0 {
-            self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::Syscall);
-        }
-        self.answer_stop(stop, now.saturating_sub(start + waited), |task, call| match begun {
-            Some(begun) => syscall::host::finish(task, call, begun),
-            None => syscall::dispatch(task, call),
-        })?;
-        self.kernel.follow_host()?;
-        self.kernel.process_events(now);
-        Ok(Ticks(
-            self.kernel.machine.total_ticks().0 - start_ticks.0 + calls * CALL_COST + STOP_COST,
-        ))
-    }
-}
-
-impl Kernel {
     /// How far to run a thread that has `left` of its turn.
     fn next_slice(&mut self, left: Ticks) -> Slice {
-        let has_timers = self.timers.any_armed();
-        self.machine.limit_slices(self.scheduler.time_until_due(has_timers));
-        Slice { ticks: left, instructions: self.scheduler.extra_instructions(has_timers) }
-    }
-
-    /// How far to run a thread for which no other waits.
-    fn free_slice(&mut self) -> Slice {
-        let slice = self.next_slice(ENDLESS);
-        if self.timers.any_armed() { slice } else { Slice { instructions: 0, ..slice } }
+        let has_timers = self.has_timers();
+        Slice { ticks: left, instructions: self.kernel.scheduler.extra_instructions(has_timers) }
     }
 }

@@ -318,6 +318,65 @@ pub enum Effect {
         offset: u64,
         bytes: ByteBuf,
     },
+    /// Until the object's next such effect, no space but `to` uses it. With none, all that map it may.
+    Lend {
+        object: ObjectId,
+        to: Option<SpaceId>,
+    },
+}
+
+/// What an effect concerns. Effects that have none of it in common can be applied in either order.
+impl Effect {
+    /// The existing thread whose registers it reads or changes.
+    pub fn thread(&self) -> Option<ThreadId> {
+        match *self {
+            Self::Registers { thread, .. }
+            | Self::VectorState { thread, .. }
+            | Self::EndThread { thread }
+            | Self::NameThread { thread, .. } => Some(thread),
+            Self::CreateThread { parent, .. } => parent,
+            _ => None,
+        }
+    }
+
+    /// The spaces that it makes, reads or changes.
+    pub fn spaces(&self) -> impl Iterator<Item = SpaceId> + use<> {
+        let spaces = match *self {
+            Self::ForkSpace { space, parent } => [Some(space), Some(parent)],
+            Self::Lend { to, .. } => [to, None],
+            Self::Write { space, .. }
+            | Self::Map { space, .. }
+            | Self::Unmap { space, .. }
+            | Self::Protect { space, .. }
+            | Self::Move { space, .. }
+            | Self::Discard { space, .. }
+            | Self::CreateSpace { space }
+            | Self::EndSpace { space, .. }
+            | Self::CreateThread { space, .. }
+            | Self::Program { space, .. }
+            | Self::UncheckedOutput { space, .. }
+            | Self::Digest { space, .. }
+            | Self::Output { space, .. }
+            | Self::HugePages { space, .. }
+            | Self::LoseSpace { space } => [Some(space), None],
+            _ => [None; 2],
+        };
+        spaces.into_iter().flatten()
+    }
+
+    /// The object whose content it changes or checks, or that it lends.
+    pub fn changed_object(&self) -> Option<ObjectId> {
+        match *self {
+            Self::WriteObject { object, .. }
+            | Self::ResizeObject { object, .. }
+            | Self::WriteTail { object, .. }
+            | Self::FillObject { object, .. }
+            | Self::ObjectDigest { object, .. }
+            | Self::OutsideWrite { object, .. }
+            | Self::Lend { object, .. } => Some(object),
+            _ => None,
+        }
+    }
 }
 
 /// The registers that effects set. The first sixteen are in the order of their x86 encoding.

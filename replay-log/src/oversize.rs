@@ -62,7 +62,7 @@ impl Flavor for &mut Splitter<'_> {
 fn check_size(event: &Event) -> Result<(), LogError> {
     let size = postcard::ser_flavors::Size::default();
     let total: usize = postcard::serialize_with_flavor(event, size).unwrap_or(usize::MAX);
-    let strings: usize = event.effects.iter().map(byte_string_len).sum();
+    let strings: usize = event.effects.iter().map(Effect::byte_len).sum();
     for (size, limit) in [(total, Limit::Event), (total - strings, Limit::EventStructure)] {
         if size > limit.bytes() {
             return Err(LogError::TooLarge(limit));
@@ -71,19 +71,22 @@ fn check_size(event: &Event) -> Result<(), LogError> {
     Ok(())
 }
 
-fn byte_string_len(effect: &Effect) -> usize {
-    match effect {
-        Effect::VectorState { image: bytes, .. }
-        | Effect::Write { bytes, .. }
-        | Effect::CreateObject { name: bytes, .. }
-        | Effect::WriteObject { bytes, .. }
-        | Effect::WriteTail { bytes, .. }
-        | Effect::OutsideWrite { bytes, .. }
-        | Effect::NameThread { name: bytes, .. }
-        | Effect::OutputBytes { bytes, .. }
-        | Effect::SignalInfo { bytes }
-        | Effect::Text { bytes, .. } => bytes.len(),
-        Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
-        _ => 0,
+impl Effect {
+    /// The length of the strings of bytes that it holds.
+    pub fn byte_len(&self) -> usize {
+        match self {
+            Effect::VectorState { image: bytes, .. }
+            | Effect::Write { bytes, .. }
+            | Effect::CreateObject { name: bytes, .. }
+            | Effect::WriteObject { bytes, .. }
+            | Effect::WriteTail { bytes, .. }
+            | Effect::OutsideWrite { bytes, .. }
+            | Effect::NameThread { name: bytes, .. }
+            | Effect::OutputBytes { bytes, .. }
+            | Effect::SignalInfo { bytes }
+            | Effect::Text { bytes, .. } => bytes.len(),
+            Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
+            _ => 0,
+        }
     }
 }

@@ -6,7 +6,7 @@ use hindsight_abi::{Mode, Word};
 
 use crate::entry;
 use crate::routines::way_back;
-use crate::shared::{control, pointer};
+use crate::shared::{control, pointer, settings};
 
 /// [`hindsight_abi::Routine::Unlisted`].
 pub extern "C" fn unlisted(caller: u64) -> u64 {
@@ -46,7 +46,8 @@ fn list_sought(mode: Mode) -> bool {
 #[inline(always)]
 fn find(mode: Mode, rip: u64) -> Option<u64> {
     let mut offset: u32 = read(head_address(rip));
-    while offset != 0 {
+    let last = settings().directory_end.get().saturating_sub(size_of::<Record>() as u64);
+    while offset != 0 && CACHE.start + u64::from(offset) <= last {
         let record: Record = read(CACHE.start + u64::from(offset));
         if record.rip == rip
             && record.mode == mode as u8
@@ -60,6 +61,6 @@ fn find(mode: Mode, rip: u64) -> Option<u64> {
 }
 
 fn read<T: Copy>(address: u64) -> T {
-    // SAFETY: only the VMM writes the directory and the members, and only during its own turn.
-    unsafe { pointer::<T>(address).read() }
+    // SAFETY: only the VMM writes the directory and the members, and a record is whole before a head leads to it.
+    unsafe { pointer::<T>(address).read_volatile() }
 }

@@ -1,6 +1,7 @@
 //! The options of `record`.
 
 use std::ffi::OsString;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -38,6 +39,9 @@ pub struct RecordArguments {
     /// The most that the program sees of this machine's CPU; replay needs as much
     #[arg(long, value_enum, default_value_t = Cpu::V3)]
     pub cpu: Cpu,
+    /// The most processes that run at a time [default: all that share no memory; with --chaos, 1]
+    #[arg(long, value_name = "N")]
+    pub cores: Option<NonZero<usize>>,
     /// Schedule threads unfairly, to bring out rare interleavings [default seed: a random one]
     #[arg(long, value_name = "SEED", num_args = 0..=1, require_equals = true)]
     pub chaos: Option<Option<u64>>,

@@ -95,7 +95,7 @@ impl Timeline {
                 return Ok(StopReason::Interrupted);
             }
             self.failures.covered = self.failures.covered.max(self.session.moment());
-            let plan = RunPlan { evaluates: true, ..RunPlan::quietly_to(until) };
+            let plan = RunPlan { evaluates: true, ..RunPlan::straight_to(until) };
             loop {
                 match self.travel(plan, None, observer)? {
                     StopReason::Failure(failure) => match self.failures.numbered(number) {

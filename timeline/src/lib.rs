@@ -129,13 +129,17 @@ impl Timeline {
         self.forward(RunPlan::forward(how, Moment::END), observer)
     }
 
-    /// Continues, and stops at the latest at the first moment that is not before `until`.
-    pub fn resume_until(
+    /// Continues for a caller that wants only output and failures, and so with groups running at the same time. It
+    /// stops at the latest at the first moment that is not before `until`.
+    pub fn evaluate_until(
         &mut self,
         until: Moment,
         observer: &mut dyn Observer,
     ) -> Result<StopReason, ReplayError> {
-        self.forward(RunPlan::forward(Resume::Continue, until), observer)
+        self.forward(
+            RunPlan { evaluates: true, prints: true, ..RunPlan::straight_to(until) },
+            observer,
+        )
     }
 
     pub fn bookmark(&mut self) -> Result<Bookmark, ReplayError> {
@@ -228,6 +232,11 @@ impl Timeline {
                 is_interrupted = observer.interrupted();
                 is_interrupted || Instant::now() >= due
             })?;
+            if let Some(start) = self.session.torn_at() {
+                self.restore_before(start, &|_| true, &mut || false)?;
+                self.go_quietly(start, None, &mut || false)?;
+                continue;
+            }
             let work = self.session.work();
             if stop != StopReason::Interrupted || is_interrupted || work >= plan.work {
                 break stop;

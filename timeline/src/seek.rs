@@ -53,7 +53,7 @@ impl Timeline {
     ) -> Result<StopReason, ReplayError> {
         self.prepare_for(target, filter, observer)?;
         loop {
-            let stop = self.travel(RunPlan::quietly_to(target), None, observer)?;
+            let stop = self.travel(RunPlan::straight_to(target), None, observer)?;
             if matches!(
                 stop,
                 StopReason::Arrived
@@ -81,7 +81,7 @@ impl Timeline {
         observer: &mut dyn Observer,
     ) -> Result<bool, ReplayError> {
         loop {
-            match self.travel(RunPlan::quietly_to(target), aim, observer)? {
+            match self.travel(RunPlan::straight_to(target), aim, observer)? {
                 StopReason::Arrived | StopReason::End => return Ok(true),
                 StopReason::Interrupted => return Ok(false),
                 _ => {}

@@ -57,7 +57,9 @@ impl Output {
 
     /// Writes a branch to the translation of `rip`. With no condition it is a `jmp`.
     pub fn link(&mut self, condition: Option<ConditionCode>, mode: Mode, rip: u64) {
-        let link = Link::emit(&mut self.hot, condition, Routine::Exit.address());
+        // A site's branch has a fixed length, and a body runs only while nothing else does.
+        let emit = if mode == Mode::Body { Link::emit } else { Link::emit_patchable };
+        let link = emit(&mut self.hot, condition, Routine::Exit.address());
         self.links.push((link, mode, rip));
     }
 

@@ -48,6 +48,8 @@ pub enum VmmError {
     Corrupted(u64),
     #[error("the run does not start as the earlier ones did")]
     Strayed,
+    #[error("an address space was to be changed while it ran")]
+    UnderWay,
     #[error(transparent)]
     Invalid(#[from] Invalid),
 }

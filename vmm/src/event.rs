@@ -28,6 +28,7 @@ pub fn cause_of(exit: &RunExit, r: &Registers) -> Option<Cause> {
         | RunExit::Stepped { .. }
         | RunExit::Breakpoint
         | RunExit::Watch
+        | RunExit::UnderWay
         | RunExit::Relay(_)
         | RunExit::Failure(_) => {
             return None;

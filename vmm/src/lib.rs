@@ -41,14 +41,14 @@ pub use hindsight_translator::{
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{BegunCall, Departure, FastPath, HostThread, Ran};
+pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };
-pub use replay::{PageAddress, PassedCalls, Recipe, ReplaySnapshot};
+pub use replay::{PageAddress, Passed, PassedCalls, Recipe, ReplaySnapshot};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
 
 /// [`PAGE_SIZE`] as an index.

@@ -96,8 +96,8 @@ pub struct RegionMap {
     by_start: BTreeMap<UserAddr, Region>,
     /// The starts of the regions that show an object.
     by_object: BTreeSet<(ObjectId, UserAddr)>,
-    /// How many are shared and writable.
-    shared_count: usize,
+    /// For each object, how many of those are shared and writable, unless none is.
+    stored_to: BTreeMap<ObjectId, usize>,
     /// Addresses that the host will not give up, and that are therefore never free.
     pub(crate) obstacle: Option<AddrRange>,
 }
@@ -115,7 +115,20 @@ impl RegionMap {
 
     /// Whether any is shared and writable.
     pub fn shares_stores(&self) -> bool {
-        self.shared_count != 0
+        !self.stored_to.is_empty()
+    }
+
+    /// The objects that those show.
+    pub fn stored_to(&self) -> impl Iterator<Item = ObjectId> + '_ {
+        self.stored_to.keys().copied()
+    }
+
+    pub fn stores_to(&self, object: ObjectId) -> bool {
+        self.stored_to.contains_key(&object)
+    }
+
+    pub fn shows(&self, object: ObjectId) -> bool {
+        self.of(object).next().is_some()
     }
 
     pub fn count(&self) -> usize {
@@ -223,16 +236,24 @@ impl RegionMap {
     }
 
     fn put(&mut self, region: Region) {
-        self.shared_count += usize::from(region.shares_stores());
+        if let Some((object, _)) = region.object().filter(|_| region.shares_stores()) {
+            *self.stored_to.entry(object).or_default() += 1;
+        }
         self.by_start.insert(region.range.start, region);
         self.by_object.extend(region.object().map(|(object, _)| (object, region.range.start)));
     }
 
     fn take(&mut self, region: Region) {
-        self.shared_count -= usize::from(region.shares_stores());
         self.by_start.remove(&region.range.start);
         if let Some((object, _)) = region.object() {
             self.by_object.remove(&(object, region.range.start));
+            if let Some(count) = self.stored_to.get_mut(&object).filter(|_| region.shares_stores())
+            {
+                *count -= 1;
+                if *count == 0 {
+                    self.stored_to.remove(&object);
+                }
+            }
         }
     }
 }

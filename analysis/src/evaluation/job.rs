@@ -98,7 +98,7 @@ impl Job {
         let mut has_begun = false;
         let mut is_due = || std::mem::replace(&mut has_begun, true) && Instant::now() >= due;
         loop {
-            return Ok(match timeline.resume_until(until, &mut is_due)? {
+            return Ok(match timeline.evaluate_until(until, &mut is_due)? {
                 StopReason::Interrupted => Ending::Paused,
                 StopReason::Failure(failure) => Ending::Failure(
                     timeline.found(&failure).ok_or(AnalysisError::NoThreadAtFailure)?,

@@ -51,18 +51,6 @@ impl Kernel {
         let arguments = [fd.cast_unsigned().into(), libc::F_GETFD as u64];
         Ok(self.machine.host(thread.id)?.syscall(libc::SYS_fcntl, &arguments)?? != 0)
     }
-
-    /// Tells the fast path which files have come to be mapped, and which no longer are.
-    pub(super) fn publish_mapped_files(&mut self) {
-        for id in self.objects.take_changed() {
-            let (is_mapped, noted) = (self.objects.is_shared(id), &mut self.host.mapped);
-            if if is_mapped { noted.insert(id) } else { noted.remove(&id) } {
-                self.machine
-                    .board()
-                    .inspect(|board| board.note_mapped([id.device, id.inode], is_mapped));
-            }
-        }
-    }
 }
 
 /// Whether the kernel must see some of the calls on the file.

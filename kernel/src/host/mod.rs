@@ -13,12 +13,13 @@ mod notices;
 mod robust;
 mod run;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use hindsight_vmm::{HostThread, VmmError};
+use hindsight_vmm::{HostThread, Pid, VmmError};
 
 pub use self::ids::Ids;
 pub use self::robust::Held;
+use self::run::UnderWay;
 use crate::kernel::Kernel;
 use crate::task::Task;
 use crate::world::FileId;
@@ -31,8 +32,10 @@ pub struct Host {
     pub is_first_halted: bool,
     /// What every process really executes.
     pub runtime: FileId,
-    /// The files that the fast path has been told are mapped.
-    mapped: BTreeSet<FileId>,
+    /// The most threads that run at a time.
+    pub cores: usize,
+    /// The threads whose slices have begun, and have not been taken up.
+    under_way: BTreeMap<Pid, UnderWay>,
     /// The scheduler's count of changes to its pollers, if the world watches their files.
     watched: Option<u64>,
 }

@@ -74,14 +74,22 @@ impl Kernel {
         self.take_notices()
     }
 
-    /// Sleeps until there may be a notice, a signal for the recorder, or a modelled file that is ready.
-    pub fn await_host(&mut self, timeout: Option<Duration>) {
+    /// Sleeps until a slice has ended, or there may be a notice, a signal for the recorder, or a modelled file that is ready.
+    pub fn await_host(&mut self, timeout: Option<Duration>) -> Result<(), RunError> {
+        if self.has_slices_under_way() {
+            // Most slices are too short for a watch to pay.
+            let poll = self.scheduler.next_poll().map(|it| it.saturating_sub(self.now()));
+            return Ok(heartbeat::waiting(|| {
+                self.machine.wait(timeout.into_iter().chain(poll).min())
+            })?);
+        }
         let (_, interests) = self.scheduler.interests();
         if !interests.is_empty() {
             self.host.watched = Some(self.scheduler.poller_changes());
             self.world.watch(&interests);
         }
-        self.machine.board().inspect(|board| heartbeat::waiting(|| board.wait(timeout)));
+        heartbeat::waiting(|| self.machine.wait(timeout))?;
         self.poll(Some(Duration::ZERO));
+        Ok(())
     }
 }

@@ -1,9 +1,9 @@
-//! Running a real thread, with the fast path for as much as it may do unseen.
+//! Running real threads, one of each group at a time, with the fast path for as much as they may do unseen.
 
 use std::time::Duration;
 
 use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
-use hindsight_vmm::{FastPath, Ran, Slice};
+use hindsight_vmm::{FastPath, Pace, Pid, Ran, Slice, ThreadId, Ticks, UserAddr};
 
 use crate::error::RunError;
 use crate::futex::{ANY_BITS, Key};
@@ -14,36 +14,143 @@ use crate::task::Task;
 /// How long a call that was not expected to wait may keep the turn from a thread that is ready.
 const LONGEST_CONTESTED: Duration = Duration::from_millis(2);
 
+/// A slice that has begun.
+pub struct UnderWay {
+    id: ThreadId,
+    /// The futexes that the fast path has been told of.
+    futexes: Vec<(UserAddr, u32)>,
+}
+
 impl Kernel {
-    /// Says how long the next run or call may keep the kernel waiting.
-    pub fn limit_turn(&mut self) {
-        let (time, is_contested) = (
-            self.scheduler.time_until_due(self.timers.any_armed()),
-            !self.scheduler.is_uncontested(),
-        );
-        let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
-        self.machine.board().inspect(|board| board.limit_turn(time, is_contested));
+    pub fn has_slices_under_way(&self) -> bool {
+        !self.host.under_way.is_empty()
+    }
+
+    /// A thread that can start a turn now, and the ticks that this lasts.
+    pub fn next_free_turn(&mut self) -> Option<(Pid, Ticks)> {
+        let Self { host, machine, processes, scheduler, .. } = self;
+        // The threads of one process are one group, and there may be thousands.
+        let most = host.cores.min(processes.count().max(1));
+        if host.under_way.len() >= most {
+            return None;
+        }
+        scheduler.next_turn_among(&|tid| {
+            let id = processes.thread(tid).map(|thread| thread.id);
+            let is_rival = |it: &UnderWay| id.is_some_and(|id| machine.are_in_one_group(id, it.id));
+            !host.under_way.values().any(is_rival)
+        })
+    }
+
+    /// Whether no other thread waits for the end of this one's turn.
+    fn is_uncontested(&self, tid: Pid, id: ThreadId) -> bool {
+        let others =
+            self.host.under_way.len() - usize::from(self.host.under_way.contains_key(&tid));
+        let takes_last_core = others + 1 >= self.host.cores;
+        let is_rival = |other| {
+            let other = self.processes.thread(other);
+            takes_last_core || other.is_some_and(|it| self.machine.are_in_one_group(id, it.id))
+        };
+        self.scheduler.is_uncontested(&is_rival)
+    }
+
+    /// Shortens the slices that other threads have come to wait for.
+    pub fn contest_slices(&mut self) {
+        let slices =
+            self.host.under_way.iter().filter(|&(&tid, it)| !self.is_uncontested(tid, it.id));
+        Vec::from_iter(slices.map(|(_, it)| it.id))
+            .into_iter()
+            .for_each(|id| self.machine.contest(id));
+    }
+
+    /// A thread whose slice can be taken up.
+    pub fn next_ended_slice(&self) -> Option<Pid> {
+        let id = self.machine.next_ended()?;
+        self.host.under_way.iter().find(|(_, it)| it.id == id).map(|(&tid, _)| tid)
+    }
+
+    /// Stops the process's thread that runs, as what the fast path has been told is about to change.
+    pub fn halt(&mut self, pid: Pid) {
+        let is_own = |tid: &Pid| self.processes.thread(*tid).is_some_and(|it| it.pid == pid);
+        let running = self.host.under_way.keys().copied().find(is_own);
+        if let Some(mut task) = running.and_then(|tid| self.task(tid)) {
+            task.kernel.machine.halt(task.space);
+            let mask = task.kernel.machine.mask_after_run(task.id);
+            mask.inspect(|&mask| task.set_mask(SigSet(mask)));
+        }
     }
 }
 
 impl Task<'_> {
-    /// The run also ends once the fast path has made `most_calls`.
-    pub fn run_on_host(&mut self, slice: Slice, most_calls: u32) -> Result<Ran, RunError> {
+    pub fn is_uncontested(&self) -> bool {
+        self.kernel.is_uncontested(self.tid, self.id)
+    }
+
+    /// Whether it has joined the group of a thread whose slice is under way.
+    pub fn must_give_way(&self) -> bool {
+        let Kernel { host, machine, .. } = &*self.kernel;
+        host.under_way.values().any(|it| machine.are_in_one_group(self.id, it.id))
+    }
+
+    pub fn has_timers(&self) -> bool {
+        self.kernel.timers.any_armed_in(self.pid)
+    }
+
+    /// How long its next slice may take.
+    pub fn time_until_due(&self) -> Duration {
+        let is_apart = self.kernel.host.cores > 1
+            && self.process().threads.len() == 1
+            && self.regions().is_ok_and(|regions| !regions.shares_stores());
+        self.kernel.scheduler.time_until_due(self.has_timers(), is_apart)
+    }
+
+    /// Says how long the kernel waits for a call that it is about to make for the thread.
+    pub fn limit_call(&self) {
+        let Kernel { scheduler, timers, machine, .. } = &*self.kernel;
+        let is_contested =
+            self.kernel.has_slices_under_way() || !scheduler.is_uncontested(&|_| true);
+        let time = scheduler.time_until_due(timers.any_armed(), false);
+        let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
+        machine.board().inspect(|board| board.limit_turn(time, is_contested));
+    }
+
+    /// Gives `None` if the slice is under way. It also ends once the fast path has made `most_calls`.
+    pub fn start_slice(&mut self, slice: Slice, most_calls: u32) -> Result<Option<Ran>, RunError> {
         self.kernel.reap_on_host()?;
         self.return_robust_locks()?;
-        self.kernel.limit_turn();
-        self.kernel.publish_mapped_files();
-        if !self.kernel.host.has_fast_path {
-            let stop = self.kernel.machine.run(self.id, slice)?;
-            return Ok(Ran {
-                stop,
-                calls: 0,
-                waited: Duration::ZERO,
-                mask: None,
-                woken: Default::default(),
-                begun: None,
-            });
+        self.kernel.mapped_files().withdraw_unmapped()?;
+        let (time, is_contested) = (self.time_until_due(), !self.is_uncontested());
+        self.kernel.machine.limit_slices(time);
+        let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
+        let given =
+            self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested));
+        let pace = Pace { time, is_contested };
+        let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
+        let futexes = given.map(|it| it.futexes).unwrap_or_default();
+        Ok(self.take_in(UnderWay { id: self.id, futexes }, ran))
+    }
+
+    /// The same for the rest of a slice that [`Kernel::next_ended_slice`] has named.
+    pub fn take_up_slice(&mut self) -> Result<Option<Ran>, RunError> {
+        self.kernel.scheduler.return_to(self.tid);
+        let (slice, ran) =
+            (self.kernel.host.under_way.remove(&self.tid), self.kernel.machine.take_up(self.id)?);
+        Ok(slice.and_then(|slice| self.take_in(slice, ran)))
+    }
+
+    fn take_in(&mut self, slice: UnderWay, ran: Option<Ran>) -> Option<Ran> {
+        let Some(ran) = ran else {
+            self.kernel.host.under_way.insert(self.tid, slice);
+            return None;
+        };
+        ran.mask.inspect(|&mask| self.set_mask(SigSet(mask)));
+        for (&(word, _), count) in slice.futexes.iter().zip(ran.woken).filter(|it| it.1 != 0) {
+            let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
+            kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
         }
+        Some(ran)
+    }
+
+    fn fast_path(&self, most_calls: u32, is_contested: bool) -> FastPath {
         let (own, process, mut modelled) =
             (&self.thread().signals, self.process(), [0; MODELLED_WORDS]);
         for fd in self.files().table.descriptors() {
@@ -51,11 +158,10 @@ impl Task<'_> {
             modelled[bit / 64] |= 1 << (bit % 64);
         }
         let pending = own.pending.set() | process.signals.pending.set();
-        // A turn that nobody waits for is too long for a thread that has been woken to wait for.
-        let is_contested = !self.kernel.scheduler.is_uncontested();
         let words = self.kernel.futexes.private_words(self.space).take(MOST_FUTEXES + 1);
+        // A turn that nobody waits for is too long for a thread that has been woken to wait for.
         let count = |waiters: Option<usize>| waiters.filter(|_| is_contested)?.try_into().ok();
-        let given = FastPath {
+        FastPath {
             futexes: words.map(|(word, waiters)| (word, count(waiters).unwrap_or(0))).collect(),
             most_calls,
             pid: self.pid,
@@ -68,13 +174,6 @@ impl Task<'_> {
                 .are_fresh(pending, |file| self.files().table.holds(file)),
             modelled,
             is_cwd_modelled: self.files().cwd().in_proc(),
-        };
-        let ran = self.kernel.machine.run_fast(self.id, slice, &given)?;
-        ran.mask.inspect(|&mask| self.set_mask(SigSet(mask)));
-        for (&(word, _), count) in given.futexes.iter().zip(ran.woken).filter(|it| it.1 != 0) {
-            let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
-            kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
         }
-        Ok(ran)
     }
 }

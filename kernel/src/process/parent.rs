@@ -66,6 +66,7 @@ impl Kernel {
         let heir_thread = self.processes.tids(heir).first().copied().unwrap_or(heir);
         self.send_parent_death_signals(pid, &children);
         for child in children {
+            self.halt(child);
             let Some(process) = self.processes.any_mut(child) else { continue };
             process.parent = heir;
             process.family.parent_thread = heir_thread;

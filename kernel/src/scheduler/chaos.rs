@@ -72,10 +72,12 @@ impl Chaos {
     }
 
     /// The place in `ready` of the first thread of the highest priority.
-    fn most_urgent(&mut self) -> Option<usize> {
+    fn most_urgent(&mut self, may_run: &dyn Fn(Pid) -> bool) -> Option<usize> {
         let Self { random, ready, epoch: Epoch { priorities, levels, .. }, .. } = self;
         let mut rank = |tid| *priorities.entry(tid).or_insert_with(|| random.u8(..*levels));
-        (0..ready.len()).min_by_key(|&index| rank(ready[index]))
+        (0..ready.len())
+            .filter(|&index| may_run(ready[index]))
+            .min_by_key(|&index| rank(ready[index]))
     }
 }
 
@@ -105,15 +107,15 @@ impl Policy for Chaos {
         self.epoch.priorities.remove(&tid);
     }
 
-    fn next(&mut self, now: Duration) -> Option<(Pid, Ticks)> {
+    fn next(&mut self, now: Duration, may_run: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)> {
         self.ready.extend(self.held.take_if(|(_, until)| *until <= now).map(|(tid, _)| tid));
-        self.ready.front()?;
+        let first = self.ready.iter().position(|&tid| may_run(tid))?;
         let index = if self.epoch.ticks_left == 0 {
             // Each epoch starts with the thread that has waited longest, so none waits for ever.
             self.epoch = self.new_epoch();
-            0
+            first
         } else {
-            self.most_urgent()?
+            self.most_urgent(may_run)?
         };
         let ticks = self.random.u64(1..=self.epoch.longest_turn);
         self.epoch.ticks_left = self.epoch.ticks_left.saturating_sub(ticks.max(LEAST_TURN_COST));
@@ -128,7 +130,7 @@ impl Policy for Chaos {
         true
     }
 
-    fn switches_at(&mut self, point: PreemptionPoint) -> bool {
+    fn switches_at(&mut self, _tid: Pid, point: PreemptionPoint) -> bool {
         match point {
             PreemptionPoint::Syscall => {
                 self.random.u64(..self.epoch.syscalls_per_switch.max(1)) == 0
@@ -151,7 +153,7 @@ mod tests {
         let mut chaos = Chaos::new(seed);
         (1..=4).for_each(|tid| chaos.add(Pid(tid), EnqueueReason::Started, Duration::ZERO));
         let turns = (0..20_000).map(Duration::from_millis).filter_map(|now| {
-            let (tid, _) = chaos.next(now)?;
+            let (tid, _) = chaos.next(now, &|_| true)?;
             chaos.add(tid, EnqueueReason::Spent, now);
             Some(tid)
         });

@@ -18,13 +18,12 @@ pub struct Fair {
     queue: VecDeque<Pid>,
     /// The turns that each thread has used up or waited after, since it last spun or started a thread.
     spent: BTreeMap<Pid, u64>,
-    running: Option<Pid>,
 }
 
 impl Fair {
     pub fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self { random, queue: VecDeque::new(), spent: BTreeMap::new(), running: None }
+        Self { random, queue: VecDeque::new(), spent: BTreeMap::new() }
     }
 }
 
@@ -43,21 +42,18 @@ impl Policy for Fair {
         self.spent.remove(&tid);
     }
 
-    fn next(&mut self, _now: Duration) -> Option<(Pid, Ticks)> {
-        self.running = self.queue.pop_front();
-        let tid = self.running?;
+    fn next(&mut self, _now: Duration, may_run: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)> {
+        let tid = self.queue.remove(self.queue.iter().position(|&tid| may_run(tid))?)?;
         let grown = (self.spent.get(&tid).unwrap_or(&0) + 2).saturating_mul(TURN_GROWTH);
         Some((tid, Ticks(self.random.u64(1..=grown.min(LONGEST_TURN)))))
     }
 
-    fn is_uncontested(&self) -> bool {
-        self.queue.is_empty()
+    fn is_uncontested(&self, is_rival: &dyn Fn(Pid) -> bool) -> bool {
+        !self.queue.iter().any(|&tid| is_rival(tid))
     }
 
-    fn switches_at(&mut self, point: PreemptionPoint) -> bool {
-        if point == PreemptionPoint::NewThread
-            && let Some(tid) = self.running
-        {
+    fn switches_at(&mut self, tid: Pid, point: PreemptionPoint) -> bool {
+        if point == PreemptionPoint::NewThread {
             self.spent.remove(&tid);
             return self.random.bool();
         }
@@ -78,7 +74,7 @@ mod tests {
         let mut fair = Fair::new(1);
         let turns = (0..500).map(|_| {
             fair.add(Pid(1), why, Duration::ZERO);
-            fair.next(Duration::ZERO).unwrap().1.0
+            fair.next(Duration::ZERO, &|_| true).unwrap().1.0
         });
         turns.max().unwrap()
     }

@@ -100,9 +100,14 @@ impl Scheduler {
         self.policy.remove(tid);
     }
 
-    /// The thread that has the turn, or had the last one.
+    /// The thread whose turn the kernel is seeing to, or saw to last.
     pub fn running(&self) -> Option<Pid> {
         self.running
+    }
+
+    /// The kernel goes back to a thread that has a turn.
+    pub fn return_to(&mut self, tid: Pid) {
+        self.running = Some(tid);
     }
 
     /// Has a new thread, or one that may have something to do again, wait for a turn.
@@ -122,7 +127,12 @@ impl Scheduler {
 
     /// The next thread, and the ticks that its turn lasts.
     pub fn next_turn(&mut self) -> Option<(Pid, Ticks)> {
-        let (tid, ticks) = self.policy.next(self.now)?;
+        self.next_turn_among(&|_| true)
+    }
+
+    /// The same, of the threads that `may_run`.
+    pub fn next_turn_among(&mut self, may_run: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)> {
+        let (tid, ticks) = self.policy.next(self.now, may_run)?;
         let thread = self.threads.get_mut(&tid)?;
         (thread.is_queued, thread.has_had_turn) = (false, true);
         self.running = Some(tid);
@@ -135,7 +145,7 @@ impl Scheduler {
         if let Some(thread) = self.threads.get_mut(&tid).filter(|_| count > 1) {
             // A lone thread's turn is too long to finish in company.
             let was_alone = point == PreemptionPoint::NewThread && count == 2;
-            thread.is_yielding |= self.policy.switches_at(point) || was_alone;
+            thread.is_yielding |= self.policy.switches_at(tid, point) || was_alone;
         }
     }
 
@@ -149,9 +159,9 @@ impl Scheduler {
         self.threads.get_mut(&tid).is_some_and(|thread| std::mem::take(&mut thread.is_yielding))
     }
 
-    /// Whether it would change nothing to end the running thread's turn.
-    pub fn is_uncontested(&self) -> bool {
-        self.policy.is_uncontested()
+    /// Whether it would change nothing to end a turn that keeps only its rivals from running.
+    pub fn is_uncontested(&self, is_rival: &dyn Fn(Pid) -> bool) -> bool {
+        self.policy.is_uncontested(is_rival)
     }
 
     /// Whether the policy has a say after each of the running thread's system calls.
@@ -169,10 +179,11 @@ impl Scheduler {
         if has_timers || self.threads.len() > 1 { self.policy.extra_instructions() } else { 0 }
     }
 
-    /// How long the next slice may take.
-    pub fn time_until_due(&self, has_timers: bool) -> Duration {
+    /// How long the next slice may take. That of a thread which `is_apart` keeps no other from running.
+    pub fn time_until_due(&self, has_timers: bool, is_apart: bool) -> Duration {
         let longest = match () {
             () if has_timers => PUNCTUAL_SLICE,
+            () if is_apart => return LONGEST_SLICE,
             () if !self.pollers.is_empty() => WATCHFUL_SLICE,
             () => LONGEST_SLICE,
         };
@@ -275,6 +286,11 @@ impl Scheduler {
     /// Puts off the next poll of [`Self::advance_to`].
     pub fn note_polled(&mut self, now: Duration) {
         self.next_poll = now + POLL_INTERVAL;
+    }
+
+    /// When to poll next while threads run, if any waits for a descriptor.
+    pub fn next_poll(&self) -> Option<Duration> {
+        (!self.pollers.is_empty()).then(|| self.next_poll + (WATCHFUL_SLICE - POLL_INTERVAL))
     }
 
     /// How often a thread has begun or ceased to wait for descriptors.

@@ -42,10 +42,10 @@ pub trait Policy {
     fn add(&mut self, tid: Pid, why: EnqueueReason, now: Duration);
     /// Forgets a thread that has ended.
     fn remove(&mut self, tid: Pid);
-    /// Gives up the thread that runs next, with the ticks that its turn lasts.
-    fn next(&mut self, now: Duration) -> Option<(Pid, Ticks)>;
-    /// Whether it would change nothing to end the running thread's turn.
-    fn is_uncontested(&self) -> bool {
+    /// Gives up the thread that runs next, of those that `may_run`, with the ticks that its turn lasts.
+    fn next(&mut self, now: Duration, may_run: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)>;
+    /// Whether it would change nothing to end a turn that keeps only its rivals from running.
+    fn is_uncontested(&self, _is_rival: &dyn Fn(Pid) -> bool) -> bool {
         false
     }
     /// When [`Self::next`] will have a thread, if it is holding some back.
@@ -57,8 +57,8 @@ pub trait Policy {
         false
     }
 
-    /// Whether the running thread's turn ends here.
-    fn switches_at(&mut self, point: PreemptionPoint) -> bool;
+    /// Whether the thread's turn ends here.
+    fn switches_at(&mut self, tid: Pid, point: PreemptionPoint) -> bool;
     /// How far past its last tick a slice goes, when something else may come next.
     fn extra_instructions(&mut self) -> u32;
 }

@@ -112,6 +112,7 @@ impl Kernel {
             return Ok(false);
         }
         self.job = Job::default();
+        self.machine.halt_all();
         self.machine.flush()?;
         self.world.suspend(signal.number());
         // It may have been the time limit that woke the recorder.
@@ -127,6 +128,7 @@ impl Kernel {
             return;
         }
         let Some(on_timeout) = self.on_timeout.take() else { return };
+        self.machine.halt_all();
         let threads = self.live_threads();
         on_timeout(&mut self.machine, &threads);
         for pid in self.processes.pids().collect::<Vec<_>>() {

@@ -22,6 +22,7 @@ impl Kernel {
         let (Ok(signal), Ok(pid)) = (info.signal(), self.processes.process_of(target.id())) else {
             return;
         };
+        self.halt(pid);
         if signal == Signal::SIGCONT {
             self.discard_signals(pid, SigSet::STOPPING);
             self.continue_process(pid);

@@ -112,8 +112,8 @@ impl Policy for Priorities {
         }
     }
 
-    /// The simulation ends turns by its own count.
-    fn next(&mut self, now: Duration) -> Option<(Pid, Ticks)> {
+    /// The simulation ends turns by its own count, and has one at a time.
+    fn next(&mut self, now: Duration, _: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)> {
         let mut ranking = self.0.borrow_mut();
         ranking.release(now);
         let picked = ranking.picked.take().and_then(|picked| ranking.ready.take(&picked));
@@ -124,7 +124,7 @@ impl Policy for Priorities {
         self.0.borrow().held.first().map(|&(until, _)| until)
     }
 
-    fn switches_at(&mut self, _juncture: PreemptionPoint) -> bool {
+    fn switches_at(&mut self, _tid: Pid, _juncture: PreemptionPoint) -> bool {
         false
     }
 

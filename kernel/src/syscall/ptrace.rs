@@ -54,6 +54,7 @@ fn attach(task: &mut Task, tid: Pid) -> Result<(), Errno> {
     if thread.pid == task.pid || thread.trace.is_some() || !task.may_inspect(thread.pid) {
         return Err(Errno::EPERM);
     }
+    task.kernel.halt(thread.pid);
     task.named_thread(tid)?.trace = Some(Trace { tracer: task.pid, unreported: true });
     Ok(())
 }

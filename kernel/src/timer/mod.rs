@@ -88,6 +88,11 @@ impl Timers {
         self.next_check.is_some()
     }
 
+    pub fn any_armed_in(&self, pid: Pid) -> bool {
+        let later = self.table.range((pid, TimerId::Interval(i32::MIN))..);
+        later.take_while(|((owner, _), _)| *owner == pid).any(|(_, timer)| timer.expiry.is_some())
+    }
+
     pub fn next_wall_expiry(&self) -> Option<Duration> {
         self.next_wall_expiry
     }

@@ -1,6 +1,6 @@
 //! Which descriptors and files the fast path may deal with.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::SeqCst;
 
 use hindsight_abi::board::file_hash;
 use hindsight_abi::call::{int, is_error};
@@ -8,7 +8,7 @@ use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS};
 use hindsight_abi::layout::{BOARD, FILE_CLASSES};
 
 use super::memory::read;
-use super::{Slow, given};
+use super::{Slow, calls, given};
 use crate::linux::{self, syscall};
 use crate::shared::view;
 
@@ -99,7 +99,16 @@ impl Class {
     #[inline]
     pub fn may_be_mapped(self) -> bool {
         self.kind() == FileKind::Stored
-            && view(BOARD).mapped[(self.0 >> 16) as usize].load(Relaxed) != 0
+            && view(BOARD).mapped[(self.0 >> 16) as usize].load(SeqCst) != 0
+    }
+
+    /// The call is going to change the file. Whoever maps that from now on waits for the call.
+    #[inline]
+    pub fn require_unmapped(self) -> Result<(), Slow> {
+        if self.kind() == FileKind::Stored {
+            calls().changing.store((self.0 >> 16) + 1, SeqCst);
+        }
+        if self.may_be_mapped() { Err(Slow) } else { Ok(()) }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Calls that the host makes, as their shapes say.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use hindsight_abi::call::{Arg, Blocking, NOT_BEGUN, Outcome, Output, Plan, RESTARTABLE, Role};
 use hindsight_abi::call::{Shape, Wait, int, is_error, is_plain_option, may_be_modelled, plan};
-use hindsight_abi::fast_path::FileKind;
+use hindsight_abi::fast_path::{ANY_FILE, FileKind};
 use hindsight_abi::layout::{BEGUN, BOARD, SHAPES};
 
 use super::files::{self, Status};
@@ -16,6 +16,7 @@ use crate::linux::{self, syscall};
 use crate::shared::{pointer, task, view};
 use crate::{cpu, waiting};
 
+const SYS_SHUTDOWN: u64 = 48;
 const SO_PEERCRED: (i32, i32) = (1, 17);
 
 pub fn shape(number: u64, args: &[u64; 6]) -> Option<&'static Shape> {
@@ -41,6 +42,8 @@ struct Admitted {
     truncates: bool,
     /// It looks up a path.
     has_path: bool,
+    /// Another process may learn of it before it returns.
+    sends: bool,
 }
 
 /// Requires that the call touches nothing that the kernel models, and adds its strings to `record`.
@@ -51,6 +54,7 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
         opens_to_write: false,
         truncates: false,
         has_path: false,
+        sends: shape.wait == Wait::Output || [linux::SYS_CLOSE, SYS_SHUTDOWN].contains(&number()),
     };
     let (mut directory, mut path, mut previous) = (linux::AT_FDCWD, 0, 0);
     for (&arg, &value) in shape.args.iter().zip(args) {
@@ -58,9 +62,8 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
             Arg::Fd | Arg::Source | Arg::NewFd => files::require_plain(value)?,
             Arg::Sink => {
                 files::require_plain(value)?;
-                if files::class_of(value)?.may_be_mapped() {
-                    return Err(Slow);
-                }
+                files::class_of(value)?.require_unmapped()?;
+                admitted.sends = true;
             }
             Arg::Dir => {
                 files::require_plain(value)?;
@@ -97,6 +100,10 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
     if matches!(shape.wait, Wait::Input | Wait::Output) {
         admitted.kind = files::class_of(args[0])?.kind();
     }
+    if admitted.truncates {
+        // The path may lead elsewhere by the time of the call.
+        calls().changing.store(ANY_FILE, SeqCst);
+    }
     if admitted.truncates
         && let Some(found) = Status::of_path(directory, path)
         && (found.class().may_be_mapped() || found.is_followed() || !found.kind.never_waits())
@@ -122,9 +129,15 @@ pub fn call() -> Result<Next, Slow> {
         .then(|| Open::of(shape, &plan.args, admitted.truncates))
         .flatten();
     let (number, made) = open.as_ref().map_or((number, plan.args), Open::call);
+    if admitted.sends {
+        record.send();
+    }
     let result = if blocking == Blocking::Pinned {
-        waiting::call_pinned(number, &made)
+        let result = waiting::call_pinned(number, &made);
+        calls().changing.store(0, Release);
+        result
     } else {
+        calls().changing.store(0, Release);
         publish(&plan, &scratch);
         let start = cpu::timestamp();
         view(BEGUN).timestamp.set(start);

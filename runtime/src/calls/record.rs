@@ -1,10 +1,10 @@
 //! Appending a call to the ring.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use hindsight_abi::Word;
 use hindsight_abi::control::MISSED;
-use hindsight_abi::layout::{BEGUN, RING};
+use hindsight_abi::layout::{BEGUN, BELL, RING};
 use hindsight_abi::ring::{HAS_REQUEST, LEN, PieceHead, Recorded, Request, register_check};
 use hindsight_abi::task::STOP;
 
@@ -23,6 +23,8 @@ pub struct Record {
     start: u64,
     end: u64,
     has_request: bool,
+    /// That of a call that sends.
+    sequence: Option<u64>,
 }
 
 #[inline(always)]
@@ -50,7 +52,15 @@ impl Record {
                 end += 8;
             }
         }
-        Self { start, end, has_request }
+        Self { start, end, has_request, sequence: None }
+    }
+
+    /// The call is about to begin, and what it does must come before whatever other processes learn of that.
+    #[inline(always)]
+    pub fn send(&mut self) {
+        let sequence = &view(BELL).sequence;
+        calls().sending.store(sequence.load(Relaxed) | 1, Relaxed);
+        self.sequence = Some(sequence.fetch_add(2, SeqCst) | 1);
     }
 
     /// What can be added. Two paths and a few words always can.
@@ -80,11 +90,13 @@ impl Record {
         kept.iter().enumerate().for_each(|(index, word)| word.set(register(index)));
         let check = register_check(|index| kept[index].get());
         let len = self.end - self.start + if self.has_request { HAS_REQUEST.into() } else { 0 };
-        let head = [len | u64::from(check) << 32, ticks_left(), cpu::timestamp(), result];
+        let sequence = self.sequence.unwrap_or_else(|| view(BELL).sequence.load(SeqCst));
+        let head = [len | u64::from(check) << 32, ticks_left(), cpu::timestamp(), sequence, result];
         for (index, value) in head.into_iter().enumerate() {
             put(self.start + 8 * index as u64, value);
         }
         calls().head.store(self.end, Release);
+        calls().sending.store(0, Release);
         answer(result, register(RFLAGS));
         let mut is_over = calls().count.get() >= given().most_calls.get().into()
             || task().state.load(Relaxed) & STOP != 0

@@ -1,7 +1,7 @@
 //! Driving the replay a turn at a time, and deciding where a debugger sees it stop.
 
 use hindsight_replay_log::{Cause, Effect, ThreadId};
-use hindsight_vmm::{Mark, ReplayError, RunLimit, Stepping, Turn};
+use hindsight_vmm::{Mark, Passed, ReplayError, RunLimit, Stepping, Turn};
 
 use super::breakpoints::{Hit, Writer, watched};
 use super::history::EventReport;
@@ -42,6 +42,9 @@ impl ReplaySession {
         if is_running && (self.work() >= plan.work || interrupted()) {
             return Ok(Some(StopReason::Interrupted));
         }
+        if is_running && self.overlap(plan)? {
+            return Ok(self.torn_at().map(|_| StopReason::Interrupted));
+        }
         if self.replay.check_arrival(turn)? {
             self.stop_before_event(turn)
                 .map_or_else(|| self.apply_next(plan), |stop| Ok(Some(stop)))
@@ -49,6 +52,15 @@ impl ReplaySession {
             self.stop_before_run(turn, plan)
                 .map_or_else(|| self.run(turn, plan), |stop| Ok(Some(stop)))
         }
+    }
+
+    /// Replays many events at once, if the plan allows that and it pays. Says whether it has.
+    fn overlap(&mut self, plan: &RunPlan) -> Result<bool, ReplayError> {
+        let &RunPlan { until, work, evaluates, prints, overlaps, .. } = plan;
+        let (stepping, passes_calls) = (Stepping::AsNeeded, true);
+        let limit = RunLimit { until, work, stepping, evaluates, prints, passes_calls };
+        let pass = &mut |passed: Passed<'_>| self.history.pass_overlapped(passed);
+        Ok(overlaps && self.replay.overlap(&limit, self.followed, pass)?)
     }
 
     /// What a debugger should see before the thread executes anything.
@@ -179,7 +191,7 @@ impl ReplaySession {
     fn apply_next(&mut self, plan: &RunPlan) -> Result<Option<StopReason>, ReplayError> {
         let hit = self.next_event().and_then(|event| self.hit_by(event));
         let Some(event) = self.replay.apply_next(plan.prints)? else { return Ok(None) };
-        self.history.pass(&event, &self.replay);
+        self.history.pass(&event);
         if plan.how == Resume::Step(event.thread)
             && !matches!(event.cause, Cause::Preempt | Cause::Outside)
         {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hindsight_replay_log::{Cause, Effect, Event, Pid, SpaceId, ThreadId};
-use hindsight_vmm::{PassedCalls, Replay};
+use hindsight_vmm::{Passed, PassedCalls};
 use serde::{Deserialize, Serialize};
 
 /// How an address space came to be.
@@ -54,8 +54,8 @@ pub(super) enum EventReport {
 }
 
 impl History {
-    /// Takes in an event that `replay` has just applied.
-    pub(super) fn pass(&mut self, event: &Event, replay: &Replay) {
+    /// Takes in an event that has been applied.
+    pub(super) fn pass(&mut self, event: &Event) {
         self.event += u64::from(event.cause != Cause::Start);
         self.reported.of_next_event = EventReport::Nothing;
         if !matches!(event.cause, Cause::Preempt | Cause::Outside | Cause::SyscallEnd) {
@@ -79,9 +79,15 @@ impl History {
                     self.starts.remove(&thread);
                 }
                 Effect::Program { space, .. } => {
-                    if let Some(first) = replay.first_thread_in(space) {
-                        self.births.insert(first.pid, self.event);
-                        self.fresh.extend((self.event > 0).then_some(first.id));
+                    let first = event.effects.iter().find_map(|effect| match *effect {
+                        Effect::CreateThread { thread, space: own, pid, .. } if own == space => {
+                            Some((thread, pid))
+                        }
+                        _ => None,
+                    });
+                    if let Some((thread, pid)) = first {
+                        self.births.insert(pid, self.event);
+                        self.fresh.extend((self.event > 0).then_some(thread));
                     }
                 }
                 _ => {}
@@ -95,6 +101,21 @@ impl History {
             self.event += calls.count;
             self.reported.of_next_event = EventReport::Nothing;
             self.calls.extend(calls.returning.map(|number| (thread, number)));
+        }
+    }
+
+    pub(super) fn pass_overlapped(&mut self, passed: Passed<'_>) {
+        match passed {
+            Passed::Calls { thread, count, number } => {
+                self.moved(thread);
+                self.pass_calls(thread, PassedCalls { count, returning: Some(number) });
+            }
+            Passed::Event { event, has_run } => {
+                if has_run {
+                    self.moved(event.thread);
+                }
+                self.pass(event);
+            }
         }
     }
 

@@ -56,7 +56,7 @@ impl ReplaySession {
     ) -> Result<Self, ReplayError> {
         let (replay, first) = Replay::open(&MachinePool::default(), recording, options, console)?;
         let mut history = History::default();
-        first.inspect(|event| history.pass(event, &replay));
+        first.inspect(|event| history.pass(event));
         let (followed, breakpoints, armed, trail) = Default::default();
         Ok(Self { replay, history, followed, breakpoints, armed, trail })
     }

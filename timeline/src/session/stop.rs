@@ -64,13 +64,29 @@ pub(crate) struct RunPlan {
     pub prints: bool,
     /// The thread whose last instructions are left in the trail.
     pub trails: Option<ThreadId>,
+    /// Groups may be replayed at the same time, with no stop for their signals and new programs. It must not observe.
+    pub overlaps: bool,
 }
 
 impl RunPlan {
     /// With no breakpoint, assertion or output on the way.
     pub fn quietly_to(until: Moment) -> Self {
-        let (observes, evaluates, prints, trails) = Default::default();
-        Self { how: Resume::Continue, until, work: u64::MAX, observes, evaluates, prints, trails }
+        let (observes, evaluates, prints, trails, overlaps) = Default::default();
+        Self {
+            how: Resume::Continue,
+            until,
+            work: u64::MAX,
+            observes,
+            evaluates,
+            prints,
+            trails,
+            overlaps,
+        }
+    }
+
+    /// The same, for a caller that heeds no stop on the way.
+    pub fn straight_to(until: Moment) -> Self {
+        Self { overlaps: true, ..Self::quietly_to(until) }
     }
 
     pub fn forward(how: Resume, until: Moment) -> Self {

@@ -45,7 +45,14 @@ impl Directory {
         memory.write(DIRECTORY_HEADS.start, self.heads.as_bytes());
     }
 
-    pub fn add(&mut self, memory: &mut impl CacheMemory, unit: UnitId, key: Key, entry: u64) {
+    /// Gives the store that lets guests find the new record.
+    pub fn add(
+        &mut self,
+        memory: &mut impl CacheMemory,
+        unit: UnitId,
+        key: Key,
+        entry: u64,
+    ) -> (u64, [u8; 4]) {
         let (mode, rip) = key;
         let head = offset(self.next);
         let record = Record {
@@ -57,7 +64,7 @@ impl Directory {
             ..Record::default()
         };
         memory.write(self.next, record.as_bytes());
-        memory.write(head_address(rip), head.as_bytes());
         self.next += RECORD_LEN;
+        (head_address(rip), head.to_le_bytes())
     }
 }

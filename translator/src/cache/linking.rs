@@ -36,7 +36,8 @@ impl<M: CacheMemory> CodeCache<M> {
 
         // If the last thing written is a jump to this block, a permanent block takes its place.
         let is_permanent = self.blocks_are_permanent(unit);
-        let last_link = self.units[unit].last_link(&target).filter(|_| is_permanent);
+        let last_link = self.units[unit].last_link(&target);
+        let last_link = last_link.filter(|link| is_permanent && link.end() > self.reachable_end);
         let jump = last_link.and_then(|link| link.jump_ending_at(self.hot_end));
         let block = jump.unwrap_or(self.hot_end);
         self.begin_output(block);
@@ -63,11 +64,12 @@ impl<M: CacheMemory> CodeCache<M> {
         Ok(block)
     }
 
-    /// Drops every block of `unit` that was made from a page that `range` touches.
-    pub(super) fn drop_blocks(&mut self, unit: UnitId, range: &Range<u64>) {
+    /// Drops every block of `unit` that was made from a page that `range` touches. If there is no room for
+    /// their stubs it gives false, and the unit must not run again.
+    pub(super) fn drop_blocks(&mut self, unit: UnitId, range: &Range<u64>) -> bool {
         for key in self.units[unit].take_made_from(range) {
             if self.cold_end + HEADROOM > COLD.end {
-                return self.flush();
+                return false;
             }
             if self.units[unit].drop_block(key) {
                 self.begin_output(self.hot_end);
@@ -76,6 +78,7 @@ impl<M: CacheMemory> CodeCache<M> {
                 self.retarget_links(unit, key, stub, None);
             }
         }
+        true
     }
 
     pub(super) fn write_output(&mut self) {
@@ -95,14 +98,18 @@ impl<M: CacheMemory> CodeCache<M> {
         self.begin_output(self.hot_end);
         let entry = self.out.indirect_entry(mode, rip);
         self.commit_output(unit, |_, _| true);
-        self.directory.add(&mut self.memory, unit, key, entry);
+        self.patches.push(self.directory.add(&mut self.memory, unit, key, entry));
         self.units[unit].set_in_directory(key)
     }
 
     /// Sends the branches to `key` to the address `to`, but for one that a block has `overwritten`.
     fn retarget_links(&mut self, unit: UnitId, key: Key, to: u64, overwritten: Option<Link>) {
+        // Only its own space runs a private unit.
+        let reachable_end = self.units[unit].image().map_or(0, |_| self.reachable_end);
         self.units[unit].visit_links(key, |link| {
-            if Some(link) != overwritten {
+            if link.end() <= reachable_end {
+                self.patches.push(link.patch(to));
+            } else if Some(link) != overwritten {
                 link.retarget(to, |at, bytes| self.memory.write(at, bytes));
             }
         });

@@ -1,8 +1,8 @@
 //! The code cache, which all the address spaces of a machine share.
 //!
 //! Its blocks fall into units: one for each [`crate::Image`], and a private one for all the other code
-//! of each space. Memory is reused only by a flush, and the cache is changed only while every guest is
-//! out of it.
+//! of each space. Memory is reused only by a flush, for which every guest must be out of the cache. Otherwise
+//! guests may run while it grows: new code is finished first, and then single stores lead them to it.
 
 mod directory;
 mod linking;
@@ -107,6 +107,12 @@ pub struct CodeCache<M> {
     /// No breakpoint or relay has ever been set, so no block of an image is ever dropped. One may then take the
     /// place of the jump to it, and nothing need be kept about its source or the branches to it.
     images_are_permanent: bool,
+    /// Other spaces may be running.
+    is_in_use: bool,
+    /// If so, they may run the hot code up to here.
+    reachable_end: u64,
+    /// The stores that will lead them to the new code.
+    patches: Vec<(u64, [u8; 4])>,
 }
 
 impl<M: CacheMemory> CodeCache<M> {
@@ -130,6 +136,9 @@ impl<M: CacheMemory> CodeCache<M> {
             relayed: BTreeSet::new(),
             eager: false,
             images_are_permanent: true,
+            is_in_use: false,
+            reachable_end: 0,
+            patches: Vec::new(),
         }
     }
 
@@ -153,11 +162,29 @@ impl<M: CacheMemory> CodeCache<M> {
         &mut self,
         view: &mut View<impl CacheMemory>,
         code: &mut impl GuestCode,
-        EntryRequest { mode, rip, indirect, past_breakpoint }: EntryRequest,
+        request: EntryRequest,
     ) -> Result<u64, Unfetchable> {
         if self.is_full() {
             self.flush();
         }
+        self.reachable_end = if self.is_in_use { self.hot_end } else { 0 };
+        let entry = self.prepare_entry(view, code, request);
+        self.patches.drain(..).for_each(|(address, bytes)| self.memory.patch(address, bytes));
+        entry
+    }
+
+    /// Whether other spaces run, or have left the cache by exits that are yet to be looked up. While they do, nothing
+    /// may set a breakpoint or a relay, or ask a [full](Self::is_full) cache for an entry.
+    pub fn set_in_use(&mut self, is_in_use: bool) {
+        self.is_in_use = is_in_use;
+    }
+
+    fn prepare_entry(
+        &mut self,
+        view: &mut View<impl CacheMemory>,
+        code: &mut impl GuestCode,
+        EntryRequest { mode, rip, indirect, past_breakpoint }: EntryRequest,
+    ) -> Result<u64, Unfetchable> {
         view.catch_up(self.generation);
         let (first, mut ahead) = (Successor { rip, indirect, likely: true }, VecDeque::new());
         // An instruction that runs over the end of its image depends on what the space has there, so it
@@ -198,6 +225,7 @@ impl<M: CacheMemory> CodeCache<M> {
         let start = layout::step_area(mode);
         self.out.restart(start, start + STEP_LEN / 2, mode as u32 * STEP_EXITS);
         let extent = self.translate(code, mode, rip..u64::MAX, view.probe(), Some(step))?;
+        self.has_bodies |= self.out.exits.iter().any(|exit| exit.mode == Mode::Body);
         self.write_output();
         self.steps[mode as usize].clear();
         self.steps[mode as usize].append(&mut self.out);
@@ -223,8 +251,8 @@ impl<M: CacheMemory> CodeCache<M> {
         view.catch_up(self.generation);
         if !range.is_empty() {
             view.leave_images(&range);
-            if let Some(unit) = view.private_unit() {
-                self.drop_blocks(unit, &range);
+            if view.private_unit().is_some_and(|unit| !self.drop_blocks(unit, &range)) {
+                self.release(view);
             }
         }
     }
@@ -258,20 +286,28 @@ impl<M: CacheMemory> CodeCache<M> {
         }
     }
 
+    /// Whether [`Self::relay`] would change nothing.
+    pub fn relays(&self, address: u64) -> bool {
+        self.relayed.contains(&address)
+    }
+
     fn retranslate(&mut self, address: u64) {
+        self.reachable_end = 0;
         if std::mem::take(&mut self.images_are_permanent) {
             self.flush();
         }
-        // Dropping blocks can flush the cache, which leaves no more units.
         let mut unit = UnitId(0);
         while self.units.contains(unit) {
-            self.drop_blocks(unit, &(address..address.saturating_add(1)));
+            if !self.drop_blocks(unit, &(address..address.saturating_add(1))) {
+                return self.flush();
+            }
             unit.0 += 1;
         }
     }
 
     /// Drops all code.
     pub fn flush(&mut self) {
+        assert!(!self.is_in_use, "every guest is out of the cache");
         (self.hot_end, self.cold_end, self.has_bodies) = (HOT.start, COLD.start, false);
         self.generation += 1;
         self.directory.clear(&mut self.memory);
@@ -283,7 +319,8 @@ impl<M: CacheMemory> CodeCache<M> {
         mode == Mode::Normal && self.breakpoints.contains(&rip)
     }
 
-    fn is_full(&self) -> bool {
+    /// Whether the next [`Self::entry`] flushes it.
+    pub fn is_full(&self) -> bool {
         self.hot_end + HEADROOM > HOT.end
             || self.cold_end + HEADROOM > COLD.end
             || self.units.is_full()

@@ -2,6 +2,7 @@
 //!
 //! Nothing is undone here. Whoever calls has a snapshot to go back to.
 
+use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::UNDO_LOG;
 use hindsight_replay_log::UserAddr;
 use hindsight_translator::Registers;
@@ -40,8 +41,11 @@ impl Calls {
     ) -> Result<Option<Called>, VmmError> {
         let step = RunMode::Step { instructions: 1, before: None, may_tick: true };
         let mode = if single_step { step } else { RunMode::Ticks(TICKS) };
-        let (_, exit) =
-            space.run(RunContext { objects, assertions: None, calls: None }, registers, mode)?;
+        let (_, exit) = space.run(
+            RunContext { objects, assertions: None, calls: CallMode::Exit, may_leave: false },
+            registers,
+            mode,
+        )?;
         space.memory.shared().slots().undo_cursor.set(UNDO_LOG.address());
         let place = ((context.progress)(0, 0)?, UserAddr(registers.rip));
         let mut evaluation = Evaluation::new(space, objects, context, *registers, place);

@@ -270,13 +270,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
             let before = self.registers;
             exit = self
                 .space
-                .enter(
-                    self.objects,
-                    &mut self.registers,
-                    (Mode::Body, Some(exit)),
-                    how,
-                    &mut |_| Ok(()),
-                )?
+                .enter(self.objects, &mut self.registers, (Mode::Body, Some(exit)), how)?
                 .1;
             if matches!(how, CacheEntry::Once(_)) && self.undo.reads.is_some() {
                 self.trace_step(&before)?;

@@ -143,7 +143,7 @@ mod tests {
             rax.set(arg(libc::SYS_getppid));
             rbx.set(hindsight_abi::Routine::Exit.address());
             registers.rip.set(CACHE.start);
-            helper.run(&mut |_| Ok(())).map(|_| rax.get())
+            helper.start_run().and_then(|()| helper.finish_run()).map(|_| rax.get())
         };
         assert_eq!(run(false).unwrap(), u64::from(std::process::id()));
         assert!(matches!(run(true), Err(VmmError::HelperDied)));

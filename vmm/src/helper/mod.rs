@@ -40,7 +40,7 @@ pub use self::executable::helper_file;
 use self::mailbox::Mailbox;
 use self::own_memory::OwnMemory;
 pub use self::pool::HelperPool;
-use self::real::{Drain, Tasks};
+use self::real::Tasks;
 pub use self::shared::Shared;
 use self::stack::Stack;
 pub use self::usage::Usage;
@@ -227,24 +227,42 @@ impl Helper {
         prepare();
         self.hand_over_copies();
         match task {
-            Some(task) => self.call_task(&task, command, None),
+            Some(task) => self.call_task(&task, command),
             None => self.mailbox.call(command, self.pid, &self.pool.spinning),
         }
     }
 
-    /// Enters the cache with the registers in the control page, and gives its [`Self::exit`].
-    pub fn run(&self, drain: Drain<'_>) -> Result<u32, VmmError> {
+    /// Enters the cache with the registers in the control page.
+    pub fn start_run(&self) -> Result<(), VmmError> {
         self.count_run()?;
         if self.is_real() {
-            self.empty_ring();
-            self.hand_over_copies();
-            let ran = self.call_task(&self.selected(), Command::Run, Some(drain));
-            self.drain_ring(drain).and(ran)?;
+            return self.start_real_run();
+        }
+        self.hand_over_copies();
+        self.mailbox.post(&self.shared().control().first, Command::Run, &self.pool.spinning);
+        Ok(())
+    }
+
+    /// Waits until the cache has been left, and gives its [`Self::exit`].
+    pub fn finish_run(&self) -> Result<u32, VmmError> {
+        if self.is_real() {
+            self.finish_real_run()?;
         } else {
-            self.call(Command::Run)?;
+            self.mailbox.await_reply(self.pid, &self.pool.spinning)?;
             self.accept_signal_frame()?;
         }
         Ok(self.exit())
+    }
+
+    /// Of at most 128 helpers that are not real and have started runs, the one to finish next.
+    pub fn await_any(helpers: &[&Self]) -> usize {
+        match helpers {
+            [first, _, ..] => {
+                let mailboxes = Vec::from_iter(helpers.iter().map(|it| &it.mailbox));
+                mailbox::await_any(&mailboxes, &first.pool.spinning)
+            }
+            _ => 0,
+        }
     }
 
     /// What `xsave` makes of the guest side's registers.

@@ -80,8 +80,8 @@ impl Helper {
         Ok(())
     }
 
-    /// Extends the mapping of each area of the cache to its end in `ends`.
-    pub fn extend_cache(&self, ends: [u64; 3]) -> Result<(), VmmError> {
+    /// Extends the mapping of each area of the cache to its end in `ends`. Says whether any has grown.
+    pub fn extend_cache(&self, ends: [u64; 3]) -> Result<bool, VmmError> {
         let lens = self.own.inherited.get().cache_lens;
         for (area, (start, len)) in CACHE_AREAS.into_iter().zip(lens).enumerate() {
             if ends[area] > start + len {
@@ -90,7 +90,9 @@ impl Helper {
                 self.own.update(|own| own.cache_lens[area] = wanted);
             }
         }
-        Ok(())
+        let now = self.own.inherited.get().cache_lens;
+        self.shared().settings().directory_end.set(CACHE_AREAS[0] + now[0]);
+        Ok(now != lens)
     }
 
     pub fn protect_cache(&self, protection: i32) -> Result<(), VmmError> {

@@ -34,8 +34,6 @@ pub struct HelperPool {
     pub(super) far_end: OwnedFd,
     /// It has one if its helpers are real processes.
     pub board: Option<Rc<Board>>,
-    /// Holds what has been read from a ring.
-    pub(super) ring_buffer: RefCell<Vec<u8>>,
     pub(super) spinning: RefCell<Spinning>,
     dying: RefCell<VecDeque<(Pid, Used)>>,
     /// The memory of helpers that are gone, whose pages need not be faulted in again.
@@ -49,10 +47,19 @@ impl HelperPool {
                 .doing("connect to a helper process")?;
         let is_tight = getrlimit(Resource::As).current.is_some_and(|limit| limit < ROOM_FOR_CACHE);
         let mapped = if is_tight { CACHE.start..DIRECTORY.start } else { CACHE };
-        let (cache, (ring_buffer, spinning, dying, spare)) =
+        let (cache, (spinning, dying, spare)) =
             (Rc::new(Shared::new(mapped, CACHE.end)?), Default::default());
         let board = is_real.then(Board::new).transpose()?;
-        Ok(Rc::new(Self { cache, socket, far_end, board, ring_buffer, spinning, dying, spare }))
+        Ok(Rc::new(Self { cache, socket, far_end, board, spinning, dying, spare }))
+    }
+
+    /// Under a low limit on the address space the cache is written through its file, by stores of any size.
+    pub fn can_patch_cache(&self) -> bool {
+        self.cache.reaches(CACHE.end)
+    }
+
+    pub fn note_busy_cores(&self, count: usize) {
+        self.spinning.borrow_mut().busy = count;
     }
 
     /// Memory for a new helper. Its settings, control words and platform's part are zeros.

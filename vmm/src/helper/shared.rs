@@ -1,6 +1,6 @@
 //! The VMM's view of memory that it shares with helpers: a vm-memory mapping, by the helper's addresses.
 
-#![allow(unsafe_code)] // views of the ABI's structures, and a comparison in place
+#![allow(unsafe_code)] // views of the ABI's structures, a comparison in place, and a store to running code
 
 use std::fs::File;
 use std::io;
@@ -112,6 +112,11 @@ impl Shared {
         self.slice(address, bytes.len()).copy_to(bytes);
     }
 
+    pub fn append_to(&self, bytes: &mut Vec<u8>, address: u64, len: usize) {
+        vm_memory::WriteVolatile::write_all_volatile(bytes, &self.slice(address, len))
+            .expect("a vector takes everything");
+    }
+
     pub fn write(&self, address: u64, bytes: &[u8]) {
         if address >= self.range.end {
             return self.fill(address, bytes).expect(LIKE_MEMORY);
@@ -124,6 +129,23 @@ impl Shared {
         let start = self.slice(address, size_of::<T>()).ptr_guard_mut().as_ptr();
         // SAFETY: it lies in the mapping, and nothing refers to those bytes.
         unsafe { start.cast::<T>().write_unaligned(value) };
+    }
+
+    /// Whether all of it up to `end` is mapped here.
+    pub fn reaches(&self, end: u64) -> bool {
+        end <= self.range.end
+    }
+
+    /// Writes by one store, if the bytes are mapped here.
+    pub fn patch(&self, address: u64, bytes: [u8; 4]) {
+        if address >= self.range.end {
+            return self.write(address, &bytes);
+        }
+        let (start, value) = (self.slice(address, 4).ptr_guard_mut(), u32::from_le_bytes(bytes));
+        // SAFETY: it lies in the mapping. Rust has no store that is both unaligned and undivided.
+        unsafe {
+            std::arch::asm!("mov [{}], {:e}", in(reg) start.as_ptr(), in(reg) value, options(nostack))
+        };
     }
 
     pub fn write_words(&self, address: u64, words: &[u64]) {

@@ -12,6 +12,7 @@ mod snapshot;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{
     AddrRange, ByteBuf, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId,
 };
@@ -28,7 +29,7 @@ use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
-    Calls, Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
+    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
 };
 
 /// At one time. Each space is a process of the host's.
@@ -175,19 +176,47 @@ impl Machine {
         pace: RunMode,
         assertions: Option<&mut Assertions<'_>>,
     ) -> Result<(u64, RunExit), VmmError> {
-        self.run_with(id, pace, assertions, None)
+        self.run_with(id, pace, assertions, CallMode::Exit)
     }
 
     /// The same, with the runtime's fast path.
-    pub fn run_with<'a>(
-        &'a mut self,
+    pub fn run_with(
+        &mut self,
         id: ThreadId,
         pace: RunMode,
-        assertions: Option<&'a mut Assertions<'_>>,
-        calls: Option<Calls<'a>>,
+        assertions: Option<&mut Assertions<'_>>,
+        calls: CallMode,
     ) -> Result<(u64, RunExit), VmmError> {
         let (space, objects, registers) = self.ready(id)?;
-        space.run(RunContext { objects, assertions, calls }, registers, pace)
+        space.run(RunContext { objects, assertions, calls, may_leave: false }, registers, pace)
+    }
+
+    /// The same, but it may give [`RunExit::UnderWay`]. Until [`Self::resume`] gives another exit, nothing may
+    /// change what the thread can see, or look at what it can change.
+    pub fn start(
+        &mut self,
+        id: ThreadId,
+        pace: RunMode,
+        calls: CallMode,
+    ) -> Result<(u64, RunExit), VmmError> {
+        let (space, objects, registers) = self.ready(id)?;
+        space.run(RunContext { objects, assertions: None, calls, may_leave: true }, registers, pace)
+    }
+
+    pub fn resume(&mut self, id: ThreadId) -> Result<(u64, RunExit), VmmError> {
+        let thread = self.threads.get_mut(&id).ok_or(Invalid::NoThread(id))?;
+        let space = slot(&mut self.slots, thread.info.space)?.under_way();
+        space.ok_or(Invalid::NoThread(id))?.resume(&self.objects, &mut thread.registers)
+    }
+
+    /// Whether any code that has been translated has the site of an assertion.
+    pub fn has_met_sites(&self) -> bool {
+        self.host.cache.borrow().has_bodies()
+    }
+
+    /// Whether all runs must end before another can begin.
+    pub fn is_jammed(&self) -> bool {
+        self.host.is_jammed()
     }
 
     pub fn memory_and_objects(
@@ -278,6 +307,7 @@ impl Machine {
             Effect::OutsideWrite { object, offset, ref bytes } => {
                 self.objects.overwrite(object, offset, bytes)?
             }
+            Effect::Lend { object, to } => self.objects.lend(object, to)?,
             Effect::ResizeObject { object, len } => self.objects.resize(object, len)?,
             Effect::ReleaseObject { object } => {
                 self.objects.release(object)?;

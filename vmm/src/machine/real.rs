@@ -15,6 +15,16 @@ impl Machine {
         self.host.board()
     }
 
+    /// Whether code can be added to the cache while helpers run it.
+    pub fn can_patch_cache(&self) -> bool {
+        self.host.pool.can_patch_cache()
+    }
+
+    /// So many cores are busy with runs, which leaves fewer to spin on.
+    pub fn note_busy_cores(&self, count: usize) {
+        self.host.pool.note_busy_cores(count);
+    }
+
     pub fn task(&self, id: ThreadId) -> Result<&Rc<HostTask>, Invalid> {
         self.thread(id)?.task.as_ref().ok_or(Invalid::NoThread(id))
     }

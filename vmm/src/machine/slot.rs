@@ -34,12 +34,20 @@ impl SpaceSlot {
         self.live.as_ref().map(|space| &space.memory)
     }
 
+    /// The space, if it has been left running.
+    pub fn under_way(&mut self) -> Option<&mut Space> {
+        self.live.as_mut().filter(|space| space.is_under_way())
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.frozen.is_some()
     }
 
     /// The space, which the caller must leave equal to the frozen copy.
     pub fn unchanged(&mut self) -> Result<&mut Space, VmmError> {
+        if self.under_way().is_some() {
+            return Err(VmmError::UnderWay);
+        }
         let space = match self.live.take() {
             Some(space) => space,
             None => Space::new(self.memory().fork()?),

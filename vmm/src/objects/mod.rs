@@ -16,7 +16,7 @@ use std::path::Path;
 use std::rc::{Rc, Weak};
 
 use hindsight_replay_log::{
-    ByteBuf, Content, Effect, FileHash, ObjectId, PAGE_SIZE, StoredFile, UserAddr,
+    ByteBuf, Content, Effect, FileHash, ObjectId, PAGE_SIZE, SpaceId, StoredFile, UserAddr,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -288,6 +288,8 @@ pub struct Objects {
     released: BTreeSet<ObjectId>,
     /// The next snapshot shares the pages that are still the same.
     last_saved: Weak<Contents>,
+    /// Those that only one space is known to use at present.
+    lent: BTreeMap<ObjectId, SpaceId>,
 }
 
 impl Objects {
@@ -411,6 +413,17 @@ impl Objects {
         Ok(())
     }
 
+    pub fn lend(&mut self, id: ObjectId, to: Option<SpaceId>) -> Result<(), Invalid> {
+        self.changeable(id)?;
+        self.lent.remove(&id);
+        self.lent.extend(to.map(|space| (id, space)));
+        Ok(())
+    }
+
+    pub fn lent(&self) -> &BTreeMap<ObjectId, SpaceId> {
+        &self.lent
+    }
+
     pub fn release(&mut self, id: ObjectId) -> Result<(), Invalid> {
         self.get(id)?;
         self.released.insert(id);
@@ -427,6 +440,7 @@ impl Objects {
             if self.released.contains(&id) && !is_mapped(id) {
                 self.released.remove(&id);
                 self.all.remove(&id);
+                self.lent.remove(&id);
             }
         }
     }

@@ -299,6 +299,6 @@ impl Recorder {
     pub fn release_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
         self.followed.remove(&object);
         self.tails.forget(object);
-        self.change(Effect::ReleaseObject { object })
+        self.change(Effect::ReleaseObject { object }).map(|()| self.end_lease_if_gone(object))
     }
 }

@@ -1,18 +1,18 @@
-//! Running a real thread, whose common system calls the runtime makes by itself.
+//! What the runtime is told so that it can make a thread's common system calls by itself, and what it reports.
 
 use std::time::Duration;
 
 use hindsight_abi::call::{Output, Plan};
-use hindsight_abi::fast_path::{CallMode, MODELLED_WORDS, MOST_FUTEXES};
+use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
 use hindsight_abi::layout::BEGUN;
-use hindsight_replay_log::{Pid, ThreadId, UserAddr};
+use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
-use super::ring::{Drained, registers_after};
-use super::{Recorder, Slice, Stop};
+use super::{Recorder, Stop};
 use crate::error::VmmError;
-use crate::event::WORK_PER_EVENT;
 use crate::helper::real::timestamp;
-use crate::space::{Calls, RunExit, RunMode};
+
+/// A shorter slice is taken to have had a core all the time.
+const SHORTEST_METERED: Duration = Duration::from_micros(500);
 
 /// What the runtime must know of a thread to make calls for it.
 pub struct FastPath {
@@ -33,12 +33,13 @@ pub struct FastPath {
     pub futexes: Vec<(UserAddr, u32)>,
 }
 
-/// What a run with the fast path has done.
+/// What a real thread has done in a slice.
 pub struct Ran {
     pub stop: Stop,
     pub calls: u64,
-    /// The time that it has spent in calls that can wait.
-    pub waited: Duration,
+    /// The processor time that it has had.
+    pub time: Duration,
+    pub ticks: Ticks,
     /// What has become of [`FastPath::mask`].
     pub mask: Option<u64>,
     /// How many waiters it has woken, for each of [`FastPath::futexes`].
@@ -54,19 +55,39 @@ pub struct BegunCall {
     pub age: Duration,
 }
 
+/// What a slice has used so far.
+pub(super) struct Usage {
+    pub is_fast: bool,
+    has_mask: bool,
+    calls: u64,
+    /// The timestamps of its start and of the end of its last run.
+    start: u64,
+    end: u64,
+}
+
+impl Usage {
+    pub fn note_end(&mut self, calls: u64) {
+        (self.calls, self.end) = (self.calls + calls, timestamp());
+    }
+}
+
 impl Recorder {
-    /// As [`Self::run`].
-    pub fn run_fast(
+    /// Unless something is `given`, every system call ends the slice.
+    pub(super) fn prepare_calls(
         &mut self,
         thread: ThreadId,
-        slice: Slice,
-        given: &FastPath,
-    ) -> Result<Ran, VmmError> {
+        given: Option<&FastPath>,
+    ) -> Result<Usage, VmmError> {
         let (helper, task) = (self.machine.helper(thread)?, self.machine.task(thread)?.clone());
         helper.select(&task)?;
         self.machine.board().inspect(|board| board.calibrate());
         let shared = helper.shared().clone();
         let (settings, calls) = (&shared.settings().calls, &shared.control().calls);
+        calls.waited.set(0);
+        calls.woken.iter().for_each(|count| count.set(0));
+        let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
+        let usage = Usage { is_fast: given.is_some(), has_mask, calls: 0, start, end: start };
+        let Some(given) = given else { return Ok(usage) };
         let [end, limit] =
             helper.descriptor_bounds().map(|it| u32::try_from(it).unwrap_or(u32::MAX));
         for (word, value) in [
@@ -88,22 +109,35 @@ impl Recorder {
             futex.address.set(address.0);
             futex.waiters.set(waiters);
         }
-        calls.woken.iter().for_each(|count| count.set(0));
         settings.epoch.set(helper.epoch());
         calls.mask.set(given.mask.unwrap_or(0));
-        calls.waited.set(0);
+        Ok(usage)
+    }
 
-        let start = timestamp();
-        self.fast_calls = Some(0);
-        let (stop, count) = (self.run(thread, slice), self.fast_calls.take().unwrap_or(0));
-        let (stop, now, nanos) = (stop?, timestamp(), self.counter.rate());
+    pub(super) fn mask(&self, thread: ThreadId, usage: &Usage) -> Option<u64> {
+        let helper = self.machine.helper(thread).ok().filter(|_| usage.has_mask)?;
+        Some(helper.shared().control().calls.mask.get())
+    }
+
+    pub(super) fn conclude_calls(
+        &self,
+        thread: ThreadId,
+        stop: Stop,
+        usage: &Usage,
+        ticks: Ticks,
+    ) -> Result<Ran, VmmError> {
+        let (shared, task) = (self.machine.helper(thread)?.shared(), self.machine.task(thread)?);
+        let (calls, &Usage { start, end, .. }) = (&shared.control().calls, usage);
+        let (now, nanos) = (timestamp(), self.counter.rate());
         let time = |counts: u64| Duration::from_nanos(nanos(counts.min(now.wrapping_sub(start))));
         let mut waited = time(calls.waited.get());
         let begun = (task.has_call() && matches!(stop, Stop::Syscall(_))).then(|| {
             let begun = shared.view(BEGUN);
             let listed = begun.outputs.iter().take(crate::index(begun.output_count.get()));
             let age = time(now.wrapping_sub(begun.timestamp.get()));
-            waited += if begun.timestamp.get() > start { age } else { Duration::ZERO };
+            if begun.timestamp.get() > start {
+                waited += time(end.saturating_sub(begun.timestamp.get()));
+            }
             BegunCall {
                 plan: Plan {
                     args: begun.args.each_ref().map(|it| it.get()),
@@ -115,64 +149,16 @@ impl Recorder {
                 age,
             }
         });
+        let time = time(end.wrapping_sub(start)).saturating_sub(waited);
+        let metered = (time >= SHORTEST_METERED).then(|| task.take_cpu_time()).flatten();
         Ok(Ran {
             stop,
-            calls: count,
-            waited,
-            mask: given.mask.map(|_| calls.mask.get()),
+            calls: usage.calls,
+            time: metered.map_or(time, |it| it.min(time)),
+            ticks,
+            mask: self.mask(thread, usage),
             woken: calls.woken.each_ref().map(|it| it.get()),
             begun,
         })
-    }
-
-    /// Gives `None` if the thread's process has been killed. The thread then stands at the last place
-    /// that is known.
-    pub(super) fn run_real(
-        &mut self,
-        thread: ThreadId,
-        mode: RunMode,
-    ) -> Result<Option<(u64, RunExit)>, VmmError> {
-        let (space, before) =
-            self.machine.thread(thread).map(|it| (it.info.space, it.registers))?;
-        let budget = if let RunMode::Ticks(ticks) | RunMode::TicksWithin(ticks, _) = mode {
-            ticks
-        } else {
-            0
-        };
-        let mut drained = Drained {
-            log: &mut self.log,
-            counter: self.counter,
-            thread,
-            space,
-            unlogged: self.unlogged.unwrap_or(0),
-            ticks_left: budget,
-            logged_clock: &mut self.logged_clock,
-            count: 0,
-            request: None,
-            result: 0,
-        };
-        let drain = &mut |bytes: &[u8]| drained.add(bytes);
-        let calls = self.fast_calls.map(|_| Calls { mode: CallMode::Record, drain });
-        let ran = self.machine.run_with(thread, mode, None, calls);
-        let Drained { unlogged, ticks_left, count, result, .. } = drained;
-        if count != 0 {
-            self.fast_calls = self.fast_calls.map(|calls| calls + count);
-            self.work_before_digest =
-                self.work_before_digest.saturating_sub(count * WORK_PER_EVENT);
-            (self.clock, self.unlogged) = (self.clock.max(self.logged_clock), None);
-        }
-        let ran = self.unless_lost(ran)?;
-        match &ran {
-            Some((retired, _)) => {
-                self.unlogged = Some((unlogged + retired).saturating_sub(budget - ticks_left))
-            }
-            None => {
-                let registers =
-                    registers_after(self.machine.helper(thread)?.shared(), count, result);
-                self.machine.thread_mut(thread)?.registers = registers.unwrap_or(before);
-                self.processes.cut_short = Some(space);
-            }
-        }
-        Ok(ran)
     }
 }

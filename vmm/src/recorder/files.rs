@@ -136,6 +136,9 @@ impl Recorder {
         };
         let made = if how == Follow::Shadow { made.into_shadow(file.clone()) } else { made };
         let object = self.add_object(made, origin.map_or(Content::Blank, Content::Copy))?;
+        if how == Follow::Shadow {
+            self.leases.add(object);
+        }
         self.followed.insert(
             object,
             Followed { file, how, pages, is_fresh: how == Follow::Shadow && origin.is_some() },
@@ -244,6 +247,7 @@ impl Recorder {
         if self.followed.get(&object).is_none_or(|it| it.how != Follow::Itself) {
             return Ok(());
         }
+        self.halt_users(object);
         let len = self.object(object)?.len;
         let parts = self.mapped_parts(object, pages_of(bytes.start.min(len)..bytes.end.min(len)));
         parts.into_iter().try_for_each(|part| self.log_object_digest(object, part))
@@ -252,6 +256,7 @@ impl Recorder {
     /// Makes the mappings of one object show another. Written private pages stay as they are.
     pub fn replace_object(&mut self, old: ObjectId, new: ObjectId) -> Result<(), VmmError> {
         let views: Vec<_> = self.machine.views(old).collect();
+        views.iter().for_each(|&(space, _)| self.halt(space));
         // A call that waits may have a buffer there, which the host is about to lose sight of.
         let sees_it = |space| self.is_shadow(new) && views.iter().any(|view| view.0 == space);
         for thread in self.machine.threads().filter(|it| sees_it(it.info.space)) {
@@ -288,6 +293,7 @@ impl Recorder {
         pages: Range<u64>,
     ) -> Result<(), VmmError> {
         const STEP: u64 = 64 * PAGE_SIZE;
+        self.halt_users(object);
         let source = self.machine.objects.get(object)?.clone();
         let (mut changes, mut next, end) =
             (Changes::default(), pages.start, pages.end.min(source.info().len));
@@ -328,6 +334,7 @@ impl Recorder {
             }
             if !self.is_mapped(object) {
                 self.unmapped.insert(object);
+                self.end_lease_if_gone(object);
             }
         }
         Ok(())
@@ -364,6 +371,7 @@ impl Recorder {
     }
 
     fn log_object_digest(&mut self, object: ObjectId, pages: Range<u64>) -> Result<(), VmmError> {
+        self.halt_users(object);
         let (digest, found) = object_digest(self.machine.objects.get(object)?, pages.clone())?;
         let hashes = self.hashes(object)?;
         hashes.extract_if(pages.clone(), |_, _| true).for_each(drop);
@@ -399,6 +407,7 @@ impl Recorder {
             self.hashes(object)?.extract_if(pages.clone(), |_, _| true).collect();
         let (mut changes, is_shadow) = (Changes::default(), self.is_shadow(object));
         if is_shadow {
+            self.halt_users(object);
             self.machine.objects.get(object)?.each_page(pages.clone(), |offset, page| {
                 old.insert(offset, Some(xxh3_64(page)));
                 Ok(())
@@ -438,6 +447,9 @@ impl Recorder {
         Changes { runs, bytes }: Changes,
     ) -> Result<(), VmmError> {
         let is_stored = bytes.len() >= FEWEST_STORED;
+        if is_stored {
+            self.halt_users(object);
+        }
         let mut rest = &bytes[..];
         for &(offset, len) in &runs {
             let run = rest.split_off(..index(len)).expect("the runs add up to the bytes");

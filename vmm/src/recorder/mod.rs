@@ -1,24 +1,28 @@
 //! Recording: running threads for a kernel, and turning what happens into events.
 //!
 //! An event is opened when a thread stops by itself, or when the kernel first acts on one that did
-//! not. Changes join the open event, which goes to the log before anything runs again.
+//! not. Changes join the open event, which is closed before its thread runs again.
 
 mod changes;
 mod fast_path;
 mod files;
+mod groups;
 mod host_thread;
+mod order;
 mod outside;
 mod processes;
 mod questions;
 mod relay;
 mod ring;
 mod robust_lists;
+mod runs;
 mod shadow_step;
 mod start_up;
 mod tails;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
@@ -32,12 +36,16 @@ use hindsight_translator::{External, VirtualCpu, flags};
 pub use self::fast_path::{BegunCall, FastPath, Ran};
 pub use self::files::Follow;
 use self::files::Followed;
+use self::groups::Leases;
 pub use self::host_thread::HostThread;
+use self::order::{Order, Place};
 pub use self::processes::Departure;
 use self::processes::Processes;
 use self::relay::Relays;
 use self::ring::Counter;
 use self::robust_lists::RobustLists;
+pub use self::runs::Pace;
+use self::runs::Run;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::tails::Tails;
@@ -64,6 +72,26 @@ const LEAST_WORK_PER_DIGEST: u64 = 1 << 28;
 pub struct Slice {
     pub ticks: Ticks,
     pub instructions: u32,
+}
+
+/// What is left of a slice.
+#[derive(Clone, Copy)]
+struct Left {
+    /// `None` once only instructions are.
+    ticks: Option<u64>,
+    instructions: u32,
+    retired: Ticks,
+}
+
+impl Left {
+    fn new(ticks: Option<u64>, instructions: u32) -> Self {
+        Self { ticks, instructions, retired: Ticks(0) }
+    }
+
+    fn spend(&mut self, retired: u64) {
+        self.ticks = self.ticks.map(|ticks| ticks.saturating_sub(retired));
+        self.retired.0 += retired;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,8 +144,10 @@ pub struct Recorder {
     logged_clock: u64,
     work_before_digest: u64,
     digests: DigestChain,
-    /// While the fast path is on: how many calls it has made.
-    fast_calls: Option<u64>,
+    /// The slices of real threads that the kernel has not taken up, in the order in which they last left the cache.
+    runs: Vec<Run>,
+    order: Order,
+    leases: Leases,
     counter: Counter,
     processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
@@ -205,7 +235,9 @@ impl Recorder {
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
             digests: DigestChain::default(),
-            fast_calls: None,
+            runs: Vec::new(),
+            order: Order::default(),
+            leases: Leases::default(),
             counter: Counter::default(),
             processes: Processes::default(),
             followed: BTreeMap::new(),
@@ -236,72 +268,93 @@ impl Recorder {
         self.time_limit = Some(time);
     }
 
+    /// For a thread that is not real. One that is has [`Self::start`].
     pub fn run(&mut self, thread: ThreadId, slice: Slice) -> Result<Stop, VmmError> {
-        self.run_for(thread, Some(slice.ticks.0), slice.instructions)
+        self.run_for(thread, Left::new(Some(slice.ticks.0), slice.instructions))
     }
 
     pub fn step(&mut self, thread: ThreadId, instructions: u32) -> Result<Stop, VmmError> {
-        self.run_for(thread, None, instructions)
+        self.run_for(thread, Left::new(None, instructions))
     }
 
-    fn run_for(
-        &mut self,
-        thread: ThreadId,
-        mut ticks: Option<u64>,
-        mut instructions: u32,
-    ) -> Result<Stop, VmmError> {
+    fn run_for(&mut self, thread: ThreadId, mut left: Left) -> Result<Stop, VmmError> {
+        self.begin_slice(thread)?;
+        loop {
+            let mode = match self.next_mode(thread, left)? {
+                Continue(mode) => mode,
+                Break(stop) => return Ok(stop),
+            };
+            self.close()?;
+            let (retired, exit) = self.run_guest(thread, mode)?;
+            self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
+            self.count_ticks(retired);
+            left.spend(retired);
+            if let Some(stop) = self.take_exit(thread, &mut left, exit)? {
+                return Ok(stop);
+            }
+        }
+    }
+
+    fn begin_slice(&mut self, thread: ThreadId) -> Result<(), VmmError> {
+        if thread != self.current {
+            self.turn_to(thread)?;
+        }
         if self.work_before_digest == 0 {
             self.log_digest(self.machine.thread(thread)?.info.space)?;
         }
-        if self.clock.abs_diff(self.logged_clock) >= PROGRESS_NANOS {
+        if self.clock.saturating_sub(self.logged_clock) >= PROGRESS_NANOS {
             self.event()?;
         }
-        self.turn_to(thread)?;
-        loop {
-            if self.trapped.remove(&thread) {
-                return Ok(Stop::Fault(Fault::Debug {
-                    next: UserAddr(self.registers(thread)?.rip),
-                }));
+        self.close()
+    }
+
+    /// How the thread is to run next, or else how its slice ends.
+    fn next_mode(
+        &mut self,
+        thread: ThreadId,
+        Left { ticks, instructions, .. }: Left,
+    ) -> Result<ControlFlow<Stop, RunMode>, VmmError> {
+        if self.trapped.remove(&thread) {
+            let next = UserAddr(self.registers(thread)?.rip);
+            return Ok(Break(Stop::Fault(Fault::Debug { next })));
+        }
+        Ok(match (ticks, self.time_limit) {
+            (Some(ticks), Some(time)) => Continue(RunMode::TicksWithin(ticks, time)),
+            (Some(ticks), None) => Continue(RunMode::Ticks(ticks)),
+            (None, _) if instructions == 0 => Break(Stop::SliceSpent),
+            (None, _) => Continue(RunMode::Step { instructions, before: None, may_tick: true }),
+        })
+    }
+
+    fn count_ticks(&mut self, retired: u64) {
+        self.total_ticks += retired;
+        self.work_before_digest = self.work_before_digest.saturating_sub(retired);
+    }
+
+    /// Deals with the end of the current thread's run. Gives a stop if that ends its slice too.
+    fn take_exit(
+        &mut self,
+        thread: ThreadId,
+        left: &mut Left,
+        exit: RunExit,
+    ) -> Result<Option<Stop>, VmmError> {
+        match (&exit, left.ticks) {
+            (RunExit::TicksSpent, _) => left.ticks = None,
+            (RunExit::Stepped { instructions: done }, None) => {
+                left.instructions = left.instructions.saturating_sub(*done)
             }
-            let mode = match ticks {
-                Some(ticks) => self
-                    .time_limit
-                    .map_or(RunMode::Ticks(ticks), |it| RunMode::TicksWithin(ticks, it)),
-                None if instructions == 0 => return Ok(Stop::SliceSpent),
-                None => RunMode::Step { instructions, before: None, may_tick: true },
-            };
-            self.close()?;
-            let (retired, exit) = match self.machine.board() {
-                Some(_) => match self.run_real(thread, mode)? {
-                    Some(ran) => ran,
-                    None => return Ok(Stop::SliceSpent),
-                },
-                None => self.run_guest(thread, mode).inspect(|(retired, _)| {
-                    self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
-                })?,
-            };
-            self.total_ticks += retired;
-            self.work_before_digest = self.work_before_digest.saturating_sub(retired);
-            ticks = ticks.map(|ticks| ticks - retired);
-            match (&exit, ticks) {
-                (RunExit::TicksSpent, _) => ticks = None,
-                (RunExit::Stepped { instructions: done }, None) => {
-                    instructions = instructions.saturating_sub(*done)
+            (RunExit::Stepped { .. }, Some(_)) => {}
+            (&RunExit::Relay(stop), _) => return self.relay(thread, stop).map(Some),
+            (_, ticks) => {
+                // An event counts as a tick here, so that a loop of far jumps is preempted too.
+                match ticks {
+                    Some(ticks) => left.ticks = ticks.checked_sub(1),
+                    None => left.instructions = left.instructions.saturating_sub(1),
                 }
-                (RunExit::Stepped { .. }, Some(_)) => {}
-                (&RunExit::Relay(stop), _) => return self.relay(thread, stop),
-                _ => {
-                    if let Some(stop) = self.stopped(exit)? {
-                        return Ok(stop);
-                    }
-                    // An event counts as a tick here, so that a loop of far jumps is preempted too.
-                    match ticks {
-                        Some(left) => ticks = left.checked_sub(1),
-                        None => instructions -= 1,
-                    }
-                }
+                return self.stopped(exit);
             }
         }
+        Ok(None)
     }
 
     /// Opens the event for a thread that stopped by itself, and deals with what needs no kernel.
@@ -361,7 +414,10 @@ impl Recorder {
     /// Hands the open event to the log. Call before sleeping, so that a crash does not lose it.
     pub fn flush(&mut self) -> Result<(), VmmError> {
         // With no thread, a later change would have no moment for an event of its own.
-        if self.machine.threads().next().is_some() { self.close() } else { Ok(()) }
+        if self.machine.threads().next().is_none() {
+            return Ok(());
+        }
+        self.close().and_then(|()| self.write_what_is_due())
     }
 
     /// It is logged with the next event, if a millisecond has passed.
@@ -398,6 +454,9 @@ impl Recorder {
             check: event_check(cause, &registers),
             effects: Vec::new(),
         });
+        if matches!(cause, Cause::Syscall { .. }) && !self.runs.is_empty() {
+            self.order.open = Place::Opened(self.next_in_sequence());
+        }
         self.work_before_digest = self.work_before_digest.saturating_sub(WORK_PER_EVENT);
         Ok(())
     }
@@ -409,32 +468,34 @@ impl Recorder {
                 self.current =
                     self.machine.threads().next().map_or(self.current, |thread| thread.info.id);
             }
+            self.halt_thread(self.current);
             self.open_event(if self.relays.is_active { Cause::Outside } else { Cause::Preempt })?;
         }
         Ok(self.open.as_mut().expect("an event was just opened"))
     }
 
     fn close(&mut self) -> Result<(), VmmError> {
-        let Some(mut event) = self.open.take() else { return Ok(()) };
-        if self.clock.abs_diff(self.logged_clock) >= CLOCK_NANOS {
-            self.logged_clock = self.clock;
-            event.effects.insert(0, Effect::Clock { unix_nanos: self.clock });
-        }
-        tracing::trace!(thread = %event.thread, ticks = event.ticks.0, cause = ?event.cause, "logging");
-        Ok(self.log.append(&event)?)
+        self.open.take().map_or(Ok(()), |event| self.log_in_order(event))
     }
 
     /// Logs a fact, or a change that has been made.
     fn note(&mut self, effect: Effect) -> Result<(), VmmError> {
         self.start_up.iter_mut().for_each(|start_up| start_up.see(&effect, &self.machine));
+        self.event()?;
+        self.order.see(&effect);
         self.event()?.effects.push(effect);
         Ok(())
     }
 
     /// Makes a change and logs it.
     fn change(&mut self, effect: Effect) -> Result<(), VmmError> {
+        self.make_way_for(&effect)?;
         self.event()?;
         self.machine.apply(&effect)?;
+        // It may have joined another group.
+        if let Effect::Map { space, .. } | Effect::Protect { space, .. } = effect {
+            self.halt(space);
+        }
         self.note(effect)
     }
 

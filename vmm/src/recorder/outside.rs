@@ -53,6 +53,7 @@ impl Recorder {
         if !self.is_shadowed(space, addr, 1) {
             return Ok(None);
         }
+        self.borrow_range(space, addr.0..addr.0.saturating_add(1))?;
         let route = self.machine.memory_mut(space)?.route(addr.0);
         let route = self.unless_lost(route)?.filter(|it| len <= it.range.end.0 - addr.0);
         Ok(route.map(|route| addr.0.wrapping_add(route.real)))
@@ -73,8 +74,8 @@ impl Recorder {
         len: usize,
         access: Access,
     ) -> Result<(), VmmError> {
-        for part in self.machine.memory(space)?.shadowed(addr.0..addr.0.saturating_add(len as u64))
-        {
+        self.halt(space);
+        for part in self.borrow_range(space, addr.0..addr.0.saturating_add(len as u64))? {
             if part.offsets.end > self.machine.objects.get(part.object)?.end() {
                 self.follow_length(part.object)?;
             }
@@ -83,6 +84,16 @@ impl Recorder {
             }
         }
         Ok(())
+    }
+
+    /// Gives the parts of `range` that show shadows, which the space may now use.
+    pub(super) fn borrow_range(
+        &mut self,
+        space: SpaceId,
+        range: Range<u64>,
+    ) -> Result<Vec<Shadowed>, VmmError> {
+        let parts = self.machine.memory(space)?.shadowed(range);
+        parts.iter().try_for_each(|part| self.borrow(space, part.object)).map(|()| parts)
     }
 
     /// Gives a shadow the length that its file has now, and says whether that is another.
@@ -112,6 +123,7 @@ impl Recorder {
         object: ObjectId,
         offsets: Range<u64>,
     ) -> Result<bool, VmmError> {
+        self.halt_users(object);
         let shadow = self.machine.objects.get(object)?;
         let (Some(real), end) = (shadow.real(), offsets.end.min(shadow.end())) else {
             return Ok(true);

@@ -1,5 +1,6 @@
 //! The lives of real processes, and what is logged when one is killed from outside.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use hindsight_replay_log::{Backing, ByteBuf, Digest, Effect, ObjectId, Pid, SpaceId, ThreadId};
@@ -16,8 +17,8 @@ pub(super) struct Processes {
     pub unclaimed: Option<Rc<HostTask>>,
     /// That of the space that ends next, whose memory `execve` has taken. It has none if it was lost.
     pub last_digest: Option<Option<Digest>>,
-    /// A thread was running here when it was killed.
-    pub cut_short: Option<SpaceId>,
+    /// In each a thread was running when it was killed.
+    pub cut_short: BTreeSet<SpaceId>,
 }
 
 /// The task of a thread that is about to end. It then executes a program, or is dismissed.
@@ -84,6 +85,7 @@ impl Recorder {
             && let Some(thread) = self.machine.thread_of(pid)
         {
             let space = self.machine.thread(thread)?.info.space;
+            self.halt(space);
             self.unless_lost(self.machine.memory(space)?.recover())?;
             self.log_lost_stores(space)?;
         }
@@ -97,6 +99,7 @@ impl Recorder {
         offset: u64,
         new: impl FnOnce(u32) -> u32,
     ) -> Result<(), VmmError> {
+        self.halt_users(object);
         let (mut word, Ok(memory)) = ([0; 4], self.machine.objects.get(object)) else {
             return Ok(());
         };
@@ -108,7 +111,7 @@ impl Recorder {
     /// A process has been killed, perhaps some way past its last event, and Linux has released its robust
     /// futexes. Replay will do neither. So this logs the memory that it could write and that others can read.
     fn log_lost_stores(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        let was_running = self.processes.cut_short.take_if(|it| *it == space).is_some();
+        let was_running = self.processes.cut_short.remove(&space);
         let writable = Vec::from_iter(self.regions(space)?.iter().filter(|it| it.protection.write));
         for region in writable {
             match region.backing {

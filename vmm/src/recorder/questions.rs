@@ -83,6 +83,7 @@ impl Recorder {
         if let Some(Answer::Bytes(image)) = self.recall(Question::VectorState(thread))? {
             return Ok(image);
         }
+        self.halt_thread(thread);
         let image = self.machine.vector_state(thread)?.image();
         self.learn(|| Answer::Bytes(image.clone())).map(|()| image)
     }
@@ -96,6 +97,7 @@ impl Recorder {
         if let Some(Answer::Pages(pages)) = self.recall(Question::WrittenPages(space, range))? {
             return Ok(pages);
         }
+        self.halt(space);
         let (memory, mut pages) = (self.machine.memory(space)?, Vec::new());
         let mut read = || {
             let regions = memory.written_runs_in(memory.regions().within(range))?;
@@ -115,6 +117,8 @@ impl Recorder {
         if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
             return Ok(Some((digest, pages)));
         }
+        self.halt(space);
+        self.borrow_all(space)?;
         let (digest, helper) = (self.machine.digest(space), self.machine.memory(space)?.helper());
         let digest = if helper.is_real() { helper.check_alive().and(digest) } else { digest };
         let Some((digest, pages)) = self.unless_lost(digest)? else { return Ok(None) };

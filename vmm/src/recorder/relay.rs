@@ -53,7 +53,9 @@ impl Recorder {
         let parts = extents.flat_map(|(range, access)| {
             space.memory.shadowed(range).into_iter().map(move |it| (it, access))
         });
-        Ok(Pending { thread, space: id, decoded, parts: parts.collect() })
+        let parts = Vec::from_iter(parts);
+        parts.iter().try_for_each(|(part, _)| self.borrow(id, part.object))?;
+        Ok(Pending { thread, space: id, decoded, parts })
     }
 
     fn pass(&mut self, pending: &Pending, mut stop: RelayStop) -> Result<Stop, VmmError> {
@@ -76,8 +78,11 @@ impl Recorder {
                     let is_robust = (kind, len) == (RelayKind::Update, 4)
                         && self.list_if_robust(*thread, part)?;
                     self.relays.stepped += 1;
-                    if self.relays.stepped > MOST_STEPPED && !is_robust {
-                        self.machine.memory(*space)?.relay(self.registers(*thread)?.rip);
+                    let rip = self.registers(*thread)?.rip;
+                    let is_new = !self.machine.memory(*space)?.relays(rip);
+                    if self.relays.stepped > MOST_STEPPED && is_new && !is_robust {
+                        self.halt_all();
+                        self.machine.memory(*space)?.relay(rip);
                     }
                     Relay::Through
                 }
@@ -116,10 +121,10 @@ impl Recorder {
         relay: Relay,
     ) -> Result<RunExit, VmmError> {
         self.close()?;
-        let (retired, exit) =
-            self.run_real(thread, RunMode::Relayed(relay))?.ok_or(VmmError::HelperDied)?;
-        self.total_ticks += retired;
-        Ok(exit)
+        let mut unlogged = self.unlogged.take();
+        let ran = self.step_real(thread, RunMode::Relayed(relay), &mut unlogged);
+        self.unlogged = unlogged;
+        Ok(ran?.ok_or(VmmError::HelperDied)?.1)
     }
 
     pub(super) fn finish_step(&mut self, exit: RunExit) -> Result<Stop, VmmError> {

@@ -10,8 +10,12 @@ use zerocopy::FromBytes;
 
 use super::CLOCK_NANOS;
 use crate::error::VmmError;
-use crate::helper::Shared;
 use crate::helper::real::timestamp;
+use crate::helper::{Helper, Shared};
+
+/// Calls that the sequence leaves unordered go by their timestamps, but for so many low bits. Threads then take
+/// turns in the log about every millisecond, and not at every call.
+const UNORDERED_BITS: u32 = 21;
 
 /// The rate of the timestamp counter.
 #[derive(Clone, Copy)]
@@ -32,26 +36,46 @@ impl Counter {
             u64::try_from(u128::from(counts).saturating_mul(period) >> 32).unwrap_or(u64::MAX)
         }
     }
+
+    /// Gives what turns a recent timestamp into nanoseconds since 1970.
+    pub fn calendar(self) -> impl Fn(u64) -> u64 {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let (now, counts, nanos) =
+            (since_1970.try_into().unwrap_or(u64::MAX), timestamp(), self.rate());
+        move |timestamp| now.saturating_sub(nanos(counts.saturating_sub(timestamp)))
+    }
 }
 
-/// The calls of one run.
-pub(super) struct Drained<'a> {
-    pub log: &'a mut Writer,
-    pub counter: Counter,
-    pub thread: ThreadId,
-    pub space: SpaceId,
+/// Where something belongs in the log: by its sequence number, and then by its time.
+pub(super) type Rank = (u64, u64);
+
+/// What a run has done up to one of its calls.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
     /// The thread's ticks before the run that no event has counted.
     pub unlogged: u64,
-    /// The run's ticks that were left at its last call.
+    /// The run's ticks that were left.
     pub ticks_left: u64,
-    pub logged_clock: &'a mut u64,
     pub count: u64,
-    /// The last call's.
-    pub request: Option<Request>,
     pub result: u64,
+    pub sequence: u64,
+    pub request: Option<Request>,
+}
+
+/// The calls of one run, on their way from its ring to the log.
+pub(super) struct Records {
+    pub thread: ThreadId,
+    pub space: SpaceId,
+    pub bytes: Vec<u8>,
+    /// How many of those have been logged, and what they have done.
+    pub logged_len: usize,
+    pub logged: Tally,
+    /// Once the run has ended: the sequence number of that.
+    pub end: Option<u64>,
 }
 
 /// Takes one record off the front. `request` is that of the one before, and then its own.
+#[inline]
 fn take_record<'a>(
     bytes: &mut &'a [u8],
     request: &mut Option<Request>,
@@ -75,51 +99,105 @@ fn take_record<'a>(
     Some(record)
 }
 
-impl Drained<'_> {
-    pub fn add(&mut self, mut bytes: &[u8]) -> Result<(), VmmError> {
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let (now, counts, nanos) =
-            (since_1970.try_into().unwrap_or(u64::MAX), timestamp(), self.counter.rate());
+impl Tally {
+    /// A guest can write any number, so the call's is kept between the run's start and its `end`.
+    #[inline]
+    fn rank_of_next(&self, bytes: &[u8], end: Option<u64>) -> Option<Rank> {
+        let (record, _) = Recorded::read_from_prefix(bytes).ok()?;
+        let sequence = record.sequence.min(end.unwrap_or(u64::MAX)).max(self.sequence);
+        Some((sequence, record.timestamp >> UNORDERED_BITS))
+    }
+
+    /// Counts the first call of `bytes` and takes it off. Gives it, with the ticks since the thread's last event.
+    #[inline]
+    fn add<'a>(
+        &mut self,
+        bytes: &mut &'a [u8],
+        (sequence, _): Rank,
+        pieces: &mut Vec<Piece<'a>>,
+    ) -> Option<(Recorded, Ticks)> {
+        let record = take_record(bytes, &mut self.request, pieces)?;
+        let ticks = self.ticks_left.checked_sub(record.ticks_left)?;
+        (self.ticks_left, self.result) = (record.ticks_left, record.result);
+        (self.count, self.sequence) = (self.count + 1, sequence);
+        Some((record, Ticks(std::mem::take(&mut self.unlogged) + ticks)))
+    }
+}
+
+impl Records {
+    pub fn waiting(&self) -> &[u8] {
+        &self.bytes[self.logged_len..]
+    }
+
+    pub fn fetch(&mut self, helper: &Helper) -> Result<(), VmmError> {
+        if 2 * self.logged_len >= self.bytes.len() {
+            self.bytes.drain(..std::mem::take(&mut self.logged_len));
+        }
+        helper.drain_ring(&mut self.bytes)
+    }
+
+    /// That of the first call that waits.
+    pub fn rank(&self) -> Option<Rank> {
+        self.logged.rank_of_next(self.waiting(), self.end)
+    }
+
+    /// What all of its calls have done, logged or not.
+    pub fn total(&self) -> Result<Tally, VmmError> {
+        let (mut tally, mut bytes, mut pieces) = (self.logged, self.waiting(), Vec::new());
+        while !bytes.is_empty() {
+            let rank = tally.rank_of_next(bytes, self.end);
+            rank.and_then(|it| tally.add(&mut bytes, it, &mut pieces))
+                .ok_or(VmmError::WildStore(RING))?;
+        }
+        Ok(tally)
+    }
+
+    /// Logs its calls up to the rank `last`.
+    pub fn write(
+        &mut self,
+        log: &mut Writer,
+        last: Rank,
+        calendar: impl Fn(u64) -> u64,
+        logged_clock: &mut u64,
+    ) -> Result<(), VmmError> {
+        let (mut bytes, tally) = (&self.bytes[self.logged_len..], &mut self.logged);
         let (mut pieces, mut is_intact) = (Vec::new(), true);
-        self.log.append_calls(|sink| {
-            while !bytes.is_empty() {
-                let record = take_record(&mut bytes, &mut self.request, &mut pieces)
-                    .filter(|it| it.ticks_left <= self.ticks_left);
-                let (Some(Recorded { check, ticks_left, timestamp, result, .. }), Some(request)) =
-                    (record, &self.request)
+        log.append_calls(|sink| {
+            while let Some(rank) = tally.rank_of_next(bytes, self.end).filter(|&it| it <= last) {
+                let (Some((record, ticks)), Some(request)) =
+                    (tally.add(&mut bytes, rank, &mut pieces), &tally.request)
                 else {
                     return is_intact = false;
                 };
-                let time = now.saturating_sub(nanos(counts.saturating_sub(timestamp)));
-                let clock = (time >= self.logged_clock.saturating_add(CLOCK_NANOS)).then_some(time);
-                *self.logged_clock = clock.unwrap_or(*self.logged_clock);
-                let ticks = std::mem::take(&mut self.unlogged) + self.ticks_left - ticks_left;
+                let time = calendar(record.timestamp);
+                let clock = (time >= logged_clock.saturating_add(CLOCK_NANOS)).then_some(time);
+                *logged_clock = clock.unwrap_or(*logged_clock);
                 let call = Call {
                     thread: self.thread,
                     space: self.space,
-                    ticks: Ticks(ticks),
+                    ticks,
                     rip: UserAddr(request.rip),
-                    check,
+                    check: record.check,
                     number: request.number,
                     args: request.args,
                     next: UserAddr(request.rip.wrapping_add(SYSCALL_LEN)),
                     r11: request.rflags,
-                    result,
+                    result: record.result,
                     clock,
                 };
                 sink.push(&call, &pieces);
-                (self.ticks_left, self.count, self.result) = (ticks_left, self.count + 1, result);
             }
         })?;
+        self.logged_len = self.bytes.len() - bytes.len();
         if is_intact { Ok(()) } else { Err(VmmError::WildStore(RING)) }
     }
 }
 
-/// The registers after the last of a run's `count` calls, which gave `result`.
-pub(super) fn registers_after(shared: &Shared, count: u64, result: u64) -> Option<Registers> {
-    let words = &shared.view(BEGUN).answered[usize::from(count.checked_sub(1)? % 2 == 1)];
-    let mut registers =
-        Registers { rax: result, ..Registers::from_array(words.each_ref().map(|it| it.get())) };
+/// The registers after the last of a run's calls.
+pub(super) fn registers_after(shared: &Shared, calls: &Tally) -> Option<Registers> {
+    let words = &shared.view(BEGUN).answered[usize::from(calls.count.checked_sub(1)? % 2 == 1)];
+    let before = Registers::from_array(words.each_ref().map(|it| it.get()));
+    let mut registers = Registers { rax: calls.result, ..before };
     registers.pass_syscall(registers.rip.wrapping_add(SYSCALL_LEN));
     Some(registers)
 }

@@ -178,6 +178,7 @@ impl Recorder {
         let pages =
             range.start.0 - range.start.0 % PAGE_SIZE..range.end.0.next_multiple_of(PAGE_SIZE);
         for part in self.machine.memory(space)?.shadowed(pages) {
+            self.share_for_good(part.object)?;
             self.follow_length(part.object)?;
             self.follow_bytes(&part)?;
             self.machine.memory_mut(space)?.open_code(part.region.range)?;

@@ -52,6 +52,7 @@ impl Recorder {
         if offset.is_multiple_of(PAGE_SIZE) {
             return Ok(());
         }
+        self.halt_users(object);
         let Ok(mut bytes) = tail::read(&*self.followed_file(object)?.get()?, offset) else {
             return Ok(());
         };

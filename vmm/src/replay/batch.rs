@@ -79,6 +79,23 @@ impl Batch {
         true
     }
 
+    /// Adds the calls of another batch of its thread's from `first` on, without their clocks, if they fit. Says
+    /// whether it has.
+    pub fn append(&mut self, other: &Self, first: usize) -> bool {
+        let (start, end) = (other.offsets[first], self.offsets[self.len()]);
+        let bytes = &other.bytes[start.bytes..];
+        if end.bytes + bytes.len() > 2 * FULL {
+            return false;
+        }
+        self.bytes.extend_from_slice(bytes);
+        self.offsets.extend(other.offsets[first + 1..].iter().map(|offset| Offset {
+            bytes: offset.bytes - start.bytes + end.bytes,
+            ticks: offset.ticks - start.ticks + end.ticks,
+        }));
+        self.space = self.space.or(other.space);
+        true
+    }
+
     /// How many calls it has.
     pub fn len(&self) -> usize {
         self.offsets.len() - 1

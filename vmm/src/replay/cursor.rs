@@ -23,7 +23,8 @@ pub struct Cursor {
     batch: Option<(Rc<Batch>, usize)>,
     /// What follows the batch, or else the next event.
     beyond: Ahead,
-    events: Events,
+    /// It has none if it is about one [`super::overlap`] task.
+    events: Option<Events>,
 }
 
 impl Cursor {
@@ -31,9 +32,20 @@ impl Cursor {
         let mut events = recording.events_from(number)?;
         let beyond =
             events.next().transpose()?.map_or(Ahead::End, |event| Ahead::Event(event.into()));
-        let mut cursor = Self { number, next: Ahead::End, batch: None, beyond, events };
+        let mut cursor =
+            Self { number, next: Ahead::End, batch: None, beyond, events: Some(events) };
         cursor.go_beyond();
         Ok(cursor)
+    }
+
+    /// One that has only these calls, and then this event.
+    pub fn of(calls: Option<Rc<Batch>>, event: Option<Rc<Event>>) -> Self {
+        let last = event.map_or(Ahead::End, Ahead::Event);
+        let (next, beyond) = match &calls {
+            Some(calls) => (Ahead::Event(calls.event(0).into()), last),
+            None => (last, Ahead::End),
+        };
+        Self { number: 0, next, batch: calls.map(|calls| (calls, 0)), beyond, events: None }
     }
 
     pub fn next(&mut self, recording: &Recording) -> Result<Option<&Rc<Event>>, LogError> {
@@ -76,18 +88,19 @@ impl Cursor {
     }
 
     pub fn trailer(&self) -> Option<Trailer> {
-        self.events.trailer()
+        self.events.as_ref()?.trailer()
     }
 
     fn go_beyond(&mut self) {
         self.next = std::mem::replace(&mut self.beyond, Ahead::End);
         let old = self.batch.take().and_then(|(batch, _)| Rc::into_inner(batch));
+        let Some(events) = &mut self.events else { return };
         let mut batch = self.next.event().and_then(|event| {
             let ((call, pieces), mut batch) = (Call::of(event)?, Batch::new(event.thread, old));
             batch.push(&call, &pieces).then_some(batch)
         });
-        let refused = batch.as_mut().and_then(|batch| fill(batch, &mut self.events));
-        self.beyond = match refused.map(Ok).or_else(|| self.events.next()) {
+        let refused = batch.as_mut().and_then(|batch| fill(batch, events));
+        self.beyond = match refused.map(Ok).or_else(|| events.next()) {
             Some(Ok(event)) => Ahead::Event(event.into()),
             Some(Err(_)) => Ahead::Damage,
             None => Ahead::End,

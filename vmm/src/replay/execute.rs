@@ -16,14 +16,14 @@ use hindsight_translator::{Access, Probe, Registers};
 use super::error::describe;
 use super::limit::{Goal, RunLimit, Stepping};
 use super::position::Stage;
-use super::ring::PassedCalls;
+use super::ring::{CallSpan, PassedCalls};
 use super::{Replay, ReplayError};
 use crate::assertion::{CheckProgress, Failure};
 use crate::error::VmmError;
 use crate::event::cause_of;
 use crate::fingerprint::event_check;
 use crate::machine::ThreadInfo;
-use crate::space::{Calls, RunExit, RunMode};
+use crate::space::{RunExit, RunMode};
 
 /// The next event's thread, as it stands now.
 #[derive(Clone, Copy)]
@@ -69,6 +69,21 @@ pub struct RunResult {
     pub accesses: Vec<MemoryAccess>,
     /// There are none unless [`RunLimit::passes_calls`] is set.
     pub calls: PassedCalls,
+}
+
+/// A run that has begun.
+pub(super) struct Flight {
+    pub turn: Turn,
+    pub mode: RunMode,
+    span: Option<CallSpan>,
+    before: Registers,
+    start: Instant,
+}
+
+impl Flight {
+    pub fn calls(&self) -> CallMode {
+        if self.span.is_some() { CallMode::Replay } else { CallMode::Exit }
+    }
 }
 
 /// Why [`Replay::resume`] has returned.
@@ -151,10 +166,38 @@ impl Replay {
         limit: &RunLimit,
         watched: &Watched,
     ) -> Result<RunResult, ReplayError> {
-        let mode = self.run_mode(turn.goal, limit);
-        let before = self.registers(turn.thread).map_err(|error| self.failed(error))?;
-        let (exit, calls) =
-            self.execute(turn, mode, limit, watched).map_err(|error| self.failed(error))?;
+        let flight = self.prepare_run(turn, limit, watched).map_err(|error| self.failed(error))?;
+        let (evaluates, thread) = (limit.evaluates && self.options.assertions, turn.thread);
+        let ran =
+            self.with_context(thread, limit.prints, flight.span.as_ref(), |machine, context| {
+                context.counts = evaluates;
+                let (ticks, exit) =
+                    machine.run_with(thread, flight.mode, Some(context), flight.calls())?;
+                Ok((ticks, exit, context.checks))
+            });
+        let (ticks, exit, checks) = ran.map_err(|error| self.failed(error))?;
+        self.finish_run(flight, ticks, exit, checks)
+    }
+
+    pub(super) fn finish_run(
+        &mut self,
+        Flight { turn, mode, span, before, start }: Flight,
+        ticks: u64,
+        exit: RunExit,
+        checks: CheckProgress,
+    ) -> Result<RunResult, ReplayError> {
+        self.stride.adapt(ticks, start.elapsed());
+        let calls = match span {
+            Some(span) => {
+                self.pass_calls(&turn, span, ticks).map_err(|error| self.failed(error))?
+            }
+            None => {
+                self.position.ticks = self.position.ticks.saturating_add(ticks);
+                PassedCalls::default()
+            }
+        };
+        let stays = matches!(exit, RunExit::Failure(_)) || self.moment() == turn.moment;
+        self.position.checks = if stays { checks } else { CheckProgress::default() };
         let accesses = match (mode, &exit) {
             (_, RunExit::TicksSpent | RunExit::Failure(_)) => Vec::new(),
             (RunMode::Unwatched { .. }, _) => {
@@ -181,14 +224,13 @@ impl Replay {
         })
     }
 
-    fn execute(
+    pub(super) fn prepare_run(
         &mut self,
         turn: &Turn,
-        mode: RunMode,
         limit: &RunLimit,
         watched: &Watched,
-    ) -> Result<(RunExit, PassedCalls), VmmError> {
-        let thread = turn.thread;
+    ) -> Result<Flight, VmmError> {
+        let (thread, mode) = (turn.thread, self.run_mode(turn.goal, limit));
         let probe = match watched {
             Watched { ranges, .. } if ranges.is_empty() => Probe::None,
             Watched { loads: false, .. } => Probe::Stores,
@@ -200,26 +242,13 @@ impl Replay {
             (limit.passes_calls && runs_freely).then(|| self.call_span(turn, limit)).flatten();
         span.iter().try_for_each(|span| self.offer_calls(turn, span))?;
         let mode = span.as_ref().map_or(mode, |span| RunMode::Ticks(span.budget));
-
-        let (evaluates, start) = (limit.evaluates && self.options.assertions, Instant::now());
-        let ((ticks, exit), checks) =
-            self.with_context(thread, limit.prints, span.as_ref(), |machine, context| {
-                context.counts = evaluates;
-                let drain = &mut |_: &[u8]| Ok(());
-                let calls = span.is_some().then_some(Calls { mode: CallMode::Replay, drain });
-                Ok((machine.run_with(thread, mode, Some(context), calls)?, context.checks))
-            })?;
-        self.stride.adapt(ticks, start.elapsed());
-        let calls = match span {
-            Some(span) => self.pass_calls(turn, span, ticks)?,
-            None => {
-                self.position.ticks = self.position.ticks.saturating_add(ticks);
-                PassedCalls::default()
-            }
-        };
-        let stays = matches!(exit, RunExit::Failure(_)) || self.moment() == turn.moment;
-        self.position.checks = if stays { checks } else { CheckProgress::default() };
-        Ok((exit, calls))
+        Ok(Flight {
+            turn: *turn,
+            mode,
+            span,
+            before: self.registers(thread)?,
+            start: Instant::now(),
+        })
     }
 
     /// Those of the one instruction that the thread has run since it had the registers `before`.
@@ -308,7 +337,7 @@ impl Replay {
     }
 
     /// Keeps a divergence, so that every later turn gives it too.
-    fn latch(&mut self, error: ReplayError) -> ReplayError {
+    pub(super) fn latch(&mut self, error: ReplayError) -> ReplayError {
         if let ReplayError::Diverged(divergence) = &error {
             self.diverged = Some(divergence.clone());
         }

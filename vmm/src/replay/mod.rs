@@ -13,6 +13,7 @@ mod evaluate;
 mod execute;
 mod export;
 mod limit;
+mod overlap;
 mod position;
 mod ring;
 mod snapshot;
@@ -30,6 +31,8 @@ pub use self::error::{Divergence, ReplayError};
 pub use self::execute::{MemoryAccess, Outcome, RunResult, Turn, Watched};
 pub use self::export::{PageAddress, Recipe};
 pub use self::limit::{RunLimit, Stepping};
+use self::overlap::Overlap;
+pub use self::overlap::Passed;
 use self::position::Stage;
 pub use self::position::{Mark, Position};
 pub use self::ring::PassedCalls;
@@ -65,6 +68,7 @@ pub struct Replay {
     position: Position,
     stride: Stride,
     ring: RingContent,
+    overlap: Overlap,
     exit_status: Option<ExitStatus>,
     /// Once it has diverged, a replay never goes on.
     diverged: Option<Box<Divergence>>,
@@ -111,6 +115,7 @@ impl Replay {
             position: Position::default(),
             stride: Stride::default(),
             ring: RingContent::default(),
+            overlap: Overlap::default(),
             exit_status: None,
             diverged: None,
         };
@@ -233,10 +238,6 @@ impl Replay {
 
     pub fn thread(&self, id: ThreadId) -> Option<&ThreadInfo> {
         self.machine.thread(id).ok().map(|thread| &thread.info)
-    }
-
-    pub fn first_thread_in(&self, space: SpaceId) -> Option<&ThreadInfo> {
-        self.machine.threads().map(|thread| &thread.info).find(|info| info.space == space)
     }
 
     pub fn threads(&self) -> Vec<ThreadInfo> {

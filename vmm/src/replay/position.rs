@@ -80,7 +80,7 @@ impl Replay {
     /// Takes up a position that it had before at this same moment.
     pub fn set_position(&mut self, position: Position) {
         self.console.clock(position.clock);
-        (self.position, self.diverged) = (position, None);
+        (self.position, self.diverged, self.overlap.torn_at) = (position, None, None);
     }
 
     /// An assertion that has failed at this moment is evaluated again by the next run.

@@ -20,7 +20,7 @@ const ARENA: Range<u64> = 0x6800_0000_0000..0x7000_0000_0000;
 const SPANS: [u64; 2] = [64 << 30, 2 << 20];
 const MOST_ALIASES: usize = 4096;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Aliases {
     /// The oldest first.
     all: Vec<Alias>,
@@ -59,6 +59,11 @@ pub struct Route {
 impl Aliases {
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
+    }
+
+    /// Those of a child, which must ask for its own routes.
+    pub fn fork(&self) -> Self {
+        Self { all: self.all.clone(), routes: Vec::new() }
     }
 }
 
@@ -217,6 +222,21 @@ impl Memory {
             self.drop_routes(crate::USER_RANGE);
         }
         gone.iter().try_for_each(|alias| self.unmap_alias(alias))
+    }
+
+    /// Whether a relay would miss some of the shadowed memory in `range`.
+    pub(super) fn is_withheld(&self, range: Range<u64>) -> bool {
+        let is_routed = |part: AddrRange| {
+            self.aliases.routes.iter().any(|route| route.range.intersection(part) == part)
+        };
+        !self.shadowed(range).iter().all(|part| is_routed(part.region.range))
+    }
+
+    /// Makes the next access to the object leave the cache.
+    pub fn withhold(&mut self, object: ObjectId) {
+        Vec::from_iter(self.regions.of(object))
+            .into_iter()
+            .for_each(|it| self.drop_routes(it.range));
     }
 
     fn drop_routes(&mut self, range: AddrRange) {

@@ -4,19 +4,14 @@ use hindsight_abi::fast_path::CallMode;
 
 use super::Space;
 use crate::error::VmmError;
-use crate::helper::real::{Drain, LARGEST_KEPT_SCRATCH};
+use crate::helper::real::LARGEST_KEPT_SCRATCH;
 use crate::objects::Objects;
 
-/// How the system calls of one run are answered. The rest of the fast path's settings are the caller's.
-pub struct Calls<'a> {
-    pub mode: CallMode,
-    pub drain: Drain<'a>,
-}
-
 impl Space {
-    pub(super) fn set_call_mode(&self, mode: CallMode) {
+    /// Says how the system calls of a run are answered. The rest of the fast path's settings are the caller's.
+    pub(super) fn set_call_mode(&mut self, mode: CallMode) {
+        self.call_mode = mode;
         let shared = self.memory.shared();
-        shared.settings().calls.mode.set(mode as u32);
         if mode != CallMode::Exit {
             let calls = &shared.control().calls;
             [&calls.count, &calls.wanted_len, &calls.wanted_scratch]

@@ -1,6 +1,6 @@
 //! What the spaces of one machine share: the code cache, and helpers that are ready for use.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hindsight_abi::layout::NORMAL_TABLE;
@@ -60,6 +60,11 @@ impl CacheMemory for Written {
         }
         self.writes += 1;
     }
+
+    fn patch(&mut self, address: u64, bytes: [u8; 4]) {
+        self.shared.patch(address, bytes);
+        self.writes += 1;
+    }
 }
 
 pub struct Host {
@@ -69,8 +74,10 @@ pub struct Host {
     /// version 9.1 it faults on the `iretq` that tells it.
     pub serializes: bool,
     pub tallies: RefCell<Tallies>,
+    /// How many spaces have been left running.
+    under_way: Cell<usize>,
     idle: RefCell<Vec<(Helper, Box<dyn Platform>)>>,
-    pool: Rc<HelperPool>,
+    pub pool: Rc<HelperPool>,
 }
 
 impl Host {
@@ -85,6 +92,7 @@ impl Host {
             cache: RefCell::new(cache),
             serializes: !VirtualCpu::is_emulated(),
             tallies: RefCell::default(),
+            under_way: Cell::new(0),
             idle: RefCell::new(vec![first]),
             pool,
         }))
@@ -92,6 +100,17 @@ impl Host {
 
     pub fn board(&self) -> Option<&Rc<Board>> {
         self.pool.board.as_ref()
+    }
+
+    /// A space is left running, or its exit is about to be looked up.
+    pub(super) fn count_under_way(&self, change: isize) {
+        self.under_way.update(|count| count.saturating_add_signed(change));
+        self.cache.borrow_mut().set_in_use(self.under_way.get() != 0);
+    }
+
+    /// Whether the cache must be flushed before any space can enter it, and others are still in it.
+    pub fn is_jammed(&self) -> bool {
+        self.under_way.get() != 0 && self.cache.borrow().is_full()
     }
 
     /// A helper with no guest memory.

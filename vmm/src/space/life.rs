@@ -107,9 +107,9 @@ impl Memory {
 
     fn copy_into(&self, helper: Helper, platform: Box<dyn Platform>) -> Self {
         let (regions, writable_once) = (self.regions.clone(), self.writable_once.clone());
-        let copy = Self {
+        Self {
             shadows: self.shadows.clone(),
-            aliases: self.aliases.clone(),
+            aliases: self.aliases.fork(),
             regions,
             writable_once,
             contents: self.contents,
@@ -118,9 +118,7 @@ impl Memory {
             may_copy_changeable_pages: self.may_copy_changeable_pages,
             small_pages: self.small_pages.clone(),
             ..Self::with(&self.host, helper, platform)
-        };
-        copy.publish_routes();
-        copy
+        }
     }
 
     fn with(host: &Rc<Host>, helper: Helper, platform: Box<dyn Platform>) -> Self {

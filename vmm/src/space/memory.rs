@@ -97,6 +97,10 @@ impl Memory {
         self.host.cache.borrow_mut().relay(rip);
     }
 
+    pub fn relays(&self, rip: u64) -> bool {
+        self.host.cache.borrow().relays(rip)
+    }
+
     /// Runs `change` on the cache and this space's view of it.
     pub(super) fn cached(
         &mut self,

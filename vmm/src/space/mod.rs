@@ -18,13 +18,14 @@ mod tallies;
 mod watch;
 mod windows;
 
+use hindsight_abi::fast_path::CallMode;
 use hindsight_translator::{VectorState, VirtualCpu};
 
-pub use self::calls::Calls;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::{Contents, Memory};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
+use self::run::Run;
 pub use self::run::{RelayStop, RunContext, RunExit, RunMode};
 pub use self::saved_code::SavedCode;
 pub use self::shadows::Shadowed;
@@ -37,12 +38,26 @@ pub struct Space {
     pending_vector: Option<VectorState>,
     /// How often the cache had been written when the helper's processor last entered it.
     writes_seen: u64,
+    /// That of the present run, in which a step's calls always leave the cache.
+    call_mode: CallMode,
+    /// The present run does not wait while its thread runs freely.
+    may_leave: bool,
+    /// The helper has entered the cache, and how it has left that has not been looked at.
+    is_entered: bool,
+    under_way: Option<Run>,
 }
 
 impl Space {
     pub fn new(memory: Memory) -> Self {
         let pending_vector = Some(VectorState::initial(&memory.host.setup.cpu));
-        Self { memory, pending_vector, writes_seen: 0 }
+        let (writes_seen, may_leave, is_entered, under_way) = Default::default();
+        let call_mode = CallMode::Exit;
+        Self { memory, pending_vector, writes_seen, call_mode, may_leave, is_entered, under_way }
+    }
+
+    /// Whether a run has been left with [`RunExit::UnderWay`], and not been resumed to its end.
+    pub fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
     }
 
     pub fn checks(&self) -> Option<&'static Checks> {

@@ -1,6 +1,7 @@
 //! The helper's processor: entering the cache, and getting exact guest registers back however it is left.
 
 use hindsight_abi::control::{self, Control, SavedRegisters};
+use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::VECTOR;
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
@@ -14,7 +15,6 @@ use super::fault::Fault;
 use super::memory::Memory;
 use super::{RelayStop, Space};
 use crate::error::VmmError;
-use crate::helper::real::Drain;
 use crate::objects::Objects;
 
 /// Why the guest is out of the cache. Its registers are those before the instruction at `rip`.
@@ -31,6 +31,8 @@ pub enum CacheExit {
     },
     /// The instruction cannot be fetched.
     Unfetchable(Unfetchable),
+    /// It is not out yet, and its registers are unknown. Entering again takes up the run.
+    UnderWay,
 }
 
 impl CacheExit {
@@ -68,16 +70,15 @@ impl Space {
         registers: &mut Registers,
         (mode, last): (Mode, Option<CacheExit>),
         how: CacheEntry,
-        drain: Drain<'_>,
     ) -> Result<(Mode, CacheExit, u32), VmmError> {
         let (mut now, mut exit, covered) =
-            self.enter_as_is(objects, registers, (mode, last), how, drain)?;
+            self.enter_as_is(objects, registers, (mode, last), how)?;
         if let CacheExit::Exit(ExitKind::Hot) = exit {
             self.memory.note_hot(registers.rip)?;
         }
         if let CacheExit::Exception { phase: Phase::Ahead, .. } = exit {
             let step = CacheEntry::Once(Step { first_check: u16::MAX, ..Step::ONE });
-            (now, exit, _) = self.enter_as_is(objects, registers, (now, None), step, drain)?;
+            (now, exit, _) = self.enter_as_is(objects, registers, (now, None), step)?;
         }
         // Guards come and go with the host's speed, so a step must end where it would without them.
         while self.unguard_stores(objects, registers, exit)?
@@ -90,7 +91,7 @@ impl Space {
                 CacheEntry::Onward { .. } => Step { first_check: u16::MAX, ..Step::ONE },
             };
             (now, exit, _) =
-                self.enter_as_is(objects, registers, (now, None), CacheEntry::Once(rest), drain)?;
+                self.enter_as_is(objects, registers, (now, None), CacheEntry::Once(rest))?;
         }
         Ok((now, exit, covered.instructions))
     }
@@ -101,8 +102,12 @@ impl Space {
         registers: &mut Registers,
         (mode, last): (Mode, Option<CacheExit>),
         how: CacheEntry,
-        drain: Drain<'_>,
     ) -> Result<(Mode, CacheExit, BlockExtent), VmmError> {
+        if self.is_entered {
+            self.memory.host.count_under_way(-1);
+            let (mode, exit) = self.execute(registers, true)?;
+            return Ok((mode, exit, BlockExtent::default()));
+        }
         let (rip, eager) = (registers.rip, self.memory.helper.is_slow());
         let entry = self.memory.with_code(objects, |cache, view, code| {
             if last.is_some_and(CacheExit::is_stale) {
@@ -122,7 +127,10 @@ impl Space {
         match entry {
             Ok((entry, covered)) => {
                 self.map_what_may_run(mode)?;
-                self.execute(registers, entry, drain).map(|(mode, exit)| (mode, exit, covered))
+                let runs_freely = matches!(how, CacheEntry::Onward { .. });
+                self.load(registers, entry, runs_freely);
+                let (mode, exit) = self.execute(registers, runs_freely && self.may_leave)?;
+                Ok((mode, exit, covered))
             }
             Err(unfetchable) => {
                 Ok((mode, CacheExit::Unfetchable(unfetchable), BlockExtent::default()))
@@ -217,7 +225,9 @@ impl Space {
         let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
         let extents = decoded.extents(registers, &self.vector_state()?);
         // What is emulated stores to the real memory by itself.
-        let needs_help = !is_emulated || extents.iter().all(|&(_, access)| access == Access::Read);
+        let needs_help = !is_emulated
+            || extents.iter().all(|&(_, access)| access == Access::Read)
+            || extents.iter().any(|(range, _)| self.memory.is_withheld(range.clone()));
         let is_shadowed =
             extents.into_iter().any(|(range, _)| !self.memory.shadowed(range).is_empty());
         Ok((needs_help && is_shadowed).then_some(RelayStop::Unrouted))
@@ -233,12 +243,8 @@ impl Space {
         if view.is_watched() { helper.map_watch_data() } else { Ok(()) }
     }
 
-    fn execute(
-        &mut self,
-        registers: &mut Registers,
-        entry: u64,
-        drain: Drain<'_>,
-    ) -> Result<(Mode, CacheExit), VmmError> {
+    /// Readies the helper to enter the cache at `entry`.
+    fn load(&mut self, registers: &Registers, entry: u64, runs_freely: bool) {
         let real = Registers {
             rip: entry,
             rflags: registers.rflags & flags::REAL | flags::FIXED,
@@ -247,23 +253,45 @@ impl Space {
         let control = self.memory.shared().control();
         control.registers.set(real.to_array());
         let virtual_flags = registers.rflags & flags::VIRTUAL | flags::FIXED;
-        self.memory.shared().settings().calls.virtual_flags.set(virtual_flags);
+        let calls = &self.memory.shared().settings().calls;
+        calls.virtual_flags.set(virtual_flags);
+        calls.mode.set(if runs_freely { self.call_mode } else { CallMode::Exit } as u32);
         let host = &self.memory.host;
         let writes = host.cache.borrow().memory().writes;
         let is_new = std::mem::replace(&mut self.writes_seen, writes) != writes;
         control.mailbox.serialize.set((is_new && host.serializes).into());
+    }
+
+    fn execute(
+        &mut self,
+        registers: &mut Registers,
+        may_leave: bool,
+    ) -> Result<(Mode, CacheExit), VmmError> {
         let (number, vector, address) = loop {
             let shared = self.memory.shared();
-            shared.control().mailbox.load_vector.set(self.pending_vector.is_some().into());
-            if let Some(state) = self.pending_vector.take() {
-                shared.write(VECTOR, &state.to_hardware());
+            if !std::mem::take(&mut self.is_entered) {
+                shared.control().mailbox.load_vector.set(self.pending_vector.is_some().into());
+                if let Some(state) = self.pending_vector.take() {
+                    shared.write(VECTOR, &state.to_hardware());
+                }
+                self.memory.helper.start_run()?;
+                if may_leave {
+                    self.is_entered = true;
+                    self.memory.host.count_under_way(1);
+                    return Ok((Mode::Normal, CacheExit::UnderWay));
+                }
             }
-            let number = self.memory.helper.run(drain)?;
+            let number = self.memory.helper.finish_run()?;
             let Control { fault_vector, fault_address, .. } = shared.control();
             let (vector, address) = (fault_vector.get(), fault_address.get());
-            // The registers that the fault left are the very ones to try again with.
+            // The registers that the fault left are the very ones to try again with. It may have been at code that
+            // another space has added meanwhile.
             let is_access = matches!(vector, control::PAGE_FAULT | control::REFUSED_ACCESS);
-            if number == control::FAULTED && is_access && self.memory.make_deferred()? {
+            let ends = self.memory.host.cache.borrow().area_ends();
+            if number == control::FAULTED
+                && (self.memory.helper.extend_cache(ends)?
+                    || is_access && self.memory.make_deferred()?)
+            {
                 continue;
             }
             let Memory { helper, platform, regions, .. } = &mut self.memory;
@@ -310,7 +338,7 @@ impl Space {
             }
             _ => {
                 let Exit { mode, rip, kind } =
-                    cache.exit(number).ok_or(VmmError::Corrupted(entry))?;
+                    cache.exit(number).ok_or(VmmError::Corrupted(registers.rip))?;
                 registers.rip = rip;
                 if kind == (ExitKind::BadTarget { ticked: true }) {
                     self.refund_tick(mode);

@@ -10,10 +10,9 @@ use hindsight_translator::{
     ExitKind, External, Mode, Outcome, Registers, Relay, SITE_LEN, Step, flags,
 };
 
-use super::{CacheEntry, CacheExit, Calls, Fault, Space};
+use super::{CacheEntry, CacheExit, Fault, Space};
 use crate::assertion::{self, Assertions, CheckProgress, Ending, Failure};
 use crate::error::VmmError;
-use crate::helper::real::Drain;
 use crate::objects::Objects;
 
 /// A run with a time limit looks at the clock after about this many ticks.
@@ -57,6 +56,8 @@ pub enum RunExit {
     Failure(Failure),
     /// The instruction uses memory that outsiders can write.
     Relay(RelayStop),
+    /// It has not ended: see [`Space::resume`]. Neither its registers nor its ticks are known.
+    UnderWay,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,8 +76,19 @@ pub enum RelayStop {
 pub struct RunContext<'a, 'b> {
     pub objects: &'a Objects,
     pub assertions: Option<&'a mut Assertions<'b>>,
-    /// With none, every system call ends the run.
-    pub calls: Option<Calls<'a>>,
+    pub calls: CallMode,
+    /// The caller has other things to do while the thread runs freely.
+    pub may_leave: bool,
+}
+
+/// How far a run has come.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    how: CacheEntry,
+    budget: u64,
+    /// It began with the trap flag set.
+    traps: bool,
+    supplies_left: u32,
 }
 
 impl Space {
@@ -118,22 +130,48 @@ impl Space {
                 run.evaluates_checks.set(0);
             }
         }
-        let run_exit = if matches!(run_mode, RunMode::OverSite) {
+        self.set_call_mode(context.calls);
+        self.may_leave = context.may_leave;
+        let supplies_left = if context.calls == CallMode::Exit { 0 } else { MOST_SUPPLIES };
+        let mut run = Run { how, budget, traps, supplies_left };
+        let exit = if matches!(run_mode, RunMode::OverSite) {
             registers.rip = registers.rip.wrapping_add(SITE_LEN);
             RunExit::Stepped { instructions: 1 }
         } else {
-            self.set_call_mode(context.calls.as_ref().map_or(CallMode::Exit, |calls| calls.mode));
-            let run_exit = self.run_within(context, registers, how, budget);
-            self.set_call_mode(CallMode::Exit);
-            run_exit?
+            self.run_within(context.objects, context.assertions, registers, &mut run)?
         };
-        let run_exit = match run_exit {
-            RunExit::Stepped { .. } if traps => {
+        self.conclude(run, registers, exit)
+    }
+
+    /// Waits until the run that is under way has left the cache, and goes on with it.
+    pub fn resume(
+        &mut self,
+        objects: &Objects,
+        registers: &mut Registers,
+    ) -> Result<(u64, RunExit), VmmError> {
+        let mut run = self.under_way.take().expect("a run is under way");
+        let exit = self.run_within(objects, None, registers, &mut run)?;
+        self.conclude(run, registers, exit)
+    }
+
+    fn conclude(
+        &mut self,
+        run: Run,
+        registers: &Registers,
+        exit: RunExit,
+    ) -> Result<(u64, RunExit), VmmError> {
+        let exit = match exit {
+            RunExit::UnderWay => {
+                self.under_way = Some(run);
+                return Ok((0, exit));
+            }
+            RunExit::Stepped { .. } if run.traps => {
                 RunExit::Fault(Fault::Debug { next: UserAddr(registers.rip) })
             }
-            run_exit => run_exit,
+            exit => exit,
         };
-        Ok((self.ticks_retired(budget)?, run_exit))
+        self.call_mode = CallMode::Exit;
+        Ok((self.ticks_retired(run.budget)?, exit))
     }
 
     /// Gives the run its ticks. Half of them go to the counters, so that a short run needs no refill.
@@ -163,33 +201,34 @@ impl Space {
 
     fn run_within(
         &mut self,
-        RunContext { objects, mut assertions, calls }: RunContext<'_, '_>,
+        objects: &Objects,
+        mut assertions: Option<&mut Assertions<'_>>,
         registers: &mut Registers,
-        mut how: CacheEntry,
-        budget: u64,
+        Run { how, budget, supplies_left, .. }: &mut Run,
     ) -> Result<RunExit, VmmError> {
-        let (mut last, mut supplies_left) = (None, if calls.is_some() { MOST_SUPPLIES } else { 0 });
-        let mut ignore = |_: &[u8]| Ok(());
-        let drain: Drain<'_> = match calls {
-            Some(calls) => calls.drain,
-            None => &mut ignore,
-        };
+        let mut last = None;
         loop {
             let start = registers.rip;
+            let is_free_run = matches!(how, CacheEntry::Onward { .. }) && !self.is_entered;
+            // The caller gets the others out of the cache before its next run.
+            if is_free_run && self.memory.host.is_jammed() {
+                return Ok(RunExit::Stepped { instructions: 0 });
+            }
             let (mode, exit, instructions) =
-                self.enter(objects, registers, (Mode::Normal, last), how, drain)?;
+                self.enter(objects, registers, (Mode::Normal, last), *how)?;
             last = Some(exit);
             if let Some(stop) = self.relay_stop(objects, registers, exit)? {
                 return Ok(RunExit::Relay(stop));
             }
             match (mode, exit) {
+                (_, CacheExit::UnderWay) => return Ok(RunExit::UnderWay),
                 (Mode::Body, _) => {
                     let assertions = assertions.as_deref_mut().ok_or(VmmError::Corrupted(start))?;
-                    let ticks = self.ticks_retired(budget)?;
+                    let ticks = self.ticks_retired(*budget)?;
                     match assertion::finish(self, objects, assertions, registers, exit, ticks)? {
                         Ending::Failed(failure) => return Ok(RunExit::Failure(failure)),
                         Ending::CheckDone if assertions.reads.is_none() => {
-                            (how, last) = (how.single(assertions.checks.next), None);
+                            (*how, last) = (how.single(assertions.checks.next), None);
                             continue;
                         }
                         Ending::CheckDone => {}
@@ -202,11 +241,11 @@ impl Space {
                 (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
                 (_, CacheExit::Exit(ExitKind::Watch)) => return Ok(RunExit::Watch),
                 (_, CacheExit::Exit(ExitKind::Syscall { len })) => {
-                    if let CacheEntry::Onward { past_breakpoint } = &mut how
-                        && supplies_left != 0
+                    if let CacheEntry::Onward { past_breakpoint } = how
+                        && *supplies_left != 0
                         && self.supply_call(objects)?
                     {
-                        (*past_breakpoint, supplies_left) = (true, supplies_left - 1);
+                        (*past_breakpoint, *supplies_left) = (true, *supplies_left - 1);
                         continue;
                     }
                     return Ok(RunExit::Syscall { next: registers.rip + u64::from(len) });
@@ -232,9 +271,10 @@ impl Space {
                     }
                 }
             }
-            match &mut how {
+            let is_late = self.memory.shared().control().is_late.is_set();
+            match how {
                 CacheEntry::Once(_) => return Ok(RunExit::Stepped { instructions }),
-                CacheEntry::Onward { .. } if self.memory.shared().control().is_late.is_set() => {
+                CacheEntry::Onward { .. } if is_late || self.memory.helper.must_stop() => {
                     return Ok(RunExit::TicksSpent);
                 }
                 CacheEntry::Onward { past_breakpoint } => *past_breakpoint = false,

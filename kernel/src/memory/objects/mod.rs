@@ -40,6 +40,8 @@ pub struct Objects {
     requested: BTreeSet<ObjectId>,
     /// The files for which [`Self::is_shared`] may have changed.
     changed: BTreeSet<FileId>,
+    /// The files that the fast path has been told are mapped.
+    announced: BTreeSet<FileId>,
     /// The memfds that guests have made, and have not sent to anybody.
     unshared: BTreeSet<FileId>,
     /// The host's System V segments that are mapped, by their ids.
@@ -91,10 +93,6 @@ impl Objects {
         self.unshared.insert(id);
     }
 
-    pub fn take_changed(&mut self) -> BTreeSet<FileId> {
-        std::mem::take(&mut self.changed)
-    }
-
     /// Whether the object stands for something that has a name in the world.
     pub fn is_hosts(&self, object: ObjectId) -> bool {
         self.origins.contains_key(&object) || self.is_segment(object)
@@ -131,6 +129,25 @@ fn is_stored_whole(contents: &Contents, bytes: &Range<u64>) -> bool {
 }
 
 impl MappedFiles<'_> {
+    /// The file is about to be read for a mapping, so the kernel must see every change from now on.
+    fn announce(&mut self, id: FileId) -> Result<(), VmmError> {
+        self.objects.changed.insert(id);
+        match self.objects.announced.insert(id) {
+            true => self.machine.note_mapped([id.device, id.inode], true),
+            false => Ok(()),
+        }
+    }
+
+    /// Leaves the files that are no longer mapped to the fast path again.
+    pub fn withdraw_unmapped(&mut self) -> Result<(), VmmError> {
+        for id in std::mem::take(&mut self.objects.changed) {
+            if !self.objects.is_shared(id) && self.objects.announced.remove(&id) {
+                self.machine.note_mapped([id.device, id.inode], false)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn file_written(&mut self, id: FileId, offset: u64, bytes: &[u8]) -> Result<(), VmmError> {
         self.file_changed(id, |machine, object| machine.object_written(object, offset, bytes))
     }

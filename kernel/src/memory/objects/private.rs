@@ -58,6 +58,7 @@ impl MappedFiles<'_> {
         contents: &Contents,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
+        self.announce(contents.version.id)?;
         let object = match self.objects.shared.writable_object(contents.version.id) {
             None => return self.copy_of(contents, bytes),
             // A loader maps a library's start first.
@@ -76,6 +77,7 @@ impl MappedFiles<'_> {
         contents: &Contents,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
+        self.announce(contents.version.id)?;
         let object = match self.reuse_copy(contents, &bytes)? {
             Some(object) => object,
             None => self.make_copy(contents, &bytes)?,

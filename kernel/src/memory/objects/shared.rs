@@ -54,6 +54,7 @@ impl MappedFiles<'_> {
         source: &WorldFile,
         bytes: Range<u64>,
     ) -> Result<ObjectId, VmmError> {
+        self.announce(source.id())?;
         if let Some(object) = self.unchanged_short_file(source)? {
             // The description is the guest's own for as long as this is its only mapping, as on Linux.
             let file = ObjectFile::borrow(self.world.shared_file(source.handle())?);

@@ -139,7 +139,7 @@ impl HostCall {
             } else {
                 Blocking::of(&self.shape, &attempt.plan, kind)
             };
-            task.kernel.limit_turn();
+            task.limit_call();
             match task.host()?.call(self.call.number, &attempt.plan.args, blocking)? {
                 Some(end) => ended = Some((attempt, end)),
                 None => return self.wait(task, attempt),

@@ -16,8 +16,10 @@ use hindsight_abi::control::{COUNTS_PER_NANOSECOND, Command};
 use hindsight_abi::layout::{GUEST_STACK, HOST_STACK};
 use hindsight_abi::task::{HELPERS_TURN, Task, TaskSlot, VMMS_TURN};
 use rustix::event::Timespec;
+use rustix::io::Errno;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::shared::Shared;
 use crate::error::VmmError;
@@ -34,7 +36,9 @@ const LONGEST_REST: Duration = Duration::from_millis(256);
 
 /// Whether spinning pays at present. That depends on the host, so all helpers go by one.
 pub struct Spinning {
-    has_spare_core: bool,
+    cores: usize,
+    /// How many of them other helpers keep busy.
+    pub busy: usize,
     score: u32,
     rest: Duration,
     resting_until: Instant,
@@ -44,7 +48,7 @@ impl Default for Spinning {
     fn default() -> Self {
         let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
         let resting_until = Instant::now();
-        Self { has_spare_core: cores > 1, score: 0, rest: SHORTEST_REST, resting_until }
+        Self { cores: cores as usize, busy: 0, score: 0, rest: SHORTEST_REST, resting_until }
     }
 }
 
@@ -60,7 +64,11 @@ impl Spinning {
                 if failed_at_once { (self.rest * 2).min(LONGEST_REST) } else { SHORTEST_REST };
             (self.score, self.resting_until) = (0, now + self.rest);
         }
-        if now < self.resting_until || !self.has_spare_core { Duration::ZERO } else { spin_limit }
+        if now < self.resting_until || self.cores < self.busy + 2 {
+            Duration::ZERO
+        } else {
+            spin_limit
+        }
     }
 }
 
@@ -75,6 +83,8 @@ pub struct Mailbox {
     extension: Cell<Duration>,
     /// When the last reply came, unless the VMM slept for it.
     last_reply: Cell<Option<Instant>>,
+    /// When the last command was given.
+    posted: Cell<Instant>,
 }
 
 impl Mailbox {
@@ -85,7 +95,7 @@ impl Mailbox {
         settings.host_stack.set(HOST_STACK.end);
         settings.exit_stack.set(GUEST_STACK.end);
         let (spin_limit, spin, extension, last_reply) = Default::default();
-        Self { shared, spin_limit, spin, extension, last_reply }
+        Self { shared, spin_limit, spin, extension, last_reply, posted: Cell::new(Instant::now()) }
     }
 
     /// The task that has the turn, or had it last.
@@ -119,12 +129,17 @@ impl Mailbox {
         spinning: &RefCell<Spinning>,
     ) -> Result<u64, VmmError> {
         let task = &self.shared.control().first;
-        if !self.post(task, command, spinning, || false) {
-            let start = Instant::now();
+        self.post(task, command, spinning);
+        self.await_reply(pid, spinning).map(|()| task.result.get())
+    }
+
+    /// Waits for the one task of the helper that is process `pid`.
+    pub fn await_reply(&self, pid: Pid, spinning: &RefCell<Spinning>) -> Result<(), VmmError> {
+        if !self.spin_for_reply(&self.shared.control().first, spinning, || false) {
             self.sleep(pid)?;
-            self.note_slept(start);
+            self.note_slept();
         }
-        Ok(task.result.get())
+        Ok(())
     }
 
     /// Gives the task the turn.
@@ -137,15 +152,8 @@ impl Mailbox {
         }
     }
 
-    /// Gives the task the turn, and spins for as long as that pays, or until the VMM `is_wanted` for
-    /// something else. Says whether the turn is back.
-    pub fn post(
-        &self,
-        task: &Task,
-        command: Command,
-        spinning: &RefCell<Spinning>,
-        is_wanted: impl Fn() -> bool,
-    ) -> bool {
+    /// Gives the task the turn, and decides whether both sides spin.
+    pub fn post(&self, task: &Task, command: Command, spinning: &RefCell<Spinning>) {
         let start = Instant::now();
         // If the helper has gone to sleep although the VMM was quick, the VMM was not running while
         // the helper spun.
@@ -154,8 +162,19 @@ impl Mailbox {
         let spin = spinning.borrow_mut().adapt(start, starved, self.spin_limit.get());
         self.spin.set(spin);
         task.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
+        self.posted.set(start);
         self.post_only(task, command);
+    }
 
+    /// Spins for as long as that pays, or until the VMM `is_wanted` for something else. Says whether the turn
+    /// is back.
+    pub fn spin_for_reply(
+        &self,
+        task: &Task,
+        spinning: &RefCell<Spinning>,
+        is_wanted: impl Fn() -> bool,
+    ) -> bool {
+        let (start, spin) = (self.posted.get(), self.spin.get());
         let answered = || task.turn.load(Acquire) == VMMS_TURN;
         let spin_briefly = || {
             let is_answered = (0..32).any(|_| {
@@ -180,10 +199,10 @@ impl Mailbox {
         is_answered
     }
 
-    /// The VMM has had to wait since `start`, after it had spun.
-    pub fn note_slept(&self, start: Instant) {
+    /// The reply has come after the VMM had spun.
+    pub fn note_slept(&self) {
         let (extension, spin) = (self.extension.get(), self.spin.get());
-        self.extension.set(match start.elapsed() + spin + extension < LONGEST_SPIN {
+        self.extension.set(match self.posted.get().elapsed() < LONGEST_SPIN {
             true => (extension + spin).min(LONGEST_SPIN),
             false => extension / 2,
         });
@@ -212,6 +231,45 @@ impl Mailbox {
         }
         Ok(())
     }
+}
+
+/// Waits until one of the helpers, which each have one task, has given the turn back. Gives its place in the list, or that
+/// of the first once they have all taken long.
+pub fn await_any(mailboxes: &[&Mailbox], spinning: &RefCell<Spinning>) -> usize {
+    /// Before 5.16, Linux can wait for only one futex.
+    const POLL_INTERVAL: Duration = Duration::from_micros(200);
+    let tasks = Vec::from_iter(mailboxes.iter().map(|it| &it.shared.control().first));
+    let answered = || tasks.iter().position(|task| task.turn.load(SeqCst) == VMMS_TURN);
+    if let Some((latest, task)) = mailboxes.last().zip(tasks.last()) {
+        latest.spin_for_reply(task, spinning, || answered().is_some());
+    }
+    if let Some(index) = answered() {
+        return index;
+    }
+    let futexes = Vec::from_iter(tasks.iter().map(|task| {
+        let mut futex = futex::Wait::new();
+        futex.uaddr = futex::WaitPtr::new(task.turn.as_ptr().cast());
+        (futex.val, futex.flags) = (HELPERS_TURN.into(), futex::WaitFlags::SIZE_U32);
+        futex
+    }));
+    let set_asleep = |value| {
+        mailboxes.iter().for_each(|it| it.shared.control().mailbox.vmm_asleep.store(value, SeqCst))
+    };
+    set_asleep(1);
+    let end =
+        clock_gettime(ClockId::Monotonic) + Timespec::try_from(LIFE_CHECK).unwrap_or_default();
+    while answered().is_none() && clock_gettime(ClockId::Monotonic) < end {
+        let waited =
+            futex::waitv(&futexes, futex::WaitvFlags::empty(), Some(&end), ClockId::Monotonic);
+        if matches!(waited, Err(Errno::NOSYS | Errno::PERM)) {
+            let time = Timespec::try_from(POLL_INTERVAL).unwrap_or_default();
+            let _ = futex::wait(&tasks[0].turn, futex::Flags::empty(), HELPERS_TURN, Some(&time));
+        } else if waited == Err(Errno::AGAIN) {
+            break;
+        }
+    }
+    set_asleep(0);
+    answered().unwrap_or(0)
 }
 
 pub fn check_turn(task: &Task) -> Result<(), VmmError> {

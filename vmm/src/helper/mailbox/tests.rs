@@ -7,7 +7,7 @@ use crate::helper::{Helper, HelperPool};
 const SPIN_LIMIT: Duration = Duration::from_micros(150);
 
 fn spinning_since(start: Instant) -> Spinning {
-    Spinning { has_spare_core: true, score: 0, rest: SHORTEST_REST, resting_until: start }
+    Spinning { cores: 2, busy: 0, score: 0, rest: SHORTEST_REST, resting_until: start }
 }
 
 /// Reports starved spins until spinning stops, and gives the length of the rest.
@@ -19,7 +19,7 @@ fn starve(spinning: &mut Spinning, now: Instant) -> Duration {
 #[test]
 fn nobody_spins_on_a_single_core() {
     let now = Instant::now();
-    let mut spinning = Spinning { has_spare_core: false, ..spinning_since(now) };
+    let mut spinning = Spinning { busy: 1, ..spinning_since(now) };
     assert_eq!(spinning.adapt(now, Some(false), SPIN_LIMIT), Duration::ZERO);
 }
 

@@ -95,7 +95,7 @@ pub struct Board {
     /// How many mapped files have each hash.
     mapped: RefCell<BTreeMap<u16, u32>>,
     pub(super) last_epoch: Cell<u64>,
-    /// When the turn that is under way is to end, and whether another thread waits for it to.
+    /// See [`Self::limit_turn`].
     pub(super) turn: Cell<(Instant, bool)>,
     pub(super) vdso: Option<HostVdso>,
     pub(super) executable: OnceCell<OwnedFd>,
@@ -170,11 +170,11 @@ impl Board {
     }
 
     /// Keeps the fast path from changing a file, or takes one such request back.
-    pub fn note_mapped(&self, [device, inode]: [u64; 2], is_mapped: bool) {
+    pub(crate) fn note_mapped(&self, [device, inode]: [u64; 2], is_mapped: bool) {
         let (hash, mut counts) = (file_hash(device, inode), self.mapped.borrow_mut());
         let count = counts.entry(hash).or_default();
         *count = if is_mapped { *count + 1 } else { count.saturating_sub(1) };
-        self.shared.view(BOARD).mapped[usize::from(hash)].store((*count != 0).into(), Relaxed);
+        self.shared.view(BOARD).mapped[usize::from(hash)].store((*count != 0).into(), SeqCst);
     }
 
     /// Lets threads in a VM count on from a reading of the clock, once the counter's rate is known.
@@ -194,7 +194,19 @@ impl Board {
         }
     }
 
-    /// The next turn ends after about `time`. It `is_contested` if another thread could run.
+    /// The next number of [`Bell::sequence`], for something that the VMM does. It is above `last`, which was the
+    /// one before, whatever a guest has stored there.
+    pub(crate) fn next_in_sequence(&self, last: u64) -> u64 {
+        let found = self.bell().sequence.fetch_add(2, SeqCst) | 1;
+        if (last + 2..last + (1 << 40)).contains(&found) {
+            return found;
+        }
+        self.bell().sequence.store((last | 1) + 3, SeqCst);
+        (last | 1) + 2
+    }
+
+    /// The next call that the kernel makes for a guest is detached after about `time`. It `is_contested` if the kernel has
+    /// other threads to see to.
     pub fn limit_turn(&self, time: Duration, is_contested: bool) {
         self.turn.set((Instant::now() + time, is_contested));
     }
@@ -379,7 +391,7 @@ impl Board {
     }
 
     /// Sleeps unless the bell has been rung since it read `rung`, or `is_due`.
-    pub(super) fn sleep(&self, rung: u32, time: Option<Duration>, is_due: impl Fn() -> bool) {
+    pub(crate) fn sleep(&self, rung: u32, time: Option<Duration>, is_due: impl Fn() -> bool) {
         let bell = self.bell();
         bell.is_vmm_asleep.store(1, SeqCst);
         if !is_due() && !self.has_news() {
@@ -389,9 +401,14 @@ impl Board {
         bell.is_vmm_asleep.store(0, Relaxed);
     }
 
-    /// Sleeps until there may be a notice, or for `time` at most.
-    pub fn wait(&self, time: Option<Duration>) {
-        self.sleep(self.bell().rung.load(SeqCst), time, || self.urgency().is_some());
+    /// How often the bell has been rung.
+    pub(crate) fn rung(&self) -> u32 {
+        self.bell().rung.load(SeqCst)
+    }
+
+    pub(crate) fn has_notice(&self) -> bool {
+        self.collect();
+        self.urgency().is_some()
     }
 }
 

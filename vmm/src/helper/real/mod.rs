@@ -10,6 +10,7 @@ mod host_vdso;
 mod lifeline;
 mod own_descriptors;
 mod process;
+mod run;
 mod scratch;
 mod start;
 mod task;
@@ -23,9 +24,9 @@ use rangemap::RangeSet;
 
 pub use self::board::{Board, Notice, ShapeRow, timestamp, wake_recorder};
 pub use self::own_descriptors::Own;
+use self::run::Running;
 pub use self::scratch::LARGEST_KEPT as LARGEST_KEPT_SCRATCH;
 pub use self::task::{CallEnd, HostTask};
-pub use self::turn::Drain;
 use super::Helper;
 
 /// What only a real helper has.
@@ -34,6 +35,7 @@ pub(super) struct Tasks {
     /// By their slots.
     slots: RefCell<Vec<Rc<HostTask>>>,
     selected: RefCell<Rc<HostTask>>,
+    running: Running,
     /// How much of [`hindsight_abi::layout::TASKS`] is mapped.
     mapped_len: Cell<u64>,
     /// The scratch memory that is in use, with the hole after each part.

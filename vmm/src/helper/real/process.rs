@@ -3,12 +3,13 @@
 //! Its parent is the process of its guest parent, or the recorder, which also adopts orphans. It stays a
 //! zombie for as long as the guest's does, so its pid is never another's while the kernel uses it.
 
-#![allow(unsafe_code)] // a system call that has no safe wrapper
+#![allow(unsafe_code)] // system calls that have no safe wrapper
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::time::Duration;
 
 use hindsight_replay_log::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -29,6 +30,7 @@ pub struct HostProcess {
     pub tasks: RefCell<BTreeSet<usize>>,
     /// The guest's soft `RLIMIT_NOFILE`, and the host's hard one.
     pub descriptor_limits: Cell<[u64; 2]>,
+    cpu_time: Cell<Duration>,
 }
 
 pub fn host_pid(pid: Pid) -> rustix::process::Pid {
@@ -47,6 +49,7 @@ impl HostProcess {
             is_halted: Cell::new(false),
             lifeline: maker.map(|it| it.lifeline.clone()).unwrap_or_default(),
             tasks: RefCell::default(),
+            cpu_time: Cell::default(),
             descriptor_limits: maker.map(|it| it.descriptor_limits.clone()).unwrap_or_default(),
         }))
     }
@@ -55,6 +58,16 @@ impl HostProcess {
     pub fn signal_task(&self, tid: Pid, signal: i32) {
         // SAFETY: the call takes no pointers.
         unsafe { libc::syscall(libc::SYS_tgkill, self.pid.0, tid.0, signal) };
+    }
+
+    /// The processor time that it has had since this was last asked.
+    pub fn take_cpu_time(&self) -> Option<Duration> {
+        const CPUCLOCK_SCHED: i32 = 2;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it fills one `struct timespec`.
+        let result = unsafe { libc::clock_gettime(!self.pid.0 << 3 | CPUCLOCK_SCHED, &mut time) };
+        let now = Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?);
+        (result == 0).then(|| now.saturating_sub(self.cpu_time.replace(now)))
     }
 
     /// Lets it run, if an outsider has stopped it. The kernel keeps the guest stopped if it should be.

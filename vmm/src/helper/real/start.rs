@@ -125,6 +125,7 @@ impl Helper {
             board,
             slots,
             selected,
+            running: Default::default(),
             mapped_len,
             scratch,
             epoch,
@@ -329,7 +330,7 @@ impl Helper {
         let close = is_last_user.then(|| Call::new(libc::SYS_close_range, &[0, u32::MAX.into()]));
         self.batch(&Vec::from_iter(close.into_iter().chain([self.mask(true)]))).map(drop)?;
         self.tasks().board.collect();
-        match self.call_task(task, Command::Exit, None) {
+        match self.call_task(task, Command::Exit) {
             Ok(_) | Err(VmmError::HelperDied) => self.tasks().board.remove_task(task),
             Err(error) => return Err(error),
         }

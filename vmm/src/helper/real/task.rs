@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use hindsight_abi::task::{Task, TaskSlot, VMMS_TURN};
+use hindsight_abi::task::{DETACHED, IN_CALL, Task, TaskSlot, VMMS_TURN};
 use hindsight_replay_log::Pid;
 
 use super::own_descriptors::Table;
@@ -52,6 +52,11 @@ impl HostTask {
         self.process.pid
     }
 
+    /// The processor time that its process has had since this was last asked.
+    pub fn take_cpu_time(&self) -> Option<std::time::Duration> {
+        self.process.take_cpu_time()
+    }
+
     pub fn is_gone(&self) -> bool {
         self.state.get() == State::Gone
     }
@@ -81,6 +86,25 @@ impl HostTask {
 
     pub(super) fn has_answered(&self) -> bool {
         self.block().turn.load(SeqCst) == VMMS_TURN
+    }
+
+    pub(super) fn is_detached(&self) -> bool {
+        self.block().state.load(SeqCst) & DETACHED != 0
+    }
+
+    pub(super) fn is_in_call(&self) -> bool {
+        self.block().state.load(SeqCst) & IN_CALL != 0
+    }
+
+    /// Sets bits of its state, and detaches its call if it is in one that may wait.
+    pub(super) fn urge(&self, bits: u32) {
+        let mark = |state| Some(state | bits | if state & IN_CALL != 0 { DETACHED } else { 0 });
+        let _ = self.block().state.fetch_update(SeqCst, SeqCst, mark);
+    }
+
+    /// Whether each sees the descriptors that the other opens.
+    pub fn shares_table(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.table.borrow(), &other.table.borrow())
     }
 
     pub(super) fn call_end(&self) -> CallEnd {

@@ -1,14 +1,13 @@
 //! Giving one of a real helper's tasks the turn, and getting it back.
 
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use hindsight_abi::call::{Blocking, NOT_BEGUN};
 use hindsight_abi::control::Command;
-use hindsight_abi::layout::{BATCH, GUEST_STACK, RING};
-use hindsight_abi::ring;
-use hindsight_abi::task::{CONTESTED, DETACHED, IN_CALL, STOP};
+use hindsight_abi::layout::{BATCH, GUEST_STACK};
+use hindsight_abi::task::{CONTESTED, STOP};
 
 use super::Own;
 use super::task::{CallEnd, HostTask, State};
@@ -16,19 +15,29 @@ use crate::error::VmmError;
 use crate::helper::batch::Call;
 use crate::helper::mailbox::{LIFE_CHECK, check_turn};
 use crate::helper::{Helper, wild};
-use crate::index;
 
-/// Is given whole records from the ring, while the helper may go on adding to it.
-pub type Drain<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), VmmError>;
-
-/// How long a thread runs on once another's call has ended.
-const GRACE: Duration = Duration::from_millis(1);
 /// Interrupts a task's call. Any signal would do.
 const KICK: i32 = libc::SIGURG;
+/// How long a call that may be about to return keeps the turn, once another's has ended.
+const GRACE: Duration = Duration::from_millis(1);
+
+/// How long the VMM waits for a task before it has the run end, or detaches the call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Patience {
+    Endless,
+    /// See [`super::Board::limit_turn`].
+    Turn,
+    None,
+}
 
 impl Helper {
     /// Makes commands go to `task`. If it is in a call, that is cut short.
     pub fn select(&self, task: &Rc<HostTask>) -> Result<(), VmmError> {
+        self.select_as_is(task).and_then(|()| self.interrupt(task))
+    }
+
+    pub(super) fn select_as_is(&self, task: &Rc<HostTask>) -> Result<(), VmmError> {
+        self.pause()?;
         let previous = self.selected();
         if !Rc::ptr_eq(&previous, task) {
             // It may be waiting inside the VM, which only one task can be in.
@@ -39,7 +48,7 @@ impl Helper {
             self.tasks().selected.replace(task.clone());
             self.describe_selected();
         }
-        self.interrupt(task)
+        Ok(())
     }
 
     pub(crate) fn has_vm(&self) -> bool {
@@ -63,11 +72,12 @@ impl Helper {
 
     /// Ends the task's detached call, if it is in one. A notice tells of that as if it had ended by itself.
     pub fn interrupt(&self, task: &Rc<HostTask>) -> Result<(), VmmError> {
+        self.pause()?;
         if task.state.get() == State::Busy {
             if !task.has_answered() {
                 task.process.signal_task(task.tid, KICK);
             }
-            match self.await_task(task, None) {
+            match self.await_task(task, Patience::Endless) {
                 Ok(()) | Err(VmmError::HelperDied) => self.tasks().board.settle(task),
                 Err(error) => return Err(error),
             }
@@ -83,6 +93,7 @@ impl Helper {
 
     /// Selects a task that can take a command: the same if it can, or else one that is free.
     pub(crate) fn free_task(&self) -> Result<Rc<HostTask>, VmmError> {
+        self.pause()?;
         loop {
             let selected = self.selected();
             if selected.state.get() == State::Idle {
@@ -102,47 +113,59 @@ impl Helper {
         Some(self.selected()).filter(|it| !it.is_gone()).or_else(any)
     }
 
-    /// Has `task` carry out a command. One that has a `drain` is the guest's own, and may be detached.
-    pub(crate) fn call_task(
+    /// Has `task` carry out a command of ours.
+    pub(crate) fn call_task(&self, task: &Rc<HostTask>, command: Command) -> Result<u64, VmmError> {
+        self.post_task(task, command, 0)?;
+        self.await_reply(task, Patience::Endless).map(|()| task.block().result.get())
+    }
+
+    /// The task starts with these bits of [`hindsight_abi::task::Task::state`].
+    pub(super) fn post_task(
         &self,
-        task: &Rc<HostTask>,
+        task: &HostTask,
         command: Command,
-        drain: Option<Drain<'_>>,
-    ) -> Result<u64, VmmError> {
-        let (block, board) = (task.block(), &self.tasks().board);
+        state: u32,
+    ) -> Result<(), VmmError> {
         if task.is_gone() {
             return Err(VmmError::HelperDied);
         }
-        let is_contested = board.turn.get().1 || board.urgency().is_some();
-        block.state.store(if is_contested { CONTESTED } else { 0 }, Relaxed);
-        block.is_interrupted.set(0);
-        let rung = board.bell().rung.load(SeqCst);
-        let is_wanted = || board.bell().rung.load(Relaxed) != rung;
-        let is_guests = drain.is_some();
-        if !self.mailbox.post(block, command, &self.pool.spinning, is_wanted) {
-            let start = Instant::now();
-            self.await_task(task, drain)?;
-            self.mailbox.note_slept(start);
+        task.block().state.store(state, Relaxed);
+        task.block().is_interrupted.set(0);
+        self.mailbox.post(task.block(), command, &self.pool.spinning);
+        Ok(())
+    }
+
+    pub(super) fn await_reply(&self, task: &HostTask, patience: Patience) -> Result<(), VmmError> {
+        let (block, bell) = (task.block(), self.tasks().board.bell());
+        let rung = bell.rung.load(SeqCst);
+        let is_wanted = || bell.rung.load(Relaxed) != rung;
+        if patience == Patience::None {
+            self.await_task(task, patience)?;
+        } else if !self.mailbox.spin_for_reply(block, &self.pool.spinning, is_wanted) {
+            self.await_task(task, patience)?;
+            self.mailbox.note_slept();
         }
-        if is_guests && block.state.load(SeqCst) & DETACHED != 0 {
+        if patience != Patience::Endless && task.is_detached() {
+            if task.is_gone() {
+                return Err(VmmError::HelperDied);
+            }
             task.state.set(State::Busy);
             task.settle();
         }
-        Ok(block.result.get())
+        Ok(())
     }
 
-    /// Waits until the task has answered or, with a `drain`, until it is detached.
-    fn await_task(&self, task: &HostTask, mut drain: Option<Drain<'_>>) -> Result<(), VmmError> {
+    /// Waits until the task has answered, or has been detached.
+    fn await_task(&self, task: &HostTask, how: Patience) -> Result<(), VmmError> {
         let (block, board) = (task.block(), &self.tasks().board);
         if !self.shared().settings().has_board.is_set() {
             while !task.is_gone() && !self.mailbox.doze(block, LIFE_CHECK) {
                 board.find_deaths();
             }
         }
-        let (mut deadline, mut last_check) = (board.turn.get().0, Instant::now());
-        let is_guests = drain.is_some();
-        let is_over =
-            || task.has_answered() || is_guests && block.state.load(SeqCst) & DETACHED != 0;
+        let (is_guests, mut last_check) = (how != Patience::Endless, Instant::now());
+        let mut deadline = if how == Patience::Turn { board.turn.get().0 } else { last_check };
+        let is_over = || task.has_answered() || is_guests && task.is_detached();
         loop {
             let rung = board.bell().rung.load(SeqCst);
             board.collect();
@@ -154,21 +177,14 @@ impl Helper {
             }
             check_turn(block)?;
             task.process.resume();
-            if let Some(drain) = &mut drain {
-                self.drain_ring(*drain)?;
-            }
             let (now, mut patience) = (Instant::now(), LIFE_CHECK);
             if is_guests {
                 let urgency = board.urgency();
                 deadline = urgency.map_or(deadline, |is_urgent| {
                     deadline.min(if is_urgent { now } else { now + GRACE })
                 });
-                let bits = if now >= deadline { CONTESTED | STOP } else { CONTESTED };
                 if urgency.is_some() || now >= deadline {
-                    let mark = |state| {
-                        Some(state | bits | if state & IN_CALL != 0 { DETACHED } else { 0 })
-                    };
-                    let _ = block.state.fetch_update(SeqCst, SeqCst, mark);
+                    task.urge(if now >= deadline { CONTESTED | STOP } else { CONTESTED });
                 }
                 // It may yet enter a call that waits, and the later it is, the less likely that is.
                 let late = || (now - deadline).clamp(GRACE, LIFE_CHECK);
@@ -197,42 +213,14 @@ impl Helper {
         call.write_to(&batch.calls[0]);
         batch.blocking.iter().zip(blocking.to_words()).for_each(|(word, value)| word.set(value));
         self.hand_over_copies();
-        match self.call_task(&task, Command::Call, Some(&mut |_| Ok(()))) {
-            Ok(_) if task.has_call() => Ok(task.take_end()),
-            Ok(_) => Ok(Some(task.call_end())),
+        let board = &self.tasks().board;
+        let state = if board.turn.get().1 || board.urgency().is_some() { CONTESTED } else { 0 };
+        let posted = self.post_task(&task, Command::Call, state);
+        match posted.and_then(|()| self.await_reply(&task, Patience::Turn)) {
+            Ok(()) if task.has_call() => Ok(task.take_end()),
+            Ok(()) => Ok(Some(task.call_end())),
             Err(VmmError::HelperDied) => Ok(None),
             Err(error) => Err(error),
         }
-    }
-
-    pub(crate) fn drain_ring(&self, drain: Drain<'_>) -> Result<(), VmmError> {
-        let calls = &self.shared().control().calls;
-        let (tail, head) = (self.ring_tail.get(), calls.head.load(Acquire));
-        let len = head.wrapping_sub(tail);
-        if len == 0 {
-            return Ok(());
-        }
-        if len > ring::LEN {
-            return Err(VmmError::WildStore(hindsight_abi::layout::CONTROL_PAGE));
-        }
-        let mut bytes = self.pool.ring_buffer.borrow_mut();
-        if bytes.len() < index(len) {
-            bytes.resize(index(len), 0);
-        }
-        let (bytes, offset) = (&mut bytes[..index(len)], tail % ring::LEN);
-        let (first, rest) = bytes.split_at_mut(index(len.min(ring::LEN - offset)));
-        self.shared().read(RING.start + offset, first);
-        self.shared().read(RING.start, rest);
-        self.ring_tail.set(head);
-        calls.tail.store(head, Release);
-        drain(bytes)
-    }
-
-    /// Starts the ring at its beginning again, so that a process that makes few calls touches little of it.
-    pub(crate) fn empty_ring(&self) {
-        let calls = &self.shared().control().calls;
-        self.ring_tail.set(0);
-        calls.head.store(0, Relaxed);
-        calls.tail.store(0, Relaxed);
     }
 }

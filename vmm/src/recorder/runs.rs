@@ -1,0 +1,432 @@
+//! The runs of real threads, of which one for each [group](super::groups) can be under way.
+//!
+//! The kernel starts a slice and goes on to other things. The recorder sees to what the run needs meanwhile, such as
+//! translations, and the kernel takes it up again once it has ended.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::time::{Duration, Instant};
+
+use hindsight_abi::fast_path::CallMode;
+use hindsight_replay_log::{Cause, SpaceId, ThreadId};
+use hindsight_translator::Registers;
+
+use super::fast_path::{FastPath, Ran, Usage};
+use super::order::Place;
+use super::ring::registers_after;
+use super::{Left, Occasion, Recorder, Slice, Stop};
+use crate::error::{Invalid, VmmError};
+use crate::event::WORK_PER_EVENT;
+use crate::helper::Helper;
+use crate::space::{RunExit, RunMode};
+
+/// How long a thread runs on once another has come to wait for it.
+const GRACE: Duration = Duration::from_millis(1);
+/// How often a run that is overdue is checked for what could keep it from ending.
+const LIFE_CHECK: Duration = Duration::from_millis(200);
+
+/// How long a slice may keep its turn.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub time: Duration,
+    /// Another thread waits for it, so a call that is going to wait ends it.
+    pub is_contested: bool,
+}
+
+pub(super) struct Run {
+    pub thread: ThreadId,
+    pub space: SpaceId,
+    left: Left,
+    usage: Usage,
+    stage: Stage,
+    /// The thread's ticks since its last event, if it has run since.
+    unlogged: Option<u64>,
+    /// The ticks that it has been granted, and the registers that it had then.
+    budget: u64,
+    before: Registers,
+    deadline: Instant,
+    last_check: Instant,
+    is_contested: bool,
+    /// It has become contested while it ran.
+    is_urged: bool,
+    /// Where the call belongs that it has ended in, if that sends.
+    sending: Option<u64>,
+}
+
+enum Stage {
+    UnderWay,
+    Ended(RunExit),
+    /// Its last event is in the log.
+    Over(Stop),
+    Failed(VmmError),
+}
+
+impl Run {
+    fn is_under_way(&self) -> bool {
+        matches!(self.stage, Stage::UnderWay)
+    }
+}
+
+/// Starting a slice, and taking it up again.
+impl Recorder {
+    /// Gives `None` if the slice is under way. [`Self::next_ended`] then names the thread in time.
+    pub fn start(
+        &mut self,
+        thread: ThreadId,
+        slice: Slice,
+        Pace { time, is_contested }: Pace,
+        given: Option<&FastPath>,
+    ) -> Result<Option<Ran>, VmmError> {
+        let space = self.machine.thread(thread)?.info.space;
+        self.halt(space);
+        self.begin_slice(thread)?;
+        self.renew_leases()?;
+        // A thread that only computes would leave no trace of its progress among the events of others.
+        if !self.runs.is_empty() && self.unlogged.is_some() {
+            self.event()?;
+        }
+        let (usage, now) = (self.prepare_calls(thread, given)?, Instant::now());
+        self.machine.helper(thread)?.prepare_run(is_contested);
+        self.drive(Run {
+            thread,
+            space,
+            left: Left::new(Some(slice.ticks.0), slice.instructions),
+            usage,
+            stage: Stage::UnderWay,
+            unlogged: None,
+            budget: 0,
+            before: Registers::initial(),
+            deadline: now + time,
+            last_check: now + time,
+            is_contested,
+            is_urged: false,
+            sending: None,
+        })
+    }
+
+    /// The thread whose run has been waiting longest to be [taken up](Self::take_up).
+    pub fn next_ended(&self) -> Option<ThreadId> {
+        self.runs.iter().find(|run| !run.is_under_way()).map(|run| run.thread)
+    }
+
+    /// As [`Self::start`], for the rest of the slice.
+    pub fn take_up(&mut self, thread: ThreadId) -> Result<Option<Ran>, VmmError> {
+        self.turn_to(thread)?;
+        let index = self.runs.iter().position(|run| run.thread == thread && !run.is_under_way());
+        let mut run = self.runs.remove(index.ok_or(Invalid::NoThread(thread))?);
+        self.unlogged = run.unlogged.take();
+        if matches!(run.stage, Stage::Over(Stop::Syscall(_))) && self.has_call_ended(thread) {
+            self.begin(thread, Occasion::SyscallEnd)?;
+        }
+        match self.judge(&mut run)? {
+            Some(stop) => self.conclude_calls(thread, stop, &run.usage, run.left.retired).map(Some),
+            None => self.drive(run),
+        }
+    }
+
+    /// Gives the stop with which the run's end ends its slice, if it does.
+    fn judge(&mut self, run: &mut Run) -> Result<Option<Stop>, VmmError> {
+        match std::mem::replace(&mut run.stage, Stage::UnderWay) {
+            Stage::Ended(exit) => {
+                let stop = self.take_exit(run.thread, &mut run.left, exit)?;
+                run.sending.take().inspect(|&number| self.order.open = Place::Begun(number));
+                Ok(stop)
+            }
+            Stage::Over(stop) => Ok(Some(stop)),
+            Stage::Failed(error) => Err(error),
+            Stage::UnderWay => Err(VmmError::UnderWay),
+        }
+    }
+
+    /// Runs the current thread until its slice is over, or is under way.
+    fn drive(&mut self, mut run: Run) -> Result<Option<Ran>, VmmError> {
+        let thread = run.thread;
+        let stop = loop {
+            let mode = match self.next_mode(thread, run.left)? {
+                Continue(mode) => mode,
+                Break(stop) => break stop,
+            };
+            if self.machine.is_jammed() {
+                self.halt_all();
+            }
+            self.close()?;
+            run.unlogged = self.unlogged.take();
+            self.enter(&mut run, mode)?;
+            if run.is_under_way() {
+                self.runs.push(run);
+                self.count_busy_cores();
+                return Ok(None);
+            }
+            self.unlogged = run.unlogged.take();
+            if let Some(stop) = self.judge(&mut run)? {
+                break stop;
+            }
+        };
+        self.conclude_calls(thread, stop, &run.usage, run.left.retired).map(Some)
+    }
+
+    fn enter(&mut self, run: &mut Run, mode: RunMode) -> Result<(), VmmError> {
+        let (RunMode::Ticks(budget) | RunMode::TicksWithin(budget, _)) = mode else {
+            run.stage = match self.step_real(run.thread, mode, &mut run.unlogged)? {
+                Some((retired, exit)) => {
+                    run.left.spend(retired);
+                    Stage::Ended(exit)
+                }
+                None => Stage::Over(Stop::SliceSpent),
+            };
+            return Ok(());
+        };
+        (run.budget, run.before) = (budget, self.registers(run.thread)?);
+        self.expect_calls((run.thread, run.space), run.unlogged.unwrap_or(0), budget);
+        self.count_busy_cores();
+        let calls = if run.usage.is_fast { CallMode::Record } else { CallMode::Exit };
+        let ran = self.machine.start(run.thread, mode, calls);
+        self.account(run, ran)
+    }
+
+    /// Runs a few instructions, and waits for them. Gives `None` if the thread's process has been killed.
+    pub(super) fn step_real(
+        &mut self,
+        thread: ThreadId,
+        mode: RunMode,
+        unlogged: &mut Option<u64>,
+    ) -> Result<Option<(u64, RunExit)>, VmmError> {
+        let (before, ran) = (self.registers(thread)?, self.machine.run(thread, mode, None));
+        let ran = self.unless_lost(ran)?;
+        match &ran {
+            Some((retired, _)) => {
+                *unlogged = Some(unlogged.unwrap_or(0) + retired);
+                self.count_ticks(*retired);
+            }
+            None => self.cut_short(thread, before)?,
+        }
+        Ok(ran)
+    }
+
+    /// The thread's process has been killed while it ran. It stands at the last place that is known.
+    fn cut_short(&mut self, thread: ThreadId, registers: Registers) -> Result<(), VmmError> {
+        let thread = self.machine.thread_mut(thread)?;
+        thread.registers = registers;
+        self.processes.cut_short.insert(thread.info.space);
+        Ok(())
+    }
+
+    /// Takes in what has come of entering the cache. The run is not in the list.
+    fn account(
+        &mut self,
+        run: &mut Run,
+        ran: Result<(u64, RunExit), VmmError>,
+    ) -> Result<(), VmmError> {
+        let (thread, ran) = (run.thread, self.unless_lost(ran)?);
+        if matches!(ran, Some((_, RunExit::UnderWay))) {
+            return Ok(());
+        }
+        let has_call = self.machine.task(thread)?.has_call();
+        let sending = self.machine.helper(thread)?.sending().filter(|_| has_call);
+        let (calls, sending) = self.end_calls(thread, sending)?;
+        run.usage.note_end(calls.count);
+        if calls.count != 0 {
+            let work = calls.count * WORK_PER_EVENT;
+            (self.work_before_digest, run.unlogged) =
+                (self.work_before_digest.saturating_sub(work), None);
+        }
+        let Some((retired, exit)) = ran else {
+            let registers = registers_after(self.machine.helper(thread)?.shared(), &calls);
+            run.stage = Stage::Over(Stop::SliceSpent);
+            return self.cut_short(thread, registers.unwrap_or(run.before));
+        };
+        let counted = run.budget - calls.ticks_left;
+        run.unlogged = Some((calls.unlogged + retired).saturating_sub(counted));
+        run.left.spend(retired);
+        self.count_ticks(retired);
+        (run.stage, run.sending) = (Stage::Ended(exit), sending);
+        Ok(())
+    }
+
+    /// Goes on with a run that has left the cache. The run is not in the list.
+    fn resume(&mut self, run: &mut Run) -> Result<(), VmmError> {
+        self.fetch_calls(run.thread)?;
+        self.count_busy_cores();
+        let ran = self.machine.resume(run.thread);
+        self.account(run, ran)
+    }
+
+    fn helpers(&self) -> impl Iterator<Item = &Helper> {
+        let running = self.runs.iter().filter(|run| run.is_under_way());
+        running.filter_map(|run| Some(self.machine.memory(run.space).ok()?.helper()))
+    }
+
+    fn count_busy_cores(&self) {
+        self.machine.note_busy_cores(self.helpers().filter(|it| it.is_computing()).count());
+    }
+
+    /// The first sequence number of the calls that send and have not been logged. One that has kept its turn for
+    /// long holds up nothing, as a crash of the recorder would lose all that waits.
+    pub(super) fn first_sending(&self) -> Option<u64> {
+        let recent = self.runs.iter().filter(|run| run.last_check <= run.deadline);
+        let numbers = recent.filter_map(|run| match run.stage {
+            Stage::UnderWay => self.machine.memory(run.space).ok()?.helper().sending(),
+            _ => run.sending,
+        });
+        numbers.min()
+    }
+}
+
+/// Waiting.
+impl Recorder {
+    /// Another thread now waits for this one's slice to end.
+    pub fn contest(&mut self, thread: ThreadId) {
+        let run = self.runs.iter_mut().find(|run| run.thread == thread && !run.is_contested);
+        if let Some(run) = run {
+            (run.is_contested, run.is_urged) = (true, true);
+            run.deadline = run.deadline.min(Instant::now() + GRACE);
+            run.last_check = run.deadline;
+        }
+    }
+
+    /// Goes on with each run that has left the cache.
+    pub fn serve_runs(&mut self) -> Result<(), VmmError> {
+        let mut index = 0;
+        for _ in 0..self.runs.len() {
+            let run = &self.runs[index];
+            if run.is_under_way() && self.machine.memory(run.space)?.helper().has_stopped() {
+                let mut run = self.runs.remove(index);
+                self.resume(&mut run)?;
+                self.runs.push(run);
+                self.count_busy_cores();
+            } else {
+                index += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until a run has ended or there may be a notice, or for `time` at most.
+    pub fn wait(&mut self, time: Option<Duration>) -> Result<(), VmmError> {
+        let Some(board) = self.board().cloned() else { return Ok(()) };
+        let end = time.and_then(|time| Instant::now().checked_add(time));
+        if self.runs.is_empty() {
+            board.sleep(board.rung(), time, || board.has_notice());
+            return Ok(());
+        }
+        self.close()?;
+        loop {
+            let rung = board.rung();
+            self.serve_runs()?;
+            let now = Instant::now();
+            if self.next_ended().is_some() || board.has_notice() || end.is_some_and(|it| it <= now)
+            {
+                return Ok(());
+            }
+            let patience = self.watch_runs(now)?;
+            self.write_what_is_due()?;
+            let has_stopped = || self.helpers().any(Helper::has_stopped);
+            let Some(latest) = self.helpers().last() else { return Ok(()) };
+            latest.spin_for_run(|| board.rung() != rung || has_stopped());
+            if !has_stopped() {
+                let left = end.map_or(patience, |end| patience.min(end - now));
+                board.sleep(rung, Some(left), has_stopped);
+                if latest.has_stopped() {
+                    latest.note_slept();
+                }
+            }
+        }
+    }
+
+    /// Urges the runs whose time is up, and says how long it is until they need another look.
+    fn watch_runs(&mut self, now: Instant) -> Result<Duration, VmmError> {
+        let mut patience = LIFE_CHECK;
+        for run in &mut self.runs {
+            let (helper, is_late) = (self.machine.memory(run.space)?.helper(), now >= run.deadline);
+            let is_overdue = now >= run.last_check + LIFE_CHECK;
+            if is_overdue {
+                run.last_check = now;
+            }
+            helper.check_run(is_overdue)?;
+            if is_late || run.is_urged {
+                helper.urge_run(is_late);
+            }
+            // It may yet enter a call that waits, and the later it is, the less likely that is.
+            let late = || (now - run.deadline).max(GRACE);
+            patience = patience.min(if is_late { late() } else { run.deadline - now });
+        }
+        Ok(patience)
+    }
+}
+
+/// Stopping runs, for something outside their groups to read or change those.
+impl Recorder {
+    pub fn halt_all(&mut self) {
+        self.halt_where(|_, _| true);
+    }
+
+    /// Ends the runs that are `wanted`, and logs where their threads stand. That comes before the open event, none of
+    /// whose effects has concerned them so far. Whoever takes a run up gets its error.
+    pub(super) fn halt_where(&mut self, wanted: impl Fn(&Self, &Run) -> bool) {
+        let is_due = |run: &Run| run.is_under_way() || run.unlogged.is_some();
+        let due = self.runs.iter().filter(|run| is_due(run) && wanted(self, run));
+        let threads = Vec::from_iter(due.map(|run| run.thread));
+        if threads.is_empty() {
+            return;
+        }
+        for &thread in &threads {
+            self.machine.helper(thread).iter().for_each(|helper| helper.urge_run(true));
+        }
+        let saved = (self.open.take(), self.current, self.unlogged.take());
+        self.order.open = Place::Last;
+        for thread in threads {
+            let Some(index) = self.runs.iter().position(|run| run.thread == thread) else {
+                continue;
+            };
+            let mut run = self.runs.remove(index);
+            if let Err(error) = self.halt_run(&mut run) {
+                (run.stage, run.unlogged) = (Stage::Failed(error), None);
+            }
+            self.runs.insert(index, run);
+        }
+        (self.open, self.current, self.unlogged) = saved;
+    }
+
+    fn halt_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
+        let thread = run.thread;
+        while run.is_under_way() {
+            self.machine.helper(thread)?.pause()?;
+            self.resume(run)?;
+        }
+        // A signal must be able to come between two ticks.
+        let instructions = std::mem::take(&mut run.left.instructions);
+        if matches!(run.stage, Stage::Ended(RunExit::TicksSpent)) && instructions != 0 {
+            self.enter(run, RunMode::Step { instructions, before: None, may_tick: true })?;
+        }
+        (self.current, self.unlogged) = (thread, run.unlogged.take());
+        let has_call = self.machine.task(thread)?.has_call();
+        match &run.stage {
+            Stage::Ended(RunExit::Syscall { .. }) if has_call => {
+                run.stage = Stage::Over(self.judge(run)?.unwrap_or(Stop::SliceSpent))
+            }
+            Stage::Ended(RunExit::Fault(_)) => {
+                run.stage = Stage::Over(self.judge(run)?.unwrap_or(Stop::SliceSpent))
+            }
+            Stage::Ended(RunExit::Relay(_)) => self.open_event(Cause::Outside)?,
+            // Any other instruction that has stopped it has had no effect, and will stop it again.
+            _ => {
+                run.stage = Stage::Over(Stop::SliceSpent);
+                if self.unlogged.is_some() {
+                    self.open_event(Cause::Preempt)?;
+                }
+            }
+        }
+        self.close()
+    }
+
+    /// The signals that a thread whose run has ended blocks, if it may have changed those unseen.
+    pub fn mask_after_run(&self, thread: ThreadId) -> Option<u64> {
+        let run = self.runs.iter().find(|run| run.thread == thread && !run.is_under_way())?;
+        self.mask(thread, &run.usage)
+    }
+
+    /// Keeps the fast path from changing a file, or takes one such request back.
+    pub fn note_mapped(&mut self, file: [u64; 2], is_mapped: bool) -> Result<(), VmmError> {
+        self.board().inspect(|board| board.note_mapped(file, is_mapped));
+        self.helpers().filter(|_| is_mapped).try_for_each(|helper| helper.await_changes(file))
+    }
+}
