@@ -323,6 +323,11 @@ pub enum Effect {
         object: ObjectId,
         to: Option<SpaceId>,
     },
+    /// The event's next digest of the space leaves out these pages, which are as it has got them by its fork.
+    Inherited {
+        space: SpaceId,
+        ranges: Vec<AddrRange>,
+    },
 }
 
 /// What an effect concerns. Effects that have none of it in common can be applied in either order.
@@ -358,6 +363,7 @@ impl Effect {
             | Self::Digest { space, .. }
             | Self::Output { space, .. }
             | Self::HugePages { space, .. }
+            | Self::Inherited { space, .. }
             | Self::LoseSpace { space } => [Some(space), None],
             _ => [None; 2],
         };

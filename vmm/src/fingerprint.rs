@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
-use hindsight_replay_log::{Cause, Digest, PAGE_SIZE};
+use hindsight_replay_log::{AddrRange, Cause, Digest, PAGE_SIZE};
 use hindsight_translator::{Registers, flags};
+use rangemap::RangeSet;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 use zerocopy::IntoBytes;
 
-use crate::error::VmmError;
+use crate::PAGE;
+use crate::checks::ZONE;
+use crate::error::{Invalid, VmmError};
 use crate::index;
 use crate::objects::{Object, Objects};
-
-use crate::PAGE;
+use crate::regions::is_page_aligned;
 use crate::space::Memory;
 
 /// How much is read and hashed at a time.
@@ -37,7 +39,7 @@ pub fn output_checksum(bytes: &[u8]) -> u64 {
     xxh3_64(bytes)
 }
 
-/// As [`memory_digest`], with offsets for addresses. Also gives the entries.
+/// As [`Pages::digest`], with offsets for addresses. Also gives the entries.
 pub fn object_digest(
     object: &Object,
     pages: Range<u64>,
@@ -57,54 +59,71 @@ fn page_hashes(bytes: &[u8]) -> Vec<PageHash> {
     bytes.chunks(PAGE).map(|page| (page != [0; PAGE]).then(|| xxh3_64(page))).collect()
 }
 
-/// XXH3-128 over the address and the hash of each mapped page that is not all zeros, whatever its
-/// protection, in order of address, each as eight little-endian bytes. Also says how many pages that
-/// is.
-pub fn memory_digest(memory: &Memory, objects: &Objects) -> Result<(Digest, u64), VmmError> {
-    let mut digest =
-        Digester { hasher: Xxh3Default::new(), buffer: vec![0; index(BATCH)], pages: 0 };
-    for (region, written) in memory.written_runs()? {
-        let range = region.range.start.0..region.range.end.0;
-        let mut next = range.start;
-        for run in written.into_iter().chain(std::iter::once(range.end..range.end)) {
-            if let Some((object, offset)) = region.object() {
-                digest.add_object(
-                    objects.get(object)?,
-                    offset + (next - range.start),
-                    next..run.start,
-                )?;
-            }
-            next = run.end;
-            digest.add_private(memory, run)?;
-        }
-    }
-    Ok((Digest(digest.hasher.digest128()), digest.pages))
+/// Those of the pages from `start` that are not all zeros, with their addresses.
+fn entries(start: u64, hashes: &[PageHash]) -> impl Iterator<Item = [u64; 2]> {
+    (start..).step_by(PAGE).zip(hashes).filter_map(|(address, &hash)| Some([address, hash?]))
 }
 
-struct Digester {
-    hasher: Xxh3Default,
-    buffer: Vec<u8>,
-    pages: u64,
+/// The mapped pages of a space, in order of address. It holds nothing of the machine's.
+#[derive(Default)]
+pub struct Pages {
+    /// The address and the hash of each that shows an object and is not all zeros.
+    shown: Vec<[u64; 2]>,
+    /// The runs that may have been written, each with the number of those before it.
+    written: Vec<(usize, Range<u64>)>,
 }
 
-impl Digester {
-    fn add(&mut self, start: u64, hashes: &[PageHash]) {
-        for (address, hash) in (start..).step_by(PAGE).zip(hashes) {
-            if let Some(hash) = *hash {
-                self.hasher.update([address, hash].as_bytes());
-                self.pages += 1;
+impl Pages {
+    pub fn of(memory: &Memory, objects: &Objects, omitted: &[AddrRange]) -> Result<Self, VmmError> {
+        if let Some(&range) = omitted.iter().find(|&&it| it.is_empty() || !is_page_aligned(it)) {
+            return Err(Invalid::Range(range).into());
+        }
+        let omitted = omitted.iter().chain([&ZONE]).map(|it| it.start.0..it.end.0);
+        let kept = Vec::from_iter(RangeSet::from_iter(omitted).gaps(&(0..u64::MAX)));
+        let regions =
+            kept.iter().flat_map(|it| memory.regions().within(AddrRange::new(it.start, it.end)));
+        let mut pages = Self::default();
+        for (region, written) in memory.written_runs_in(regions)? {
+            let range = region.range.start.0..region.range.end.0;
+            let mut next = range.start;
+            for run in written.into_iter().chain(std::iter::once(range.end..range.end)) {
+                if let Some((object, offset)) = region.object() {
+                    let offset = offset + (next - range.start);
+                    pages.add_object(objects.get(object)?, offset, next..run.start)?;
+                }
+                next = run.end;
+                pages.written.extend((!run.is_empty()).then_some((pages.shown.len(), run)));
             }
         }
+        Ok(pages)
     }
 
-    fn add_private(&mut self, memory: &Memory, range: Range<u64>) -> Result<(), VmmError> {
-        for start in range.clone().step_by(index(BATCH)) {
-            let bytes = &mut self.buffer[..index(BATCH.min(range.end - start))];
-            memory.read_protected(start, bytes)?;
-            let hashes = page_hashes(bytes);
-            self.add(start, &hashes);
+    pub fn written(&self) -> impl Iterator<Item = Range<u64>> {
+        self.written.iter().map(|(_, run)| run.clone())
+    }
+
+    /// XXH3-128 over the address and the hash of each page that is not all zeros, whatever its protection, each as
+    /// eight little-endian bytes. Also says how many pages that is. `read` is given parts of the written runs.
+    pub fn digest<E>(
+        &self,
+        mut read: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(Digest, u64), E> {
+        let longest = self.written().map(|run| run.end - run.start).max().unwrap_or(0);
+        let (mut hasher, mut buffer) = (Xxh3Default::new(), vec![0; index(BATCH.min(longest))]);
+        let (mut count, mut done) = (self.shown.len() as u64, 0);
+        for (before, run) in &self.written {
+            hasher.update(self.shown[std::mem::replace(&mut done, *before)..*before].as_bytes());
+            for start in run.clone().step_by(index(BATCH)) {
+                let bytes = &mut buffer[..index(BATCH.min(run.end - start))];
+                read(start, bytes)?;
+                for entry in entries(start, &page_hashes(bytes)) {
+                    hasher.update(entry.as_bytes());
+                    count += 1;
+                }
+            }
         }
-        Ok(())
+        hasher.update(self.shown[done..].as_bytes());
+        Ok((Digest(hasher.digest128()), count))
     }
 
     /// Adds the pages at `range`, which show `object` from `offset`.
@@ -117,7 +136,7 @@ impl Digester {
         let (mut next, end) = (offset, offset + (range.end - range.start));
         if !object.is_fixed() {
             return object.each_page(offset..end, |at, page| {
-                self.add(range.start + (at - offset), &[Some(xxh3_64(page))]);
+                self.shown.push([range.start + (at - offset), xxh3_64(page)]);
                 Ok(())
             });
         }
@@ -133,13 +152,14 @@ impl Digester {
             let mut known = object.hashes.borrow_mut();
             let hashes = match known.remove(&batch) {
                 Some(hashes) => hashes,
-                None => object.read(batch, &mut self.buffer).map(|_| page_hashes(&self.buffer))?,
+                None => {
+                    let mut bytes = vec![0; index(BATCH)];
+                    object.read(batch, &mut bytes).map(|_| page_hashes(&bytes))?
+                }
             };
             next = end.min(batch + BATCH);
-            self.add(
-                range.start + (start - offset),
-                &hashes[index(start - batch) / PAGE..index(next - batch) / PAGE],
-            );
+            let part = &hashes[index(start - batch) / PAGE..index(next - batch) / PAGE];
+            self.shown.extend(entries(range.start + (start - offset), part));
             known.insert(batch, hashes);
         }
         Ok(())

@@ -26,6 +26,12 @@ const PIECES: u64 = 64;
 const MOST_AT_ONCE: usize = 16;
 const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
+// The bits of an entry.
+const EXCLUSIVE: u64 = 1 << 56;
+const FILE: u64 = 1 << 61;
+const SWAPPED: u64 = 1 << 62;
+const PRESENT: u64 = 1 << 63;
+
 pub struct PrivatePages<'a> {
     helper: &'a Helper,
     pagemap: File,
@@ -47,13 +53,13 @@ impl PrivatePages<'_> {
 
     fn scan(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
         const PAGEMAP_SCAN: u32 = 0xc060_6610;
-        const FILE: u64 = 1 << 2;
+        const IS_FILE: u64 = 1 << 2;
         const PRESENT_OR_SWAPPED: u64 = 1 << 3 | 1 << 4;
         const SHARED_ZEROS: u64 = 1 << 5;
         let (mut runs, mut found, mut start) = (Vec::new(), [[0u64; 3]; 256], range.start);
         while start < range.end {
             let (vector, unwanted) =
-                (found.as_mut_ptr().expose_provenance() as u64, FILE | SHARED_ZEROS);
+                (found.as_mut_ptr().expose_provenance() as u64, IS_FILE | SHARED_ZEROS);
             let mut request: [u64; 12] = [
                 96,
                 0,
@@ -84,7 +90,10 @@ impl PrivatePages<'_> {
         let (mut waiting, mut runs) = (vec![range], Vec::new());
         while !waiting.is_empty() {
             for short in waiting.extract_if(.., |it| it.end - it.start <= LONGEST_READ) {
-                runs.extend(self.read_entries(short).doing(ACTION)?);
+                runs.extend(
+                    self.read_entries(short, |entry| entry & (PRESENT | SWAPPED) != 0)
+                        .doing(ACTION)?,
+                );
             }
             let long = waiting.split_off(waiting.len().saturating_sub(MOST_AT_ONCE));
             waiting.extend(self.occupied_pieces(&long)?);
@@ -118,9 +127,16 @@ impl PrivatePages<'_> {
         Ok(pieces)
     }
 
-    fn read_entries(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        const FILE: u64 = 1 << 61;
-        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    /// The parts of a run of private pages that another process has too.
+    pub fn shared_parts(&self, run: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
+        self.read_entries(run, |entry| entry & (PRESENT | EXCLUSIVE) == PRESENT).doing(ACTION)
+    }
+
+    fn read_entries(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(u64) -> bool,
+    ) -> io::Result<Vec<Range<u64>>> {
         const BATCH: u64 = 1 << 15;
         let mut runs: Vec<Range<u64>> = Vec::new();
         for start in range.clone().step_by(index(BATCH * PAGE_SIZE)) {
@@ -128,7 +144,7 @@ impl PrivatePages<'_> {
             self.pagemap.read_exact_at(entries.as_mut_bytes(), start / PAGE_SIZE * 8)?;
             for (page, entry) in (start..).step_by(index(PAGE_SIZE)).zip(entries) {
                 match runs.last_mut() {
-                    _ if entry & PRESENT_OR_SWAPPED == 0 || entry & FILE != 0 => {}
+                    _ if entry & FILE != 0 || !is_wanted(entry) => {}
                     Some(run) if run.end == page => run.end += PAGE_SIZE,
                     _ => runs.push(page..page + PAGE_SIZE),
                 }

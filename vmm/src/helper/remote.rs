@@ -26,13 +26,10 @@ impl Helper {
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
         self.transfer(address, bytes.len(), |way, done, remote| {
             let bytes = &mut bytes[done..][..remote.iov_len];
-            let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+            let address = remote.iov_base.addr() as u64;
             match way {
-                Way::Process(pid) => {
-                    // SAFETY: `local` lies in `bytes`, and the kernel checks the other process's side.
-                    moved(unsafe { libc::process_vm_readv(pid.0, &local, 1, &remote, 1, 0) })
-                }
-                Way::File(file) => file.read_at(bytes, remote.iov_base.addr() as u64),
+                Way::Process(pid) => read_process(pid, address, bytes),
+                Way::File(file) => file.read_at(bytes, address),
             }
         })
     }
@@ -134,6 +131,14 @@ enum Way<'a> {
     Process(Pid),
     /// Its `/proc/PID/mem`.
     File(&'a File),
+}
+
+pub(super) fn read_process(pid: Pid, address: u64, bytes: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    let remote =
+        libc::iovec { iov_base: std::ptr::without_provenance_mut(index(address)), ..local };
+    // SAFETY: `local` lies in `bytes`, and the kernel checks the other process's side.
+    moved(unsafe { libc::process_vm_readv(pid.0, &local, 1, &remote, 1, 0) })
 }
 
 fn moved(result: isize) -> io::Result<usize> {

@@ -24,7 +24,7 @@ use self::slot::SpaceSlot;
 pub use self::snapshot::Snapshot;
 use crate::assertion::Assertions;
 use crate::error::{Invalid, VmmError};
-use crate::fingerprint::memory_digest;
+use crate::fingerprint::Pages;
 use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
@@ -158,7 +158,17 @@ impl Machine {
 
     /// Also says how many pages are not zero.
     pub fn digest(&self, id: SpaceId) -> Result<(Digest, u64), VmmError> {
-        memory_digest(self.memory(id)?, &self.objects)
+        self.digest_without(id, &[])
+    }
+
+    pub fn digest_without(
+        &self,
+        id: SpaceId,
+        omitted: &[AddrRange],
+    ) -> Result<(Digest, u64), VmmError> {
+        let memory = self.memory(id)?;
+        Pages::of(memory, &self.objects, omitted)?
+            .digest(|start, bytes| memory.read_protected(start, bytes))
     }
 
     pub fn vector_state(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
@@ -345,6 +355,7 @@ impl Machine {
             | Effect::Output { .. }
             | Effect::OutputBytes { .. }
             | Effect::Digest { .. }
+            | Effect::Inherited { .. }
             | Effect::Clock { .. }
             | Effect::Text { .. } => {}
         }

@@ -51,15 +51,10 @@ impl Recorder {
 
     /// Its threads must have ended.
     pub fn end_space(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        let digest = match self.processes.last_digest.take() {
-            Some(digest) => digest,
-            None => self.digest(space)?.map(|(digest, _)| digest),
-        };
-        let effect =
-            digest.map_or(Effect::LoseSpace { space }, |digest| Effect::EndSpace { space, digest });
-        self.take_away(space, USER_RANGE, effect)?;
-        digest.inspect(|&digest| self.digests.add(digest));
-        Ok(())
+        let last =
+            self.processes.last_digest.take().map_or_else(|| self.take_last_digest(space), Ok)?;
+        let effect = self.note_last_digest(space, last)?;
+        self.take_away(space, USER_RANGE, effect)
     }
 
     /// The thread starts with all the registers and the name of `parent`, or with initial ones.

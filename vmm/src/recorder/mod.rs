@@ -8,6 +8,7 @@ mod fast_path;
 mod files;
 mod groups;
 mod host_thread;
+mod last_digest;
 mod order;
 mod outside;
 mod processes;
@@ -38,6 +39,7 @@ pub use self::files::Follow;
 use self::files::Followed;
 use self::groups::Leases;
 pub use self::host_thread::HostThread;
+use self::last_digest::Hashers;
 use self::order::{Order, Place};
 pub use self::processes::Departure;
 use self::processes::Processes;
@@ -148,6 +150,7 @@ pub struct Recorder {
     runs: Vec<Run>,
     order: Order,
     leases: Leases,
+    hashers: Hashers,
     counter: Counter,
     processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
@@ -238,6 +241,7 @@ impl Recorder {
             runs: Vec::new(),
             order: Order::default(),
             leases: Leases::default(),
+            hashers: Hashers::default(),
             counter: Counter::default(),
             processes: Processes::default(),
             followed: BTreeMap::new(),
@@ -428,6 +432,7 @@ impl Recorder {
     /// Every space must have ended.
     pub fn finish(mut self, status: ExitStatus) -> Result<(), VmmError> {
         self.close()?;
+        self.write_all()?;
         self.log.finish(Trailer { status, digest: self.digests.value() })?;
         self.saved_code.into_iter().for_each(|saved_code| self.machine.save_code(saved_code));
         Ok(())
@@ -501,7 +506,6 @@ impl Recorder {
 
     fn log_digest(&mut self, space: SpaceId) -> Result<(), VmmError> {
         let Some((digest, pages)) = self.digest(space)? else { return Ok(()) };
-        self.digests.add(digest);
         self.work_before_digest = LEAST_WORK_PER_DIGEST.max(pages * WORK_PER_PAGE);
         self.note(Effect::Digest { space, digest })
     }

@@ -2,7 +2,8 @@
 //!
 //! Replay needs only that of each group, which the recorder's own sequence numbers give. Those of
 //! [the calls](hindsight_abi::board::Bell::sequence) also put a write before the read that gets its bytes. So what comes
-//! after a write waits here until that has returned.
+//! after a write waits here until that has returned, as does what comes after a [digest](super::last_digest) that is
+//! not ready.
 
 use std::collections::VecDeque;
 
@@ -12,7 +13,9 @@ use super::ring::{Rank, Records, Tally};
 use super::{CLOCK_NANOS, Recorder};
 use crate::error::VmmError;
 
-/// Once so many bytes of calls wait, a write that has not returned holds up nothing.
+/// Once so many events and runs wait, or so many bytes of calls, a write that has not returned holds up nothing, and
+/// the recorder waits for digests.
+const MOST_ITEMS: usize = 1 << 10;
 const MOST_WAITING: usize = 32 << 20;
 const MOST_SPARE: usize = 4;
 /// The clock of an event may lag behind those of the calls before it, but not by this much.
@@ -53,6 +56,11 @@ impl Order {
 
     pub fn is_empty(&self) -> bool {
         self.events.is_empty() && self.calls.is_empty()
+    }
+
+    fn is_congested(&self) -> bool {
+        self.events.len() + self.calls.len() > MOST_ITEMS
+            || self.calls.iter().map(|it| it.waiting().len()).sum::<usize>() > MOST_WAITING
     }
 
     fn open_calls(&self, thread: ThreadId) -> Option<usize> {
@@ -107,7 +115,7 @@ impl Recorder {
         self.order.calls[index].end = Some(end);
         // With nothing to wait for, they are read only once.
         if self.runs.is_empty() && self.open.is_none() && sending.is_none() {
-            self.write_up_to(end)?;
+            self.write_up_to(end, self.order.is_congested())?;
         }
         let total = self.order.calls[index].total()?;
         self.order.sweep();
@@ -116,7 +124,7 @@ impl Recorder {
 
     pub(super) fn log_in_order(&mut self, event: Event) -> Result<(), VmmError> {
         let number = match std::mem::take(&mut self.order.open) {
-            _ if self.order.is_empty() && self.runs.is_empty() => {
+            _ if self.order.is_empty() && self.runs.is_empty() && self.hashers.is_idle() => {
                 return self.write_event(event, self.clock);
             }
             Place::Opened(number) | Place::Begun(number) => number,
@@ -134,6 +142,11 @@ impl Recorder {
             self.logged_clock = clock;
             event.effects.insert(0, Effect::Clock { unix_nanos: clock });
         }
+        for effect in &event.effects {
+            if let Effect::Digest { digest, .. } | Effect::EndSpace { digest, .. } = *effect {
+                self.digests.add(digest);
+            }
+        }
         tracing::trace!(thread = %event.thread, ticks = event.ticks.0, cause = ?event.cause, "logging");
         Ok(self.log.append(&event)?)
     }
@@ -149,12 +162,18 @@ impl Recorder {
         for calls in self.order.calls.iter_mut().filter(|it| it.end.is_none()) {
             calls.fetch(self.machine.memory(calls.space)?.helper())?;
         }
-        let waiting: usize = self.order.calls.iter().map(|it| it.waiting().len()).sum();
-        let first_sending = first_sending.filter(|_| waiting < MOST_WAITING);
-        self.write_up_to(first_sending.map_or(now, |it| it.min(now))).map(|()| self.order.sweep())
+        let is_congested = self.order.is_congested();
+        let last = first_sending.filter(|_| !is_congested).map_or(now, |it| it.min(now));
+        self.write_up_to(last, is_congested).map(|()| self.order.sweep())
     }
 
-    fn write_up_to(&mut self, number: u64) -> Result<(), VmmError> {
+    /// Nothing runs any more.
+    pub(super) fn write_all(&mut self) -> Result<(), VmmError> {
+        self.write_up_to(u64::MAX, true)
+    }
+
+    /// Unless it `may_wait`, it stops at an event that lacks a digest.
+    fn write_up_to(&mut self, number: u64, may_wait: bool) -> Result<(), VmmError> {
         let (calendar, limit) = (std::cell::OnceCell::new(), (number, u64::MAX));
         loop {
             // An event comes after the calls that have its number.
@@ -176,9 +195,9 @@ impl Recorder {
                     calendar,
                     &mut self.logged_clock,
                 )?;
-            } else if let Some((_, clock, event)) =
-                event.and_then(|_| self.order.events.pop_front())
-            {
+            } else if let Some((_, clock, event)) = self.order.events.pop_front_if(|next| {
+                event.is_some() && self.hashers.complete(&mut next.2, may_wait)
+            }) {
                 self.write_event(event, clock)?;
             } else {
                 break;

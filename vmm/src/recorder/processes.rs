@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use hindsight_replay_log::{Backing, ByteBuf, Digest, Effect, ObjectId, Pid, SpaceId, ThreadId};
+use hindsight_replay_log::{Backing, ByteBuf, Effect, ObjectId, Pid, SpaceId, ThreadId};
 
 use super::Recorder;
 use super::changes::Numbered;
+use super::last_digest::LastDigest;
 use crate::error::VmmError;
 use crate::helper::arg;
 use crate::helper::real::{Board, HostTask, Notice};
@@ -15,8 +16,8 @@ use crate::helper::real::{Board, HostTask, Notice};
 pub(super) struct Processes {
     /// The task of the thread that is created next.
     pub unclaimed: Option<Rc<HostTask>>,
-    /// That of the space that ends next, whose memory `execve` has taken. It has none if it was lost.
-    pub last_digest: Option<Option<Digest>>,
+    /// That of the space that ends next, whose memory `execve` has taken.
+    pub last_digest: Option<LastDigest>,
     /// In each a thread was running when it was killed.
     pub cut_short: BTreeSet<SpaceId>,
 }
@@ -55,7 +56,7 @@ impl Recorder {
     /// left, it must be ended before anything else is changed.
     pub fn exec(&mut self, Departure(task, old): Departure) -> Result<SpaceId, VmmError> {
         if self.machine.threads().all(|thread| thread.info.space != old) {
-            self.processes.last_digest = Some(self.digest(old)?.map(|(digest, _)| digest));
+            self.processes.last_digest = Some(self.take_last_digest(old)?);
         }
         let space = SpaceId(self.next_number(Numbered::Space));
         self.event()?;

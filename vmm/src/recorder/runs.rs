@@ -23,6 +23,8 @@ use crate::space::{RunExit, RunMode};
 const GRACE: Duration = Duration::from_millis(1);
 /// How often a run that is overdue is checked for what could keep it from ending.
 const LIFE_CHECK: Duration = Duration::from_millis(200);
+/// How often an idle recorder looks whether the events that wait for a digest can be logged.
+const DIGEST_CHECK: Duration = Duration::from_millis(50);
 
 /// How long a slice may keep its turn.
 #[derive(Clone, Copy)]
@@ -77,6 +79,7 @@ impl Recorder {
         given: Option<&FastPath>,
     ) -> Result<Option<Ran>, VmmError> {
         let space = self.machine.thread(thread)?.info.space;
+        self.reap_keepers()?;
         self.halt(space);
         self.begin_slice(thread)?;
         self.renew_leases()?;
@@ -305,6 +308,8 @@ impl Recorder {
         let Some(board) = self.board().cloned() else { return Ok(()) };
         let end = time.and_then(|time| Instant::now().checked_add(time));
         if self.runs.is_empty() {
+            let digests = (!self.order.is_empty()).then_some(DIGEST_CHECK);
+            let time = time.into_iter().chain(digests).min();
             board.sleep(board.rung(), time, || board.has_notice());
             return Ok(());
         }

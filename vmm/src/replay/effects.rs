@@ -26,6 +26,7 @@ impl Replay {
     ) -> Result<(), ReplayError> {
         tracing::trace!(number, thread = %event.thread, cause = ?event.cause, "applying");
         let failed = |error: VmmError| ReplayError::at(number, error);
+        let mut inherited = None;
         for effect in &event.effects {
             match *effect {
                 Effect::Output { stream, space, range, checksum: None } if prints => {
@@ -49,9 +50,13 @@ impl Replay {
                     self.console.output(stream, bytes)
                 }
                 Effect::Digest { space, digest } | Effect::EndSpace { space, digest } => {
-                    let (actual, _) = self.machine.digest(space).map_err(failed)?;
+                    let omitted =
+                        inherited.take_if(|(of, _)| *of == space).map_or(&[][..], |it| it.1);
+                    let (actual, _) =
+                        self.machine.digest_without(space, omitted).map_err(failed)?;
                     self.check_digest(digest, actual, event)?;
                 }
+                Effect::Inherited { space, ref ranges } => inherited = Some((space, &ranges[..])),
                 Effect::Clock { unix_nanos } => self.set_clock(unix_nanos),
                 _ => {}
             }

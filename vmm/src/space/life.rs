@@ -1,15 +1,17 @@
 //! How the memory of a space begins and ends.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use hindsight_replay_log::{AddrRange, Backing};
-use hindsight_translator::View;
+use hindsight_replay_log::{AddrRange, Backing, UserAddr};
+use hindsight_translator::{Access, View};
 
 use super::host::{Host, Written};
 use super::memory::{Contents, Memory};
 use crate::checks::ZONE;
 use crate::error::VmmError;
-use crate::helper::{Helper, arg};
+use crate::helper::real::Keeper;
+use crate::helper::{Call, Helper, arg};
 use crate::platform::{self, Platform, PlatformKind};
 use crate::regions::{USER_RANGE, usable_parts};
 
@@ -47,7 +49,42 @@ impl Memory {
             setup.platform
         };
         let platform = kind.install(&helper, setup.cpu.xcr0()).inspect_err(|_| helper.discard())?;
-        Ok(self.copy_into(helper, platform))
+        self.is_leaf.set(false);
+        Ok(Self { is_leaf: true.into(), ..self.copy_into(helper, platform) })
+    }
+
+    /// Long runs of pages that it has not written since it was forked. A page that it had would be its alone.
+    pub fn inherited_runs(&self) -> Result<Vec<AddrRange>, VmmError> {
+        const SHORTEST: u64 = 1 << 20;
+        let is_long = |run: &Range<u64>| run.end - run.start >= SHORTEST;
+        let large = self.regions.iter().filter(|it| it.range.len() >= SHORTEST);
+        if !self.is_leaf.get() {
+            return Ok(Vec::new());
+        }
+        let (written, mut runs) = (self.written_runs_in(large)?, Vec::new());
+        for run in written.into_iter().flat_map(|(_, runs)| runs).filter(is_long) {
+            let shared =
+                self.helper.private_pages()?.shared_parts(run)?.into_iter().filter(is_long);
+            runs.extend(shared.map(|it| AddrRange::new(it.start, it.end)));
+        }
+        Ok(runs)
+    }
+
+    /// No thread is left in it. Has a process of ours keep these runs readable, once the guest's is gone.
+    pub fn keep(&self, runs: impl Iterator<Item = Range<u64>>) -> Result<Option<Keeper>, VmmError> {
+        if !self.aliases.is_empty() || self.helper.has_vm() || self.files_may_shrink {
+            return Ok(None);
+        }
+        // A mapping holds its file open, and so its locks.
+        let shared = self.regions.iter().filter(|it| matches!(it.backing, Backing::Shared { .. }));
+        let unmap =
+            shared.map(|it| Call::new(libc::SYS_munmap, &[it.range.start.0, it.range.len()]));
+        let hidden =
+            runs.filter(|run| self.regions.accessible(UserAddr(run.start), 1, Access::Read) == 0);
+        let show = hidden.map(|run| {
+            Call::new(libc::SYS_mprotect, &[run.start, run.end - run.start, arg(libc::PROT_READ)])
+        });
+        self.helper.keep_memory(&Vec::from_iter(unmap.chain(show)))
     }
 
     /// The empty memory that the selected task of a real process has after `execve`.
@@ -155,6 +192,7 @@ impl Memory {
             files_may_shrink: false,
             may_copy_changeable_pages: false,
             small_pages: Default::default(),
+            is_leaf: Default::default(),
         };
         memory.regions.obstacle =
             memory.helper.sealed.clone().map(|it| AddrRange::new(it.start, it.end));

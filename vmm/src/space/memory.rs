@@ -3,6 +3,7 @@
 //! The region table, the helper's mappings and the code cache change together here, so that no
 //! translation outlives the bytes that it was made from.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
@@ -66,6 +67,8 @@ pub struct Memory {
     pub(super) files_may_shrink: bool,
     /// Such a mapping may have been writable.
     pub(super) may_copy_changeable_pages: bool,
+    /// It is a real process's fork, and has not been forked itself.
+    pub(super) is_leaf: Cell<bool>,
     /// The addresses that must not have huge pages.
     pub(super) small_pages: RangeSet<u64>,
 }

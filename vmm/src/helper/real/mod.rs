@@ -7,6 +7,7 @@
 mod board;
 mod deaths;
 mod host_vdso;
+mod keeper;
 mod lifeline;
 mod own_descriptors;
 mod process;
@@ -23,6 +24,7 @@ use std::rc::Rc;
 use rangemap::RangeSet;
 
 pub use self::board::{Board, Notice, ShapeRow, timestamp, wake_recorder};
+pub use self::keeper::Keeper;
 pub use self::own_descriptors::Own;
 use self::run::Running;
 pub use self::scratch::LARGEST_KEPT as LARGEST_KEPT_SCRATCH;

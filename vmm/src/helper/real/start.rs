@@ -213,7 +213,7 @@ impl Helper {
     }
 
     /// The call that blocks all signals, or none.
-    fn mask(&self, is_blocked: bool) -> Call {
+    pub(super) fn mask(&self, is_blocked: bool) -> Call {
         let at = SCRATCH.end - 32 + 8 * u64::from(is_blocked);
         self.shared().write_words(at, &[if is_blocked { u64::MAX } else { 0 }]);
         Call::new(libc::SYS_rt_sigprocmask, &[arg(libc::SIG_SETMASK), at, 0, 8])

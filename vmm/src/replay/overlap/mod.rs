@@ -224,9 +224,10 @@ impl Replay {
         loop {
             let has_room = board.running.len() < most && !self.machine.is_jammed();
             let mut lane = match has_room.then(|| board.ready.pop_first()).flatten() {
-                Some(task) => {
-                    board.states[task].lane.take().map_or_else(|| Lane::new(task, board.tasks), |it| *it)
-                }
+                Some(task) => board.states[task]
+                    .lane
+                    .take()
+                    .map_or_else(|| Lane::new(task, board.tasks), |it| *it),
                 None if board.running.is_empty() => {
                     return Ok(board.states.iter().all(|it| it.is_done));
                 }
@@ -323,13 +324,6 @@ impl Lane {
     fn new(task: usize, tasks: &[Task]) -> Self {
         let Task { calls, event, start, .. } = &tasks[task];
         let (cursor, position) = (Cursor::of(calls.clone(), event.clone()), start.clone());
-        Self {
-            task,
-            cursor,
-            position,
-            ring: RingContent::default(),
-            flight: None,
-            ran_after: None,
-        }
+        Self { task, cursor, position, ring: RingContent::default(), flight: None, ran_after: None }
     }
 }
