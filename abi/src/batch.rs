@@ -3,6 +3,7 @@
 use crate::{Word, Word32};
 
 pub const MOST_CALLS: usize = 96;
+pub const MOST_QUEUED: usize = 24;
 
 #[repr(C)]
 pub struct Batch {
@@ -11,6 +12,8 @@ pub struct Batch {
     /// For [`crate::control::Command::Call`], which makes the first: a [`crate::call::Blocking`].
     pub blocking: [Word; 2],
     pub calls: [BatchCall; MOST_CALLS],
+    /// Changes of mappings that are made before the next command, whatever that is.
+    pub queue: [BatchCall; MOST_QUEUED],
 }
 
 #[repr(C, align(64))]

@@ -15,6 +15,10 @@ pub struct Board {
     pub clock_offset: Word,
     /// At most the nanoseconds in 2³² timestamp counts, or zero while that is unknown.
     pub timestamp_period: Word,
+    /// How many of `leaves` are filled.
+    pub leaf_count: AtomicU32,
+    /// What guests have asked `cpuid` so far: each leaf, its subleaf or zero, and then `eax`, `ebx`, `ecx` and `edx`.
+    pub leaves: [[Word32; 6]; 64],
     /// By the number of the system call.
     pub rows: [Row; MOST_CALLS],
     /// For each of [`crate::layout::SHAPES`], the value that selects it.
@@ -33,6 +37,11 @@ pub struct Row {
     pub count: AtomicU8,
     /// One more than the argument that selects among them, or zero.
     pub selector: AtomicU8,
+}
+
+/// Whether the virtual CPU's answer depends on `ecx`.
+pub const fn has_subleaves(leaf: u32) -> bool {
+    matches!(leaf, 4 | 7 | 0xd)
 }
 
 pub const fn file_hash(device: u64, inode: u64) -> u16 {

@@ -59,6 +59,10 @@ pub struct Mailbox {
     pub command: Word32,
     /// How many of [`crate::settings::Settings::copies`] to make before the command.
     pub copies: Word32,
+    /// How many of [`crate::batch::Batch::queue`] to make before those.
+    pub queued: Word32,
+    /// The error of one that has failed. No command is carried out then.
+    pub queue_error: Word32,
     /// If set, [`Command::Run`] starts with a [`Command::LoadVector`].
     pub load_vector: Word,
     /// If set, the runtime must leave the rewinding of assertions to the VMM.

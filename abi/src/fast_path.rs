@@ -37,6 +37,8 @@ pub struct CallSettings {
     pub parent: Word32,
     /// No signal is pending, so the thread may change its mask.
     pub may_mask: Word32,
+    /// It may also change [`crate::layout::ACTIONS`], which are its process's.
+    pub may_act: Word32,
     /// The files that the kernel makes up are as ready as they should be.
     pub may_poll: Word32,
     /// The kernel must see every call that names or makes a descriptor from this one on.
@@ -104,6 +106,8 @@ pub struct Calls {
     pub waited: Word,
     /// The signals that the thread blocks.
     pub mask: Word,
+    /// Those whose actions it has changed.
+    pub changed_actions: Word,
     /// A call has left the cache only for lack of a [`Window`] on this range, or of this much scratch memory.
     pub wanted_start: Word,
     pub wanted_len: Word,
@@ -139,6 +143,11 @@ pub struct Begun {
     /// of the ring's last call are whole.
     pub answered: [[Word; 20]; 2],
 }
+
+/// Linux's `struct sigaction` for each signal: the handler, the flags, the restorer and the mask.
+pub type Actions<T> = [[T; 4]; 64];
+/// The flags that Linux keeps: programs probe for others by reading them back.
+pub const ACTION_FLAGS: u64 = 0xdc00_0807;
 
 /// What the runtime has found out about the file of a descriptor.
 #[repr(C)]

@@ -9,12 +9,12 @@ use crate::batch::Batch;
 use crate::board::{Bell, Board, MOST_SHAPES};
 use crate::call::Shape;
 use crate::control::Control;
-use crate::fast_path::{Begun, FileClass};
+use crate::fast_path::{Actions, Begun, FileClass};
 use crate::kvm::KvmRun;
 use crate::settings::Settings;
 use crate::tally::{self, TallyEntry};
 use crate::undo::UndoEntry;
-use crate::{Mode, Place, Word32};
+use crate::{Mode, Place, Word, Word32};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -129,7 +129,7 @@ pub const GUEST_STACK: Range<u64> = span(CONTROL_PAGE.end - 1024, 1024);
 pub const HOST_STACK: Range<u64> = span(TICK_COUNTERS.address() - 512, 512);
 /// The stack for playing the undo log back. That can fault and be resumed, and the fault's way out
 /// starts afresh on [`GUEST_STACK`].
-pub const REWIND_STACK: Range<u64> = span(HOST_STACK.start - 384, 384);
+pub const REWIND_STACK: Range<u64> = span(GUEST_STACK.start - 640, 384);
 pub const COUNTERS: u8 = 16;
 /// Each holds one more than its share of the ticks that may still retire.
 pub const TICK_COUNTERS: Place<[Word32; COUNTERS as usize]> =
@@ -141,8 +141,11 @@ pub const fn counter(number: u8) -> u64 {
 }
 
 /// The parts of the control page that stay zeros, unless a store goes astray or a stack overflows.
-pub const UNUSED: [Range<u64>; 2] =
-    [CONTROL.range().end..REWIND_STACK.start, TICK_COUNTERS.range().end..GUEST_STACK.start];
+pub const UNUSED: [Range<u64>; 3] = [
+    CONTROL.range().end..HOST_STACK.start,
+    TICK_COUNTERS.range().end..REWIND_STACK.start,
+    REWIND_STACK.end..GUEST_STACK.start,
+];
 
 pub const TABLE_LEN: u64 = 512 * KIB;
 
@@ -167,6 +170,7 @@ pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(SITE_VECTOR + PAGE);
 /// What the fast path writes while it records. At replay a helper maps only the ring, to read it.
 pub const CALL_DATA: Range<u64> = BEGUN.address()..RING.end;
 pub const BEGUN: Place<Begun> = Place::at(MEMBERS.start + 4 * MIB);
+pub const ACTIONS: Place<Actions<Word>> = Place::at(BEGUN.address() + PAGE / 2);
 pub const FILE_CLASSES: Place<[FileClass; 1024]> = Place::at(BEGUN.address() + PAGE);
 /// See [`crate::ring`].
 pub const RING: Range<u64> = span(FILE_CLASSES.range().end, MIB);
@@ -208,11 +212,11 @@ const _: () = assert!(
         && SETTINGS.range().end <= VECTOR
         && READ_ONLY.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
-        && CONTROL.range().end < REWIND_STACK.start
+        && CONTROL.range().end < HOST_STACK.start
         && BATCH.range().end <= READ_ONLY.end
         && SHAPES + (MOST_SHAPES * size_of::<Shape>()) as u64 <= BELL.address()
         && BELL.range().end <= BOARD_FILE.end
         && BODY_DATA.end < CALL_DATA.start
-        && BEGUN.range().end <= FILE_CLASSES.address()
+        && BEGUN.range().end <= ACTIONS.address()
         && DATA.end <= CACHE.start
 );

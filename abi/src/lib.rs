@@ -25,7 +25,7 @@ pub mod task;
 pub mod undo;
 mod word;
 
-pub use routine::{EntryPoint, Jump, RefillCall, Routine, SyscallSite, TwoWayReturn};
+pub use routine::{Answered, EntryPoint, Jump, RefillCall, Routine, SyscallSite, TwoWayReturn};
 pub use slots::{Slot, Slots};
 pub use word::{Place, Word, Word32};
 

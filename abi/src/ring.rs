@@ -25,6 +25,9 @@ pub struct Recorded {
 
 /// A [`Request`] lies between the [`Recorded`] and its pieces.
 pub const HAS_REQUEST: u32 = 1;
+/// It is no system call. Its result is an [`crate::Answered`], and in place of pieces it has the first four registers
+/// as they are afterwards.
+pub const IS_INSTRUCTION: u32 = 2;
 
 /// What an event holds of the registers at the `syscall` instruction.
 #[derive(Clone, Copy)]

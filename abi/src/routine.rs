@@ -112,6 +112,16 @@ pub struct RefillCall {
 pub struct SyscallSite {
     /// The guest address of the instruction.
     pub rip: [u8; 8],
+    /// An [`Answered`].
+    pub instruction: u8,
     /// Code of any length, which goes on after it.
     pub resume: [u8; 0],
+}
+
+/// The instructions that [`Routine::Syscall`] may answer. Each has two bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answered {
+    Syscall,
+    Cpuid,
+    Rdtsc,
 }

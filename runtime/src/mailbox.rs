@@ -3,13 +3,16 @@
 use core::arch::asm;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use hindsight_abi::call::{int, is_error};
 use hindsight_abi::control::Command;
+use hindsight_abi::layout::BATCH;
 use hindsight_abi::task::{HELPERS_TURN, Task, VMMS_TURN};
 
 use crate::bell;
 use crate::cpu::timestamp;
 use crate::linux::{FUTEX_WAIT, FUTEX_WAKE, futex};
-use crate::shared::{control, settings};
+use crate::shared::{control, settings, view};
+use crate::waiting::call_pinned;
 
 /// The store is also the fence between giving up the turn and looking for a sleeper.
 pub fn give_turn(task: &Task) {
@@ -63,10 +66,22 @@ pub fn command() -> Command {
     Command::from_number(control().mailbox.command.get())
 }
 
-/// Takes up the command, by making the copies that wait.
+/// Takes up the command, by making the calls and the copies that wait.
 pub fn begin_command(task: &Task) -> Command {
     task.has_begun.set(1);
-    let count = &control().mailbox.copies;
+    let mailbox = &control().mailbox;
+    if mailbox.queued.get() != 0 {
+        for call in view(BATCH).queue.iter().take(mailbox.queued.get() as usize) {
+            let result =
+                call_pinned(call.number.get().into(), &call.args.each_ref().map(|it| it.get()));
+            if is_error(result) {
+                mailbox.queue_error.set(int(result).unsigned_abs());
+                return Command::Copy;
+            }
+        }
+        mailbox.queued.set(0);
+    }
+    let count = &mailbox.copies;
     if count.get() != 0 {
         for copy in settings().copies.iter().take(count.get() as usize) {
             // SAFETY: the VMM vouches for both ranges. One is guest memory and the other a buffer.

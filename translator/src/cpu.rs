@@ -94,7 +94,7 @@ impl VirtualCpu {
 
     /// `eax`, `ebx`, `ecx` and `edx`. The model and caches are the host's; it has one core, number 0.
     pub fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
-        let subleaf = if matches!(leaf, 4 | 7 | 0xd) { subleaf } else { 0 };
+        let subleaf = if hindsight_abi::board::has_subleaves(leaf) { subleaf } else { 0 };
         let host = || host_cpuid(leaf, subleaf);
         let mut answer = match (leaf, subleaf) {
             (0, _) => [LAST_BASIC, host()[1], host()[2], host()[3]],

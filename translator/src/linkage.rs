@@ -7,7 +7,7 @@
 use std::mem::offset_of;
 
 use hindsight_abi::layout::{self, CACHE};
-use hindsight_abi::{RefillCall, Routine, Slot, SyscallSite, TwoWayReturn};
+use hindsight_abi::{Answered, RefillCall, Routine, Slot, SyscallSite, TwoWayReturn};
 use iced_x86::ConditionCode;
 use iced_x86::Register::{self, RAX, RCX};
 
@@ -42,14 +42,15 @@ pub fn leave(code: &mut Assembler, exit: u32, routine: Routine) {
     code.jmp(routine.address());
 }
 
-/// Has the system call at `rip` answered, and goes on at the code that follows. If the runtime cannot
+/// Has the instruction at `rip` answered, and goes on at the code that follows. If the runtime cannot
 /// answer it, the cache is left by the exit that has this number.
-pub fn syscall(code: &mut Assembler, exit: u32, rip: u64) {
+pub fn syscall(code: &mut Assembler, exit: u32, rip: u64, instruction: Answered) {
     let site = code.store_label_offset(Slot::SyscallSite, CACHE.start);
     leave(code, exit, Routine::Syscall);
     code.bind(site);
     let start = code.here();
     code.bytes(&rip.to_le_bytes());
+    code.bytes(&[instruction as u8]);
     expect_field(code, start, offset_of!(SyscallSite, resume));
 }
 

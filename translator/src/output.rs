@@ -1,6 +1,6 @@
 //! Translated code on its way into the cache, with what the cache must know about it.
 
-use hindsight_abi::{Routine, Slot};
+use hindsight_abi::{Answered, Routine, Slot};
 use iced_x86::ConditionCode;
 use iced_x86::Register::{RAX, RCX};
 
@@ -49,10 +49,10 @@ impl Output {
         linkage::leave(&mut self.hot, number, routine);
     }
 
-    /// Writes hot code for a system call, which leaves the cache by `exit` unless the runtime answers it.
-    pub fn syscall(&mut self, exit: Exit) {
+    /// Writes hot code for a system call or the like, which leaves the cache by `exit` unless the runtime answers it.
+    pub fn syscall(&mut self, exit: Exit, instruction: Answered) {
         let number = self.add_exit(exit);
-        linkage::syscall(&mut self.hot, number, exit.rip);
+        linkage::syscall(&mut self.hot, number, exit.rip, instruction);
     }
 
     /// Writes a branch to the translation of `rip`. With no condition it is a `jmp`.

@@ -41,7 +41,7 @@ pub use hindsight_translator::{
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran};
+pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
-use hindsight_vmm::{FastPath, Pace, Pid, Ran, Slice, ThreadId, Ticks, UserAddr};
+use hindsight_vmm::{FastPath, Pace, Pid, Ran, SignalChanges, Slice, ThreadId, Ticks, UserAddr};
 
 use crate::error::RunError;
 use crate::futex::{ANY_BITS, Key};
@@ -74,8 +74,10 @@ impl Kernel {
         let running = self.host.under_way.keys().copied().find(is_own);
         if let Some(mut task) = running.and_then(|tid| self.task(tid)) {
             task.kernel.machine.halt(task.space);
-            let mask = task.kernel.machine.mask_after_run(task.id);
-            mask.inspect(|&mask| task.set_mask(SigSet(mask)));
+            task.kernel
+                .machine
+                .signal_changes_so_far(task.id)
+                .inspect(|it| task.follow_signals(it));
         }
     }
 }
@@ -142,7 +144,7 @@ impl Task<'_> {
             self.kernel.host.under_way.insert(self.tid, slice);
             return None;
         };
-        ran.mask.inspect(|&mask| self.set_mask(SigSet(mask)));
+        self.follow_signals(&ran.signals);
         for (&(word, _), count) in slice.futexes.iter().zip(ran.woken).filter(|it| it.1 != 0) {
             let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
             kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
@@ -150,7 +152,16 @@ impl Task<'_> {
         Some(ran)
     }
 
-    fn fast_path(&self, most_calls: u32, is_contested: bool) -> FastPath {
+    fn follow_signals(&mut self, SignalChanges { mask, actions }: &SignalChanges) {
+        mask.inspect(|&mask| self.set_mask(SigSet(mask)));
+        actions
+            .iter()
+            .for_each(|&(index, words)| self.process_mut().signals.set_action(index, words));
+    }
+
+    fn fast_path(&mut self, most_calls: u32, is_contested: bool) -> FastPath {
+        // They come in bursts, and are worth handing over only for those.
+        let sets_actions = std::mem::take(&mut self.thread_mut().signals.sets_actions);
         let (own, process, mut modelled) =
             (&self.thread().signals, self.process(), [0; MODELLED_WORDS]);
         for fd in self.files().table.descriptors() {
@@ -168,6 +179,9 @@ impl Task<'_> {
             tid: self.tid,
             parent: process.parent,
             mask: pending.is_empty().then_some(own.mask.0),
+            actions: (sets_actions && pending.is_empty() && process.threads.len() == 1)
+                .then(|| process.signals.own_actions())
+                .flatten(),
             may_poll: self
                 .kernel
                 .signal_pipes

@@ -19,6 +19,7 @@ mod stack;
 use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
 
+use hindsight_abi::fast_path::Actions;
 use hindsight_vmm::Pid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -42,8 +43,6 @@ impl Action {
     const DEFAULT: u64 = 0;
     const IGNORE: u64 = 1;
     const SA_RESTORER: i32 = 0x0400_0000;
-    /// The flags that Linux keeps: programs probe for others by reading them back.
-    pub const KNOWN_FLAGS: u64 = 0xdc00_0807;
 
     pub fn has(&self, flag: i32) -> bool {
         self.flags & u64::from(flag.cast_unsigned()) != 0
@@ -86,6 +85,19 @@ impl ProcessSignals {
         self.actions.borrow()[signal.index()]
     }
 
+    /// All of them, unless another process has them too.
+    pub fn own_actions(&self) -> Option<Box<Actions<u64>>> {
+        (Rc::strong_count(&self.actions) == 1)
+            .then(|| Box::new(zerocopy::transmute!(*self.actions.borrow())))
+    }
+
+    /// One of those has been changed.
+    pub fn set_action(&mut self, index: usize, words: [u64; 4]) {
+        if SigSet::ALL.blockable().0 >> index & 1 != 0 {
+            self.actions.borrow_mut()[index] = zerocopy::transmute!(words);
+        }
+    }
+
     pub fn action_mut(&mut self, signal: Signal) -> RefMut<'_, Action> {
         RefMut::map(self.actions.borrow_mut(), |actions| &mut actions[signal.index()])
     }
@@ -126,6 +138,8 @@ pub struct ThreadSignals {
     trap: Trap,
     /// It has not run since a handler returned.
     pub just_returned: bool,
+    /// Its last slice has ended with `rt_sigaction`.
+    pub sets_actions: bool,
 }
 
 impl ThreadSignals {

@@ -1,11 +1,14 @@
 //! `execve` and `execveat`.
 
+use std::ffi::CStr;
+
 use hindsight_vmm::UserAddr;
 
 use super::fs::open_executable;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::exec::{Invocation, LONGEST_STRING, Program, argument_room, is_script};
+use crate::memory::page_floor;
 use crate::task::Task;
 use crate::user::UserPtr;
 
@@ -83,14 +86,41 @@ fn path_from_anywhere(directory: i32, path: Vec<u8>) -> Vec<u8> {
 
 /// Reads a null-terminated array of strings, and takes their size from `room`.
 fn read_strings(task: &mut Task, array: UserPtr<u64>, room: &mut usize) -> SysResult<Vec<Vec<u8>>> {
-    let mut strings = Vec::new();
-    while !array.is_null()
-        && let pointer @ 1.. = task.read(array.at(strings.len())?)?
-    {
-        let text = task.read_string(UserAddr(pointer), LONGEST_STRING)?;
+    let (mut strings, mut pointers, mut texts) = (Vec::new(), Page::default(), Page::default());
+    while !array.is_null() {
+        let at = array.at(strings.len())?;
+        let pointer = match pointers.rest_at(task, at.addr())?.first_chunk() {
+            Some(&bytes) => u64::from_ne_bytes(bytes),
+            None => task.read(at)?,
+        };
+        if pointer == 0 {
+            break;
+        }
+        let text = match CStr::from_bytes_until_nul(texts.rest_at(task, UserAddr(pointer))?) {
+            Ok(text) => text.to_bytes().to_vec(),
+            Err(_) => task.read_string(UserAddr(pointer), LONGEST_STRING)?,
+        };
         let left = room.checked_sub(text.len() + 1 + size_of::<u64>());
         *room = left.filter(|_| text.len() < LONGEST_STRING).ok_or(Errno::E2BIG)?;
         strings.push(text);
     }
     Ok(strings)
+}
+
+/// The page of guest memory that was read last. Arguments mostly lie together, and each read costs a call of the host's.
+#[derive(Default)]
+struct Page(Option<(u64, Vec<u8>)>);
+
+const PAGE_LEN: usize = 4096;
+
+impl Page {
+    /// The bytes from `addr` to the end of its page.
+    fn rest_at(&mut self, task: &mut Task, addr: UserAddr) -> SysResult<&[u8]> {
+        let start = page_floor(addr.0);
+        let page = match self.0.take().filter(|page| page.0 == start) {
+            Some(page) => page,
+            None => (start, task.read_bytes(UserAddr(start), PAGE_LEN)?),
+        };
+        Ok(&self.0.insert(page).1[usize::try_from(addr.0 - start).unwrap_or(PAGE_LEN)..])
+    }
 }

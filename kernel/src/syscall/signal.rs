@@ -9,6 +9,7 @@ use crate::task::Task;
 use crate::time::Timespec;
 use crate::user::UserPtr;
 use crate::wait;
+use hindsight_abi::fast_path::ACTION_FLAGS;
 
 syscalls! {
     rt_sigaction => sys_rt_sigaction;
@@ -34,13 +35,14 @@ fn sys_rt_sigaction(
     let new = task.read_optional(new)?;
     let signal = Signal::new(number)?;
     let previous = task.process().signals.action(signal);
+    task.thread_mut().signals.sets_actions = true;
     if let Some(new) = new {
         if !SigSet::ALL.blockable().contains(signal) {
             return Err(Errno::EINVAL.into());
         }
         let signals = &mut task.process_mut().signals;
         *signals.action_mut(signal) =
-            Action { flags: new.flags & Action::KNOWN_FLAGS, mask: new.mask.blockable(), ..new };
+            Action { flags: new.flags & ACTION_FLAGS, mask: new.mask.blockable(), ..new };
         if signals.ignores(signal) {
             task.kernel.discard_signals(task.pid, signal.into());
         }

@@ -1,13 +1,18 @@
-//! Calls that need no host: ids, the signal mask, waking private futexes, and in a VM the clock.
+//! Calls that need no host: ids, the signal mask and actions, waking private futexes, and in a VM the clock.
 
 use hindsight_abi::call::int;
-use hindsight_abi::fast_path::{MOST_FUTEXES, Use};
+use hindsight_abi::fast_path::{ACTION_FLAGS, MOST_FUTEXES, Use};
+use hindsight_abi::layout::ACTIONS;
 
 use super::memory::{read, require, write};
 use super::record::Record;
 use super::{Next, Slow, arguments, calls, clock, given, number};
 use crate::linux;
-use crate::shared::settings;
+use crate::shared::{settings, view};
+
+const SYS_RT_SIGACTION: u64 = 13;
+const SIGCHLD: u64 = 17;
+const UNBLOCKABLE: u64 = 1 << (linux::SIGKILL - 1) | 1 << (linux::SIGSTOP - 1);
 
 /// `None` if the call is not one of them.
 #[inline(always)]
@@ -17,6 +22,7 @@ pub fn call() -> Option<Result<Next, Slow>> {
         linux::SYS_GETTID => &given().tid,
         linux::SYS_GETPPID => &given().parent,
         linux::SYS_RT_SIGPROCMASK => return Some(change_mask()),
+        SYS_RT_SIGACTION => return Some(change_action()),
         linux::SYS_FUTEX => return Some(wake()),
         number if clock::is_read_by(number) && settings().vcpu.is_set() => {
             return clock::call(clock::extrapolate).ok().map(Ok);
@@ -47,7 +53,6 @@ fn wake() -> Result<Next, Slow> {
 }
 
 fn change_mask() -> Result<Next, Slow> {
-    const UNBLOCKABLE: u64 = 1 << (linux::SIGKILL - 1) | 1 << (linux::SIGSTOP - 1);
     let ([how, new, old, size, ..], mask) = (arguments(), calls().mask.get());
     if size != 8 || given().may_mask.get() == 0 {
         return Err(Slow);
@@ -70,5 +75,36 @@ fn change_mask() -> Result<Next, Slow> {
         record.add(old, old, 8, false);
     }
     calls().mask.set(changed & !UNBLOCKABLE);
+    Ok(record.commit(0))
+}
+
+fn change_action() -> Result<Next, Slow> {
+    const LEN: u64 = 32;
+    let [signal, new, old, size, ..] = arguments();
+    let index = (signal.wrapping_sub(1) & 0xffff_ffff) as usize;
+    let action =
+        view(ACTIONS).get(index).filter(|_| size == 8 && given().may_act.get() != 0).ok_or(Slow)?;
+    // The kernel goes by the action for `SIGCHLD` before it sends that.
+    if new != 0 && (UNBLOCKABLE | 1 << (SIGCHLD - 1)) >> index & 1 != 0 {
+        return Err(Slow);
+    }
+    let wanted = (new != 0).then(|| require(new, LEN, Use::Load)).transpose()?;
+    let wanted = wanted.map(|()| [0, 8, 16, 24].map(|offset| read::<u64>(new + offset)));
+    if old != 0 {
+        require(old, LEN, Use::Store)?;
+    }
+    let mut record = Record::begin();
+    if old != 0 {
+        action
+            .iter()
+            .zip([0, 8, 16, 24])
+            .for_each(|(word, offset)| write(old + offset, word.get()));
+        record.add(old, old, LEN, false);
+    }
+    if let Some([handler, flags, restorer, mask]) = wanted {
+        let values = [handler, flags & ACTION_FLAGS, restorer, mask & !UNBLOCKABLE];
+        action.iter().zip(values).for_each(|(word, value)| word.set(value));
+        calls().changed_actions.set(calls().changed_actions.get() | 1 << index);
+    }
     Ok(record.commit(0))
 }

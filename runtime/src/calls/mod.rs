@@ -6,6 +6,7 @@
 mod clock;
 mod files;
 mod host;
+mod instructions;
 mod local;
 mod memory;
 mod open;
@@ -14,10 +15,10 @@ mod replay;
 
 use core::mem::offset_of;
 
-use hindsight_abi::SyscallSite;
 use hindsight_abi::fast_path::{CallMode, CallSettings, Calls};
 use hindsight_abi::layout::{CACHE, COUNTERS, TICK_COUNTERS};
 use hindsight_abi::ring::SYSCALL_LEN;
+use hindsight_abi::{Answered, SyscallSite};
 
 pub use self::clock::note_entry;
 use crate::shared::{control, pointer, settings, view};
@@ -33,6 +34,7 @@ pub enum Next {
     Vmm,
 }
 
+const SYSCALL: u8 = Answered::Syscall as u8;
 const RAX: usize = 0;
 const RCX: usize = 1;
 const R11: usize = 11;
@@ -52,6 +54,17 @@ fn calls() -> &'static Calls {
 
 fn site() -> u64 {
     CACHE.start + u64::from(control().slots.syscall_site.get())
+}
+
+#[inline(always)]
+fn site_code() -> &'static SyscallSite {
+    // SAFETY: translated code has just stored this offset of its own, and no guest code has run since.
+    unsafe { &*pointer(site()) }
+}
+
+#[inline(always)]
+fn site_rip() -> u64 {
+    u64::from_le_bytes(site_code().rip)
 }
 
 fn number() -> u64 {
@@ -83,7 +96,12 @@ fn answer(result: u64, r11: u64) {
     registers.general[RAX].set(result);
     registers.general[RCX].set(registers.rip.get() + SYSCALL_LEN);
     registers.general[R11].set(r11);
-    registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
+    pass_instruction();
+}
+
+#[inline(always)]
+fn pass_instruction() {
+    control().registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
     calls().count.add(1);
 }
 
@@ -93,9 +111,13 @@ pub extern "C" fn syscall() -> ! {
     if mode != CallMode::Exit as u32 {
         let registers = &control().registers;
         cpu::save_segment_bases(registers);
-        // SAFETY: translated code has just stored this offset of its own, and no guest code has run since.
-        registers.rip.set(unsafe { pointer::<u64>(site()).read_unaligned() });
-        let next = if mode == CallMode::Replay as u32 { replay::call() } else { record() };
+        registers.rip.set(site_rip());
+        let next = match site_code().instruction {
+            SYSCALL if mode == CallMode::Replay as u32 => replay::call(),
+            SYSCALL => record(),
+            other if mode == CallMode::Record as u32 => instructions::answer(other),
+            _ => Err(Slow),
+        };
         if let Ok(Next::Cache) = next {
             entry::resume();
         }

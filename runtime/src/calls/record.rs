@@ -2,14 +2,16 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use hindsight_abi::Word;
 use hindsight_abi::control::MISSED;
 use hindsight_abi::layout::{BEGUN, BELL, RING};
-use hindsight_abi::ring::{HAS_REQUEST, LEN, PieceHead, Recorded, Request, register_check};
+use hindsight_abi::ring::{
+    HAS_REQUEST, IS_INSTRUCTION, LEN, PieceHead, Recorded, Request, SYSCALL_LEN, register_check,
+};
 use hindsight_abi::task::STOP;
+use hindsight_abi::{Answered, Word};
 
 use super::memory::copy;
-use super::{Next, RCX, RFLAGS, answer, calls, given, register, ticks_left};
+use super::{Next, RFLAGS, answer, calls, given, pass_instruction, register, site_rip, ticks_left};
 use crate::shared::{control, pointer, settings, task, view};
 use crate::{bell, cpu};
 
@@ -86,10 +88,30 @@ impl Record {
     /// Ends the call with `result`.
     #[inline(always)]
     pub fn commit(self, result: u64) -> Next {
+        self.publish(result, 0);
+        answer(result, register(RFLAGS));
+        self.go_on()
+    }
+
+    /// Ends an instruction, after which the first four registers have these values.
+    pub fn commit_instruction(mut self, instruction: Answered, values: [u64; 4]) -> Next {
+        for value in values {
+            put(self.end, value);
+            self.end += 8;
+        }
+        self.publish(instruction as u64, IS_INSTRUCTION);
+        control().registers.general.iter().zip(values).for_each(|(word, value)| word.set(value));
+        pass_instruction();
+        self.go_on()
+    }
+
+    #[inline(always)]
+    fn publish(&self, result: u64, flags: u32) {
         let kept = &view(BEGUN).answered[(calls().count.get() & 1) as usize];
         kept.iter().enumerate().for_each(|(index, word)| word.set(register(index)));
         let check = register_check(|index| kept[index].get());
-        let len = self.end - self.start + if self.has_request { HAS_REQUEST.into() } else { 0 };
+        let len = self.end - self.start
+            + u64::from(flags | if self.has_request { HAS_REQUEST } else { 0 });
         let sequence = self.sequence.unwrap_or_else(|| view(BELL).sequence.load(SeqCst));
         let head = [len | u64::from(check) << 32, ticks_left(), cpu::timestamp(), sequence, result];
         for (index, value) in head.into_iter().enumerate() {
@@ -97,7 +119,10 @@ impl Record {
         }
         calls().head.store(self.end, Release);
         calls().sending.store(0, Release);
-        answer(result, register(RFLAGS));
+    }
+
+    #[inline(always)]
+    fn go_on(&self) -> Next {
         let mut is_over = calls().count.get() >= given().most_calls.get().into()
             || task().state.load(Relaxed) & STOP != 0
             || task().is_interrupted.get() != 0;
@@ -112,7 +137,7 @@ impl Record {
             return Next::Cache;
         }
         let control = control();
-        control.registers.rip.set(control.registers.general[RCX].get());
+        control.registers.rip.set(site_rip() + SYSCALL_LEN);
         control.slots.exit.set(MISSED);
         control.is_late.set(1);
         Next::Vmm

@@ -20,6 +20,10 @@ const LONGEST: usize = 8 << 10;
 pub struct Copies(RefCell<Vec<(Range<u64>, u64)>>);
 
 impl Copies {
+    pub fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.0.borrow().iter().any(|(copy, _)| copy.start < range.end && range.start < copy.end)
+    }
+
     /// How many wait. The runtime is about to make them.
     fn take(&self) -> u32 {
         u32::try_from(self.0.borrow_mut().drain(..).count()).expect("the list is short")
@@ -58,16 +62,17 @@ impl Helper {
         self.with_reply(bytes, || self.call(Command::Copy)).map(|()| true)
     }
 
-    /// Readies `range` to be reached from outside: makes the writes that wait, if one of them is to it,
+    /// Readies `range` to be reached from outside: makes the changes that wait, if one of them is to it,
     /// and maps what it has of the stack. A range from 0 is for the page map, which needs no stack.
     pub(super) fn settle(&self, range: Range<u64>) -> Result<(), VmmError> {
         if range.start != 0 {
             self.grow_stack(range.clone())?;
         }
-        let overlaps =
-            |(copy, _): &(Range<u64>, u64)| copy.start < range.end && range.start < copy.end;
-        let is_due = self.copies.0.borrow().iter().any(overlaps);
-        if is_due { self.call(Command::Copy) } else { Ok(()) }
+        if self.copies.overlaps(&range) {
+            self.call(Command::Copy)
+        } else {
+            self.settle_queue(&range)
+        }
     }
 
     /// `ends` gives the destination and the source, from the place in shared memory.

@@ -115,6 +115,11 @@ impl Helper {
 
     /// A copy of one of the helper's descriptors. The inner error is the helper's.
     pub fn borrow(&self, descriptor: u32) -> Result<io::Result<OwnedFd>, VmmError> {
+        if let Some(file) =
+            self.is_real().then(|| self.selected().copy_descriptor(descriptor)).flatten()
+        {
+            return Ok(Ok(file));
+        }
         let arguments = [self.own(Own::Socket)?, SCRATCH.start, arg(libc::MSG_NOSIGNAL)];
         self.shared().write_words(SCRATCH.start, &message(SCRATCH.start, descriptor));
         let sent = self.plain_syscall(libc::SYS_sendmsg, &arguments)?;

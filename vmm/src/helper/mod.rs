@@ -13,6 +13,7 @@ mod mailbox;
 mod own_memory;
 mod pagemap;
 mod pool;
+mod queue;
 pub mod real;
 mod remote;
 mod shared;
@@ -226,10 +227,11 @@ impl Helper {
         let task = self.is_real().then(|| self.free_task()).transpose()?;
         prepare();
         self.hand_over_copies();
-        match task {
+        let result = match task {
             Some(task) => self.call_task(&task, command),
             None => self.mailbox.call(command, self.pid, &self.pool.spinning),
-        }
+        };
+        self.check_queue().and(result)
     }
 
     /// Enters the cache with the registers in the control page.
@@ -251,7 +253,7 @@ impl Helper {
             self.mailbox.await_reply(self.pid, &self.pool.spinning)?;
             self.accept_signal_frame()?;
         }
-        Ok(self.exit())
+        self.check_queue().map(|()| self.exit())
     }
 
     /// Of at most 128 helpers that are not real and have started runs, the one to finish next.

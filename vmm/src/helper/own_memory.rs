@@ -86,7 +86,13 @@ impl Helper {
         for (area, (start, len)) in CACHE_AREAS.into_iter().zip(lens).enumerate() {
             if ends[area] > start + len {
                 let wanted = (ends[area] - start).next_multiple_of(CACHE_STEP);
-                self.take_room(ACTION, wanted - len, libc::SYS_mremap, &[start, len, wanted, 0])?;
+                let arguments = [start, len, wanted, 0];
+                match self.pool.is_memory_unlimited {
+                    true => {
+                        self.change_soon(libc::SYS_mremap, &arguments)?.map(drop).doing(ACTION)?
+                    }
+                    false => self.take_room(ACTION, wanted - len, libc::SYS_mremap, &arguments)?,
+                }
                 self.own.update(|own| own.cache_lens[area] = wanted);
             }
         }

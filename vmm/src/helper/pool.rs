@@ -34,6 +34,7 @@ pub struct HelperPool {
     pub(super) far_end: OwnedFd,
     /// It has one if its helpers are real processes.
     pub board: Option<Rc<Board>>,
+    pub(super) is_memory_unlimited: bool,
     pub(super) spinning: RefCell<Spinning>,
     dying: RefCell<VecDeque<(Pid, Used)>>,
     /// The memory of helpers that are gone, whose pages need not be faulted in again.
@@ -50,7 +51,17 @@ impl HelperPool {
         let (cache, (spinning, dying, spare)) =
             (Rc::new(Shared::new(mapped, CACHE.end)?), Default::default());
         let board = is_real.then(Board::new).transpose()?;
-        Ok(Rc::new(Self { cache, socket, far_end, board, spinning, dying, spare }))
+        let is_memory_unlimited = super::queue::is_memory_unlimited();
+        Ok(Rc::new(Self {
+            cache,
+            socket,
+            far_end,
+            board,
+            is_memory_unlimited,
+            spinning,
+            dying,
+            spare,
+        }))
     }
 
     /// Under a low limit on the address space the cache is written through its file, by stores of any size.

@@ -1,6 +1,6 @@
 //! The VMM's view of memory that it shares with helpers: a vm-memory mapping, by the helper's addresses.
 
-#![allow(unsafe_code)] // views of the ABI's structures, a comparison in place, and a store to running code
+#![allow(unsafe_code)] // views of the ABI's structures, reading in place, and a store to running code
 
 use std::fs::File;
 use std::io;
@@ -159,15 +159,13 @@ impl Shared {
         unsafe { libc::memcmp(ours.as_ptr().cast(), bytes.as_ptr().cast(), bytes.len()) == 0 }
     }
 
-    /// The wrapping sum of the words in `range`.
+    /// The wrapping sum of the words in `range`. The helper must not be running.
     pub fn sum(&self, range: Range<u64>) -> u64 {
-        const PIECE: usize = 512;
-        let (mut words, mut sum) = ([0u64; PIECE], 0u64);
-        for start in range.clone().step_by(8 * PIECE) {
-            let words = &mut words[..PIECE.min(index(range.end - start) / 8)];
-            self.read(start, words.as_mut_bytes());
-            sum = words.iter().fold(sum, |sum, &word| sum.wrapping_add(word));
-        }
-        sum
+        assert!(range.start.is_multiple_of(8), "they are words");
+        let words = self.slice(range.start, index(range.end - range.start)).ptr_guard();
+        // SAFETY: they lie in the mapping, are aligned, and change only while the helper runs, which it does not.
+        let words =
+            unsafe { std::slice::from_raw_parts(words.as_ptr().cast::<u64>(), words.len() / 8) };
+        words.iter().fold(0, |sum, &word| sum.wrapping_add(word))
     }
 }

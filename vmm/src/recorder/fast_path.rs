@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use hindsight_abi::call::{Output, Plan};
-use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
-use hindsight_abi::layout::BEGUN;
+use hindsight_abi::fast_path::{Actions, MODELLED_WORDS, MOST_FUTEXES};
+use hindsight_abi::layout::{ACTIONS, BEGUN};
 use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
 use super::{Recorder, Stop};
@@ -23,6 +23,8 @@ pub struct FastPath {
     pub parent: Pid,
     /// The signals that the thread blocks, if it may change those unseen.
     pub mask: Option<u64>,
+    /// Its process's actions for signals, if it may change those too.
+    pub actions: Option<Box<Actions<u64>>>,
     /// The files that the kernel makes up are as ready as they should be.
     pub may_poll: bool,
     /// A bit for each descriptor that the kernel must see being used. The last stands for all higher ones too.
@@ -40,12 +42,18 @@ pub struct Ran {
     /// The processor time that it has had.
     pub time: Duration,
     pub ticks: Ticks,
-    /// What has become of [`FastPath::mask`].
-    pub mask: Option<u64>,
+    pub signals: SignalChanges,
     /// How many waiters it has woken, for each of [`FastPath::futexes`].
     pub woken: [u32; MOST_FUTEXES],
     /// The call that it has stopped at, if the host has been given that already.
     pub begun: Option<BegunCall>,
+}
+
+pub struct SignalChanges {
+    /// What has become of [`FastPath::mask`].
+    pub mask: Option<u64>,
+    /// Those of [`FastPath::actions`] that have changed, each with its index.
+    pub actions: Vec<(usize, [u64; 4])>,
 }
 
 pub struct BegunCall {
@@ -59,6 +67,7 @@ pub struct BegunCall {
 pub(super) struct Usage {
     pub is_fast: bool,
     has_mask: bool,
+    has_actions: bool,
     calls: u64,
     /// The timestamps of its start and of the end of its last run.
     start: u64,
@@ -86,7 +95,9 @@ impl Recorder {
         calls.waited.set(0);
         calls.woken.iter().for_each(|count| count.set(0));
         let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
-        let usage = Usage { is_fast: given.is_some(), has_mask, calls: 0, start, end: start };
+        let has_actions = given.is_some_and(|it| it.actions.is_some());
+        let usage =
+            Usage { is_fast: given.is_some(), has_mask, has_actions, calls: 0, start, end: start };
         let Some(given) = given else { return Ok(usage) };
         let [end, limit] =
             helper.descriptor_bounds().map(|it| u32::try_from(it).unwrap_or(u32::MAX));
@@ -96,6 +107,7 @@ impl Recorder {
             (&settings.tid, given.tid.0.cast_unsigned()),
             (&settings.parent, given.parent.0.cast_unsigned()),
             (&settings.may_mask, given.mask.is_some().into()),
+            (&settings.may_act, has_actions.into()),
             (&settings.may_poll, given.may_poll.into()),
             (&settings.is_cwd_modelled, given.is_cwd_modelled.into()),
             (&settings.descriptor_end, end),
@@ -111,12 +123,30 @@ impl Recorder {
         }
         settings.epoch.set(helper.epoch());
         calls.mask.set(given.mask.unwrap_or(0));
+        calls.changed_actions.set(0);
+        given
+            .actions
+            .iter()
+            .for_each(|it| shared.write_words(ACTIONS.address(), it.as_flattened()));
         Ok(usage)
     }
 
-    pub(super) fn mask(&self, thread: ThreadId, usage: &Usage) -> Option<u64> {
-        let helper = self.machine.helper(thread).ok().filter(|_| usage.has_mask)?;
-        Some(helper.shared().control().calls.mask.get())
+    pub(super) fn signal_changes(
+        &self,
+        thread: ThreadId,
+        usage: &Usage,
+    ) -> Result<SignalChanges, VmmError> {
+        let shared = self.machine.helper(thread)?.shared();
+        let calls = &shared.control().calls;
+        let changed = if usage.has_actions { calls.changed_actions.get() } else { 0 };
+        let actions =
+            shared.view(ACTIONS).iter().enumerate().filter(|(index, _)| changed >> index & 1 != 0);
+        Ok(SignalChanges {
+            mask: usage.has_mask.then(|| calls.mask.get()),
+            actions: actions
+                .map(|(index, words)| (index, words.each_ref().map(|it| it.get())))
+                .collect(),
+        })
     }
 
     pub(super) fn conclude_calls(
@@ -156,7 +186,7 @@ impl Recorder {
             calls: usage.calls,
             time: metered.map_or(time, |it| it.min(time)),
             ticks,
-            mask: self.mask(thread, usage),
+            signals: self.signal_changes(thread, usage)?,
             woken: calls.woken.each_ref().map(|it| it.get()),
             begun,
         })

@@ -28,13 +28,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use hindsight_abi::call::int;
 use hindsight_replay_log::{
     ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
 };
 use hindsight_replay_log::{Register, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
 use hindsight_translator::{External, VirtualCpu, flags};
 
-pub use self::fast_path::{BegunCall, FastPath, Ran};
+pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
 use self::files::Followed;
 use self::groups::Leases;
@@ -386,7 +387,16 @@ impl Recorder {
                     External::Rdrand { .. } | External::Rdseed { .. } => {
                         Some(Stop::Query(Query::Random))
                     }
-                    _ => self.answer(0).map(|()| None)?,
+                    _ => {
+                        self.answer(0)?;
+                        if let (External::Cpuid { .. }, Some(board)) = (external, self.board()) {
+                            let (low, after) =
+                                (|word| int(word).cast_unsigned(), self.registers(self.current)?);
+                            let answer = [after.rax, after.rbx, after.rcx, after.rdx].map(low);
+                            board.publish_leaf([registers.rax, registers.rcx].map(low), answer);
+                        }
+                        None
+                    }
                 }
             }
             (RunExit::Fault(fault), _) => Some(Stop::Fault(fault)),

@@ -2,9 +2,11 @@
 
 use std::time::{Instant, SystemTime};
 
+use hindsight_abi::Answered;
 use hindsight_abi::layout::{BEGUN, RING};
-use hindsight_abi::ring::{HAS_REQUEST, PieceHead, Recorded, Request, SYSCALL_LEN};
+use hindsight_abi::ring::{HAS_REQUEST, IS_INSTRUCTION, PieceHead, Recorded, Request, SYSCALL_LEN};
 use hindsight_replay_log::{Call, Piece, PieceKind, SpaceId, ThreadId, Ticks, UserAddr, Writer};
+use hindsight_replay_log::{Cause, Effect, Event, Instruction, Register};
 use hindsight_translator::Registers;
 use zerocopy::FromBytes;
 
@@ -60,6 +62,8 @@ pub(super) struct Tally {
     pub result: u64,
     pub sequence: u64,
     pub request: Option<Request>,
+    /// If it is an instruction and no system call: the first four registers afterwards.
+    pub values: Option<[u64; 4]>,
 }
 
 /// The calls of one run, on their way from its ring to the log.
@@ -74,21 +78,25 @@ pub(super) struct Records {
     pub end: Option<u64>,
 }
 
-/// Takes one record off the front. `request` is that of the one before, and then its own.
+/// Takes one record off the front. The tally has the request of the one before, and then its own.
 #[inline]
 fn take_record<'a>(
     bytes: &mut &'a [u8],
-    request: &mut Option<Request>,
+    Tally { request, values, .. }: &mut Tally,
     pieces: &mut Vec<Piece<'a>>,
 ) -> Option<Recorded> {
     let (record, _) = Recorded::read_from_prefix(bytes).ok()?;
-    let whole = bytes.split_off(..(record.len & !HAS_REQUEST) as usize)?;
+    let whole = bytes.split_off(..(record.len & !(HAS_REQUEST | IS_INSTRUCTION)) as usize)?;
     let mut rest = whole.get(size_of::<Recorded>()..)?;
     if record.len & HAS_REQUEST != 0 {
         let (new, after) = Request::read_from_prefix(rest).ok()?;
         (*request, rest) = (Some(new), after);
     }
     pieces.clear();
+    *values = None;
+    if record.len & IS_INSTRUCTION != 0 {
+        (*values, rest) = (Some(FromBytes::read_from_bytes(rest).ok()?), &[]);
+    }
     while !rest.is_empty() {
         let (PieceHead { address, len, is_text }, after) =
             PieceHead::read_from_prefix(rest).ok()?;
@@ -116,7 +124,7 @@ impl Tally {
         (sequence, _): Rank,
         pieces: &mut Vec<Piece<'a>>,
     ) -> Option<(Recorded, Ticks)> {
-        let record = take_record(bytes, &mut self.request, pieces)?;
+        let record = take_record(bytes, self, pieces)?;
         let ticks = self.ticks_left.checked_sub(record.ticks_left)?;
         (self.ticks_left, self.result) = (record.ticks_left, record.result);
         (self.count, self.sequence) = (self.count + 1, sequence);
@@ -152,7 +160,7 @@ impl Records {
         Ok(tally)
     }
 
-    /// Logs its calls up to the rank `last`.
+    /// Logs some of its calls, and none past the rank `last`.
     pub fn write(
         &mut self,
         log: &mut Writer,
@@ -161,7 +169,7 @@ impl Records {
         logged_clock: &mut u64,
     ) -> Result<(), VmmError> {
         let (mut bytes, tally) = (&self.bytes[self.logged_len..], &mut self.logged);
-        let (mut pieces, mut is_intact) = (Vec::new(), true);
+        let (mut pieces, mut is_intact, mut instruction) = (Vec::new(), true, None);
         log.append_calls(|sink| {
             while let Some(rank) = tally.rank_of_next(bytes, self.end).filter(|&it| it <= last) {
                 let (Some((record, ticks)), Some(request)) =
@@ -185,19 +193,41 @@ impl Records {
                     result: record.result,
                     clock,
                 };
-                sink.push(&call, &pieces);
+                match tally.values {
+                    Some(values) => return instruction = Some(instruction_event(&call, values)),
+                    None => sink.push(&call, &pieces),
+                }
             }
         })?;
+        instruction.iter().try_for_each(|event| log.append(event))?;
         self.logged_len = self.bytes.len() - bytes.len();
         if is_intact { Ok(()) } else { Err(VmmError::WildStore(RING)) }
     }
+}
+
+fn instruction_event(call: &Call, [rax, rcx, rdx, rbx]: [u64; 4]) -> Event {
+    use Register::{Rax, Rbx, Rcx, Rdx, Rip};
+    let &Call { thread, ticks, rip, check, next: UserAddr(next), .. } = call;
+    let (instruction, values) = match call.result == Answered::Cpuid as u64 {
+        true => {
+            (Instruction::Cpuid, vec![(Rax, rax), (Rcx, rcx), (Rdx, rdx), (Rbx, rbx), (Rip, next)])
+        }
+        false => (Instruction::Rdtsc, vec![(Rax, rax), (Rdx, rdx), (Rip, next)]),
+    };
+    let clock = call.clock.map(|unix_nanos| Effect::Clock { unix_nanos });
+    let effects = clock.into_iter().chain([Effect::Registers { thread, values }]).collect();
+    Event { thread, ticks, rip, cause: Cause::Instruction(instruction), check, effects }
 }
 
 /// The registers after the last of a run's calls.
 pub(super) fn registers_after(shared: &Shared, calls: &Tally) -> Option<Registers> {
     let words = &shared.view(BEGUN).answered[usize::from(calls.count.checked_sub(1)? % 2 == 1)];
     let before = Registers::from_array(words.each_ref().map(|it| it.get()));
+    let rip = before.rip.wrapping_add(SYSCALL_LEN);
+    if let Some([rax, rcx, rdx, rbx]) = calls.values {
+        return Some(Registers { rax, rcx, rdx, rbx, rip, ..before });
+    }
     let mut registers = Registers { rax: calls.result, ..before };
-    registers.pass_syscall(registers.rip.wrapping_add(SYSCALL_LEN));
+    registers.pass_syscall(rip);
     Some(registers)
 }

@@ -10,7 +10,7 @@ use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{Cause, SpaceId, ThreadId};
 use hindsight_translator::Registers;
 
-use super::fast_path::{FastPath, Ran, Usage};
+use super::fast_path::{FastPath, Ran, SignalChanges, Usage};
 use super::order::Place;
 use super::ring::registers_after;
 use super::{Left, Occasion, Recorder, Slice, Stop};
@@ -423,10 +423,10 @@ impl Recorder {
         self.close()
     }
 
-    /// The signals that a thread whose run has ended blocks, if it may have changed those unseen.
-    pub fn mask_after_run(&self, thread: ThreadId) -> Option<u64> {
+    /// Those of a run that has ended, and has not been taken up.
+    pub fn signal_changes_so_far(&self, thread: ThreadId) -> Option<SignalChanges> {
         let run = self.runs.iter().find(|run| run.thread == thread && !run.is_under_way())?;
-        self.mask(thread, &run.usage)
+        self.signal_changes(thread, &run.usage).ok()
     }
 
     /// Keeps the fast path from changing a file, or takes one such request back.

@@ -10,14 +10,13 @@ use std::os::fd::AsFd;
 use hindsight_replay_log::{AddrRange, Backing, Protection};
 
 use super::Memory;
+use super::memory::FEW_REGIONS;
 use crate::error::{Doing, VmmError};
 use crate::helper::arg;
 use crate::objects::Object;
 use crate::regions::Region;
 
 const LONGEST: u64 = 1 << 20;
-/// Far below the host's limit, near which it could refuse.
-const MOST_REGIONS: usize = 1 << 13;
 
 /// The addresses, the object, and the offset in that.
 #[derive(Default)]
@@ -30,7 +29,7 @@ impl Memory {
             return Ok(false);
         };
         let is_small_view = protection == Protection::READ && range.len() <= LONGEST;
-        let is_safe = object.was_mapped.get() && self.regions.count() < MOST_REGIONS;
+        let is_safe = object.was_mapped.get() && self.regions.count() < FEW_REGIONS;
         // The host must find a real process's other mappings when it makes a call.
         let is_needed = self.helper.is_real() && !object.is_shadow();
         if !is_small_view || !is_safe || !self.regions.is_free(range) || is_needed {

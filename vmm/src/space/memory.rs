@@ -30,6 +30,9 @@ use crate::objects::{Object, Objects};
 use crate::platform::Platform;
 use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_parts};
 
+/// Far below the host's limit, near which it could refuse a mapping.
+pub(super) const FEW_REGIONS: usize = 1 << 13;
+
 type Runs = Vec<Range<u64>>;
 
 /// Whether a space has the memory that its tables describe.
@@ -390,7 +393,17 @@ impl Memory {
         }
         self.make_deferred()?;
         let arguments = [&[range.start.0, range.len()], rest].concat();
-        self.helper.syscall(number, &arguments)?.map(drop).map_err(VmmError::Refused)
+        let is_private = |it: Region| !matches!(it.backing, Backing::Shared { .. });
+        let is_sure = number != libc::SYS_mremap
+            && self.regions.count() < FEW_REGIONS
+            && self.regions.within(range).all(is_private);
+        let made = match is_sure {
+            true => self
+                .helper
+                .memory_call(number, &arguments, |it| self.helper.change_soon(number, it)),
+            false => self.helper.syscall(number, &arguments),
+        };
+        made?.map(drop).map_err(VmmError::Refused)
     }
 
     /// What is in `range` is about to change.

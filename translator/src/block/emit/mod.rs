@@ -14,8 +14,9 @@ mod validate;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use hindsight_abi::Routine;
 use hindsight_abi::ring::SYSCALL_LEN;
+use hindsight_abi::{Answered, Routine};
+use iced_x86::Code;
 use iced_x86::InstructionInfoFactory;
 
 use self::ticks::Tick;
@@ -114,13 +115,21 @@ impl Emitter<'_> {
             Class::Hypercall(call) => return self.hypercall(rip, call),
             Class::Syscall => {
                 let len = u8::try_from(op.instruction.len()).expect("an instruction is short");
-                let is_ordinary = self.request.mode == Mode::Normal && !self.request.is_step;
-                if !is_ordinary || u64::from(len) != SYSCALL_LEN {
+                if !self.may_answer(op) {
                     return self.leave(rip, ExitKind::Syscall { len });
                 }
-                self.out.syscall(self.exit(rip, ExitKind::Syscall { len }));
+                self.out.syscall(self.exit(rip, ExitKind::Syscall { len }), Answered::Syscall);
             }
-            Class::Emulated => return self.leave(rip, ExitKind::Emulate),
+            Class::Emulated => {
+                let instruction = match op.instruction.code() {
+                    Code::Cpuid if self.may_answer(op) => Answered::Cpuid,
+                    Code::Rdtsc if self.may_answer(op) => Answered::Rdtsc,
+                    _ => return self.leave(rip, ExitKind::Emulate),
+                };
+                self.out.syscall(self.exit(rip, ExitKind::Emulate), instruction);
+                self.go_to(op.instruction.next_ip());
+                return Break(());
+            }
             Class::Jump | Class::Call | Class::Conditional | Class::Loop => {
                 return self.direct_branch(op);
             }
@@ -130,6 +139,13 @@ impl Emitter<'_> {
             }
         }
         Continue(())
+    }
+
+    /// Whether the runtime is to be asked about the instruction before the cache is left for it.
+    fn may_answer(&self, op: &Op) -> bool {
+        self.request.mode == Mode::Normal
+            && !self.request.is_step
+            && op.instruction.len() as u64 == SYSCALL_LEN
     }
 
     fn hypercall(&mut self, rip: u64, call: Hypercall) -> Flow {

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use hindsight_abi::board::{Bell, MOST_SHAPES, NEWS_WORDS, file_hash};
+use hindsight_abi::board::{Bell, MOST_SHAPES, NEWS_WORDS, file_hash, has_subleaves};
 use hindsight_abi::call::Shape;
 use hindsight_abi::layout::{BELL, BOARD, BOARD_FILE, SHAPES};
 use hindsight_replay_log::Pid;
@@ -175,6 +175,21 @@ impl Board {
         let count = counts.entry(hash).or_default();
         *count = if is_mapped { *count + 1 } else { count.saturating_sub(1) };
         self.shared.view(BOARD).mapped[usize::from(hash)].store((*count != 0).into(), SeqCst);
+    }
+
+    /// Lets the fast path give this answer to `cpuid` from now on, if there is room.
+    pub(crate) fn publish_leaf(&self, [leaf, subleaf]: [u32; 2], answer: [u32; 4]) {
+        let (board, subleaf) =
+            (self.shared.view(BOARD), if has_subleaves(leaf) { subleaf } else { 0 });
+        let (known, free) = board.leaves.split_at(board.leaf_count.load(Relaxed) as usize);
+        let is_new = known.iter().all(|it| (it[0].get(), it[1].get()) != (leaf, subleaf));
+        if let Some(place) = free.first().filter(|_| is_new) {
+            place
+                .iter()
+                .zip([leaf, subleaf].into_iter().chain(answer))
+                .for_each(|(word, it)| word.set(it));
+            board.leaf_count.fetch_add(1, SeqCst);
+        }
     }
 
     /// Lets threads in a VM count on from a reading of the clock, once the counter's rate is known.

@@ -216,7 +216,8 @@ impl Helper {
         let board = &self.tasks().board;
         let state = if board.turn.get().1 || board.urgency().is_some() { CONTESTED } else { 0 };
         let posted = self.post_task(&task, Command::Call, state);
-        match posted.and_then(|()| self.await_reply(&task, Patience::Turn)) {
+        let ended = posted.and_then(|()| self.await_reply(&task, Patience::Turn));
+        match self.check_queue().and(ended) {
             Ok(()) if task.has_call() => Ok(task.take_end()),
             Ok(()) => Ok(Some(task.call_end())),
             Err(VmmError::HelperDied) => Ok(None),
