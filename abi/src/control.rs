@@ -23,6 +23,8 @@ pub struct Control {
     pub fault_vector: Word,
     /// For a [`PAGE_FAULT`]: the address that the processor names.
     pub fault_address: Word,
+    /// For [`FAULTED`]: what [`crate::Slot::Exit`] held, which code that is resumed may still need.
+    pub exit_before_fault: Word32,
     /// If not zero, where in [`crate::layout::REPLY`] the frame of a signal starts.
     pub signal_frame: Word,
     /// The registers at the site of the assertion that is being evaluated. `rip` is the address of the

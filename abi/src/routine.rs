@@ -114,14 +114,18 @@ pub struct SyscallSite {
     pub rip: [u8; 8],
     /// An [`Answered`].
     pub instruction: u8,
+    /// The offset of its memory operand from `rsp`, if it has one.
+    pub offset: u8,
     /// Code of any length, which goes on after it.
     pub resume: [u8; 0],
 }
 
-/// The instructions that [`Routine::Syscall`] may answer. Each has two bytes.
+/// The instructions that [`Routine::Syscall`] may answer. Those that are events have two bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answered {
     Syscall,
     Cpuid,
     Rdtsc,
+    Xsavec,
+    Xrstor,
 }

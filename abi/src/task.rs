@@ -18,6 +18,9 @@ pub struct Task {
     pub is_asleep: AtomicU32,
     /// How long the task spins before it sleeps, in timestamp counts.
     pub spin: Word32,
+    /// The cores on which the task and the VMM were when they last passed the turn. Neither spins for the other on one core.
+    pub core: Word32,
+    pub vmms_core: Word32,
     /// Set once the task has begun on its command.
     pub has_begun: Word32,
     /// [`IN_CALL`] and the bits after it.

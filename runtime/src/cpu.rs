@@ -52,3 +52,12 @@ pub fn load_segment_bases(registers: &SavedRegisters) {
         }
     }
 }
+
+/// The core that the host's side runs on. Linux keeps that in the limit of a segment, for its vDSO.
+pub fn core() -> u32 {
+    const SELECTOR: u32 = 0x7b;
+    let mut limit = u32::MAX;
+    // SAFETY: it touches no memory, and changes nothing if there is no such segment.
+    unsafe { asm!("lsl {:e}, {:e}", inout(reg) limit, in(reg) SELECTOR, options(nomem, nostack)) };
+    limit & 0xfff
+}

@@ -103,6 +103,7 @@ assemble! {
     unusual = const offset_of!(TwoWayReturn, unusual),
     missed = const control::MISSED,
     missed_in_body = const control::MISSED_IN_BODY,
+    exit_before_fault = const at(CONTROL.address() + offset_of!(control::Control, exit_before_fault) as u64),
     faulted = const control::FAULTED,
 
     guest_stack = const at(GUEST_STACK.end),

@@ -188,6 +188,10 @@ public hindsight_leave_vm
 // ---- Leaving and entering the cache.
 
 public hindsight_fault
+    mov [rip + .Lbase + {registers}], rax
+    mov eax, [rip + .Lbase + {exit}]
+    mov [rip + .Lbase + {exit_before_fault}], eax
+    mov rax, [rip + .Lbase + {registers}]
     mov dword ptr [rip + .Lbase + {exit}], {faulted}
     jmp hindsight_exit
 public hindsight_sought_missed_in_body

@@ -53,7 +53,9 @@ pub fn spin_for_turn(task: &Task) -> bool {
 
 /// Only the host side can.
 pub fn wait_for_turn(task: &Task) {
-    if !spin_for_turn(task) {
+    let core = crate::cpu::core();
+    task.core.set(core);
+    if task.vmms_core.get() == core && !has_turn(task) || !spin_for_turn(task) {
         task.is_asleep.store(1, SeqCst);
         while !has_turn(task) {
             futex(&task.turn, FUTEX_WAIT, VMMS_TURN);

@@ -44,13 +44,13 @@ pub fn leave(code: &mut Assembler, exit: u32, routine: Routine) {
 
 /// Has the instruction at `rip` answered, and goes on at the code that follows. If the runtime cannot
 /// answer it, the cache is left by the exit that has this number.
-pub fn syscall(code: &mut Assembler, exit: u32, rip: u64, instruction: Answered) {
+pub fn syscall(code: &mut Assembler, exit: u32, rip: u64, instruction: Answered, offset: u8) {
     let site = code.store_label_offset(Slot::SyscallSite, CACHE.start);
     leave(code, exit, Routine::Syscall);
     code.bind(site);
     let start = code.here();
     code.bytes(&rip.to_le_bytes());
-    code.bytes(&[instruction as u8]);
+    code.bytes(&[instruction as u8, offset]);
     expect_field(code, start, offset_of!(SyscallSite, resume));
 }
 

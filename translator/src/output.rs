@@ -50,9 +50,9 @@ impl Output {
     }
 
     /// Writes hot code for a system call or the like, which leaves the cache by `exit` unless the runtime answers it.
-    pub fn syscall(&mut self, exit: Exit, instruction: Answered) {
+    pub fn syscall(&mut self, exit: Exit, instruction: Answered, offset: u8) {
         let number = self.add_exit(exit);
-        linkage::syscall(&mut self.hot, number, exit.rip, instruction);
+        linkage::syscall(&mut self.hot, number, exit.rip, instruction, offset);
     }
 
     /// Writes a branch to the translation of `rip`. With no condition it is a `jmp`.

@@ -12,6 +12,7 @@ mod memory;
 mod open;
 mod record;
 mod replay;
+mod vector;
 
 use core::mem::offset_of;
 
@@ -108,7 +109,12 @@ fn pass_instruction() {
 /// [`hindsight_abi::Routine::Syscall`], once the general registers and the flags are saved.
 pub extern "C" fn syscall() -> ! {
     let mode = given().mode.get();
-    if mode != CallMode::Exit as u32 {
+    if site_code().instruction >= Answered::Xsavec as u8 {
+        if vector::transfer(site_code()).is_ok() {
+            control().registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
+            entry::resume();
+        }
+    } else if mode != CallMode::Exit as u32 {
         let registers = &control().registers;
         cpu::save_segment_bases(registers);
         registers.rip.set(site_rip());

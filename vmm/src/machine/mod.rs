@@ -243,8 +243,10 @@ impl Machine {
     ) -> Result<(&mut Space, &Objects, &mut Registers), VmmError> {
         let space = self.thread(id)?.info.space;
         let previous = std::mem::replace(&mut self.running, space);
-        if let (true, Ok(memory)) = (previous != space, self.memory(previous)) {
-            memory.rest();
+        if let Some(slot) = self.slots.get_mut(&previous).filter(|_| previous != space)
+            && slot.under_way().is_none()
+        {
+            slot.memory().rest();
         }
         let slot = slot(&mut self.slots, space)?;
         let previous = slot.resident.replace(id).filter(|&previous| previous != id);

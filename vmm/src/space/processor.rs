@@ -292,6 +292,7 @@ impl Space {
                 && (self.memory.helper.extend_cache(ends)?
                     || is_access && self.memory.make_deferred()?)
             {
+                shared.slots().exit.set(shared.control().exit_before_fault.get());
                 continue;
             }
             let Memory { helper, platform, regions, .. } = &mut self.memory;

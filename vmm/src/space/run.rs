@@ -251,6 +251,8 @@ impl Space {
                     return Ok(RunExit::Syscall { next: registers.rip + u64::from(len) });
                 }
                 (_, CacheExit::Exit(ExitKind::Emulate)) => {
+                    // The runtime may manage the next one.
+                    self.supply_call(objects)?;
                     match self.emulate(objects, registers, &mut |_, _, _| Ok(()))? {
                         Outcome::External(external) => return Ok(RunExit::External(external)),
                         Outcome::Raise(raise) => return Ok(RunExit::Fault(self.raised(raise))),

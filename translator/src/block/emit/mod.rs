@@ -16,14 +16,14 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use hindsight_abi::ring::SYSCALL_LEN;
 use hindsight_abi::{Answered, Routine};
-use iced_x86::Code;
 use iced_x86::InstructionInfoFactory;
+use iced_x86::{Code, CpuidFeature, Register};
 
 use self::ticks::Tick;
 pub use self::ticks::TickCounters;
 use super::analyse::{Analysis, validation_end};
 use super::decode::Op;
-use super::request::Request;
+use super::{Probe, Request};
 use crate::assembler::Label;
 use crate::classify::Class;
 use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
@@ -118,15 +118,17 @@ impl Emitter<'_> {
                 if !self.may_answer(op) {
                     return self.leave(rip, ExitKind::Syscall { len });
                 }
-                self.out.syscall(self.exit(rip, ExitKind::Syscall { len }), Answered::Syscall);
+                self.out.syscall(self.exit(rip, ExitKind::Syscall { len }), Answered::Syscall, 0);
             }
             Class::Emulated => {
-                let instruction = match op.instruction.code() {
-                    Code::Cpuid if self.may_answer(op) => Answered::Cpuid,
-                    Code::Rdtsc if self.may_answer(op) => Answered::Rdtsc,
+                let (instruction, offset) = match (op.instruction.code(), self.stack_offset(op)) {
+                    (Code::Cpuid, _) if self.may_answer(op) => (Answered::Cpuid, 0),
+                    (Code::Rdtsc, _) if self.may_answer(op) => (Answered::Rdtsc, 0),
+                    (Code::Xsavec_mem, Some(offset)) => (Answered::Xsavec, offset),
+                    (Code::Xrstor_mem, Some(offset)) => (Answered::Xrstor, offset),
                     _ => return self.leave(rip, ExitKind::Emulate),
                 };
-                self.out.syscall(self.exit(rip, ExitKind::Emulate), instruction);
+                self.out.syscall(self.exit(rip, ExitKind::Emulate), instruction, offset);
                 self.go_to(op.instruction.next_ip());
                 return Break(());
             }
@@ -146,6 +148,17 @@ impl Emitter<'_> {
         self.request.mode == Mode::Normal
             && !self.request.is_step
             && op.instruction.len() as u64 == SYSCALL_LEN
+    }
+
+    /// That of its operand from `rsp`, if the runtime may access that for it.
+    fn stack_offset(&self, Op { instruction, .. }: &Op) -> Option<u8> {
+        let Request { mode, is_step, probe, cpu, .. } = self.request;
+        let is_plain = (*mode, *is_step, *probe) == (Mode::Normal, false, Probe::None)
+            && (instruction.memory_base(), instruction.memory_index())
+                == (Register::RSP, Register::None)
+            && !instruction.has_segment_prefix()
+            && cpu.has(CpuidFeature::XSAVEC);
+        instruction.memory_displacement64().try_into().ok().filter(|_| is_plain)
     }
 
     fn hypercall(&mut self, rip: u64, call: Hypercall) -> Flow {

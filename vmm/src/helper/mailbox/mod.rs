@@ -3,6 +3,9 @@
 //! Each side spins for a while and then sleeps on a futex. Spinning saves an exit from the VM and two
 //! context switches, but only if both sides have a core: otherwise the spinner delays the very thread
 //! that it waits for. So the VMM watches for that, and turns spinning off for a while.
+//!
+//! Where other guests leave only one core, the VMM borrows one of theirs for short spells. Waking a core that has gone
+//! idle takes longer than most of its work.
 
 #[cfg(test)]
 mod tests;
@@ -31,6 +34,8 @@ const STARVED: u32 = 4;
 const GIVE_UP: u32 = 16;
 /// The VMM spins up to this long for a guest whose runs are short, as waking up takes a good part of it.
 const LONGEST_SPIN: Duration = Duration::from_micros(1500);
+/// On a borrowed core it spins only so long for a run.
+const BORROWED_SPIN: Duration = Duration::from_micros(30);
 const SHORTEST_REST: Duration = Duration::from_millis(4);
 const LONGEST_REST: Duration = Duration::from_millis(256);
 
@@ -53,9 +58,13 @@ impl Default for Spinning {
 }
 
 impl Spinning {
+    fn is_crowded(&self) -> bool {
+        self.cores < self.busy + 2
+    }
+
     /// How long to spin now. `starved` tells of the last spin, if that can be known.
     fn adapt(&mut self, now: Instant, starved: Option<bool>, spin_limit: Duration) -> Duration {
-        if let Some(starved) = starved {
+        if let Some(starved) = starved.filter(|_| !self.is_crowded()) {
             self.score = if starved { self.score + STARVED } else { self.score.saturating_sub(1) };
         }
         if self.score >= GIVE_UP {
@@ -64,7 +73,7 @@ impl Spinning {
                 if failed_at_once { (self.rest * 2).min(LONGEST_REST) } else { SHORTEST_REST };
             (self.score, self.resting_until) = (0, now + self.rest);
         }
-        if now < self.resting_until || self.cores < self.busy + 2 {
+        if now < self.resting_until || self.cores <= self.busy.max(1) {
             Duration::ZERO
         } else {
             spin_limit
@@ -79,7 +88,9 @@ pub struct Mailbox {
     pub spin_limit: Cell<Duration>,
     /// How long the helper was last told to spin.
     spin: Cell<Duration>,
-    /// How much longer than the helper the VMM spins.
+    /// How long the VMM spins for the last command: until that has begun, and in all.
+    patience: Cell<[Duration; 2]>,
+    /// How much longer than the helper the VMM spins, if it has a core.
     extension: Cell<Duration>,
     /// When the last reply came, unless the VMM slept for it.
     last_reply: Cell<Option<Instant>>,
@@ -94,8 +105,16 @@ impl Mailbox {
         settings.parent.set(std::process::id().into());
         settings.host_stack.set(HOST_STACK.end);
         settings.exit_stack.set(GUEST_STACK.end);
-        let (spin_limit, spin, extension, last_reply) = Default::default();
-        Self { shared, spin_limit, spin, extension, last_reply, posted: Cell::new(Instant::now()) }
+        let (spin_limit, spin, patience, extension, last_reply) = Default::default();
+        Self {
+            shared,
+            spin_limit,
+            spin,
+            patience,
+            extension,
+            last_reply,
+            posted: Cell::new(Instant::now()),
+        }
     }
 
     /// The task that has the turn, or had it last.
@@ -162,6 +181,14 @@ impl Mailbox {
         let spin = spinning.borrow_mut().adapt(start, starved, self.spin_limit.get());
         self.spin.set(spin);
         task.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
+        let core = u32::try_from(rustix::thread::sched_getcpu()).unwrap_or(u32::MAX);
+        task.vmms_core.set(core);
+        self.patience.set(match spinning.borrow().is_crowded() {
+            _ if spin.is_zero() || task.core.get() == core => [Duration::ZERO; 2],
+            true if command == Command::Run => [BORROWED_SPIN; 2],
+            true => [spin; 2],
+            false => [spin, spin + self.extension.get()],
+        });
         self.posted.set(start);
         self.post_only(task, command);
     }
@@ -174,7 +201,7 @@ impl Mailbox {
         spinning: &RefCell<Spinning>,
         is_wanted: impl Fn() -> bool,
     ) -> bool {
-        let (start, spin) = (self.posted.get(), self.spin.get());
+        let (start, [spin, longest]) = (self.posted.get(), self.patience.get());
         let answered = || task.turn.load(Acquire) == VMMS_TURN;
         let spin_briefly = || {
             let is_answered = (0..32).any(|_| {
@@ -191,7 +218,7 @@ impl Mailbox {
                 // The helper has not run while the VMM spun.
                 spinning.borrow_mut().adapt(Instant::now(), Some(true), spin);
             } else {
-                while !spin_briefly() && start.elapsed() < spin + self.extension.get() {}
+                while !spin_briefly() && start.elapsed() < longest {}
             }
         }
         let is_answered = answered();

@@ -19,7 +19,7 @@ fn starve(spinning: &mut Spinning, now: Instant) -> Duration {
 #[test]
 fn nobody_spins_on_a_single_core() {
     let now = Instant::now();
-    let mut spinning = Spinning { busy: 1, ..spinning_since(now) };
+    let mut spinning = Spinning { busy: 2, ..spinning_since(now) };
     assert_eq!(spinning.adapt(now, Some(false), SPIN_LIMIT), Duration::ZERO);
 }
 
