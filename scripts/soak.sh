@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Records and replays the test programs N times (1000) with --chaos, on every pair of platforms, while
-# LOAD busy loops (one a core) compete. Keeps the recording of each round trip that fails.
+# Records and replays the test programs N times (1000), on every pair of platforms and with and without
+# --chaos, while LOAD busy loops (one a core) compete. TESTS names the files of tests/ to take them from.
+# Keeps the recording of each round trip that fails.
 set -euo pipefail
 
 if (($# != 1)); then
@@ -20,8 +21,14 @@ trap clean_up EXIT
 
 # Each "GUEST CASE" that the integration tests declare with round_trips!, in a random order.
 list_cases() {
+    local names files=("$checkout"/tests/*.rs)
+    read -ra names <<<"${TESTS:-}"
+    if ((${#names[@]} > 0)); then
+        files=("${names[@]/#/$checkout/tests/}")
+        files=("${files[@]/%/.rs}")
+    fi
     awk -F '"' '/^round_trips! /{ guest = $2 } /^}/{ guest = "" } guest && / => "/{ print guest, $2 }' \
-        "$checkout"/tests/*.rs | shuf
+        "${files[@]}" | shuf
 }
 
 # build GUEST: sets `program`.
@@ -37,13 +44,13 @@ digest() {
     grep -m 1 -o '"digest": "[0-9a-f]*"'
 }
 
-# round_trip DIRECTORY RECORDER REPLAYER SEED CASE: fails with the reason on standard output.
+# round_trip DIRECTORY RECORDER REPLAYER CASE OPTION...: fails with the reason on standard output.
 round_trip() {
     local status=0
     mkdir -p "$1/work"
     # The programs expect to lead a session, as they do in the tests.
     env -C "$1/work" timeout -k 10 "$PATIENCE_SECONDS" setsid --wait "$hindsight" record --platform "$2" \
-        --chaos="$4" -o "$1/recording" -- "$program" "$5" </dev/null >"$1/recorded" 2>"$1/record.log" || status=$?
+        "${@:5}" -o "$1/recording" -- "$program" "$4" </dev/null >"$1/recorded" 2>"$1/record.log" || status=$?
     "$hindsight" info --json "$1/recording" >"$1/info.json" 2>>"$1/record.log"
     if ! grep -q '"complete": true' "$1/info.json" || ((status == 124 || status == 125)); then
         echo "the recorder ended with status $status"
@@ -75,9 +82,11 @@ for ((round = 0; round < rounds; round++)); do
     # Each pass over the cases moves every one on to the next pair of platforms.
     pair=$((round % ${#cases[@]} + round / ${#cases[@]})) seed=$SRANDOM
     recorder=${platforms[pair % ${#platforms[@]}]} replayer=${platforms[pair / 2 % ${#platforms[@]}]}
-    what="$guest $name, --chaos=$seed, $recorder to $replayer"
+    schedules=('' '--cores=2' "--chaos=$seed" "--chaos=$seed --cores=4")
+    read -ra schedule <<<"${schedules[seed % ${#schedules[@]}]}"
+    what="$guest $name, ${schedule[*]:-no options}, $recorder to $replayer"
     build "$guest"
-    if result=$(round_trip "$work/$round" "$recorder" "$replayer" "$seed" "$name"); then
+    if result=$(round_trip "$work/$round" "$recorder" "$replayer" "$name" "${schedule[@]}"); then
         # An unfair schedule may break what a program expects of time. That run must replay too.
         if ((result != 0)); then
             echo "note: $what: the program ended with $result: $(tail -n 1 "$work/$round/record.log")"

@@ -47,6 +47,8 @@ pub struct Control {
     pub kvm_result: Word,
     /// For [`KVM_FAILED`]: the exit reason.
     pub kvm_exit_reason: Word,
+    /// Set once the runtime has executed `xsavec`.
+    pub has_compacted: Word,
     /// Where Linux has put the vDSO of a new helper.
     pub host_vdso: Word,
     pub calls: Calls,

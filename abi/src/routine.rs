@@ -126,6 +126,7 @@ pub enum Answered {
     Syscall,
     Cpuid,
     Rdtsc,
+    Xsave,
     Xsavec,
     Xrstor,
 }

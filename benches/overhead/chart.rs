@@ -9,14 +9,16 @@ use crate::calls::{COMMANDS, SERVERS};
 use crate::grid::Grid;
 use crate::programs::{CPU_BOUND, JITS};
 use crate::results::Table;
-use crate::{compute, make, svg, threads};
+use crate::{compute, make, parallel, svg, threads};
 
 const DRAWN: [(Table, &str); 2] = [
     (Table::Recording, "Recording, against native"),
     (Table::Calls, "Recording system calls, against native"),
 ];
 
-const NOT_DRAWN: [(Table, &str); 6] = [
+const NOT_DRAWN: [(Table, &str); 8] = [
+    (Table::Trees, "Recording processes side by side, against native"),
+    (Table::TreeReplay, "Replay on every core, against one"),
     (Table::Threads, "Two threads and a pipe, recorded"),
     (Table::Replay, "Replay, against recording on process"),
     (Table::Assertions, "Assertions"),
@@ -53,7 +55,8 @@ fn row_order() -> Vec<&'static str> {
     let mut order = Vec::from_iter(CPU_BOUND.iter().map(|program| program.name));
     order.push(compute::MEAN);
     order.extend(JITS.iter().map(|program| program.name));
-    order.push(make::TITLE);
+    order.extend(parallel::SIDE_BY_SIDE.iter().map(|row| row.title));
+    order.extend([make::TITLE, parallel::SHELL_TITLE, parallel::FORK_TITLE]);
     order.extend(COMMANDS.iter().chain(&SERVERS).map(|row| row.title));
     order.push(threads::TITLE);
     order

@@ -19,6 +19,8 @@ pub const LONGEST_RUN: Duration = Duration::from_secs(600);
 const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Finished {
+    /// Its first thread's part of the processor time that it and its descendants have had.
+    pub first_threads_share: Option<f64>,
     pub seconds: f64,
     pub stdout: Vec<u8>,
 }
@@ -112,11 +114,13 @@ impl Running {
         if !self.ends_within(deadline.saturating_sub(self.elapsed()))? {
             return Err(Overdue(deadline)).context(self.name.clone());
         }
+        let (seconds, pid) = (self.elapsed().as_secs_f64(), self.child.id());
+        let own = clock_ticks(&format!("/proc/{pid}/task/{pid}/stat"), 2)?;
+        let first_threads_share = Some(own / clock_ticks(&format!("/proc/{pid}/stat"), 4)?);
         let status = self.child.wait()?;
-        let seconds = self.elapsed().as_secs_f64();
         let stderr = contents(&self.stderr)?;
         ensure!(status.success(), "{}: {status}: {}", self.name, String::from_utf8_lossy(&stderr));
-        Ok(Finished { seconds, stdout: contents(&self.stdout)? })
+        Ok(Finished { seconds, first_threads_share, stdout: contents(&self.stdout)? })
     }
 }
 
@@ -129,6 +133,13 @@ impl Drop for Running {
             self.child.wait().ok();
         }
     }
+}
+
+/// The sum of so many fields of a `stat` file, from `utime` on: `proc_pid_stat(5)`.
+fn clock_ticks(path: &str, count: usize) -> Result<f64> {
+    let text = std::fs::read_to_string(path)?;
+    let (_, fields) = text.rsplit_once(") ").context("no name in a stat file")?;
+    fields.split(' ').skip(11).take(count).map(|field| Ok(field.parse::<f64>()?)).sum()
 }
 
 fn contents(mut file: &File) -> Result<Vec<u8>> {

@@ -32,6 +32,11 @@ impl<'a> Comparison<'a> {
         Self { table, name, target: cores.target(target), platforms, cores, is_replayed: true }
     }
 
+    /// For work that is mostly starting processes.
+    pub fn of_tree(bench: &'a Bench, name: &'a str, target: f64) -> Self {
+        Self { platforms: bench.call_platforms(), ..Self::of_computing(bench, name, target) }
+    }
+
     pub fn replayed(self, is_replayed: bool) -> Self {
         Self { is_replayed, ..self }
     }

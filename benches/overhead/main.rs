@@ -14,6 +14,7 @@ mod inputs;
 mod loops;
 mod make;
 mod memory;
+mod parallel;
 mod peers;
 mod programs;
 mod qemu;
@@ -105,6 +106,7 @@ enum Part {
     Cpu,
     Jit,
     Make,
+    Parallel,
     Calls,
     Servers,
     Threads,
@@ -124,6 +126,10 @@ impl Part {
             Self::Cpu => programs::CPU_BOUND.iter().map(|program| program.name).collect(),
             Self::Jit => programs::JITS.iter().map(|program| program.name).collect(),
             Self::Make => vec![make::NAME],
+            Self::Parallel => {
+                let rows = parallel::SIDE_BY_SIDE.iter().map(|row| row.name);
+                rows.chain([parallel::SHELL, parallel::FORK]).collect()
+            }
             Self::Calls => calls::COMMANDS.iter().map(|row| row.name).collect(),
             Self::Servers => calls::SERVERS.iter().map(|row| row.name).collect(),
             Self::Threads => vec![threads::NAME],
@@ -141,6 +147,7 @@ impl Part {
             Self::Cpu => compute::cpu_bound(bench),
             Self::Jit => compute::jits(bench),
             Self::Make => make::measure(bench),
+            Self::Parallel => parallel::measure(bench),
             Self::Calls => calls::measure(bench, &calls::COMMANDS),
             Self::Servers => calls::measure(bench, &calls::SERVERS),
             Self::Threads => threads::measure(bench),

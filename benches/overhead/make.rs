@@ -7,14 +7,15 @@ use anyhow::Result;
 
 use crate::bench::{Bench, Job, NATIVE};
 use crate::comparison::Comparison;
-use crate::cores;
 use crate::workload::{Run, Workload};
+use crate::{cores, parallel};
 
 pub const NAME: &str = "make";
 pub const TITLE: &str = "make -j";
 
-const TARGET: f64 = 2.0;
-const SOURCES: u32 = 100;
+const TARGET: f64 = 2.5;
+const KERNEL_TARGET: f64 = 5.0;
+const SOURCES: u32 = 40;
 
 const MAKEFILE: &str = "\
 CC = gcc
@@ -34,7 +35,14 @@ pub fn measure(bench: &Bench) -> Result<()> {
         let run = Run::of(bench, place, &job, deadline)?;
         Ok(Run { outcome: fs::read(bench.path("project/program"))?, ..run })
     });
-    Comparison::of_computing(bench, TITLE, TARGET).measure(bench, &workload).map(drop)
+    Comparison::of_tree(bench, TITLE, TARGET).measure(bench, &workload)?;
+    parallel::weigh_kernel(
+        bench,
+        "the kernel's thread, of a build's CPU time",
+        &workload,
+        KERNEL_TARGET,
+    )?;
+    parallel::compare_replays(bench, TITLE, &workload)
 }
 
 /// The last file has `main`, which calls all the others.

@@ -40,6 +40,7 @@ pub fn record(bench: &Bench, kernel: &Path, jobs: &[Job]) -> Result<Vec<Finished
     let sums = console.lines().filter_map(|line| Some(line.split_once(SUM)?.1.trim()));
     let finished = marks.chunks_exact(2).zip(sums).map(|(marks, sum)| Finished {
         seconds: (marks[1] - marks[0]).as_secs_f64(),
+        first_threads_share: None,
         stdout: sum.into(),
     });
     Some(Vec::from_iter(finished))

@@ -17,6 +17,8 @@ pub const TIMES: &str = "×";
 pub enum Table {
     Recording,
     Calls,
+    Trees,
+    TreeReplay,
     Threads,
     Replay,
     Assertions,
@@ -120,7 +122,11 @@ impl Results {
         let verdict = if figure.is_missed() { "MISSED" } else { "met" };
         let target = figure.target_text().map(|target| format!("{target} {verdict}"));
         let (value, target) = (figure.value_text(), target.unwrap_or_default());
-        let verb = if figure.table == Table::Replay { "replay of " } else { "" };
+        let verb = if matches!(figure.table, Table::Replay | Table::TreeReplay) {
+            "replay of "
+        } else {
+            ""
+        };
         let label = format!("{verb}{name}");
         println!("{label:54} {column:17} {value:>10}  {target:19} {detail}");
 

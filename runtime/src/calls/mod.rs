@@ -109,7 +109,7 @@ fn pass_instruction() {
 /// [`hindsight_abi::Routine::Syscall`], once the general registers and the flags are saved.
 pub extern "C" fn syscall() -> ! {
     let mode = given().mode.get();
-    if site_code().instruction >= Answered::Xsavec as u8 {
+    if site_code().instruction >= Answered::Xsave as u8 {
         if vector::transfer(site_code()).is_ok() {
             control().registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
             entry::resume();

@@ -1,4 +1,4 @@
-//! `xsavec` and `xrstor` as the dynamic loader uses them, around each symbol that it binds lazily.
+//! `xsave`, `xsavec` and `xrstor` as the dynamic loader uses them, around each symbol that it binds lazily.
 //!
 //! They are no events, so the result must be exactly that of the translator's emulation, which does every other case.
 
@@ -9,11 +9,12 @@ use hindsight_abi::{Answered, SyscallSite};
 
 use super::memory::{read, require, write};
 use super::{RAX, Slow, register};
-use crate::shared::settings;
+use crate::shared::{control, settings};
 
 const RSP: usize = 4;
 const X87: u64 = 1;
 const SSE: u64 = 2;
+const AVX: u64 = 4;
 const COMPACTED: u64 = 1 << 63;
 const INITIAL_MXCSR: u32 = 0x1f80;
 const MXCSR_MASK: u32 = 0xffff;
@@ -25,7 +26,7 @@ const IN_USE: u64 = 512;
 const FORMAT: u64 = 520;
 const HEADER_END: u64 = 576;
 
-/// The bit, the offset and the length of each component that a compacted area has.
+/// The bit, the offset and the length of each component that a compacted area has. Up to AVX, a standard one is alike.
 fn components(requested: u64) -> impl Iterator<Item = (u64, u64, u64)> {
     let mut end = HEADER_END;
     let extended = [(1 << 2, 256), (1 << 5, 64), (1 << 6, 512), (1 << 7, 1024)].into_iter();
@@ -48,20 +49,39 @@ pub fn transfer(site: &SyscallSite) -> Result<(), Slow> {
     if requested & (X87 | SSE) != SSE || !area.is_multiple_of(64) {
         return Err(Slow);
     }
-    match site.instruction == Answered::Xsavec as u8 {
-        true => require(area, len, Use::Store).map(|()| save(area, requested)),
-        false => require(area, len, Use::Load).and_then(|()| restore(area, requested)),
+    let restores = site.instruction == Answered::Xrstor as u8;
+    require(area, len, if restores { Use::Load } else { Use::Store })?;
+    let is_compacted = if restores {
+        read::<u64>(area + FORMAT) != 0
+    } else {
+        site.instruction == Answered::Xsavec as u8
+    };
+    if !is_compacted && requested & !(SSE | AVX) != 0 {
+        return Err(Slow);
     }
+    if restores {
+        return restore(area, requested, is_compacted);
+    }
+    if is_compacted {
+        control().has_compacted.set(1);
+    }
+    save(area, requested, is_compacted);
+    Ok(())
 }
 
-/// The processor leaves out what it knows to be initial, and may count other zeros as in use.
-fn save(area: u64, requested: u64) {
+/// The processor may leave out what it knows to be initial, and may count other zeros as in use.
+fn save(area: u64, requested: u64, is_compacted: bool) {
     // SAFETY: a window holds the area, which is aligned.
     unsafe {
-        asm!(
-            "xsavec [{area}]", "stmxcsr [{area} + {mxcsr}]",
-            area = in(reg) area, mxcsr = const MXCSR, in("rax") requested, in("rdx") 0, options(nostack),
-        );
+        match is_compacted {
+            true => {
+                asm!("xsavec [{}]", in(reg) area, in("rax") requested, in("rdx") 0, options(nostack))
+            }
+            false => {
+                asm!("xsave [{}]", in(reg) area, in("rax") requested, in("rdx") 0, options(nostack))
+            }
+        }
+        asm!("stmxcsr [{}]", in(reg) area + MXCSR, options(nostack));
     }
     let saved: u64 = read(area + IN_USE);
     let mut in_use = if read::<u32>(area + MXCSR) == INITIAL_MXCSR { 0 } else { SSE };
@@ -73,14 +93,16 @@ fn save(area: u64, requested: u64) {
         }
     }
     write(area + MXCSR + 4, MXCSR_MASK);
-    write(area + IN_USE, in_use);
-    write(area + FORMAT, requested | COMPACTED);
+    write(area + IN_USE, in_use | saved & !requested);
 }
 
-fn restore(area: u64, requested: u64) -> Result<(), Slow> {
+fn restore(area: u64, requested: u64, is_compacted: bool) -> Result<(), Slow> {
     let in_use: u64 = read(area + IN_USE);
-    let mxcsr = if in_use & SSE == 0 { INITIAL_MXCSR } else { read(area + MXCSR) };
-    let is_valid = read::<u64>(area + FORMAT) == requested | COMPACTED
+    let mxcsr = if is_compacted && in_use & SSE == 0 { INITIAL_MXCSR } else { read(area + MXCSR) };
+    // A processor without `xsavec` would fault, where the emulation does not.
+    let is_known =
+        || control().has_compacted.is_set() && read::<u64>(area + FORMAT) == requested | COMPACTED;
+    let is_valid = (!is_compacted || is_known())
         && in_use & !requested == 0
         && mxcsr & !MXCSR_MASK == 0
         && words(area + FORMAT + 8, HEADER_END - FORMAT - 8).all(|word| read::<u64>(word) == 0);

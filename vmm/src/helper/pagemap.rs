@@ -127,9 +127,13 @@ impl PrivatePages<'_> {
         Ok(pieces)
     }
 
-    /// The parts of a run of private pages that another process has too.
-    pub fn shared_parts(&self, run: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
-        self.read_entries(run, |entry| entry & (PRESENT | EXCLUSIVE) == PRESENT).doing(ACTION)
+    /// Runs of those in `range` that another process has too.
+    pub fn shared_within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
+        let runs =
+            if range.end - range.start <= LONGEST_READ { vec![range] } else { self.within(range)? };
+        let is_shared = |entry| entry & (PRESENT | EXCLUSIVE) == PRESENT;
+        let found = runs.into_iter().map(|run| self.read_entries(run, is_shared).doing(ACTION));
+        Ok(found.collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     fn read_entries(

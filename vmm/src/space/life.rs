@@ -56,16 +56,16 @@ impl Memory {
     /// Long runs of pages that it has not written since it was forked. A page that it had would be its alone.
     pub fn inherited_runs(&self) -> Result<Vec<AddrRange>, VmmError> {
         const SHORTEST: u64 = 1 << 20;
-        let is_long = |run: &Range<u64>| run.end - run.start >= SHORTEST;
-        let large = self.regions.iter().filter(|it| it.range.len() >= SHORTEST);
         if !self.is_leaf.get() {
             return Ok(Vec::new());
         }
-        let (written, mut runs) = (self.written_runs_in(large)?, Vec::new());
-        for run in written.into_iter().flat_map(|(_, runs)| runs).filter(is_long) {
-            let shared =
-                self.helper.private_pages()?.shared_parts(run)?.into_iter().filter(is_long);
-            runs.extend(shared.map(|it| AddrRange::new(it.start, it.end)));
+        let (pages, mut runs) = (self.helper.private_pages()?, Vec::new());
+        for range in self.writable_once.iter().map(|it| it.range).filter(|it| it.len() >= SHORTEST)
+        {
+            let shared = pages.shared_within(range.start.0..range.end.0)?.into_iter();
+            runs.extend(
+                shared.map(|it| AddrRange::new(it.start, it.end)).filter(|it| it.len() >= SHORTEST),
+            );
         }
         Ok(runs)
     }

@@ -17,7 +17,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use hindsight_abi::ring::SYSCALL_LEN;
 use hindsight_abi::{Answered, Routine};
 use iced_x86::InstructionInfoFactory;
-use iced_x86::{Code, CpuidFeature, Register};
+use iced_x86::{Code, Register};
 
 use self::ticks::Tick;
 pub use self::ticks::TickCounters;
@@ -124,6 +124,7 @@ impl Emitter<'_> {
                 let (instruction, offset) = match (op.instruction.code(), self.stack_offset(op)) {
                     (Code::Cpuid, _) if self.may_answer(op) => (Answered::Cpuid, 0),
                     (Code::Rdtsc, _) if self.may_answer(op) => (Answered::Rdtsc, 0),
+                    (Code::Xsave_mem, Some(offset)) => (Answered::Xsave, offset),
                     (Code::Xsavec_mem, Some(offset)) => (Answered::Xsavec, offset),
                     (Code::Xrstor_mem, Some(offset)) => (Answered::Xrstor, offset),
                     _ => return self.leave(rip, ExitKind::Emulate),
@@ -157,7 +158,7 @@ impl Emitter<'_> {
             && (instruction.memory_base(), instruction.memory_index())
                 == (Register::RSP, Register::None)
             && !instruction.has_segment_prefix()
-            && cpu.has(CpuidFeature::XSAVEC);
+            && cpu.knows(instruction);
         instruction.memory_displacement64().try_into().ok().filter(|_| is_plain)
     }
 
