@@ -152,6 +152,7 @@ fn wild(how: &str, address: u64, words: u64) -> Program {
     guest("hosts/reserved.c").args([how, &format!("{address:x}"), &words.to_string()])
 }
 
+const RUNTIME: std::ops::Range<u64> = 0x7e80_f000_0000..0x7e80_f001_0000;
 /// What only a real process has: the board with the host's vDSO, and the ring with the tasks.
 const REAL_ONLY: [std::ops::Range<u64>; 2] =
     [0x7e80_f010_0000..0x7e80_f020_0000, 0x7e80_f060_0000..0x7e80_f080_1000];
@@ -188,9 +189,10 @@ fn a_wild_load_faults_wherever_nothing_is_in_use() {
     let program = guest("hosts/reserved.c").arg("loads");
     for platform in platforms() {
         let pages = reached(&program.record(platform).outcome);
-        // The runtime, its settings, and the first pages of the cache's three areas.
-        let others = pages.iter().filter(|page| !WRITABLE.contains(page) && !is_real_only(page));
-        assert!(others.count() <= 26, "{pages:x?}");
+        // Its settings, and the first pages of the cache's three areas.
+        let is_known =
+            |page| RUNTIME.contains(page) || WRITABLE.contains(page) || is_real_only(page);
+        assert!(pages.iter().filter(|page| !is_known(page)).count() <= 16, "{pages:x?}");
     }
 }
 
@@ -201,7 +203,7 @@ fn expect_wild_store(outcome: &Outcome) {
 
 #[test]
 fn a_wild_store_that_cannot_fault_ends_the_recording() {
-    let places = [WRITABLE.start + 0x2100, CONTROL_PAGE + 0xa00, CONTROL_PAGE + 0x9000];
+    let places = [WRITABLE.start + 0x2100, CONTROL_PAGE + 0xb80, CONTROL_PAGE + 0x9000];
     for address in places.into_iter().chain([WRITABLE.end - 8]) {
         let program = wild("smash", address, 1);
         assert_eq!(program.native().status.signal(), Some(SIGSEGV));

@@ -15,6 +15,7 @@ round_trips! { "real/parallel.c":
     a_file_is_written_while_others_map_it => "written_while_mapped",
     several_processes_vfork => "vforks",
     signals_heed_the_masks_and_actions_of_running_processes => "signalled",
+    a_signal_reaches_a_process_that_is_about_to_wait => "signalled_while_waiting",
     running_processes_are_stopped_and_killed => "stopped_and_killed",
     a_running_process_is_written_to => "poked",
     output_keeps_the_order_that_pipes_give_it => "ordered_output",
@@ -94,6 +95,8 @@ fn no_byte_is_read_before_its_write_has_begun() {
             match event.cause {
                 Cause::Syscall { number: WRITE, args: [21, _, len, ..] } => unread += len,
                 Cause::Syscall { number: READ, args: [20, ..] } => reader = Some(event.thread),
+                // A read that has given 0 after a wait has changed no register.
+                Cause::Syscall { .. } => drop(reader.take_if(|it| *it == event.thread)),
                 _ => {}
             }
             for effect in event.effects {

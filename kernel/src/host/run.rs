@@ -182,10 +182,7 @@ impl Task<'_> {
             actions: (sets_actions && pending.is_empty() && process.threads.len() == 1)
                 .then(|| process.signals.own_actions())
                 .flatten(),
-            may_poll: self
-                .kernel
-                .signal_pipes
-                .are_fresh(pending, |file| self.files().table.holds(file)),
+            may_poll: self.are_signal_files_fresh(),
             modelled,
             is_cwd_modelled: self.files().cwd().in_proc(),
         }

@@ -58,6 +58,12 @@ impl Task<'_> {
             .refresh(self.world(), pending, |file| self.files().table.holds(file));
     }
 
+    /// Whether [`Self::refresh_signal_files`] would change nothing.
+    pub fn are_signal_files_fresh(&self) -> bool {
+        let pending = self.thread().signals.pending.set() | self.process().signals.pending.set();
+        self.kernel.signal_pipes.are_fresh(pending, |file| self.files().table.holds(file))
+    }
+
     fn read_signals(
         &mut self,
         file: Rc<OpenFile>,

@@ -11,6 +11,8 @@ static long query(sqlite3 *database, const char *text) {
     sqlite3_stmt *statement;
     CHECK_EQ(sqlite3_prepare_v2(database, text, -1, &statement, NULL), SQLITE_OK);
     int status = sqlite3_step(statement);
+    if (status != SQLITE_ROW && status != SQLITE_DONE)
+        fprintf(stderr, "%s: %s (%d)\n", text, sqlite3_errmsg(database), sqlite3_extended_errcode(database));
     CHECK(status == SQLITE_ROW || status == SQLITE_DONE);
     long value = status == SQLITE_ROW ? sqlite3_column_int64(statement, 0) : 0;
     return sqlite3_finalize(statement), value;

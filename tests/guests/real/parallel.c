@@ -1,9 +1,11 @@
 /* Processes that run at the same time, while their groups join and split. What they see depends on the schedule, so
  * each leaves that in its memory for the digests, and prints only what must not vary. */
 #include <fcntl.h>
+#include <poll.h>
 #include <stdint.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -186,6 +188,38 @@ static void signalled(void) {
     }
 }
 
+/* Each signal finds the other process somewhere on its way into a wait, or in it. */
+static void signalled_while_waiting(void) {
+    sigset_t set = only(SIGUSR1);
+    CHECK_OK(sigprocmask(SIG_BLOCK, &set, NULL));
+    signal(SIGUSR2, first_handler);
+    struct gate answers = new_gate(), silent = new_gate();
+    char byte = 0;
+    pid_t child = IN_CHILD({
+        struct pollfd signals = {CHECK_OK(signalfd(-1, &set, 0)), POLLIN, 0};
+        for (int round = 0; round < 200; round++) {
+            struct signalfd_siginfo info;
+            CHECK_OK(write(answers.ends[1], &byte, 1));
+            CHECK_EQ(poll(&signals, 1, -1), 1);
+            CHECK_EQ(read(signals.fd, &info, sizeof info), sizeof info);
+        }
+        set = only(SIGUSR2);
+        for (int round = 0; round < 200; round++) {
+            sigset_t old;
+            CHECK_OK(sigprocmask(SIG_BLOCK, &set, &old));
+            CHECK_OK(write(answers.ends[1], &byte, 1));
+            CHECK_EQ(ppoll(&(struct pollfd){silent.ends[0], POLLIN, 0}, 1, NULL, &old), -1);
+            CHECK_OK(sigprocmask(SIG_SETMASK, &old, NULL));
+        }
+    });
+    for (int round = 0; round < 400; round++) {
+        CHECK_EQ(read(answers.ends[0], &byte, 1), 1);
+        compute(round % 20 * 2000);
+        CHECK_OK(kill(child, round < 200 ? SIGUSR1 : SIGUSR2));
+    }
+    CHECK_EXITS(child, 0);
+}
+
 static void stopped_and_killed(void) {
     for (int round = 0; round < 3; round++) {
         pid_t children[CHILDREN];
@@ -342,4 +376,4 @@ static void late_assertion(void) {
 MAIN(CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
      CASE(written_while_mapped), CASE(vforks), CASE(signalled), CASE(stopped_and_killed), CASE(poked),
      CASE(ordered_output), CASE(racing_output), CASE(piped), CASE(fills_the_cache), CASE(at_once), CASE(big_heap),
-     CASE(late_assertion))
+     CASE(late_assertion), CASE(signalled_while_waiting))

@@ -99,7 +99,9 @@ impl HostCall {
     ) -> SysResult {
         self.started = self.started.saturating_sub(age);
         let attempt = Attempt { plan, outputs, is_capped: false, is_fast: true };
-        match task.kernel.machine.has_call_ended(task.id) {
+        // A signal for a signalfd may have come while the fast path was in the call.
+        let has_news = self.shape.wait == Wait::Poll && !task.are_signal_files_fresh();
+        match has_news || task.kernel.machine.has_call_ended(task.id) {
             true => self.end(task, attempt),
             false => self.wait(task, attempt),
         }
