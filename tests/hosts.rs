@@ -2,9 +2,11 @@
 
 mod harness;
 
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::Command;
 
 use harness::{HINDSIGHT, Outcome, Program, guest, platforms, run, scratch};
@@ -103,6 +105,66 @@ fn a_huge_mapping_is_granted_only_where_the_host_always_overcommits() {
         }
         let record = [HINDSIGHT, "record", "-o", &path, "--", program.path().to_str().unwrap()];
         assert_eq!(after(&shell, &setup, &record).expect_code(0).stdout, answer);
+    }
+}
+
+/// Records a case of `stored.c` on a host whose files settle at once, so that its file is stored in the background.
+fn record_with_large_file(case: &str, home: &Path) -> Option<Outcome> {
+    let (shell, directory) = (["unshare", "--mount", "sh"], home.display());
+    let setup = format!(
+        "cd {directory} && echo 1 >one && \
+         for it in expire writeback; do mount --bind one /proc/sys/vm/dirty_${{it}}_centisecs; done"
+    );
+    std::fs::write(home.join("large"), vec![1; 48 << 20]).unwrap();
+    if !after(&shell, &setup, &["sleep", "0.05"]).status.success() {
+        skip("imitating a short write-back period needs root");
+        return None;
+    }
+    let program = guest("hosts/stored.c");
+    let record = [HINDSIGHT, "record", "-o", "r", "--", program.path().to_str().unwrap(), case];
+    let outcome = after(&shell, &setup, &record);
+    std::fs::remove_file(home.join("large")).unwrap();
+    Some(outcome)
+}
+
+fn replay_in(home: &Path) -> Outcome {
+    run(harness::hindsight().arg("replay").arg(home.join("r")))
+}
+
+#[test]
+fn a_guest_can_change_a_file_that_is_still_being_stored() {
+    for case in ["written", "stored_to", "private_stores"] {
+        let home = scratch();
+        let Some(outcome) = record_with_large_file(case, home.path()) else { return };
+        assert_eq!(outcome.expect_code(0).stderr, "");
+        replay_in(home.path()).expect_code(0);
+    }
+}
+
+#[test]
+fn an_outsiders_change_is_never_stored_as_the_original() {
+    let home = scratch();
+    let [large, requests, answers] =
+        ["large", "requests", "answers"].map(|it| home.path().join(it));
+    run(Command::new("mkfifo").args([&requests, &answers])).expect_code(0);
+    std::thread::spawn(move || {
+        let open = |path| File::options().write(true).open(path).unwrap();
+        let (mut answers, mut requests) = (open(answers), File::open(requests).unwrap());
+        requests.read_exact(&mut [0]).unwrap();
+        open(large).write_all_at(&[2], (48 << 20) - 1).unwrap();
+        answers.write_all(&[0]).unwrap();
+    });
+    let Some(outcome) = record_with_large_file("written_outside", home.path()) else { return };
+    outcome.expect_code(0);
+    // The copy may have won the race.
+    if outcome.stderr.is_empty() {
+        assert_eq!(outcome.stdout, "1 then 1\n");
+        assert_eq!(replay_in(home.path()).expect_code(0).stdout, outcome.stdout);
+    } else {
+        assert!(outcome.stderr.contains("large was changed while a guest mapped it"), "{outcome}");
+        assert_eq!(replay_in(home.path()).stdout, "");
+        let stored = std::fs::read_dir(home.path().join("r/files")).unwrap();
+        assert!(stored.map(|it| it.unwrap().metadata().unwrap().len()).all(|len| len != 48 << 20));
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
@@ -99,6 +99,17 @@ impl Directory {
     pub fn create_unnamed(&self) -> Option<File> {
         let flags = OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC;
         fs::openat(&self.fd, ".", flags, Mode::RUSR | Mode::WUSR).ok().map(File::from)
+    }
+
+    /// Gives such a file a name, and says whether that was free.
+    pub fn name_file(&self, file: &File, name: &str) -> Result<bool, LogError> {
+        let _ = fs::fchmod(file, Mode::RUSR | Mode::WUSR);
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        match fs::linkat(CWD, path, &self.fd, name, AtFlags::SYMLINK_FOLLOW) {
+            Ok(()) => Ok(true),
+            Err(Errno::EXIST) => Ok(false),
+            Err(cause) => Err(LogError::io("create", self.path_of(name), cause)),
+        }
     }
 
     /// Opens a regular file and gives its length. Follows no link, and does not wait on a FIFO.

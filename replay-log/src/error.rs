@@ -23,6 +23,8 @@ pub enum LogError {
     TooLarge(Limit),
     #[error("it has reached its size limit of {max_bytes} bytes")]
     Full { max_bytes: u64 },
+    #[error("{} was changed while a guest mapped it, before its copy was made", path.display())]
+    ChangedWhileStored { path: PathBuf },
     #[error("cannot write to the log after an earlier failure")]
     Stopped,
     #[error("{} is damaged at byte {offset} (chunk {chunk}): {damage}", path.display())]

@@ -17,6 +17,7 @@ mod event;
 mod events;
 #[cfg(test)]
 mod forgery_tests;
+mod incoming;
 mod index;
 mod limits;
 mod numbers;
@@ -42,6 +43,7 @@ pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
 pub use events::Events;
+pub use incoming::{Arrived, Incoming};
 pub use index::{
     ClockSpan, Crash, Exec, Index, IndexedFile, Indexer, Process, ProcessEnd, TaskStart,
 };

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -45,7 +46,7 @@ pub(crate) fn put(
     source: &File,
     budget: &Budget,
 ) -> Result<StoredFile, LogError> {
-    let failed = |cause| LogError::io("copy a mapped file into", files.path().into(), cause);
+    let failed = |cause| failure(files, cause);
     let len = source.metadata().map_err(failed)?.len();
     Limit::File.admit(len).map_err(|_| LogError::TooLarge(Limit::File))?;
     if let Err(full) = budget.take(len) {
@@ -54,7 +55,7 @@ pub(crate) fn put(
         return open(files, hash).map_err(|_| full);
     }
     let incoming = files.create_file(INCOMING)?;
-    let copied = copy(source, len, &incoming);
+    let copied = copy(source, len, &incoming, |_, _| ());
     let hash =
         copied.and_then(|hash| Writer::close_file(incoming).map(|()| hash)).map_err(|cause| {
             let _ = files.remove_file(INCOMING);
@@ -70,6 +71,10 @@ pub(crate) fn put(
     open(files, hash)
 }
 
+pub(crate) fn failure(files: &Directory, cause: io::Error) -> LogError {
+    LogError::io("copy a mapped file into", files.path().into(), cause)
+}
+
 /// What the machine maps in place of a stored copy once the recording has stopped: a copy in
 /// memory or, if there is no room for one, the file itself.
 pub(crate) fn stand_in(source: &File) -> io::Result<StoredFile> {
@@ -77,7 +82,7 @@ pub(crate) fn stand_in(source: &File) -> io::Result<StoredFile> {
     let len = source.metadata()?.len();
     let in_memory = || {
         let file = File::from(memfd_create("hindsight-file", MemfdFlags::CLOEXEC).ok()?);
-        Some((copy(source, len, &file).ok()?, file))
+        Some((copy(source, len, &file, |_, _| ()).ok()?, file))
     };
     let (hash, file) = match (len <= MOST_IN_MEMORY).then(in_memory).flatten() {
         Some(copied) => copied,
@@ -106,40 +111,62 @@ pub(crate) fn get(files: &Directory, hash: FileHash) -> Result<StoredFile, LogEr
     }
 }
 
-/// Leaves holes for blocks of zeros, so that a sparse file stays small.
-fn copy(source: &File, len: u64, target: &File) -> io::Result<FileHash> {
+/// `visit` sees each block.
+pub(crate) fn copy(
+    source: &File,
+    len: u64,
+    target: &File,
+    mut visit: impl FnMut(u64, &[u8]),
+) -> io::Result<FileHash> {
     let (hash, len) = hash_blocks(source, len, |offset, block| {
-        if block.iter().all(|&byte| byte == 0) {
-            Ok(())
-        } else {
-            target.write_all_at(block, offset)
-        }
+        visit(offset, block);
+        write_block(target, offset, block)
     })?;
     target.set_len(len)?;
     Ok(hash)
 }
 
-/// Shows `visit` up to `len` bytes, and gives their hash and count. The file's offset stays put.
+pub(crate) fn copy_part(source: &File, bytes: Range<u64>, target: &File) -> io::Result<()> {
+    each_block(source, bytes, |offset, block| write_block(target, offset, block)).map(drop)
+}
+
+/// Leaves a hole for zeros, so that a sparse file stays small.
+fn write_block(target: &File, offset: u64, block: &[u8]) -> io::Result<()> {
+    if block.iter().all(|&byte| byte == 0) { Ok(()) } else { target.write_all_at(block, offset) }
+}
+
+/// Shows `visit` up to `len` bytes, and gives their hash and count.
 fn hash_blocks(
     file: &File,
     len: u64,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<(FileHash, u64)> {
+    let mut hasher = blake3::Hasher::new();
+    let end = each_block(file, 0..len, |offset, block| {
+        hasher.update(block);
+        visit(offset, block)
+    })?;
+    Ok((FileHash(hasher.finalize().into()), end))
+}
+
+/// Shows `visit` as many of the bytes as the file has, and says where those end. The file's offset stays put.
+fn each_block(
+    file: &File,
+    Range { start: mut offset, end }: Range<u64>,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<u64> {
     let mut buffer = vec![0; BLOCK_BYTES + ALIGNMENT];
     let start = buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT;
     let buffer = &mut buffer[start..][..BLOCK_BYTES];
-    let mut hasher = blake3::Hasher::new();
-    let mut offset = 0;
-    while offset < len {
+    while offset < end {
         let count = match file.read_at(buffer, offset) {
             Ok(0) => break,
-            Ok(count) => count.min(usize::try_from(len - offset).unwrap_or(usize::MAX)),
+            Ok(count) => count.min(usize::try_from(end - offset).unwrap_or(usize::MAX)),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             Err(error) => return Err(error),
         };
-        hasher.update(&buffer[..count]);
         visit(offset, &buffer[..count])?;
         offset += count as u64;
     }
-    Ok((FileHash(hasher.finalize().into()), offset))
+    Ok(offset)
 }

@@ -14,6 +14,7 @@ use crate::chunk::{ChunkWriter, Kind};
 use crate::compressor::{Compressor, Log};
 use crate::directory::{Directory, FILES, LOG};
 use crate::error::LogError;
+use crate::incoming::{Arrived, Incoming};
 use crate::stock::Stock;
 use crate::store::{self, StoredFile};
 use crate::{Event, Header, Trailer};
@@ -149,6 +150,25 @@ impl Writer {
         }
         let failed = |cause| LogError::io("read a file for", self.files.path().into(), cause);
         store::stand_in(source).map_err(failed)
+    }
+
+    /// Starts to do that in the background, if it can. `visit` sees each block there.
+    pub fn begin_storing(
+        &self,
+        source: &File,
+        visit: impl FnMut(u64, &[u8]) + Send + 'static,
+    ) -> Option<Incoming> {
+        let is_open = self.mode != Mode::Stopped;
+        is_open.then(|| Incoming::begin(&self.files, source, &self.budget, visit)).flatten()
+    }
+
+    /// Call once nobody reads the original any more. Gives `None` if the recording has stopped.
+    pub fn finish_storing(&mut self, arrived: Arrived) -> Result<Option<StoredFile>, LogError> {
+        if self.mode == Mode::Stopped {
+            return Ok(None);
+        }
+        let kept = arrived.keep(&self.files, &self.budget);
+        kept.map(Some).or_else(|error| self.stop(error).map(|()| None))
     }
 
     /// An empty file on the recording's disk that is no part of it, if one can be had.

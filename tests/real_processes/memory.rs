@@ -53,3 +53,14 @@ fn a_database_stays_whole_between_a_recorded_writer_and_another() {
         }
     }
 }
+
+#[test]
+fn a_masked_store_leaves_an_outsiders_other_bytes_alone() {
+    if !is_x86_feature_detected!("avx512bw") {
+        return eprintln!("skipping: this needs AVX-512");
+    }
+    let program = guest("real/memory.c").record_option("--cpu=host");
+    for variant in variants() {
+        record_beside_outsider(&program, "masked", variant).check_replays();
+    }
+}

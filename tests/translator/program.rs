@@ -207,6 +207,11 @@ impl Batch {
             if theirs[ADDRESS] == ours[ADDRESS] & !0xfff && self.moves_x87_environment(ours[RIP]) {
                 ours[ADDRESS] = theirs[ADDRESS];
             }
+            // So are the elements of an operand that has an opmask.
+            let has_opmask = self.instruction_at(ours[RIP]).op_mask() != iced_x86::Register::None;
+            if has_opmask && theirs[ADDRESS] >> 12 == ours[ADDRESS] >> 12 {
+                ours[ADDRESS] = theirs[ADDRESS];
+            }
             // A store of one that faults leaves zeros for the pointers, whatever was there.
             for address in self.pointers_of_faulting_x87_store(&ours) {
                 let Some(word) = self.options.place.word_at(address) else { continue };

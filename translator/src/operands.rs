@@ -107,22 +107,45 @@ impl Decoded {
         }
         uses.sort_by_key(|memory| memory.access == Access::Write);
         match (self.0.mnemonic(), &uses[..]) {
-            (M::Vmaskmovps | M::Vpmaskmovd, &[whole]) => self.unmasked(whole, 4, vector),
-            (M::Vmaskmovpd | M::Vpmaskmovq, &[whole]) => self.unmasked(whole, 8, vector),
+            (M::Vmaskmovps | M::Vmaskmovpd | M::Vpmaskmovd | M::Vpmaskmovq, &[whole]) => {
+                self.selected_parts(whole, vector)
+            }
             _ => uses,
         }
     }
 
-    /// The elements of a masked move whose mask has its top bit set.
-    fn unmasked(&self, whole: MemoryUse, size: usize, vector: &VectorState) -> Vec<MemoryUse> {
-        let is_on = |index| {
-            let mask = vector.element(self.0.op1_register(), index, size);
-            mask.is_none_or(|mask| mask >> (8 * size - 1) & 1 != 0)
+    /// The elements of one of its operands that a mask leaves on, or all of one that has no mask. It stores to no others,
+    /// though some instructions load the others too, or fault on them.
+    pub fn selected_parts(&self, whole: MemoryUse, vector: &VectorState) -> Vec<MemoryUse> {
+        let top_bits = |register: Register, size: usize| {
+            let is_on = |&index: &usize| {
+                vector.element(register, index, size).is_none_or(|it| it >> (8 * size - 1) & 1 != 0)
+            };
+            (size, (0..register.size() / size).filter(is_on).fold(0, |all, it| all | 1 << it))
         };
-        let offsets = (0..whole.len).step_by(size).enumerate().filter(|&(index, _)| is_on(index));
+        let is_by_element = self.has_opmask() && !self.0.is_vsib() && !self.0.is_broadcast();
+        let (size, mut mask): (usize, u64) = match (self.0.mnemonic(), self.0.op_mask()) {
+            (M::Vmaskmovps | M::Vpmaskmovd, _) if whole.len > 4 => {
+                top_bits(self.0.op1_register(), 4)
+            }
+            (M::Vmaskmovpd | M::Vpmaskmovq, _) if whole.len > 8 => {
+                top_bits(self.0.op1_register(), 8)
+            }
+            (M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu, _) => top_bits(self.0.op2_register(), 1),
+            (_, register) if is_by_element => {
+                let size = self.0.memory_size().element_size().max(1);
+                (size, vector.element(register, 0, 8).unwrap_or(u64::MAX))
+            }
+            _ => return vec![whole],
+        };
+        let offsets = (0..whole.len).step_by(size).zip(0..64);
+        if is_packing(self.0.mnemonic()) {
+            let count = offsets.clone().filter(|(_, index)| mask >> index & 1 != 0).count();
+            mask = (0..count).fold(0, |all, index| all | 1 << index);
+        }
         let element =
             |at| MemoryUse { address: whole.address.wrapping_add(at), len: size as u64, ..whole };
-        offsets.map(|(_, offset)| element(offset)).collect()
+        offsets.filter(|(_, index)| mask >> index & 1 != 0).map(|(at, _)| element(at)).collect()
     }
 
     /// All that it has read and written in taking the registers from `before` to `after`. An operand
@@ -232,6 +255,10 @@ impl Decoded {
         })
     }
 
+    pub fn has_opmask(&self) -> bool {
+        self.0.op_mask() != Register::None
+    }
+
     pub fn has_segment_base(&self) -> bool {
         matches!(self.0.segment_prefix(), Register::FS | Register::GS)
     }
@@ -285,4 +312,14 @@ impl Decoded {
         } == Some(1);
         (0..count).filter(is_on).collect()
     }
+}
+
+/// Whether the elements that its mask selects lie side by side in memory.
+#[rustfmt::skip]
+fn is_packing(mnemonic: M) -> bool {
+    matches!(
+        mnemonic,
+        M::Vcompressps | M::Vcompresspd | M::Vpcompressb | M::Vpcompressw | M::Vpcompressd | M::Vpcompressq
+            | M::Vexpandps | M::Vexpandpd | M::Vpexpandb | M::Vpexpandw | M::Vpexpandd | M::Vpexpandq
+    )
 }

@@ -7,7 +7,6 @@ use iced_x86::{
 
 use crate::operands::Decoded;
 use crate::stores::{has_bit_offset, is_load, is_repeated, is_store};
-use crate::vector::VectorState;
 
 /// What a step does with its instruction's memory operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -59,13 +58,6 @@ impl Decoded {
     /// As a relay would see it, if one can.
     pub fn relayable(&self) -> Option<(RelayKind, usize)> {
         relayable(&self.0, &mut InstructionInfoFactory::new())
-    }
-
-    /// If a mask chooses which bytes of its operand it stores, whether it stores each.
-    pub fn selected_bytes(&self, vector: &VectorState) -> Option<Vec<bool>> {
-        let is_masked = matches!(self.0.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu);
-        let mask = is_masked.then(|| self.0.op2_register())?;
-        (0..mask.size()).map(|index| Some(vector.element(mask, index, 1)? >> 7 != 0)).collect()
     }
 
     /// For a repeated `scas` or `cmps` with a 64-bit count, the zero flag with which it goes on.

@@ -59,6 +59,12 @@ fn page_hashes(bytes: &[u8]) -> Vec<PageHash> {
     bytes.chunks(PAGE).map(|page| (page != [0; PAGE]).then(|| xxh3_64(page))).collect()
 }
 
+/// What [`Object::hashes`] holds for these bytes of a fixed object, if they are one whole batch.
+pub fn batch_hashes(offset: u64, bytes: &[u8]) -> Option<(u64, Vec<PageHash>)> {
+    (offset.is_multiple_of(BATCH) && bytes.len() as u64 == BATCH)
+        .then(|| (offset, page_hashes(bytes)))
+}
+
 /// Those of the pages from `start` that are not all zeros, with their addresses.
 fn entries(start: u64, hashes: &[PageHash]) -> impl Iterator<Item = [u64; 2]> {
     (start..).step_by(PAGE).zip(hashes).filter_map(|(address, &hash)| Some([address, hash?]))

@@ -39,7 +39,7 @@ pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
 };
 pub use machine::{MachinePool, Program, ThreadInfo};
-pub use objects::{ObjectFile, ObjectInfo, is_in_memory};
+pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};

@@ -157,7 +157,7 @@ impl Kernel {
             Some(elf.span).filter(|&span| regions.is_free(span))
         };
         let bias = range.ok_or(Errno::ENOMEM)?.start.0.wrapping_sub(elf.span.start.0);
-        let object = self.mapped_files().copy_of(contents, 0..contents.version.len)?;
+        let object = self.mapped_files().program_object(contents)?;
         for segment in &elf.segments {
             self.map_segment(space, object, segment, bias)?;
         }

@@ -110,8 +110,8 @@ static void polling(void) {
     int epoll = CHECK_OK(epoll_create1(0));
     FAILS(EINVAL, epoll_wait, epoll, &event, INT_MAX, 0);
     FAILS(EFAULT, epoll_wait, epoll, -4096L, 1, 0);
-    /* Microseconds may be negative, if the sum is not. */
-    CHECK_EQ(syscall(SYS_select, 0, NULL, NULL, NULL, &(struct timeval){1, -1000000}), 0);
+    /* Only older kernels let the seconds make up for negative microseconds. None takes a negative sum. */
+    FAILS(EINVAL, select, 0, NULL, NULL, NULL, &(struct timeval){0, -1000000});
     FAILS(EINVAL, select, 0, NULL, NULL, NULL, &(struct timeval){1, -1});
 
     /* select ignores a descriptor that the table has never had room for, and refuses a closed one. */

@@ -23,12 +23,15 @@ static sqlite3 *open_sqlite(void) {
     CHECK_EQ(sqlite3_open("wal.db", &database), SQLITE_OK);
     sqlite3_busy_timeout(database, 100000);
     query(database, "pragma synchronous = off");
-    query(database, "pragma wal_autocheckpoint = 50");
     return database;
 }
 
 static void write_sqlite(sqlite3 *database, int rests) {
+    /* Before 3.51.3, SQLite itself can lose pages if two connections make checkpoints: its "WAL-reset bug". */
+    int take_turns = sqlite3_libversion_number() < 3051003;
     for (int i = 0; i < WRITES; i++, usleep(rests ? 1000 : 100)) {
+        if (i == WRITES / 2) ask(0);
+        CHECK_EQ(sqlite3_wal_autocheckpoint(database, take_turns && (i < WRITES / 2) == rests ? 0 : 50), SQLITE_OK);
         query(database, "insert into rows select count(*), randomblob(500) from rows");
         CHECK_EQ(query(database, "select count(*) - max(key) from rows"), 1);
     }

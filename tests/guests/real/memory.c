@@ -330,6 +330,26 @@ static void unusual(void) {
 
 static void unusual_outside(void) { fill_on_request(as_outsider()); }
 
+/* The operands reach past the mapping, where their masks leave them nothing. */
+__attribute__((target("avx512f,avx512bw"))) static void store_with_opmasks(char *end) {
+    _mm512_mask_storeu_epi8(end - 4, 5, _mm512_setzero_si512());
+    _mm512_mask_compressstoreu_epi32(end - 12, 0x100, _mm512_setzero_si512());
+}
+
+static void masked(void) {
+    as_guest();
+    char own[12], *bytes = CHECK_OK(mmap(NULL, LEN + PAGE, READ_WRITE, MAP_SHARED, fd, 0));
+    CHECK_OK(munmap(bytes + LEN, PAGE));
+    ask(7);
+    if (__builtin_cpu_supports("avx512bw")) {
+        store_with_opmasks(bytes + LEN);
+        CHECK(pread(fd, own, 12, LEN - 12) == 12 && memcmp(own, "\0\0\0\0\7\7\7\7\0\7\0\7", 12) == 0);
+    }
+    tell(0);
+}
+
+static void masked_outside(void) { fill_on_request(as_outsider()); }
+
 static void killed_holder(void) {
     pthread_mutex_t *locks = as_guest();
     pid_t child = IN_CHILD({
@@ -369,7 +389,7 @@ static void own_memfd(void) {
     CHECK_STR(text, "text");
 }
 
-MAIN(CASE(sent_while_in_use), WITH_OUTSIDER(unusual),
+MAIN(CASE(sent_while_in_use), WITH_OUTSIDER(unusual), WITH_OUTSIDER(masked),
      CASE(unseen_write), CASE(own_memfd), WITH_OUTSIDER(spin), WITH_OUTSIDER(atomics), WITH_OUTSIDER(wide_loads), WITH_OUTSIDER(calls),
      WITH_OUTSIDER(lengths), WITH_OUTSIDER(tail), WITH_OUTSIDER(unread), WITH_OUTSIDER(asserted),
      WITH_OUTSIDER(given_away), WITH_OUTSIDER(killed_holder))

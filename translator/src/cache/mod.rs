@@ -257,6 +257,11 @@ impl<M: CacheMemory> CodeCache<M> {
         }
     }
 
+    /// The images whose [content](crate::Image::content) was `old` have `new` from now on.
+    pub fn rename_content(&mut self, old: [u8; 32], new: [u8; 32]) {
+        self.units.rename_content(old, new);
+    }
+
     /// Chooses the accesses that the space's code reports from now on.
     pub fn set_probe(&mut self, view: &mut View<impl CacheMemory>, probe: Probe) {
         if view.probe() != probe {

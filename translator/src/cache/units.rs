@@ -46,6 +46,13 @@ impl Units {
         *self.by_image.entry((image, probe)).or_insert_with(add)
     }
 
+    pub fn rename_content(&mut self, old: [u8; 32], content: [u8; 32]) {
+        let found = Vec::from_iter(self.by_image.extract_if(|(image, _), _| image.content == old));
+        for ((image, probe), id) in found {
+            self.by_image.entry((Image { content, ..image }, probe)).or_insert(id);
+        }
+    }
+
     pub fn add_private(&mut self, probe: Probe) -> UnitId {
         add(&mut self.units, Unit::new(None, probe))
     }

@@ -53,6 +53,7 @@ pub fn decode(result: u64) -> io::Result<u64> {
 impl Helper {
     pub(super) fn write_batch(&self, calls: &[Call]) {
         assert!(calls.len() <= MOST_CALLS, "a batch is short");
+        tracing::trace!(numbers = ?Vec::from_iter(calls.iter().map(|it| it.number)), "asking a helper");
         let batch = self.shared().view(BATCH);
         batch.len.set(calls.len().try_into().expect("a batch is short"));
         calls.iter().zip(&batch.calls).for_each(|(call, place)| call.write_to(place));

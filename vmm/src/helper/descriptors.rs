@@ -115,9 +115,7 @@ impl Helper {
 
     /// A copy of one of the helper's descriptors. The inner error is the helper's.
     pub fn borrow(&self, descriptor: u32) -> Result<io::Result<OwnedFd>, VmmError> {
-        if let Some(file) =
-            self.is_real().then(|| self.selected().copy_descriptor(descriptor)).flatten()
-        {
+        if let Some(file) = self.is_real().then(|| self.copy_descriptor(descriptor)).flatten() {
             return Ok(Ok(file));
         }
         let arguments = [self.own(Own::Socket)?, SCRATCH.start, arg(libc::MSG_NOSIGNAL)];

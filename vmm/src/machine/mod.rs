@@ -14,7 +14,7 @@ use std::rc::Rc;
 
 use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{
-    AddrRange, ByteBuf, Digest, Effect, ObjectId, Pid, Register, SpaceId, ThreadId,
+    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Register, SpaceId, ThreadId,
 };
 use hindsight_translator::{Registers, VectorState, VirtualCpu, flags, is_canonical};
 
@@ -104,6 +104,11 @@ impl Machine {
 
     pub fn save_code(&self, saved_code: SavedCode) {
         saved_code.close(&self.host);
+    }
+
+    /// What has been translated of one file is known by another hash from now on.
+    pub fn rename_code(&self, old: FileHash, new: FileHash) {
+        self.host.cache.borrow_mut().rename_content(old.0, new.0);
     }
 
     /// They stop every space.

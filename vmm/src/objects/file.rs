@@ -1,6 +1,6 @@
 //! The file behind a memory object.
 
-#![allow(unsafe_code)] // an fcntl that has no safe wrapper
+#![allow(unsafe_code)] // two calls that have no safe wrapper
 
 use std::fs::File;
 use std::ops::Range;
@@ -33,6 +33,18 @@ pub struct ObjectFile {
 fn has_lease(file: &File) -> bool {
     // SAFETY: the command takes no argument.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == libc::F_WRLCK }
+}
+
+/// Whether the file is known to have no dirty page. Linux tells its owner that from 6.5 on.
+pub fn is_clean(file: &File) -> bool {
+    const SYS_CACHESTAT: i64 = 451;
+    let (whole, mut counts) = ([0u64; 2], [0u64; 5]);
+    // SAFETY: the arrays are as long as `struct cachestat_range` and `struct cachestat`.
+    let result = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const whole, &raw mut counts, 0)
+    };
+    // An overlay has no pages of its own, and knows nothing of those below it.
+    result == 0 && matches!(counts, [cached, 0, 0, ..] if cached != 0)
 }
 
 impl ObjectFile {

@@ -20,7 +20,7 @@ use hindsight_replay_log::{
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
-pub use self::file::ObjectFile;
+pub use self::file::{ObjectFile, is_clean};
 use self::saved::Contents;
 pub use self::saved::SavedObjects;
 use crate::error::{Doing, Invalid, VmmError};
@@ -64,6 +64,8 @@ pub struct Object {
     pub hashes: Rc<RefCell<BTreeMap<u64, Vec<PageHash>>>>,
     /// If it is a [shadow](hindsight_abi::relay), the real memory.
     real: Option<Rc<RefCell<ObjectFile>>>,
+    /// While it is being stored its file is the original, and this is the copy.
+    incoming: Option<ObjectFile>,
     /// A helper has mapped it.
     pub was_mapped: Cell<bool>,
 }
@@ -96,6 +98,7 @@ impl Object {
             shrinks,
             hashes,
             real: None,
+            incoming: None,
             was_mapped,
         }
     }
@@ -103,6 +106,17 @@ impl Object {
     pub fn fixed(name: &[u8], StoredFile { hash, len, path, file }: StoredFile) -> Self {
         let stored = Some((hash, path.into(), len));
         Self { stored, ..Self::new(name, len, Kind::Fixed, ObjectFile::own(file)) }
+    }
+
+    /// A fixed object whose file is still being copied.
+    pub fn incoming(
+        name: &[u8],
+        (hash, len): (FileHash, u64),
+        original: ObjectFile,
+        copy: ObjectFile,
+    ) -> Self {
+        let stored = Some((hash, Path::new("").into(), len));
+        Self { stored, incoming: Some(copy), ..Self::new(name, len, Kind::Fixed, original) }
     }
 
     pub fn host(name: &[u8], len: u64, file: ObjectFile) -> Self {
@@ -221,9 +235,12 @@ impl Object {
         self.kind == Kind::Fixed
     }
 
-    /// Whether it is a file of the host's, on which guests may hold locks.
-    pub fn is_hosts(&self) -> bool {
-        self.kind == Kind::Host
+    /// The file that a new mapping shows, and whether that is the host's, on which guests may hold locks.
+    pub fn file_to_map(&self, is_writable: bool) -> (&ObjectFile, bool) {
+        match &self.incoming {
+            Some(copy) if is_writable => (copy, false),
+            copy => (&self.file, copy.is_some() || self.kind == Kind::Host),
+        }
     }
 
     /// Whether [`Self::end`] stays where it is.
@@ -337,6 +354,28 @@ impl Objects {
                 object.hashes = twin.hashes.clone();
             }
         }
+    }
+
+    /// An incoming object's copy is over. It takes the original's place if it is whole, and then has the `hashes` of
+    /// its pages. Gives what has stood for the hash of its content.
+    pub fn settle(
+        &mut self,
+        id: ObjectId,
+        hashes: Option<impl IntoIterator<Item = (u64, Vec<PageHash>)>>,
+    ) -> Result<FileHash, Invalid> {
+        let object = self.all.get_mut(&id).ok_or(Invalid::NoObject(id))?;
+        if let Some((copy, hashes)) = object.incoming.take().zip(hashes) {
+            object.file = copy;
+            object.hashes.borrow_mut().extend(hashes);
+        }
+        object.hash().ok_or(Invalid::NoObject(id))
+    }
+
+    /// Its copy has been given a place in the recording.
+    pub fn name_content(&mut self, id: ObjectId, stored: StoredFile) -> Result<(), Invalid> {
+        let object = self.all.get_mut(&id).ok_or(Invalid::NoObject(id))?;
+        *object = Object { hashes: object.hashes.clone(), ..Object::fixed(&object.name, stored) };
+        Ok(())
     }
 
     pub fn reopen(&mut self, id: ObjectId, file: ObjectFile) -> Result<(), Invalid> {

@@ -292,6 +292,7 @@ impl Recorder {
 
     /// The kernel is done with the object. It lives on, and can be named, for as long as it is mapped.
     pub fn release_object(&mut self, object: ObjectId) -> Result<(), VmmError> {
+        self.await_copy(object)?;
         self.followed.remove(&object);
         self.tails.forget(object);
         self.change(Effect::ReleaseObject { object }).map(|()| self.end_lease_if_gone(object))

@@ -110,6 +110,7 @@ impl Recorder {
 
     /// An object that starts as the unchanging one, and is a [`Follow::Copy`] of the file.
     pub fn thaw(&mut self, fixed: ObjectId, file: ObjectFile) -> Result<ObjectId, VmmError> {
+        self.await_copy(fixed)?;
         let start = self.machine.objects.get(fixed)?.clone();
         self.follow(start.info().name, Some(start.clone()), file, Follow::Copy)
     }
@@ -171,6 +172,7 @@ impl Recorder {
     /// The object is no longer mapped, and needs [`Self::reopen_object`] before it is again. Says how much
     /// memory it takes at replay.
     pub fn close_object(&mut self, object: ObjectId) -> Result<u64, VmmError> {
+        self.await_copy(object)?;
         let Some(followed) = self.followed.get_mut(&object) else { return Ok(0) };
         followed.file = ObjectFile::closed();
         self.machine.objects.close(object)?;

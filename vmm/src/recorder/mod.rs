@@ -19,6 +19,7 @@ mod robust_lists;
 mod runs;
 mod shadow_step;
 mod start_up;
+mod storing;
 mod tails;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -51,6 +52,7 @@ pub use self::runs::Pace;
 use self::runs::Run;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
+use self::storing::Storing;
 use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
 use crate::event::{WORK_PER_EVENT, cause_of};
@@ -152,6 +154,7 @@ pub struct Recorder {
     order: Order,
     leases: Leases,
     hashers: Hashers,
+    storing: Storing,
     counter: Counter,
     processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
@@ -243,6 +246,7 @@ impl Recorder {
             order: Order::default(),
             leases: Leases::default(),
             hashers: Hashers::default(),
+            storing: Storing::default(),
             counter: Counter::default(),
             processes: Processes::default(),
             followed: BTreeMap::new(),
@@ -431,6 +435,7 @@ impl Recorder {
         if self.machine.threads().next().is_none() {
             return Ok(());
         }
+        self.take_in_copies()?;
         self.close().and_then(|()| self.write_what_is_due())
     }
 
@@ -441,6 +446,7 @@ impl Recorder {
 
     /// Every space must have ended.
     pub fn finish(mut self, status: ExitStatus) -> Result<(), VmmError> {
+        self.await_all_copies()?;
         self.close()?;
         self.write_all()?;
         self.log.finish(Trailer { status, digest: self.digests.value() })?;
@@ -504,6 +510,7 @@ impl Recorder {
 
     /// Makes a change and logs it.
     fn change(&mut self, effect: Effect) -> Result<(), VmmError> {
+        self.prepare_copies_for(&effect)?;
         self.make_way_for(&effect)?;
         self.event()?;
         self.machine.apply(&effect)?;

@@ -2,8 +2,8 @@
 //!
 //! Replay needs only that of each group, which the recorder's own sequence numbers give. Those of
 //! [the calls](hindsight_abi::board::Bell::sequence) also put a write before the read that gets its bytes. So what comes
-//! after a write waits here until that has returned, as does what comes after a [digest](super::last_digest) that is
-//! not ready.
+//! after a write waits here until that has returned, as does what comes after a [digest](super::last_digest) or a
+//! [stored file](super::storing) that is not ready.
 
 use std::collections::VecDeque;
 
@@ -58,7 +58,11 @@ impl Order {
         self.events.is_empty() && self.calls.is_empty()
     }
 
-    fn is_congested(&self) -> bool {
+    pub fn events_mut(&mut self) -> impl Iterator<Item = &mut Event> {
+        self.events.iter_mut().map(|(_, _, event)| event)
+    }
+
+    pub fn is_congested(&self) -> bool {
         self.events.len() + self.calls.len() > MOST_ITEMS
             || self.calls.iter().map(|it| it.waiting().len()).sum::<usize>() > MOST_WAITING
     }
@@ -123,8 +127,9 @@ impl Recorder {
     }
 
     pub(super) fn log_in_order(&mut self, event: Event) -> Result<(), VmmError> {
+        let is_whole = self.hashers.is_idle() && self.storing.is_idle();
         let number = match std::mem::take(&mut self.order.open) {
-            _ if self.order.is_empty() && self.runs.is_empty() && self.hashers.is_idle() => {
+            _ if self.order.is_empty() && self.runs.is_empty() && is_whole => {
                 return self.write_event(event, self.clock);
             }
             Place::Opened(number) | Place::Begun(number) => number,
@@ -172,7 +177,7 @@ impl Recorder {
         self.write_up_to(u64::MAX, true)
     }
 
-    /// Unless it `may_wait`, it stops at an event that lacks a digest.
+    /// It stops at an event that lacks a file, and unless it `may_wait`, at one that lacks a digest.
     fn write_up_to(&mut self, number: u64, may_wait: bool) -> Result<(), VmmError> {
         let (calendar, limit) = (std::cell::OnceCell::new(), (number, u64::MAX));
         loop {
@@ -196,7 +201,9 @@ impl Recorder {
                     &mut self.logged_clock,
                 )?;
             } else if let Some((_, clock, event)) = self.order.events.pop_front_if(|next| {
-                event.is_some() && self.hashers.complete(&mut next.2, may_wait)
+                event.is_some()
+                    && !self.storing.holds_up(&next.2)
+                    && self.hashers.complete(&mut next.2, may_wait)
             }) {
                 self.write_event(event, clock)?;
             } else {

@@ -23,7 +23,7 @@ use crate::space::{RunExit, RunMode};
 const GRACE: Duration = Duration::from_millis(1);
 /// How often a run that is overdue is checked for what could keep it from ending.
 const LIFE_CHECK: Duration = Duration::from_millis(200);
-/// How often an idle recorder looks whether the events that wait for a digest can be logged.
+/// How often an idle recorder looks whether the events that wait for a digest or a stored file can be logged.
 const DIGEST_CHECK: Duration = Duration::from_millis(50);
 
 /// How long a slice may keep its turn.
@@ -80,6 +80,7 @@ impl Recorder {
     ) -> Result<Option<Ran>, VmmError> {
         let space = self.machine.thread(thread)?.info.space;
         self.reap_keepers()?;
+        self.take_in_copies()?;
         self.halt(space);
         self.begin_slice(thread)?;
         self.renew_leases()?;
@@ -316,6 +317,7 @@ impl Recorder {
         self.close()?;
         loop {
             let rung = board.rung();
+            self.take_in_copies()?;
             self.serve_runs()?;
             let now = Instant::now();
             if self.next_ended().is_some() || board.has_notice() || end.is_some_and(|it| it <= now)
@@ -339,7 +341,7 @@ impl Recorder {
 
     /// Urges the runs whose time is up, and says how long it is until they need another look.
     fn watch_runs(&mut self, now: Instant) -> Result<Duration, VmmError> {
-        let mut patience = LIFE_CHECK;
+        let mut patience = if self.storing.is_idle() { LIFE_CHECK } else { DIGEST_CHECK };
         for run in &mut self.runs {
             let (helper, is_late) = (self.machine.memory(run.space)?.helper(), now >= run.deadline);
             let is_overdue = now >= run.last_check + LIFE_CHECK;

@@ -132,14 +132,11 @@ impl Recorder {
         let vector = space.vector_state()?;
         let made = pending.decoded.accesses_made((before, &after), &vector, 0).into_iter();
         let stores = made.filter(|it| it.access == Access::Write);
-        let range = |start: u64, len| AddrRange::new(start, start.saturating_add(len));
-        Ok(match pending.decoded.selected_bytes(&vector) {
-            None => stores.map(|it| range(it.address, it.len)).collect(),
-            Some(selected) => {
-                let bytes = stores.flat_map(|it| (it.address..).zip(&selected));
-                bytes.filter(|(_, is_selected)| **is_selected).map(|(at, _)| range(at, 1)).collect()
-            }
-        })
+        let parts = stores.flat_map(|it| pending.decoded.selected_parts(it, &vector));
+        let parts = RangeSet::from_iter(
+            parts.filter(|it| it.len != 0).map(|it| it.address..it.address.saturating_add(it.len)),
+        );
+        Ok(parts.into_iter().map(|it| AddrRange::new(it.start, it.end)).collect())
     }
 
     /// Has the helper make in the real memory the stores that the shadow has got.

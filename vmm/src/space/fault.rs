@@ -141,7 +141,8 @@ impl Space {
         if let Some(repeat) = decoded.repeat(registers) {
             self.finish_accessible_elements(objects, registers, repeat, before_store)?;
         }
-        let mut uses = decoded.memory_uses(registers, &self.vector_state()?);
+        let state = self.vector_state()?;
+        let mut uses = decoded.memory_uses(registers, &state);
         uses.extend(decoded.stack_probe(registers));
         let host_refused = !matches!(vector, PAGE_FAULT | REFUSED_ACCESS);
         if let Some(raise) = decoded.protection_fault(&uses, host_refused) {
@@ -156,7 +157,12 @@ impl Space {
                 self.memory.write(UserAddr(address), &[0])?;
             }
         }
-        let refused = uses.iter().find_map(|u| {
+        // An element that an opmask leaves out is the cause only if no other is.
+        let selected = uses
+            .iter()
+            .filter(|_| decoded.has_opmask())
+            .flat_map(|&it| decoded.selected_parts(it, &state));
+        let refused = selected.chain(uses.iter().copied()).find_map(|u| {
             let reach = self.memory.reach(objects, u.address, u.len, u.access);
             (reach < u.len).then(|| (u.address + reach, u.access))
         });

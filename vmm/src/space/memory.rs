@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, Protection, UserAddr};
+use hindsight_replay_log::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, UserAddr};
 use hindsight_translator::{CodeCache, View};
 use rangemap::RangeSet;
 
@@ -24,7 +24,7 @@ use super::shadows::Shadows;
 use super::tallies::Entries;
 use super::windows::Windows;
 use crate::checks::{GATE, ZONE};
-use crate::error::{Invalid, VmmError};
+use crate::error::{Doing, Invalid, VmmError};
 use crate::helper::{Call, Helper, Shared, Usage, arg};
 use crate::objects::{Object, Objects};
 use crate::platform::Platform;
@@ -193,15 +193,35 @@ impl Memory {
         arguments @ [start, len, protection, flags, _, offset]: [u64; 6],
     ) -> Result<io::Result<u64>, VmmError> {
         let helper = &self.helper;
-        let lend = || helper.map_file(object.file()?.as_fd(), &[arguments]);
+        let (file, is_hosts) = object.file_to_map(protection & arg(libc::PROT_WRITE) != 0);
+        let lend = || helper.map_file(file.get()?.as_fd(), &[arguments]);
         match source {
-            _ if !helper.is_real() || !object.is_hosts() => lend(),
+            _ if !helper.is_real() || !is_hosts => lend(),
             Some(source) => helper.batch(&[Call::new(
                 libc::SYS_mmap,
                 &[start, len, protection, flags, source, offset],
             )]),
             None => helper.apart(lend),
         }
+    }
+
+    /// Has the mappings that show the original of an object show its copy, which has the same bytes.
+    pub fn show_copy(&self, objects: &Objects, id: ObjectId) -> Result<(), VmmError> {
+        let (file, flags) =
+            (objects.get(id)?.file()?, libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE);
+        for region in self.regions.of(id) {
+            let Some((_, first)) = region.object() else { continue };
+            let (range, protection) =
+                (region.range.start.0..region.range.end.0, host_protection(region.protection));
+            let copied =
+                self.writable_once.within(region.range).map(|it| it.range.start.0..it.range.end.0);
+            for Range { start, end } in RangeSet::from_iter(copied).gaps(&range) {
+                let arguments =
+                    [start, end - start, protection, arg(flags), 0, first + (start - range.start)];
+                self.helper.map_file(file.as_fd(), &[arguments])?.doing("map a stored file")?;
+            }
+        }
+        Ok(())
     }
 
     /// Enters a new mapping in the tables, in place of what was there.

@@ -54,6 +54,10 @@ impl SavedCode {
         Some(saved)
     }
 
+    pub fn has_loaded(&self) -> bool {
+        self.loaded.all != 0
+    }
+
     /// It is opened for each use, so that a recording holds no descriptor for it.
     fn folder(&self) -> Folder {
         Folder::new(self.path.clone(), self.key, Compression::None)

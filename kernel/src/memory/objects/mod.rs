@@ -158,6 +158,7 @@ impl MappedFiles<'_> {
 
     /// Call before a guest overwrites these bytes of the file or cuts them off, or lengthens it to reach them.
     pub fn file_will_change(&mut self, id: FileId, bytes: Range<u64>) -> Result<(), VmmError> {
+        self.await_copies(id)?;
         self.objects
             .mapped_itself(id)
             .map_or(Ok(()), |it| self.machine.object_will_change(it, bytes))

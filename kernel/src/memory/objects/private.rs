@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
 
-use super::settled::is_settled;
+use super::settled::{Purpose, is_settled};
 use super::{MappedFiles, Origin, is_program, is_stored_whole};
 use crate::world::{Contents, FileId};
 
@@ -60,7 +60,7 @@ impl MappedFiles<'_> {
     ) -> Result<ObjectId, VmmError> {
         self.announce(contents.version.id)?;
         let object = match self.objects.shared.writable_object(contents.version.id) {
-            None => return self.copy_of(contents, bytes),
+            None => return self.copy_of(contents, bytes, Purpose::Mmap),
             // A loader maps a library's start first.
             Some(old) if bytes.start == 0 && is_program(&contents.file) => {
                 self.renew_shared(old, contents)?
@@ -71,16 +71,21 @@ impl MappedFiles<'_> {
         self.machine.prepare_mapping(object, bytes).map(|()| object)
     }
 
-    /// As [`Self::private_object`], but always a copy and never the file itself.
-    pub fn copy_of(
+    /// The same for a program or its loader, which is always a copy and never the file itself.
+    pub fn program_object(&mut self, contents: &Contents) -> Result<ObjectId, VmmError> {
+        self.copy_of(contents, 0..contents.version.len, Purpose::Exec)
+    }
+
+    fn copy_of(
         &mut self,
         contents: &Contents,
         bytes: Range<u64>,
+        purpose: Purpose,
     ) -> Result<ObjectId, VmmError> {
         self.announce(contents.version.id)?;
-        let object = match self.reuse_copy(contents, &bytes)? {
+        let object = match self.reuse_copy(contents, &bytes, purpose)? {
             Some(object) => object,
-            None => self.make_copy(contents, &bytes)?,
+            None => self.make_copy(contents, &bytes, purpose)?,
         };
         self.objects.request(object, contents, &bytes);
         self.machine.prepare_mapping(object, bytes).map(|()| object)
@@ -90,6 +95,7 @@ impl MappedFiles<'_> {
         &mut self,
         contents: &Contents,
         bytes: &Range<u64>,
+        purpose: Purpose,
     ) -> Result<Option<ObjectId>, VmmError> {
         let (id, reopen) = (contents.version.id, || ObjectFile::reopen(&contents.file, false));
         for object in Vec::from_iter(self.objects.copies.of(id)).into_iter().rev() {
@@ -108,7 +114,7 @@ impl MappedFiles<'_> {
                 Some(PrivateCopy::Stored { file, is_trusted }) => {
                     let own = file.clone().map_or_else(reopen, Ok)?;
                     // Stores through a mapping need not change the version.
-                    let will_be_trusted = *is_trusted || is_settled(&contents.file);
+                    let will_be_trusted = *is_trusted || is_settled(&contents.file, purpose);
                     if *version == contents.version
                         && (*is_trusted || self.machine.is_copy_of(object, &own))
                     {
@@ -127,11 +133,23 @@ impl MappedFiles<'_> {
         Ok(None)
     }
 
-    fn make_copy(&mut self, contents: &Contents, bytes: &Range<u64>) -> Result<ObjectId, VmmError> {
+    fn make_copy(
+        &mut self,
+        contents: &Contents,
+        bytes: &Range<u64>,
+        purpose: Purpose,
+    ) -> Result<ObjectId, VmmError> {
         let file = ObjectFile::reopen(&contents.file, false)?;
         let (object, copy) = if is_stored_whole(contents, bytes) {
-            let is_trusted = is_settled(&contents.file);
-            let object = self.machine.store_file(&contents.path, &contents.file)?;
+            let is_trusted = is_settled(&contents.file, purpose);
+            let object = match is_trusted {
+                true => self.machine.store_settled_file(
+                    &contents.path,
+                    &file,
+                    is_program(&contents.file),
+                )?,
+                false => self.machine.store_file(&contents.path, &contents.file)?,
+            };
             (object, PrivateCopy::Stored { file: Some(file), is_trusted })
         } else {
             let object = self.machine.follow_file(&contents.path, file, Follow::Copy, false)?;
@@ -139,6 +157,11 @@ impl MappedFiles<'_> {
         };
         self.objects.copies.all.insert((contents.version.id, object), copy);
         Ok(object)
+    }
+
+    /// A guest is about to change the file, so no copy may still be reading it.
+    pub(super) fn await_copies(&mut self, id: FileId) -> Result<(), VmmError> {
+        self.objects.copies.of(id).try_for_each(|object| self.machine.await_copy(object))
     }
 
     /// Replaces a stored copy, in all its mappings, with an object that follows the file.

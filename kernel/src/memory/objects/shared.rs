@@ -100,6 +100,7 @@ impl MappedFiles<'_> {
         self.objects.shared.0.insert(id, SharedFile { object, is_writable });
         self.objects.request(object, &contents, &bytes);
         if source.writable() {
+            self.await_copies(id)?;
             self.machine.allow_stores(object);
             self.replace_copies(id, object)?;
         }

@@ -163,6 +163,7 @@ impl Mailbox {
 
     /// Gives the task the turn.
     pub fn post_only(&self, task: &Task, command: Command) {
+        tracing::trace!(command = command as u32, "passing the turn");
         task.has_begun.set(0);
         self.shared.control().mailbox.command.set(command as u32);
         task.turn.store(HELPERS_TURN, SeqCst);

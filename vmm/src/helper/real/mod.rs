@@ -19,9 +19,11 @@ mod turn;
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use rangemap::RangeSet;
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 pub use self::board::{Board, Notice, ShapeRow, timestamp, wake_recorder};
 pub use self::keeper::Keeper;
@@ -57,6 +59,14 @@ impl Helper {
 
     fn tasks(&self) -> &Tasks {
         self.tasks.as_ref().expect("only a real helper is asked")
+    }
+
+    /// One of the selected task's descriptors, if Linux lets us just take that. It knows only those of a process's
+    /// first task.
+    pub(super) fn copy_descriptor(&self, descriptor: u32) -> Option<OwnedFd> {
+        let (task, slots) = (self.selected(), self.tasks().slots.borrow());
+        slots.iter().find(|it| it.tid == task.pid() && !it.is_gone() && it.shares_table(&task))?;
+        pidfd_getfd(&task.process.pidfd, descriptor.try_into().ok()?, PidfdGetfdFlags::empty()).ok()
     }
 
     /// The task that commands go to.

@@ -2,13 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use hindsight_abi::task::{DETACHED, IN_CALL, Task, TaskSlot, VMMS_TURN};
 use hindsight_replay_log::Pid;
-use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::own_descriptors::Table;
 use super::process::HostProcess;
@@ -57,12 +55,6 @@ impl HostTask {
     /// The processor time that its process has had since this was last asked.
     pub fn take_cpu_time(&self) -> Option<std::time::Duration> {
         self.process.take_cpu_time()
-    }
-
-    /// One of its descriptors, if Linux lets us just take that. It knows only those of a process's first task.
-    pub fn copy_descriptor(&self, descriptor: u32) -> Option<OwnedFd> {
-        let number = i32::try_from(descriptor).ok().filter(|_| self.tid == self.pid())?;
-        pidfd_getfd(&self.process.pidfd, number, PidfdGetfdFlags::empty()).ok()
     }
 
     pub fn is_gone(&self) -> bool {
