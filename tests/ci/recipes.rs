@@ -14,7 +14,8 @@ fn project(name: &str) -> Home {
     home
 }
 
-const CARGO: &str = "unset CARGO_TARGET_DIR; export CARGO_BUILD_TARGET_DIR=target; cargo";
+const CARGO: &str =
+    "unset CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG; export CARGO_BUILD_TARGET_DIR=target; cargo";
 
 #[test]
 fn cargo_test_keeps_the_binary_that_failed() {
