@@ -68,13 +68,16 @@ impl fmt::Display for Time {
     }
 }
 
-/// `EVENT[:TICKS[:RIP]]`.
+/// `EVENT[:TICKS[:RIP]]`, with `-` for the ticks that lead to the next event.
 fn parse_moment(text: &str) -> Option<Moment> {
     let mut fields = text.splitn(3, ':');
     let event = fields.next()?.parse().ok()?;
-    let ticks = fields.next().map_or(Ok(0), str::parse).ok()?;
+    let ticks = match fields.next().unwrap_or("0") {
+        "-" => Moment::AT_STOP,
+        digits => Ticks(digits.parse().ok()?),
+    };
     let rip = fields.next().unwrap_or("0x0").strip_prefix("0x")?;
-    Some(Moment { event, ticks: Ticks(ticks), rip: UserAddr(u64::from_str_radix(rip, 16).ok()?) })
+    Some(Moment { event, ticks, rip: UserAddr(u64::from_str_radix(rip, 16).ok()?) })
 }
 
 fn parse_time(text: &str) -> Option<Time> {
@@ -120,7 +123,9 @@ pub fn moment_at(recording: &Recording, time: Time) -> Result<Moment> {
 
 /// Fails unless a seek to `wanted` found that moment.
 pub fn check_moment(wanted: Moment, found: Moment) -> Result<()> {
-    let matches = wanted == found || wanted == Moment { rip: UserAddr(0), ..found };
+    let ticks = if wanted.ticks == Moment::AT_STOP { wanted.ticks } else { found.ticks };
+    let matches =
+        [found.rip, UserAddr(0)].iter().any(|&rip| wanted == Moment { ticks, rip, ..found });
     ensure!(matches, "this recording has no moment {wanted}; the nearest is {found}");
     Ok(())
 }
@@ -143,6 +148,7 @@ mod tests {
             ("time:00:00:01.5", Place::Time(Time::OfDay(SECOND * 3 / 2))),
             ("time:1970-01-02T00:00:00.000Z", Place::Time(Time::UnixNanos(DAY))),
             ("91:94:0x40115a", moment(91, 94, 0x40115a)),
+            ("91:-:0x40115a", moment(91, Moment::AT_STOP.0, 0x40115a)),
             ("91:94", moment(91, 94, 0)),
             ("91", moment(91, 0, 0)),
         ];

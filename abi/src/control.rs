@@ -5,6 +5,7 @@
 
 use core::sync::atomic::AtomicU32;
 
+use crate::direct::Direct;
 use crate::fast_path::Calls;
 use crate::task::Task;
 use crate::{Slots, Word, Word32};
@@ -51,6 +52,7 @@ pub struct Control {
     pub has_compacted: Word,
     /// Where Linux has put the vDSO of a new helper.
     pub host_vdso: Word,
+    pub direct: Direct,
     pub calls: Calls,
 }
 
@@ -164,6 +166,10 @@ pub const MISSED: u32 = u32::MAX;
 pub const MISSED_IN_BODY: u32 = u32::MAX - 1;
 pub const FAULTED: u32 = u32::MAX - 2;
 pub const KVM_FAILED: u32 = u32::MAX - 3;
+/// An instruction has trapped in direct execution, and has no translation.
+pub const TRAPPED: u32 = u32::MAX - 4;
+/// Direct execution has come to [`Control::fault_address`], which the helper cannot execute.
+pub const NOT_EXECUTABLE: u32 = u32::MAX - 5;
 
 // Values of `Control::fault_vector`.
 pub const GENERAL_PROTECTION: u64 = 13;

@@ -11,7 +11,7 @@ pub const EXCEPTION_SPACING: u64 = 16;
 
 /// The ring 0 handler of an exception.
 pub const fn exception_handler(vector: u64) -> u64 {
-    RUNTIME.start + 128 + EXCEPTION_SPACING * vector
+    RUNTIME.start + 192 + EXCEPTION_SPACING * vector
 }
 
 /// The start of Linux's `struct kvm_run`. The VMM compares it with kvm-bindings when it is compiled.

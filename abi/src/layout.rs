@@ -5,6 +5,7 @@
 
 use core::ops::Range;
 
+use crate::anchor::{Misses, Sought};
 use crate::batch::Batch;
 use crate::board::{Bell, Board, MOST_SHAPES};
 use crate::call::Shape;
@@ -100,8 +101,9 @@ pub const MEMBERS: Range<u64> = span(RUNTIME.start + 2 * MIB, 8 * KIB);
 pub const SETTINGS: Place<Settings> = Place::at(MEMBERS.end);
 /// The XSAVE area from which the vector state is loaded.
 pub const VECTOR: u64 = SETTINGS.address() + PAGE;
+pub const ANCHOR: Place<Sought> = Place::at(VECTOR + PAGE);
 /// For the structures that system calls read.
-pub const SCRATCH: Range<u64> = span(VECTOR + PAGE, PAGE);
+pub const SCRATCH: Range<u64> = span(ANCHOR.address() + PAGE, PAGE);
 /// Bytes on their way to guest memory.
 pub const COPIED: Range<u64> = span(SCRATCH.end, 4 * PAGE);
 pub const BATCH: Place<Batch> = Place::at(COPIED.end);
@@ -158,12 +160,13 @@ pub const fn table(mode: Mode) -> u64 {
 /// The lookup table of code outside assertions, with its tags.
 pub const NORMAL_TABLE: Range<u64> = span(table(Mode::Normal), 2 * TABLE_LEN);
 
-/// What is used only for the bodies of assertions.
+/// What is used only for the bodies of assertions, and for anchors.
 pub const BODY_DATA: Range<u64> = table(Mode::Body)..UNDO_LOG.range().end;
 pub const TALLIES: Place<[TallyEntry; tally::ENTRIES]> =
     Place::at(table(Mode::Body) + 2 * TABLE_LEN);
 /// The XSAVE area for the vector state at the site of an assertion.
 pub const SITE_VECTOR: u64 = TALLIES.range().end;
+pub const ANCHOR_MISSES: Place<Misses> = Place::at(SITE_VECTOR + 3 * KIB);
 /// A hole follows the undo log, because a store past its end must fault.
 pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(SITE_VECTOR + PAGE);
 
@@ -210,6 +213,8 @@ pub const KVM_RUN: Place<KvmRun> = Place::at(PLATFORM.end);
 const _: () = assert!(
     check_body(0) + CHECK_SPACING * MOST_CHECKS as u64 <= INITIALIZERS.start
         && SETTINGS.range().end <= VECTOR
+        && ANCHOR.range().end <= SCRATCH.start
+        && ANCHOR_MISSES.range().end <= UNDO_LOG.address()
         && READ_ONLY.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
         && CONTROL.range().end < HOST_STACK.start

@@ -6,10 +6,12 @@
 
 #![no_std]
 
+pub mod anchor;
 pub mod batch;
 pub mod board;
 pub mod call;
 pub mod control;
+pub mod direct;
 pub mod directory;
 pub mod fast_path;
 pub mod gate;

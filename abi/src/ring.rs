@@ -28,6 +28,9 @@ pub const HAS_REQUEST: u32 = 1;
 /// It is no system call. Its result is an [`crate::Answered`], and in place of pieces it has the first four registers
 /// as they are afterwards.
 pub const IS_INSTRUCTION: u32 = 2;
+/// The thread has run directly since its previous event, so its ticks are an estimate.
+pub const IS_UNCOUNTED: u32 = 4;
+pub const FLAGS: u32 = HAS_REQUEST | IS_INSTRUCTION | IS_UNCOUNTED;
 
 /// What an event holds of the registers at the `syscall` instruction.
 #[derive(Clone, Copy)]
@@ -54,8 +57,10 @@ impl Request {
 pub struct Expected {
     /// With its pieces.
     pub len: u64,
-    /// Since the previous event.
+    /// Since the previous event, as the log has them.
     pub ticks: u64,
+    /// If not zero, they were not counted, and are at most so many.
+    pub most_ticks: u64,
     pub rip: u64,
     pub check: u64,
     pub number: u64,
@@ -79,6 +84,13 @@ pub struct PieceHead {
 
 /// The length of the instruction. One with prefixes takes the slow path.
 pub const SYSCALL_LEN: u64 = 2;
+
+/// Whether the check of a system call that was not counted takes this register for zero. The instruction changes
+/// `rcx` and `r11` before it traps.
+#[inline(always)]
+pub const fn is_lost_by_trap(register: usize) -> bool {
+    matches!(register, 1 | 11)
+}
 
 /// An event's check: XXH3-64 of the registers, with the arithmetic flags cleared. This is the
 /// algorithm's case for 129 to 240 bytes, as the runtime can use no library.

@@ -37,6 +37,9 @@ pub enum Routine {
     BeginAssertion,
     /// [`Self::BeginAssertion`] for a check, which has a switch of its own.
     BeginCheck,
+    /// Compares the words of an [anchor](crate::anchor). It is called as [`Self::BeginAssertion`] is, and its
+    /// unusual way is for a visit that the VMM must see.
+    Anchor,
     /// Undoes the body and goes on after its site.
     Rewind,
     /// [`Self::Rewind`] for the body of a `VASSERT_SOMETIMES` whose condition is true.

@@ -1,5 +1,6 @@
 //! What the VMM tells the runtime in memory that the helper, and so the guest, cannot write.
 
+use crate::direct::DirectSettings;
 use crate::fast_path::CallSettings;
 use crate::relay::{MOST_ROUTES, Route};
 use crate::{Word, Word32};
@@ -29,6 +30,7 @@ pub struct Settings {
     /// The helper maps [`crate::layout::DIRECTORY`] up to here. It may grow while the helper runs.
     pub directory_end: Word,
     pub run: RunSettings,
+    pub direct: DirectSettings,
     pub calls: CallSettings,
     /// How many of [`Self::watched`] are in use. Between them they hold all the watched memory.
     pub watched_count: Word32,

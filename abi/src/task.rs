@@ -52,6 +52,8 @@ pub const DETACHED: u32 = 2;
 pub const CONTESTED: u32 = 4;
 /// The run is to end soon.
 pub const STOP: u32 = 8;
+/// The cache is to be left soon, even by a thread that has run directly since its last event.
+pub const LEAVE: u32 = 16;
 
 pub const MOST_TASKS: u64 = (TASKS.end - TASKS.start) / size_of::<Task>() as u64;
 /// Of a task's area. The rest is its stack.

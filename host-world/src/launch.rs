@@ -27,6 +27,8 @@ pub struct Launch {
     pub cores: Option<NonZero<usize>>,
     /// If not, every system call goes through the kernel.
     pub has_fast_path: bool,
+    /// No thread runs directly.
+    pub is_counted: bool,
     time_limit: Option<(Duration, OnTimeout)>,
 }
 
@@ -42,7 +44,15 @@ impl Launch {
         let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
         let environment = env::vars_os().filter(|(name, _)| !unset(name));
         let program = find_program(&world, name, env::split_paths(&path), command, environment)?;
-        Ok(Self { world, program, chaos: None, cores: None, has_fast_path: true, time_limit: None })
+        Ok(Self {
+            world,
+            program,
+            chaos: None,
+            cores: None,
+            has_fast_path: true,
+            is_counted: false,
+            time_limit: None,
+        })
     }
 
     /// After this much real time, `on_timeout` sees the threads and all processes are killed.
@@ -59,7 +69,7 @@ pub fn record(
     recorder: Recorder,
     notice: &mut dyn FnMut(&str),
 ) -> Result<ExitStatus, RunError> {
-    let Launch { world, program, chaos, cores, has_fast_path, time_limit } = launch;
+    let Launch { world, program, chaos, cores, has_fast_path, is_counted, time_limit } = launch;
     world.catch_signals();
     let (limit, on_timeout) = time_limit.unzip();
     let alarm = limit.map(Alarm::start).transpose();
@@ -69,7 +79,7 @@ pub fn record(
         Rc::new(world),
         program,
         recorder,
-        RealTimeOptions { chaos, cores, has_fast_path, on_timeout },
+        RealTimeOptions { chaos, cores, has_fast_path, is_counted, on_timeout },
         notice,
     )
 }

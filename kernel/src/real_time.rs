@@ -49,6 +49,8 @@ pub struct RealTimeOptions {
     pub cores: Option<NonZero<usize>>,
     /// If not, every system call comes to the kernel.
     pub has_fast_path: bool,
+    /// No thread runs directly, so every event has its ticks.
+    pub is_counted: bool,
     /// Sees the threads when the world signals that the time is up.
     pub on_timeout: Option<OnTimeout>,
 }
@@ -67,6 +69,7 @@ pub fn run_in_real_time(
     }
     kernel.on_timeout = options.on_timeout;
     kernel.host.has_fast_path = options.has_fast_path;
+    kernel.host.may_go_direct = !options.is_counted && options.chaos.is_none();
     let processors = kernel.world.inherited().cpus.iter().map(|it| it.count_ones() as usize);
     let default =
         if options.chaos.is_some() { 1 } else { MOST_GROUPS.max(2 * processors.sum::<usize>()) };
@@ -210,7 +213,7 @@ impl Turn {
             () if self.is_free => u32::MAX,
             () => (self.left / CALL_COST + 1).try_into().unwrap_or(u32::MAX),
         };
-        let ran = task.start_slice(slice, most_calls)?;
+        let ran = task.start_slice(slice, most_calls, self.is_free)?;
         self.take_in(task, ran)
     }
 

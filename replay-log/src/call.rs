@@ -1,14 +1,14 @@
 //! The event of a system call that only returns a value and fills memory, in a form that owns nothing.
 
 use crate::Register::{R11, Rax, Rcx, Rip};
-use crate::{Cause, Effect, Event, SpaceId, ThreadId, Ticks, UserAddr};
+use crate::{Cause, Effect, Event, SpaceId, ThreadId, TickCount, UserAddr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     pub thread: ThreadId,
     /// Where its writes go.
     pub space: SpaceId,
-    pub ticks: Ticks,
+    pub ticks: TickCount,
     pub rip: UserAddr,
     pub check: u32,
     pub number: u64,

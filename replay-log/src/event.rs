@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::numbers::{
-    AddrRange, Digest, FileHash, Moment, ObjectId, Pid, SpaceId, ThreadId, Ticks, UserAddr,
+    AddrRange, Digest, FileHash, Moment, ObjectId, Pid, SpaceId, ThreadId, TickCount, UserAddr,
 };
 
 /// What is known before the first event.
@@ -41,7 +41,7 @@ pub struct CpuDescription {
 pub struct Event {
     pub thread: ThreadId,
     /// Ticks since the previous event.
-    pub ticks: Ticks,
+    pub ticks: TickCount,
     pub rip: UserAddr,
     pub cause: Cause,
     /// A hash of the thread's registers before the effects.
@@ -52,7 +52,15 @@ pub struct Event {
 impl Event {
     /// Where its thread stopped, if this is event `number`. The first event has no moment.
     pub fn moment(&self, number: u64) -> Option<Moment> {
-        Some(Moment { event: number.checked_sub(1)?, ticks: self.ticks, rip: self.rip })
+        let ticks = self.ticks.exact().unwrap_or(Moment::AT_STOP);
+        Some(Moment { event: number.checked_sub(1)?, ticks, rip: self.rip })
+    }
+
+    /// What places it, if neither its ticks nor its cause do.
+    pub fn anchor(&self) -> Option<&Anchor> {
+        let mut effects =
+            self.effects.iter().take(if self.ticks.exact().is_none() { 2 } else { 0 });
+        effects.find_map(|effect| if let Effect::Anchor(it) = effect { Some(&**it) } else { None })
     }
 
     /// The ranges in which it maps files privately and as executable.
@@ -328,6 +336,24 @@ pub enum Effect {
         space: SpaceId,
         ranges: Vec<AddrRange>,
     },
+    /// It changes nothing. Only a [`Self::Clock`] comes before it.
+    Anchor(Box<Anchor>),
+}
+
+/// The whole state of a thread that was stopped when its ticks were not known. The event's moment is the first
+/// at which the thread has this state, as equal states have equal futures.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Anchor {
+    /// In the order of [`Register`].
+    pub registers: [u64; 20],
+    /// The arithmetic flags that count.
+    pub flags: u64,
+    /// As in [`Effect::VectorState`].
+    pub vector: ByteBuf,
+    /// The address and the value of a few words of memory that often change, which rule most moments out.
+    pub witnesses: Vec<(UserAddr, u64)>,
+    /// The entries of a memory digest, for the pages that the thread can write.
+    pub pages: ByteBuf,
 }
 
 /// What an effect concerns. Effects that have none of it in common can be applied in either order.

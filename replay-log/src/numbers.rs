@@ -114,6 +114,33 @@ impl fmt::Display for FileHash {
     }
 }
 
+/// The ticks before an event: exact, or else estimated from the time for which its thread ran directly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TickCount(pub u64);
+
+impl TickCount {
+    const UNCOUNTED: u64 = 1 << 63;
+
+    pub const fn new(Ticks(ticks): Ticks, is_exact: bool) -> Self {
+        Self(ticks & !Self::UNCOUNTED | if is_exact { 0 } else { Self::UNCOUNTED })
+    }
+
+    pub fn exact(self) -> Option<Ticks> {
+        (self.0 & Self::UNCOUNTED == 0).then_some(Ticks(self.0))
+    }
+
+    pub fn estimate(self) -> Ticks {
+        Ticks(self.0 & !Self::UNCOUNTED)
+    }
+
+    /// A replay that takes more has diverged.
+    pub fn most(self) -> Ticks {
+        let most =
+            || self.estimate().0.saturating_mul(128).saturating_add(1 << 24) & !Self::UNCOUNTED;
+        self.exact().unwrap_or_else(|| Ticks(most()))
+    }
+}
+
 /// The state before one executed instruction.
 ///
 /// Between ticks `rip` only rises, so moments sort in the order in which they happen.
@@ -129,6 +156,9 @@ pub struct Moment {
 impl Moment {
     /// Later than every moment.
     pub const END: Self = Self { event: u64::MAX, ticks: Ticks(u64::MAX), rip: UserAddr(u64::MAX) };
+
+    /// In place of ticks, it names the moment at which the next event's thread stops.
+    pub const AT_STOP: Ticks = Ticks(u64::MAX - 1);
 
     /// A bound between the moments before this event and those after it.
     pub fn after(event: u64) -> Self {
@@ -154,6 +184,9 @@ impl Moment {
 
 impl fmt::Display for Moment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.event, self.ticks, self.rip)
+        match self.ticks {
+            Self::AT_STOP => write!(f, "{}:-:{}", self.event, self.rip),
+            ticks => write!(f, "{}:{ticks}:{}", self.event, self.rip),
+        }
     }
 }

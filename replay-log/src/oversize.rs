@@ -86,6 +86,7 @@ impl Effect {
             | Effect::SignalInfo { bytes }
             | Effect::Text { bytes, .. } => bytes.len(),
             Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
+            Effect::Anchor(anchor) => anchor.vector.len() + anchor.pages.len(),
             _ => 0,
         }
     }

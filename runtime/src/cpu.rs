@@ -20,6 +20,12 @@ pub fn save_vector(area: u64) {
     }
 }
 
+/// Saves the x87 and SSE registers there, whether or not they are in use.
+pub fn save_legacy_vector(area: u64) {
+    // SAFETY: the ABI sets a page aside for each area.
+    unsafe { asm!("fxsave64 [{}]", in(reg) area, options(nostack)) }
+}
+
 /// Loads the guest's vector state from the XSAVE area at `area`, which is one of the ABI's.
 pub fn load_vector(area: u64) {
     let components = settings().xcr0.get();

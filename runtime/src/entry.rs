@@ -14,7 +14,7 @@ use hindsight_abi::task::Task;
 use hindsight_abi::{EntryPoint, Mode, Routine, TwoWayReturn, Word32, call, kvm};
 
 use crate::linux::{self, SignalContext, SignalInfo};
-use crate::{calls, guest_side, host_side, lookup, rewind, routines, signals};
+use crate::{anchor, calls, direct, guest_side, host_side, lookup, rewind, routines, signals};
 
 /// The assembly reaches an address by its distance from the runtime's start.
 const fn at(address: u64) -> u64 {
@@ -57,6 +57,7 @@ assemble! {
         Routine::Watch => ".Lwatch",
         Routine::BeginAssertion => ".Lbegin_assertion",
         Routine::BeginCheck => ".Lbegin_check",
+        Routine::Anchor => ".Lanchor",
         Routine::Rewind => ".Lrewind",
         Routine::RewindHappened => ".Lrewind_happened",
         EntryPoint::Vcpu => ".Lserve_in_vm",
@@ -77,6 +78,8 @@ assemble! {
     save_site_vector = sym routines::save_site_vector,
     watch = sym routines::watch,
     rewind = sym rewind::rewind,
+    anchor = sym anchor::visit,
+    trapped = sym direct::trapped,
 
     registers = const control!(registers),
     site_registers = const control!(site_registers),
@@ -93,6 +96,7 @@ assemble! {
     fault_vector = const control!(fault_vector),
     fault_address = const control!(fault_address),
     signal_frame = const control!(signal_frame),
+    direct_since = const control!(direct.since),
     caller_rsp = const control!(caller_rsp),
     return_address = const control!(return_address),
     evaluates_sites = const setting!(run.evaluates_sites),
@@ -174,6 +178,11 @@ macro_rules! address_of {
 /// The code that leaves the cache after a fault, once the faulting `rip` is saved.
 pub fn fault_exit() -> u64 {
     address_of!("hindsight_fault")
+}
+
+/// The code that ends direct execution, once the guest's `rip` is saved.
+pub fn trap_exit() -> u64 {
+    address_of!("hindsight_trap")
 }
 
 /// The code that a lookup table leads to for an address that has no translation.

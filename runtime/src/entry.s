@@ -103,6 +103,8 @@
     mov [rip + .Lbase + {signal_frame}], rsp
     cmp dword ptr [rsi + {signal_code}], 0
     jle .Lforward_signal // somebody sent it
+    cmp qword ptr [rip + .Lbase + {direct_since}], 0
+    jne .Lforward_signal
     mov rax, [rdx + {context_vector}]
     mov [rip + .Lbase + {fault_vector}], rax
     mov rax, [rdx + {context_cr2}]
@@ -213,6 +215,11 @@ public hindsight_exit
     cld
     call {left_cache}
 
+public hindsight_trap
+    save_registers {registers}
+    cld
+    call {trapped}
+
 .Lsyscall:
     save_registers {registers}
     cld
@@ -280,6 +287,14 @@ public hindsight_resume_serializing
     mov [rip + .Lbase + {negated_site_rsp}], rax
     mov rax, [rip + .Lbase + {spilled_rax}]
     jmp [rip + .Lbase + {site_registers} + {saved_rip}]
+
+.Lanchor:
+    mov [rip + .Lbase + {site_registers} + {saved_rip}], rax
+    mov rax, [rip + .Lbase + {spilled_rax}]
+    save_registers {site_registers}
+    lea rsp, [rip + .Lbase + {rewind_stack}]
+    cld
+    call {anchor}
 
 .Lrewind_happened:
     mov edi, 1

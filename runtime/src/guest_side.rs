@@ -1,11 +1,11 @@
 //! The commands that need the guest's processor, and the wait for them inside a VM.
 
-use hindsight_abi::control::Command;
+use hindsight_abi::control::{Command, MISSED};
 use hindsight_abi::layout::{REPLY, VECTOR};
 use hindsight_abi::task::Task;
 
 use crate::shared::{control, settings, task};
-use crate::{calls, cpu, entry, host_side, mailbox};
+use crate::{calls, cpu, direct, entry, host_side, mailbox};
 
 /// Returns unless it enters the cache, which leads to [`left_cache`].
 pub fn execute(command: Command) {
@@ -24,12 +24,19 @@ fn enter_cache() -> ! {
         cpu::load_vector(VECTOR);
     }
     cpu::load_segment_bases(&control.registers);
+    if control.direct.is_wanted.get() != 0 {
+        control.direct.is_wanted.set(0);
+        direct::enter();
+    }
     if control.mailbox.serialize.is_set() { entry::resume_serializing() } else { entry::resume() }
 }
 
 /// Goes on once the general registers and the flags are saved.
 pub extern "C" fn left_cache() -> ! {
     let (task, is_in_vm) = (task(), settings().vcpu.is_set());
+    if control().slots.exit.get() == MISSED && !control().is_late.is_set() {
+        direct::try_at(control().registers.rip.get());
+    }
     cpu::save_segment_bases(&control().registers);
     mailbox::give_turn(task);
     if !is_in_vm {

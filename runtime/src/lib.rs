@@ -16,9 +16,11 @@
 #![no_main]
 #![allow(unsafe_code)] // assembly, system calls, and memory at fixed addresses
 
+mod anchor;
 mod bell;
 mod calls;
 mod cpu;
+mod direct;
 mod entry;
 mod guest_side;
 mod host_side;

@@ -47,6 +47,12 @@ pub const MAP_FIXED: u64 = 0x10;
 pub const PROT_READ: u64 = 1;
 pub const PROT_WRITE: u64 = 2;
 pub const PR_SET_PDEATHSIG: u64 = 1;
+pub const PR_SET_TSC: u64 = 26;
+pub const PR_TSC_ENABLE: u64 = 1;
+pub const PR_TSC_SIGSEGV: u64 = 2;
+pub const SIGTRAP: i32 = 5;
+pub const SIGSEGV: i32 = 11;
+pub const SIGSYS: i32 = 31;
 pub const SIGKILL: u64 = 9;
 pub const SIGSTOP: u64 = 19;
 pub const SIG_BLOCK: i32 = 0;
@@ -83,10 +89,19 @@ pub struct SignalContext {
     pub rcx: u64,
     _rsp: u64,
     pub rip: u64,
-    _flags_segments_and_error: [u64; 3],
+    _flags_and_segments: [u64; 2],
+    error: u64,
     pub vector: u64,
     _old_mask: u64,
     pub cr2: u64,
+}
+
+impl SignalContext {
+    /// Whether its exception was a page fault on fetching an instruction.
+    pub fn is_fetch(&self) -> bool {
+        const FETCH: u64 = 1 << 4;
+        self.vector == hindsight_abi::control::PAGE_FAULT && self.error & FETCH != 0
+    }
 }
 
 /// Gives the result, or a negated error number.

@@ -44,7 +44,7 @@ fn list_sought(mode: Mode) -> bool {
 
 /// The translation of `rip` in a unit that this space may run.
 #[inline(always)]
-fn find(mode: Mode, rip: u64) -> Option<u64> {
+pub fn find(mode: Mode, rip: u64) -> Option<u64> {
     let mut offset: u32 = read(head_address(rip));
     let last = settings().directory_end.get().saturating_sub(size_of::<Record>() as u64);
     while offset != 0 && CACHE.start + u64::from(offset) <= last {

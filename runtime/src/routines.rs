@@ -1,14 +1,12 @@
 //! Routines that return to translated code. Each gives the address to return to.
 
 use core::mem::offset_of;
-use core::sync::atomic::Ordering::Relaxed;
 
 use hindsight_abi::layout::{CACHE, SITE_VECTOR, TICK_COUNTERS};
-use hindsight_abi::task::STOP;
 use hindsight_abi::{RefillCall, TwoWayReturn};
 
-use crate::cpu;
-use crate::shared::{control, pointer, settings, task, view};
+use crate::shared::{control, pointer, settings, view};
+use crate::{cpu, direct};
 
 /// The way back through the [`TwoWayReturn`] at `caller`.
 pub fn way_back(caller: u64, is_usual: bool) -> u64 {
@@ -34,7 +32,8 @@ pub extern "C" fn save_site_vector(caller: u64) -> u64 {
     caller
 }
 
-/// [`hindsight_abi::Routine::Refill`]. A run whose time is up ends as if no tick were left.
+/// [`hindsight_abi::Routine::Refill`]. A run whose time is up leaves the cache as if no tick were left, and so
+/// does one that would be better off direct.
 pub extern "C" fn refill() -> u64 {
     let (slots, counters) = (&control().slots, view(TICK_COUNTERS));
     let caller = CACHE.start + u64::from(slots.exit.get());
@@ -43,7 +42,7 @@ pub extern "C" fn refill() -> u64 {
     let counter = &counters[usize::from(call.counter) % counters.len()];
     counter.set(1);
 
-    let ticks = if is_late() { 0 } else { spare_ticks() };
+    let ticks = if is_late() || direct::is_worthwhile() { 0 } else { spare_ticks() };
     if ticks == 0 {
         return caller + offset_of!(RefillCall, ticks_spent) as u64;
     }
@@ -77,7 +76,7 @@ fn is_late() -> bool {
     if !control.deadline.is_set() {
         control.deadline.set(now.wrapping_add(limit));
     }
-    let is_late = now > control.deadline.get() || task().state.load(Relaxed) & STOP != 0;
+    let is_late = now > control.deadline.get() || direct::must_stop();
     control.is_late.set(is_late.into());
     is_late
 }

@@ -7,18 +7,27 @@ use hindsight_abi::task::{SIGNAL_STACK_LEN, TaskSlot};
 
 use crate::linux::{self, SignalContext, SignalInfo, futex, syscall};
 use crate::shared::{settings, view};
-use crate::{bell, entry};
+use crate::{bell, direct, entry};
+
+/// A bit for each of `SIGILL`, `SIGTRAP`, `SIGBUS`, `SIGFPE`, `SIGSEGV` and `SIGSYS`.
+const TRAPS: u128 = 1 << 4 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 11 | 1 << 31;
 
 /// Runs on the task's stack for signals, with all of them blocked.
-pub extern "C" fn forward(_: i32, info: &SignalInfo, context: &mut SignalContext) {
+pub extern "C" fn forward(signal: i32, info: &SignalInfo, context: &mut SignalContext) {
     if !settings().is_real.is_set() {
         return;
     }
-    let task = view(TaskSlot::around((&raw const *info).addr() as u64).task());
+    let slot = TaskSlot::around((&raw const *info).addr() as u64);
+    let (task, is_trap) = (view(slot.task()), info.code > 0 && TRAPS >> signal & 1 != 0);
+    let is_kick =
+        u64::from(info.sender()) == settings().parent.get() && info.code == linux::SI_TKILL;
+    let has_turn = slot.0 == settings().task.get();
+    if has_turn && (is_trap || is_kick) && direct::intercept(signal, is_trap, context) {
+        return;
+    }
     task.is_interrupted.set(1);
     cut_call_short(context);
-    let is_from_vmm = u64::from(info.sender()) == settings().parent.get();
-    if is_from_vmm && info.code == linux::SI_TKILL {
+    if is_kick {
         return;
     }
     // Linux keeps later signals pending meanwhile.

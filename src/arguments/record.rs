@@ -42,6 +42,9 @@ pub struct RecordArguments {
     /// The most processes that run at a time [default: all that share no memory; with --chaos, 1]
     #[arg(long, value_name = "N")]
     pub cores: Option<NonZero<usize>>,
+    /// Translate all code and count every tick, which is slower; never run code directly
+    #[arg(long)]
+    pub counted: bool,
     /// Schedule threads unfairly, to bring out rare interleavings [default seed: a random one]
     #[arg(long, value_name = "SEED", num_args = 0..=1, require_equals = true)]
     pub chaos: Option<Option<u64>>,

@@ -68,7 +68,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("recording to {}", path.display()));
     }
     launch.has_fast_path = std::env::var_os(FAST_PATH_VARIABLE).is_none_or(|value| value != "off");
-    launch.cores = arguments.cores;
+    (launch.cores, launch.is_counted) = (arguments.cores, arguments.counted);
     launch.chaos = arguments.chaos.map(|seed| seed.unwrap_or_else(announce_chaos_seed));
     let timed_out = Rc::new(Cell::new(false));
     if let Some(limit) = arguments.timeout {

@@ -59,7 +59,11 @@ impl Timeline {
         let bookmark = is_far.then(|| self.bookmark()).transpose()?;
         let mut end = here;
         loop {
+            let anchors = self.session.anchors_found();
             match self.scan_before(end, floor, (trails, end == here), observer)? {
+                // The trail lacks the steps that lead to an anchor whose moment was not known.
+                Scan::Stretch { .. }
+                    if trails.is_some() && self.session.anchors_found() != anchors => {}
                 Scan::Stretch { start, mut stops } => {
                     self.trail = self.session.take_trail();
                     let step = self.trail.last().filter(|step| step.moment < end.moment);

@@ -181,7 +181,7 @@ fn older_meaning(instruction: &Instruction, cpu: &VirtualCpu) -> Option<Class> {
 }
 
 /// Instructions whose result would come from the host, the platform or the translator.
-fn is_special(instruction: &Instruction) -> bool {
+pub fn is_special(instruction: &Instruction) -> bool {
     match instruction.mnemonic() {
         M::Cpuid
         | M::Rdtsc

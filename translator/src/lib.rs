@@ -7,7 +7,7 @@
 //!
 //! `block` translates one block in three passes, with the instructions of `assembler` and the calling
 //! conventions of `linkage`. `cache` decides what to translate, places it, and links it. `emulate` has
-//! the instructions that never reach the processor.
+//! the instructions that never reach the processor, and `survey` finds the pages that need no translation.
 //!
 //! This crate runs nothing and owns no mapping. Its user supplies guest code and cache memory
 //! through traits, and the few routines that [`hindsight_abi::Routine`] names.
@@ -21,6 +21,7 @@ mod emulate;
 mod exit;
 mod features;
 mod guest;
+mod hazard;
 mod link;
 mod linkage;
 #[cfg(test)]
@@ -32,9 +33,10 @@ mod registers;
 mod relay;
 mod spot;
 mod stores;
+mod survey;
 mod vector;
 
-pub use block::{BlockExtent, Probe};
+pub use block::{AnchorTest, BlockExtent, Probe};
 pub use cache::LONGEST_BLOCK;
 pub use cache::{CacheMemory, CacheUsage, CodeCache, EntryRequest, Step, View};
 pub use classify::{LONGEST_INSTRUCTION, SITE_LEN, is_canonical, loops_to_start, may_hold_site};
@@ -42,7 +44,9 @@ pub use cpu::{CpuLevel, VirtualCpu};
 pub use emulate::{External, GuestState, Outcome, Raise, emulate};
 pub use exit::{Exit, ExitKind, Hypercall, Mode, Phase, Recovery};
 pub use guest::{Fetched, GuestCode, Image, Unfetchable};
+pub use hazard::Hazard;
 pub use operands::{Access, Decoded, MemoryUse, Repeat};
 pub use registers::{Registers, flags};
 pub use relay::{Relay, RelayKind};
+pub use survey::Survey;
 pub use vector::VectorState;

@@ -58,6 +58,30 @@ impl Repeat {
 pub struct Decoded(pub(crate) Instruction);
 
 impl Decoded {
+    /// Whether the state before it is a whole one: it is no `rep` instruction, which may be under way.
+    pub fn is_boundary(&self) -> bool {
+        !is_repeated(&self.0)
+    }
+
+    /// Whether the arithmetic flags are dead before it.
+    pub fn replaces_flags(&self) -> bool {
+        matches!(self.0.mnemonic(), M::Cmp | M::Test | M::Add | M::Sub | M::And | M::Or | M::Xor)
+    }
+
+    /// The arithmetic flags that have the same value on every processor after it, if `defined` had before.
+    pub fn defined_flags(&self, defined: u64) -> u64 {
+        use iced_x86::RflagsBits as R;
+        let real = |bits: u32| {
+            let places = [(R::CF, 0), (R::PF, 2), (R::AF, 4), (R::ZF, 6), (R::SF, 7), (R::OF, 11)];
+            places.iter().fold(0, |all, &(bit, place)| all | u64::from(bits & bit != 0) << place)
+        };
+        // A shift by `cl` may leave them all as they were.
+        let is_sure = self.0.op_count() == 0
+            || self.0.op_register(self.0.op_count() - 1) != Register::CL && self.is_boundary();
+        let written = if is_sure { real(self.0.rflags_modified()) } else { 0 };
+        (defined | written) & !real(self.0.rflags_undefined())
+    }
+
     pub fn fetch(code: &mut impl GuestCode, rip: u64) -> Result<Self, Unfetchable> {
         let mut bytes = [0; LONGEST_INSTRUCTION];
         let len = code.fetch(rip, &mut bytes).len;

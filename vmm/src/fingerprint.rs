@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hindsight_replay_log::{AddrRange, Cause, Digest, PAGE_SIZE};
+use hindsight_replay_log::{AddrRange, Cause, Digest, PAGE_SIZE, TickCount};
 use hindsight_translator::{Registers, flags};
 use rangemap::RangeSet;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
@@ -27,10 +27,13 @@ pub fn register_check(registers: &Registers) -> u32 {
     (xxh3_64(registers.to_array().as_bytes()) & 0xffff_ffff) as u32
 }
 
-/// That of an event with this cause.
-pub fn event_check(cause: Cause, registers: &Registers) -> u32 {
+/// That of an event with this cause and these ticks.
+pub fn event_check(cause: Cause, ticks: TickCount, registers: &Registers) -> u32 {
     match cause {
         Cause::Outside => register_check(&Registers { rcx: 0, rsi: 0, rdi: 0, ..*registers }),
+        Cause::Syscall { .. } if ticks.exact().is_none() => {
+            register_check(&Registers { rcx: 0, r11: 0, ..*registers })
+        }
         _ => register_check(registers),
     }
 }
@@ -55,8 +58,20 @@ pub fn object_digest(
 /// XXH3-64 of a page, or `None` if it is all zeros.
 pub type PageHash = Option<u64>;
 
+pub fn page_hash(page: &[u8]) -> PageHash {
+    (page != [0; PAGE]).then(|| xxh3_64(page))
+}
+
 fn page_hashes(bytes: &[u8]) -> Vec<PageHash> {
-    bytes.chunks(PAGE).map(|page| (page != [0; PAGE]).then(|| xxh3_64(page))).collect()
+    bytes.chunks(PAGE).map(page_hash).collect()
+}
+
+/// The entries that a digest has for the pages which the guest can write.
+pub fn writable_entries(memory: &Memory, objects: &Objects) -> Result<Vec<[u64; 2]>, VmmError> {
+    let others = memory.regions().iter().filter(|it| !it.protection.write).map(|it| it.range);
+    let (pages, mut all) = (Pages::of(memory, objects, &Vec::from_iter(others))?, Vec::new());
+    pages.each_entry(|start, bytes| memory.read_protected(start, bytes), |it| all.extend(it))?;
+    Ok(all)
 }
 
 /// What [`Object::hashes`] holds for these bytes of a fixed object, if they are one whole batch.
@@ -112,24 +127,34 @@ impl Pages {
     /// eight little-endian bytes. Also says how many pages that is. `read` is given parts of the written runs.
     pub fn digest<E>(
         &self,
-        mut read: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
+        read: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
     ) -> Result<(Digest, u64), E> {
+        let (mut hasher, mut count) = (Xxh3Default::new(), 0);
+        self.each_entry(read, |entries| {
+            hasher.update(entries.as_bytes());
+            count += entries.len() as u64;
+        })?;
+        Ok((Digest(hasher.digest128()), count))
+    }
+
+    /// Shows them in order, a few at a time.
+    fn each_entry<E>(
+        &self,
+        mut read: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
+        mut show: impl FnMut(&[[u64; 2]]),
+    ) -> Result<(), E> {
         let longest = self.written().map(|run| run.end - run.start).max().unwrap_or(0);
-        let (mut hasher, mut buffer) = (Xxh3Default::new(), vec![0; index(BATCH.min(longest))]);
-        let (mut count, mut done) = (self.shown.len() as u64, 0);
+        let (mut buffer, mut done) = (vec![0; index(BATCH.min(longest))], 0);
         for (before, run) in &self.written {
-            hasher.update(self.shown[std::mem::replace(&mut done, *before)..*before].as_bytes());
+            show(&self.shown[std::mem::replace(&mut done, *before)..*before]);
             for start in run.clone().step_by(index(BATCH)) {
                 let bytes = &mut buffer[..index(BATCH.min(run.end - start))];
                 read(start, bytes)?;
-                for entry in entries(start, &page_hashes(bytes)) {
-                    hasher.update(entry.as_bytes());
-                    count += 1;
-                }
+                entries(start, &page_hashes(bytes)).for_each(|entry| show(&[entry]));
             }
         }
-        hasher.update(self.shown[done..].as_bytes());
-        Ok((Digest(hasher.digest128()), count))
+        show(&self.shown[done..]);
+        Ok(())
     }
 
     /// Adds the pages at `range`, which show `object` from `offset`.

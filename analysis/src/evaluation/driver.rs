@@ -140,8 +140,9 @@ impl Driver<'_, '_> {
 
     fn save_and_tell_progress(&mut self, own: &mut Job) {
         self.builder.save_if_due(&mut own.timeline, self.listener);
-        if let (Some(partition), Some(work)) = (self.partition.get(), self.builder.work()) {
-            let cuts = partition.cuts_of(self.settings.shard);
+        if let Some(partition) = self.partition.get() {
+            let (cuts, reached) = (partition.cuts_of(self.settings.shard), self.builder.reached());
+            let work = cuts[cuts.partition_point(|cut| cut.moment <= reached).max(1) - 1].work;
             let span = cuts[0].work..cuts[cuts.len() - 1].work.max(cuts[0].work);
             self.listener.progress(work, span, &mut || self.builder.counts());
         }

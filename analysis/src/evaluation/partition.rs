@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Indexer, LogError, Recording};
+use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Indexer, LogError};
+use hindsight_replay_log::{Recording, TickCount};
 use hindsight_vmm::{Moment, Ticks, WORK_PER_EVENT};
 
 use crate::Shard;
@@ -14,7 +15,9 @@ const LOADING: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cut {
+    /// Where ticks were not counted, it may lie between two moments.
     pub moment: Moment,
+    /// As the log has it, estimates and all.
     pub work: u64,
 }
 
@@ -37,14 +40,16 @@ impl Partition {
         let (mut is_whole, mut loading) = (true, Loading::default());
         for number in 0u64.. {
             let Some(read) = indexer.as_mut().and_then(|it| loading.read(it, work)) else { break };
-            let (Ok(ticks), false) = (read, stop()) else {
+            let (Ok(count), false) = (read, stop()) else {
                 is_whole = false;
                 break;
             };
             let Some(previous) = number.checked_sub(1) else { continue };
+            let ticks = count.estimate();
             for (end, moment) in ends.iter_mut().zip([from, to]) {
-                if moment.event == previous && moment.ticks <= ticks {
-                    *end = Some(work.saturating_add(moment.ticks.0));
+                let is_there = moment.ticks <= count.most() || moment.ticks == Moment::AT_STOP;
+                if moment.event == previous && is_there {
+                    *end = Some(work.saturating_add(moment.ticks.min(ticks).0));
                 }
             }
             let next = work.saturating_add(ticks.0).saturating_add(WORK_PER_EVENT);
@@ -92,7 +97,7 @@ struct Loading {
 
 impl Loading {
     /// Reads the next event, and gives its ticks. `work` is that of all earlier events.
-    fn read(&mut self, indexer: &mut Indexer, work: u64) -> Option<Result<Ticks, LogError>> {
+    fn read(&mut self, indexer: &mut Indexer, work: u64) -> Option<Result<TickCount, LogError>> {
         if self.is_over {
             return indexer.next_ticks();
         }
@@ -106,7 +111,8 @@ impl Loading {
             self.is_over = self.code.len() < 2;
         } else {
             self.code.retain(|range| range.contains(event.rip));
-            self.is_over = self.code.is_empty() || work.saturating_add(event.ticks.0) > LOADING;
+            self.is_over =
+                self.code.is_empty() || work.saturating_add(event.ticks.estimate().0) > LOADING;
             self.work = work;
         }
     }

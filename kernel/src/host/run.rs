@@ -10,6 +10,7 @@ use crate::futex::{ANY_BITS, Key};
 use crate::kernel::Kernel;
 use crate::signal::SigSet;
 use crate::task::Task;
+use crate::time::GuestClock;
 
 /// How long a call that was not expected to wait may keep the turn from a thread that is ready.
 const LONGEST_CONTESTED: Duration = Duration::from_millis(2);
@@ -97,6 +98,16 @@ impl Task<'_> {
         self.kernel.timers.any_armed_in(self.pid)
     }
 
+    /// Whether a signal may be due to the processor time that it takes, which is charged between slices.
+    fn is_metered(&self) -> bool {
+        self.process().limit(libc::RLIMIT_CPU) != libc::RLIM_INFINITY
+            || self
+                .kernel
+                .timers
+                .armed_in(self.pid)
+                .any(|it| !matches!(it.clock, GuestClock::World(_)))
+    }
+
     /// How long its next slice may take.
     pub fn time_until_due(&self) -> Duration {
         let is_apart = self.kernel.host.cores > 1
@@ -116,7 +127,13 @@ impl Task<'_> {
     }
 
     /// Gives `None` if the slice is under way. It also ends once the fast path has made `most_calls`.
-    pub fn start_slice(&mut self, slice: Slice, most_calls: u32) -> Result<Option<Ran>, RunError> {
+    /// One that `is_free` need not end after its ticks.
+    pub fn start_slice(
+        &mut self,
+        slice: Slice,
+        most_calls: u32,
+        is_free: bool,
+    ) -> Result<Option<Ran>, RunError> {
         self.kernel.reap_on_host()?;
         self.return_robust_locks()?;
         self.kernel.mapped_files().withdraw_unmapped()?;
@@ -125,7 +142,8 @@ impl Task<'_> {
         let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
         let given =
             self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested));
-        let pace = Pace { time, is_contested };
+        let may_go_direct = is_free && self.kernel.host.may_go_direct && !self.is_metered();
+        let pace = Pace { time, is_contested, may_go_direct };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();
         Ok(self.take_in(UnderWay { id: self.id, futexes }, ran))

@@ -89,8 +89,13 @@ impl Timers {
     }
 
     pub fn any_armed_in(&self, pid: Pid) -> bool {
+        self.armed_in(pid).next().is_some()
+    }
+
+    pub fn armed_in(&self, pid: Pid) -> impl Iterator<Item = &Timer> {
         let later = self.table.range((pid, TimerId::Interval(i32::MIN))..);
-        later.take_while(|((owner, _), _)| *owner == pid).any(|(_, timer)| timer.expiry.is_some())
+        let own = later.take_while(move |((owner, _), _)| *owner == pid);
+        own.map(|(_, timer)| timer).filter(|timer| timer.expiry.is_some())
     }
 
     pub fn next_wall_expiry(&self) -> Option<Duration> {

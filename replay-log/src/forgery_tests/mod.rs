@@ -86,7 +86,7 @@ fn a_log_built_from_the_specification_is_read() {
         .chunk(Kind::Trailer, 2, &TRAILER);
     let event = Event {
         thread: ThreadId(1),
-        ticks: Ticks(300),
+        ticks: TickCount(300),
         rip: UserAddr(5),
         cause: Cause::Preempt,
         check: 7,

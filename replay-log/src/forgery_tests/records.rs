@@ -51,7 +51,7 @@ fn records_built_from_the_specification_are_read() {
     let call = Call {
         thread: ThreadId(19),
         space: SpaceId(0),
-        ticks: Ticks(0),
+        ticks: TickCount(0),
         rip: UserAddr(21),
         check: 1,
         number: 20,

@@ -9,7 +9,9 @@ use self::files::FileTable;
 pub use self::files::IndexedFile;
 use self::processes::ProcessTable;
 pub use self::processes::{Crash, Exec, Process, ProcessEnd, TaskStart};
-use crate::{Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, Ticks, Trailer};
+use crate::{
+    Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, TickCount, Trailer,
+};
 
 /// The facts in the events that have been read.
 #[derive(Default)]
@@ -37,7 +39,7 @@ impl Index {
         self.events
     }
 
-    /// Those of all threads together.
+    /// Those that were counted, of all threads together.
     pub fn ticks(&self) -> u64 {
         self.ticks
     }
@@ -105,9 +107,9 @@ impl Index {
         self.clock = Some(ClockSpan { first, latest });
     }
 
-    fn count(&mut self, ticks: Ticks) {
+    fn count(&mut self, ticks: TickCount) {
         self.events += 1;
-        self.ticks = self.ticks.saturating_add(ticks.0);
+        self.ticks = self.ticks.saturating_add(ticks.exact().unwrap_or_default().0);
     }
 }
 
@@ -148,8 +150,8 @@ impl Indexer {
     }
 
     /// As `next`, but it gives only the event's ticks, which for a [`crate::Call`] is much quicker.
-    pub fn next_ticks(&mut self) -> Option<Result<Ticks, LogError>> {
-        let (index, mut ticks) = (&mut self.index, Ticks(0));
+    pub fn next_ticks(&mut self) -> Option<Result<TickCount, LogError>> {
+        let (index, mut ticks) = (&mut self.index, TickCount(0));
         let is_call = self.events.next_call(|call, _| {
             call.clock.into_iter().for_each(|clock| index.add_clock(clock));
             index.count(call.ticks);

@@ -7,7 +7,7 @@ use super::fields::{self, Fields};
 use super::{EVENT_TAG, FEWEST_IN_RUNS, MOST_PIECES, SLOTS, varint, written_bytes};
 use crate::error::{Damage, Fault};
 use crate::references::{MOST_RUNS, RunReader, Source, Spent};
-use crate::{Call, Event, Piece, PieceKind, SpaceId, ThreadId, Ticks, UserAddr, decode};
+use crate::{Call, Event, Piece, PieceKind, SpaceId, ThreadId, TickCount, UserAddr, decode};
 
 /// A call with more pieces allocates their list.
 const FEW_PIECES: usize = 4;
@@ -275,7 +275,7 @@ fn call_of(slot: &Fields, check: u32) -> Call {
     Call {
         thread: ThreadId((slot[fields::TASK] & 0xffff_ffff) as u32),
         space: SpaceId((slot[fields::TASK] >> 32) as u32),
-        ticks: Ticks(slot[fields::TICKS]),
+        ticks: TickCount(slot[fields::TICKS]),
         rip: UserAddr(slot[fields::RIP]),
         check,
         number: slot[fields::NUMBER],

@@ -6,7 +6,7 @@ pub fn call(check: u32) -> Call {
     Call {
         thread: ThreadId(1),
         space: SpaceId(2),
-        ticks: Ticks(40),
+        ticks: TickCount(40),
         rip: UserAddr(0x7f00_1234_5678),
         check,
         number: 228,
@@ -132,7 +132,7 @@ fn any_step() -> impl Strategy<Value = Event> {
     (numbers, rest).prop_map(|((args, numbers), ((check, clock), id, form, pieces))| {
         let [ticks, rip, number, next, r11, result] = numbers;
         let (thread, space) = (ThreadId(id.wrapping_neg()), SpaceId(id.wrapping_sub(1)));
-        let (ticks, rip, next) = (Ticks(ticks), UserAddr(rip), UserAddr(next));
+        let (ticks, rip, next) = (TickCount(ticks), UserAddr(rip), UserAddr(next));
         let call =
             Call { thread, space, ticks, rip, check, number, args, next, r11, result, clock };
         let mut event = call.to_event(pieces.iter().copied());

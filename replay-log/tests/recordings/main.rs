@@ -51,7 +51,7 @@ fn read(path: &Path) -> Result<(Vec<Event>, Option<Trailer>), LogError> {
 }
 
 fn event(effects: Vec<Effect>) -> Event {
-    let (thread, ticks, rip) = (ThreadId(1), Ticks(2), UserAddr(3));
+    let (thread, ticks, rip) = (ThreadId(1), TickCount(2), UserAddr(3));
     Event { thread, ticks, rip, cause: Cause::Preempt, check: 4, effects }
 }
 
@@ -293,7 +293,7 @@ fn any_event() -> impl Strategy<Value = Event> {
     (any::<(u32, u64, u64, u64, [u64; 6], u32)>(), prop::collection::vec(effect, 0..5)).prop_map(
         |((thread, ticks, rip, number, args, check), effects)| Event {
             thread: ThreadId(thread),
-            ticks: Ticks(ticks),
+            ticks: TickCount(ticks),
             rip: UserAddr(rip),
             cause: Cause::Syscall { number, args },
             check,

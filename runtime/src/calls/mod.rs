@@ -18,12 +18,12 @@ use core::mem::offset_of;
 
 use hindsight_abi::fast_path::{CallMode, CallSettings, Calls};
 use hindsight_abi::layout::{CACHE, COUNTERS, TICK_COUNTERS};
-use hindsight_abi::ring::SYSCALL_LEN;
+use hindsight_abi::ring::{SYSCALL_LEN, is_lost_by_trap};
 use hindsight_abi::{Answered, SyscallSite};
 
 pub use self::clock::note_entry;
 use crate::shared::{control, pointer, settings, view};
-use crate::{cpu, entry, guest_side};
+use crate::{cpu, direct, entry, guest_side};
 
 /// The call needs the slow path.
 pub struct Slow;
@@ -84,6 +84,15 @@ fn register(index: usize) -> u64 {
     if index == RFLAGS { value & REAL_FLAGS | given().virtual_flags.get() } else { value }
 }
 
+/// The check of a system call that was not counted.
+#[inline(never)]
+fn uncounted_check() -> u32 {
+    hindsight_abi::ring::register_check(|index| match is_lost_by_trap(index) {
+        true => 0,
+        false => register(index),
+    })
+}
+
 #[inline(always)]
 fn ticks_left() -> u64 {
     let held = view(TICK_COUNTERS).iter().fold(0, |sum: u64, it| sum + u64::from(it.get()));
@@ -125,6 +134,7 @@ pub extern "C" fn syscall() -> ! {
             _ => Err(Slow),
         };
         if let Ok(Next::Cache) = next {
+            direct::try_at(site_rip() + SYSCALL_LEN);
             entry::resume();
         }
     }

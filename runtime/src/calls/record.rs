@@ -4,16 +4,17 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use hindsight_abi::control::MISSED;
 use hindsight_abi::layout::{BEGUN, BELL, RING};
+use hindsight_abi::ring::IS_UNCOUNTED;
 use hindsight_abi::ring::{
     HAS_REQUEST, IS_INSTRUCTION, LEN, PieceHead, Recorded, Request, SYSCALL_LEN, register_check,
 };
-use hindsight_abi::task::STOP;
+use hindsight_abi::task::{LEAVE, STOP};
 use hindsight_abi::{Answered, Word};
 
 use super::memory::copy;
 use super::{Next, RFLAGS, answer, calls, given, pass_instruction, register, site_rip, ticks_left};
 use crate::shared::{control, pointer, settings, task, view};
-use crate::{bell, cpu};
+use crate::{bell, cpu, direct};
 
 /// A run ends once the ring has less room than this, which most reads fit in.
 const RESERVE: u64 = 288 << 10;
@@ -106,10 +107,17 @@ impl Record {
     }
 
     #[inline(always)]
-    fn publish(&self, result: u64, flags: u32) {
+    fn publish(&self, result: u64, mut flags: u32) {
         let kept = &view(BEGUN).answered[(calls().count.get() & 1) as usize];
         kept.iter().enumerate().for_each(|(index, word)| word.set(register(index)));
-        let check = register_check(|index| kept[index].get());
+        if direct::is_uncounted() {
+            control().direct.is_uncounted.set(0);
+            flags |= IS_UNCOUNTED;
+        }
+        let check = match flags {
+            IS_UNCOUNTED => super::uncounted_check(),
+            _ => register_check(|index| kept[index].get()),
+        };
         let len = self.end - self.start
             + u64::from(flags | if self.has_request { HAS_REQUEST } else { 0 });
         let sequence = self.sequence.unwrap_or_else(|| view(BELL).sequence.load(SeqCst));
@@ -124,7 +132,7 @@ impl Record {
     #[inline(always)]
     fn go_on(&self) -> Next {
         let mut is_over = calls().count.get() >= given().most_calls.get().into()
-            || task().state.load(Relaxed) & STOP != 0
+            || task().state.load(Relaxed) & (STOP | LEAVE) != 0
             || task().is_interrupted.get() != 0;
         // The VMM's line of the cache is looked at only now and then.
         if (self.start ^ self.end) >= 1 << 14 {

@@ -35,10 +35,13 @@ pub fn call() -> Result<Next, Slow> {
         return Err(Slow);
     }
     let call: &Expected = at(start);
-    let is_as_recorded = calls().ticks_left.get().wrapping_sub(left) == call.ticks
-        && (control().registers.rip.get(), number()) == (call.rip, call.number)
+    let ticks = calls().ticks_left.get().wrapping_sub(left);
+    let is_as_recorded = (control().registers.rip.get(), number()) == (call.rip, call.number)
         && ARGUMENTS.iter().zip(&call.args).all(|(&index, &value)| register(index) == value)
-        && u64::from(register_check(register)) == call.check;
+        && match call.most_ticks {
+            0 => ticks == call.ticks && u64::from(register_check(register)) == call.check,
+            most => ticks <= most && u64::from(super::uncounted_check()) == call.check,
+        };
     if !is_as_recorded {
         return Err(Slow);
     }

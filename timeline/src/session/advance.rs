@@ -1,6 +1,6 @@
 //! Driving the replay a turn at a time, and deciding where a debugger sees it stop.
 
-use hindsight_replay_log::{Cause, Effect, ThreadId};
+use hindsight_replay_log::{Cause, Effect, Moment, ThreadId};
 use hindsight_vmm::{Mark, Passed, ReplayError, RunLimit, Stepping, Turn};
 
 use super::breakpoints::{Hit, Writer, watched};
@@ -46,6 +46,9 @@ impl ReplaySession {
             return Ok(self.torn_at().map(|_| StopReason::Interrupted));
         }
         if self.replay.check_arrival(turn)? {
+            if (plan.until.event, plan.until.ticks) == (turn.moment.event, Moment::AT_STOP) {
+                return Ok(Some(StopReason::Arrived));
+            }
             self.stop_before_event(turn)
                 .map_or_else(|| self.apply_next(plan), |stop| Ok(Some(stop)))
         } else {

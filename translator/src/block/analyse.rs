@@ -100,7 +100,7 @@ fn probed(probe: Probe, op: &Op, info: &mut InstructionInfoFactory) -> Probed {
         (Probe::BodyLoads, class) => {
             is_load(memory) && !class.is_indirect_branch() && class != Class::Emulated
         }
-        (Probe::Stores, _) => is_store(memory),
+        (Probe::Stores | Probe::Trace, _) => is_store(memory),
         (Probe::Accesses, _) => is_load(memory) || is_store(memory),
     };
     let used = info.info(&op.instruction).used_memory();

@@ -17,7 +17,7 @@ use iced_x86::InstructionInfoFactory;
 pub use self::analyse::Successor;
 use self::decode::Block;
 use self::emit::TickCounters;
-pub use self::request::{Probe, Request};
+pub use self::request::{AnchorTest, Probe, Request};
 use crate::output::Output;
 
 /// How much of the guest's code a block covers.

@@ -19,13 +19,20 @@ pub enum Probe {
     /// Every load of an assertion's body. It goes to the undo log, with
     /// [`hindsight_abi::undo::LOAD_MARK`].
     BodyLoads,
+    /// Most of the guest's stores. They go to the undo log, and the cache is left once that is full.
+    Trace,
 }
+
+/// The word of an [anchor](hindsight_abi::anchor) that is compared in line, if any is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AnchorTest(pub Option<u8>);
 
 impl Probe {
     /// What is left of it in one mode: watchpoints do not apply to the bodies of assertions.
     pub(crate) fn in_mode(self, mode: Mode) -> Self {
         match (mode, self) {
-            (Mode::Normal, Self::Stores | Self::Accesses) | (Mode::Body, Self::BodyLoads) => self,
+            (Mode::Normal, Self::Stores | Self::Accesses | Self::Trace)
+            | (Mode::Body, Self::BodyLoads) => self,
             _ => Self::None,
         }
     }
@@ -47,6 +54,8 @@ pub struct Request<'a> {
     pub stops_at: &'a dyn Fn(u64) -> bool,
     /// The numbers of the checks to evaluate before the first instruction.
     pub checks: &'a [u16],
+    /// An anchor is looked for before those.
+    pub anchor: Option<AnchorTest>,
     pub most_instructions: usize,
     /// The block is a step: it runs once, to its end or its first branch, and then leaves the cache.
     pub is_step: bool,

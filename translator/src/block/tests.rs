@@ -42,6 +42,7 @@ fn with_request<T>(instructions: &[&[u8]], then: impl FnOnce(Request<'_>) -> T) 
         assertions: true,
         stops_at: &|_| false,
         checks: &[],
+        anchor: None,
         most_instructions: usize::MAX,
         is_step: false,
         logs_stores: false,

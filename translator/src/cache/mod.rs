@@ -4,6 +4,7 @@
 //! of each space. Memory is reused only by a flush, for which every guest must be out of the cache. Otherwise
 //! guests may run while it grows: new code is finished first, and then single stores lead them to it.
 
+mod anchors;
 mod directory;
 mod linking;
 mod memory;
@@ -20,6 +21,7 @@ use std::ops::Range;
 
 use hindsight_abi::layout::{self, COLD, HOT, STEP_LEN};
 
+use self::anchors::Anchors;
 use self::directory::Directory;
 pub use self::memory::CacheMemory;
 pub use self::saved::CacheUsage;
@@ -100,11 +102,12 @@ pub struct CodeCache<M> {
     /// Some site is linked to a body, so any space may come to need the bodies' lookup table.
     has_bodies: bool,
     breakpoints: BTreeSet<u64>,
+    anchors: Anchors,
     /// The instructions that blocks relay, in every space.
     relayed: BTreeSet<u64>,
     /// Unlikely successors are translated ahead of need too, and more of them.
     eager: bool,
-    /// No breakpoint or relay has ever been set, so no block of an image is ever dropped. One may then take the
+    /// No breakpoint, anchor or relay has ever been set, so no block of an image is ever dropped. One may then take the
     /// place of the jump to it, and nothing need be kept about its source or the branches to it.
     images_are_permanent: bool,
     /// Other spaces may be running.
@@ -133,6 +136,7 @@ impl<M: CacheMemory> CodeCache<M> {
             steps: [0, STEP_EXITS].map(SideTable::new),
             has_bodies: false,
             breakpoints: BTreeSet::new(),
+            anchors: Anchors::default(),
             relayed: BTreeSet::new(),
             eager: false,
             images_are_permanent: true,
@@ -164,6 +168,9 @@ impl<M: CacheMemory> CodeCache<M> {
         code: &mut impl GuestCode,
         request: EntryRequest,
     ) -> Result<u64, Unfetchable> {
+        if !self.is_in_use {
+            self.update_anchors();
+        }
         if self.is_full() {
             self.flush();
         }
@@ -174,7 +181,7 @@ impl<M: CacheMemory> CodeCache<M> {
     }
 
     /// Whether other spaces run, or have left the cache by exits that are yet to be looked up. While they do, nothing
-    /// may set a breakpoint or a relay, or ask a [full](Self::is_full) cache for an entry.
+    /// may set a breakpoint or a relay, or ask a cache that [needs quiet](Self::needs_quiet) for an entry.
     pub fn set_in_use(&mut self, is_in_use: bool) {
         self.is_in_use = is_in_use;
     }
@@ -206,6 +213,12 @@ impl<M: CacheMemory> CodeCache<M> {
         }
         let skips_exit = past_breakpoint && self.has_breakpoint(mode, rip);
         Ok(if skips_exit { block + LEAVE_LEN } else { block })
+    }
+
+    /// Lets the runtime find its own way into the cache, for a space that is to start outside it.
+    pub fn prepare_view(&self, view: &mut View<impl CacheMemory>) {
+        view.catch_up(self.generation);
+        view.prepare_table(Mode::Normal);
     }
 
     /// While leaving the cache is expensive, it pays to translate code that may never run.
@@ -324,6 +337,11 @@ impl<M: CacheMemory> CodeCache<M> {
         mode == Mode::Normal && self.breakpoints.contains(&rip)
     }
 
+    /// Whether the next [`Self::entry`] drops code that other spaces could run.
+    pub fn needs_quiet(&self) -> bool {
+        self.is_full() || self.anchors.are_stale()
+    }
+
     /// Whether the next [`Self::entry`] flushes it.
     pub fn is_full(&self) -> bool {
         self.hot_end + HEADROOM > HOT.end
@@ -400,8 +418,11 @@ impl<M: CacheMemory> CodeCache<M> {
             Mode::Normal => code.checks(rip..rip + len as u64),
             Mode::Body => Vec::new(),
         };
+        let anchor =
+            |at| self.anchors.test_at(at).filter(|_| mode == Mode::Normal && step.is_none());
         let stops_at = |at: u64| {
             before == Some(at)
+                || anchor(at).is_some()
                 || mode == Mode::Normal && self.breakpoints.contains(&at)
                 || step.is_none() && self.relayed.contains(&at)
                 || checks.iter().any(|check| check.0 == at)
@@ -420,6 +441,7 @@ impl<M: CacheMemory> CodeCache<M> {
             assertions: self.assertions,
             stops_at: &stops_at,
             checks: &due,
+            anchor: anchor(rip),
             most_instructions: step.map_or(usize::MAX, |step| step.instructions.max(1) as usize),
             is_step: step.is_some(),
             relay: match step {

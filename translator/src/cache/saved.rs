@@ -42,7 +42,8 @@ impl<M: CacheMemory> CodeCache<M> {
     /// All that is known besides the memory. Only a cache that no debugger has used can be saved.
     pub fn save(&self) -> Option<Vec<u8>> {
         let Self { hot_end, cold_end, units, directory, side_table, .. } = self;
-        let is_unprobed = units.iter().all(|unit| unit.probe() == Probe::None);
+        let is_unprobed =
+            units.iter().all(|unit| matches!(unit.probe(), Probe::None | Probe::Trace));
         let is_plain = self.images_are_permanent && !self.assertions && is_unprobed;
         let state = (hot_end, cold_end, units, directory, side_table);
         is_plain.then(|| postcard::to_stdvec(&state).ok()).flatten()

@@ -41,6 +41,11 @@ impl<M: CacheMemory> View<M> {
         matches!(self.probe, Probe::Stores | Probe::Accesses)
     }
 
+    /// Whether its code writes the undo log outside the bodies of assertions.
+    pub fn is_traced(&self) -> bool {
+        self.probe == Probe::Trace
+    }
+
     pub(super) fn probe(&self) -> Probe {
         self.probe
     }

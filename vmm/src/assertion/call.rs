@@ -41,13 +41,17 @@ impl Calls {
     ) -> Result<Option<Called>, VmmError> {
         let step = RunMode::Step { instructions: 1, before: None, may_tick: true };
         let mode = if single_step { step } else { RunMode::Ticks(TICKS) };
+        space.memory.look_for(objects, None)?;
         let (_, exit) = space.run(
             RunContext { objects, assertions: None, calls: CallMode::Exit, may_leave: false },
             registers,
             mode,
         )?;
         space.memory.shared().slots().undo_cursor.set(UNDO_LOG.address());
-        let place = ((context.progress)(0, 0)?, UserAddr(registers.rip));
+        let place = (
+            (context.progress)(&space.memory.shared().control().calls, 0)?,
+            UserAddr(registers.rip),
+        );
         let mut evaluation = Evaluation::new(space, objects, context, *registers, place);
         std::mem::swap(&mut evaluation.sandbox, &mut self.0);
         let verdict = match exit {

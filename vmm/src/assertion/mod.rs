@@ -98,8 +98,8 @@ pub struct Assertions<'a> {
     pub counts: bool,
     pub checks: CheckProgress,
     pub limit: Ticks,
-    /// Where the run is once the runtime has answered so many system calls, and so many ticks have retired.
-    pub progress: &'a dyn Fn(u64, u64) -> Result<Progress, VmmError>,
+    /// Where the run is once the runtime has answered these system calls, and so many ticks have retired.
+    pub progress: &'a dyn Fn(&hindsight_abi::fast_path::Calls, u64) -> Result<Progress, VmmError>,
     pub pid: Pid,
     pub tid: Pid,
 }
@@ -161,7 +161,7 @@ pub fn finish(
     let site = UserAddr(name & ((1 << CHECK_SHIFT) - 1));
     let check = u16::try_from(name >> CHECK_SHIFT).ok().and_then(|number| number.checked_sub(1));
     let counts = !std::mem::take(&mut context.checks.is_reported) && context.counts;
-    let progress = (context.progress)(space.memory.shared().control().calls.count.get(), ticks)?;
+    let progress = (context.progress)(&space.memory.shared().control().calls, ticks)?;
     context.console.clock(progress.clock);
     space.memory.shared().control().mailbox.vmm_rewinds.set(1);
     let untouched = match space.memory.shared().slots().unsaved.get() {

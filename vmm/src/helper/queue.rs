@@ -37,16 +37,24 @@ impl Helper {
             return self.plain_syscall(number, arguments);
         }
         let range = arguments[0]..arguments[0].saturating_add(arguments[1]);
-        if self.queued().len() == MOST_QUEUED || self.copies.overlaps(&range) {
+        if self.copies.overlaps(&range) {
+            self.batch(&[]).map(drop)?;
+        }
+        self.call_soon(Call::new(number, arguments)).map(|()| Ok(arguments[0]))
+    }
+
+    /// Has the task that gets the next command make a call before that, which must not fail.
+    pub fn call_soon(&self, call: Call) -> Result<(), VmmError> {
+        if self.queued().len() == MOST_QUEUED {
             self.batch(&[]).map(drop)?;
         }
         let count = self.queued().len();
         // If the queue is still full, the process has been killed.
         if let Some(place) = self.shared().view(BATCH).queue.get(count) {
-            Call::new(number, arguments).write_to(place);
+            call.write_to(place);
             self.shared().control().mailbox.queued.set(u32::try_from(count + 1).unwrap_or(0));
         }
-        Ok(Ok(arguments[0]))
+        Ok(())
     }
 
     /// Makes the changes that wait, if one of them is to `range`.

@@ -363,6 +363,7 @@ impl Machine {
             | Effect::OutputBytes { .. }
             | Effect::Digest { .. }
             | Effect::Inherited { .. }
+            | Effect::Anchor(_)
             | Effect::Clock { .. }
             | Effect::Text { .. } => {}
         }

@@ -1,5 +1,6 @@
 //! Memory objects: the files and shared memory that mappings show.
 
+mod code_map;
 mod file;
 mod keeper;
 mod parking;
@@ -7,7 +8,7 @@ mod saved;
 mod segment;
 pub mod tail;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
@@ -18,8 +19,10 @@ use std::rc::{Rc, Weak};
 use hindsight_replay_log::{
     ByteBuf, Content, Effect, FileHash, ObjectId, PAGE_SIZE, SpaceId, StoredFile, UserAddr,
 };
+use hindsight_translator::VirtualCpu;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use self::code_map::CodeMap;
 pub use self::file::{ObjectFile, is_clean};
 use self::saved::Contents;
 pub use self::saved::SavedObjects;
@@ -62,6 +65,7 @@ pub struct Object {
     shrinks: Rc<Cell<u64>>,
     /// For a fixed object, the hashes of the runs of pages that digests have needed so far.
     pub hashes: Rc<RefCell<BTreeMap<u64, Vec<PageHash>>>>,
+    code_map: Rc<OnceCell<RefCell<CodeMap>>>,
     /// If it is a [shadow](hindsight_abi::relay), the real memory.
     real: Option<Rc<RefCell<ObjectFile>>>,
     /// While it is being stored its file is the original, and this is the copy.
@@ -85,7 +89,7 @@ pub fn is_in_memory(file: &File) -> bool {
 
 impl Object {
     fn new(name: &[u8], len: u64, kind: Kind, file: ObjectFile) -> Self {
-        let (name, (asked, stored, shrinks, hashes, was_mapped)) =
+        let (name, (asked, stored, shrinks, hashes, code_map, was_mapped)) =
             (name.into(), Default::default());
         Self {
             name,
@@ -97,6 +101,7 @@ impl Object {
             stored,
             shrinks,
             hashes,
+            code_map,
             real: None,
             incoming: None,
             was_mapped,
@@ -233,6 +238,11 @@ impl Object {
 
     pub fn is_fixed(&self) -> bool {
         self.kind == Kind::Fixed
+    }
+
+    /// It must be fixed.
+    pub fn code_map(&self, cpu: &VirtualCpu) -> RefMut<'_, CodeMap> {
+        self.code_map.get_or_init(|| CodeMap::new(&self.file, cpu).into()).borrow_mut()
     }
 
     /// The file that a new mapping shows, and whether that is the host's, on which guests may hold locks.
@@ -374,7 +384,8 @@ impl Objects {
     /// Its copy has been given a place in the recording.
     pub fn name_content(&mut self, id: ObjectId, stored: StoredFile) -> Result<(), Invalid> {
         let object = self.all.get_mut(&id).ok_or(Invalid::NoObject(id))?;
-        *object = Object { hashes: object.hashes.clone(), ..Object::fixed(&object.name, stored) };
+        let (hashes, code_map) = (object.hashes.clone(), object.code_map.clone());
+        *object = Object { hashes, code_map, ..Object::fixed(&object.name, stored) };
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 //! An event is opened when a thread stops by itself, or when the kernel first acts on one that did
 //! not. Changes join the open event, which is closed before its thread runs again.
 
+mod anchors;
 mod changes;
 mod fast_path;
 mod files;
@@ -21,6 +22,7 @@ mod shadow_step;
 mod start_up;
 mod storing;
 mod tails;
+mod witnesses;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -33,9 +35,12 @@ use hindsight_abi::call::int;
 use hindsight_replay_log::{
     ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
 };
-use hindsight_replay_log::{Register, SpaceId, ThreadId, Ticks, Trailer, UserAddr, Writer};
-use hindsight_translator::{External, VirtualCpu, flags};
+use hindsight_replay_log::{
+    Register, SpaceId, ThreadId, TickCount, Ticks, Trailer, UserAddr, Writer,
+};
+use hindsight_translator::{Access, External, Registers, VirtualCpu, flags};
 
+use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
 use self::files::Followed;
@@ -140,6 +145,8 @@ pub struct Recorder {
     current: ThreadId,
     /// Its ticks since the last event, if it has run since.
     unlogged: Option<u64>,
+    /// The threads that have run directly since their last events, so that their ticks are estimates.
+    uncounted: BTreeMap<ThreadId, Known>,
     waiting: Option<External>,
     /// Threads that owe a trap for an instruction that was an event.
     trapped: BTreeSet<ThreadId>,
@@ -234,6 +241,7 @@ impl Recorder {
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
             current: thread,
             unlogged: None,
+            uncounted: BTreeMap::new(),
             waiting: None,
             trapped: BTreeSet::new(),
             total_ticks: 0,
@@ -370,7 +378,11 @@ impl Recorder {
     fn stopped(&mut self, exit: RunExit) -> Result<Option<Stop>, VmmError> {
         let registers = self.registers(self.current)?;
         let cause = cause_of(&exit, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
+        let was_direct = self.uncounted.contains_key(&self.current);
         self.open_event(cause)?;
+        if was_direct && matches!(exit, RunExit::Fault(Fault::GeneralProtection)) {
+            self.log_stray_push(&registers)?;
+        }
         Ok(match (exit, cause) {
             (RunExit::Syscall { next }, Cause::Syscall { number, args }) => {
                 // The log has a short form for a call that names all three.
@@ -406,6 +418,21 @@ impl Recorder {
             (RunExit::Fault(fault), _) => Some(Stop::Fault(fault)),
             _ => None,
         })
+    }
+
+    /// A processor may push the return address of a call before it finds that the target is not canonical.
+    fn log_stray_push(&mut self, registers: &Registers) -> Result<(), VmmError> {
+        let (space, addr) = (
+            self.machine.thread(self.current)?.info.space,
+            UserAddr(registers.rsp.wrapping_sub(8)),
+        );
+        let (memory, mut bytes) = (self.machine.memory(space)?, [0; 8]);
+        if memory.regions().accessible(addr, 8, Access::Write) == 8
+            && self.unless_lost(memory.read(addr, &mut bytes))? == Some(8)
+        {
+            self.note_write(space, addr, &bytes)?;
+        }
+        Ok(())
     }
 
     /// Finishes the instruction that stopped with a [`Query`].
@@ -466,13 +493,15 @@ impl Recorder {
     fn open_event(&mut self, cause: Cause) -> Result<(), VmmError> {
         self.close()?;
         let (thread, registers) = (self.current, self.registers(self.current)?);
-        let (ticks, rip) = (Ticks(self.unlogged.take().unwrap_or(0)), UserAddr(registers.rip));
+        let is_exact = self.uncounted.remove(&thread).is_none();
+        let ticks = TickCount::new(Ticks(self.unlogged.take().unwrap_or(0)), is_exact);
+        let rip = UserAddr(registers.rip);
         self.open = Some(Event {
             thread,
             ticks,
             rip,
             cause,
-            check: event_check(cause, &registers),
+            check: event_check(cause, ticks, &registers),
             effects: Vec::new(),
         });
         if matches!(cause, Cause::Syscall { .. }) && !self.runs.is_empty() {

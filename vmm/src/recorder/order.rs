@@ -152,7 +152,7 @@ impl Recorder {
                 self.digests.add(digest);
             }
         }
-        tracing::trace!(thread = %event.thread, ticks = event.ticks.0, cause = ?event.cause, "logging");
+        tracing::trace!(thread = %event.thread, ticks = ?event.ticks.exact(), cause = ?event.cause, "logging");
         Ok(self.log.append(&event)?)
     }
 

@@ -4,9 +4,10 @@ use std::time::{Instant, SystemTime};
 
 use hindsight_abi::Answered;
 use hindsight_abi::layout::{BEGUN, RING};
-use hindsight_abi::ring::{HAS_REQUEST, IS_INSTRUCTION, PieceHead, Recorded, Request, SYSCALL_LEN};
+use hindsight_abi::ring::{FLAGS, HAS_REQUEST, IS_INSTRUCTION, IS_UNCOUNTED};
+use hindsight_abi::ring::{PieceHead, Recorded, Request, SYSCALL_LEN};
 use hindsight_replay_log::{Call, Piece, PieceKind, SpaceId, ThreadId, Ticks, UserAddr, Writer};
-use hindsight_replay_log::{Cause, Effect, Event, Instruction, Register};
+use hindsight_replay_log::{Cause, Effect, Event, Instruction, Register, TickCount};
 use hindsight_translator::Registers;
 use zerocopy::FromBytes;
 
@@ -86,7 +87,7 @@ fn take_record<'a>(
     pieces: &mut Vec<Piece<'a>>,
 ) -> Option<Recorded> {
     let (record, _) = Recorded::read_from_prefix(bytes).ok()?;
-    let whole = bytes.split_off(..(record.len & !(HAS_REQUEST | IS_INSTRUCTION)) as usize)?;
+    let whole = bytes.split_off(..(record.len & !FLAGS) as usize)?;
     let mut rest = whole.get(size_of::<Recorded>()..)?;
     if record.len & HAS_REQUEST != 0 {
         let (new, after) = Request::read_from_prefix(rest).ok()?;
@@ -123,12 +124,13 @@ impl Tally {
         bytes: &mut &'a [u8],
         (sequence, _): Rank,
         pieces: &mut Vec<Piece<'a>>,
-    ) -> Option<(Recorded, Ticks)> {
+    ) -> Option<(Recorded, TickCount)> {
         let record = take_record(bytes, self, pieces)?;
         let ticks = self.ticks_left.checked_sub(record.ticks_left)?;
         (self.ticks_left, self.result) = (record.ticks_left, record.result);
         (self.count, self.sequence) = (self.count + 1, sequence);
-        Some((record, Ticks(std::mem::take(&mut self.unlogged) + ticks)))
+        let ticks = Ticks(std::mem::take(&mut self.unlogged) + ticks);
+        Some((record, TickCount::new(ticks, record.len & IS_UNCOUNTED == 0)))
     }
 }
 

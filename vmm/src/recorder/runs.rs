@@ -7,20 +7,25 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
 use hindsight_abi::fast_path::CallMode;
-use hindsight_replay_log::{Cause, SpaceId, ThreadId};
+use hindsight_replay_log::{Cause, Effect, Register, SpaceId, ThreadId};
 use hindsight_translator::Registers;
 
+use super::anchors::{self, Known};
 use super::fast_path::{FastPath, Ran, SignalChanges, Usage};
 use super::order::Place;
 use super::ring::registers_after;
-use super::{Left, Occasion, Recorder, Slice, Stop};
+use super::{Left, Occasion, PROGRESS_NANOS, Recorder, Slice, Stop};
 use crate::error::{Invalid, VmmError};
-use crate::event::WORK_PER_EVENT;
+use crate::event::{WORK_PER_EVENT, cause_of};
 use crate::helper::Helper;
-use crate::space::{RunExit, RunMode};
+use crate::space::{DIRECT_BUDGET, RunExit, RunMode};
 
 /// How long a thread runs on once another has come to wait for it.
 const GRACE: Duration = Duration::from_millis(1);
+/// How long a thread that has lost count gets to come to an event, before it is given an anchor.
+pub(super) const PATIENCE: Duration = Duration::from_millis(2);
+/// One that nobody waits for runs for at least so many times as long as an anchor takes.
+const ROUTINE_RATIO: u32 = 100;
 /// How often a run that is overdue is checked for what could keep it from ending.
 const LIFE_CHECK: Duration = Duration::from_millis(200);
 /// How often an idle recorder looks whether the events that wait for a digest or a stored file can be logged.
@@ -32,6 +37,8 @@ pub struct Pace {
     pub time: Duration,
     /// Another thread waits for it, so a call that is going to wait ends it.
     pub is_contested: bool,
+    /// Nothing depends on its ticks, so it may run directly, and then keeps its turn until somebody waits for it.
+    pub may_go_direct: bool,
 }
 
 pub(super) struct Run {
@@ -50,6 +57,9 @@ pub(super) struct Run {
     is_contested: bool,
     /// It has become contested while it ran.
     is_urged: bool,
+    may_go_direct: bool,
+    /// When it is to be given an anchor, if it is still running for lack of an event.
+    anchor_due: Option<Instant>,
     /// Where the call belongs that it has ended in, if that sends.
     sending: Option<u64>,
 }
@@ -75,7 +85,7 @@ impl Recorder {
         &mut self,
         thread: ThreadId,
         slice: Slice,
-        Pace { time, is_contested }: Pace,
+        Pace { time, is_contested, may_go_direct }: Pace,
         given: Option<&FastPath>,
     ) -> Result<Option<Ran>, VmmError> {
         let space = self.machine.thread(thread)?.info.space;
@@ -103,6 +113,8 @@ impl Recorder {
             last_check: now + time,
             is_contested,
             is_urged: false,
+            may_go_direct: may_go_direct && self.machine.memory(space)?.can_go_direct(),
+            anchor_due: None,
             sending: None,
         })
     }
@@ -129,6 +141,7 @@ impl Recorder {
 
     /// Gives the stop with which the run's end ends its slice, if it does.
     fn judge(&mut self, run: &mut Run) -> Result<Option<Stop>, VmmError> {
+        self.place(run, !run.is_contested)?;
         match std::mem::replace(&mut run.stage, Stage::UnderWay) {
             Stage::Ended(exit) => {
                 let stop = self.take_exit(run.thread, &mut run.left, exit)?;
@@ -139,6 +152,17 @@ impl Recorder {
             Stage::Failed(error) => Err(error),
             Stage::UnderWay => Err(VmmError::UnderWay),
         }
+    }
+
+    /// If the run of the current thread has ended at no event and with no count, takes it to an event or an anchor.
+    fn place(&mut self, run: &mut Run, is_routine: bool) -> Result<(), VmmError> {
+        let is_anywhere =
+            matches!(run.stage, Stage::Ended(RunExit::TicksSpent | RunExit::Stepped { .. }));
+        if is_anywhere && self.uncounted.contains_key(&run.thread) {
+            run.stage =
+                self.anchor(is_routine)?.map_or(Stage::Over(Stop::SliceSpent), Stage::Ended);
+        }
+        Ok(())
     }
 
     /// Runs the current thread until its slice is over, or is under way.
@@ -169,15 +193,17 @@ impl Recorder {
     }
 
     fn enter(&mut self, run: &mut Run, mode: RunMode) -> Result<(), VmmError> {
-        let (RunMode::Ticks(budget) | RunMode::TicksWithin(budget, _)) = mode else {
-            run.stage = match self.step_real(run.thread, mode, &mut run.unlogged)? {
-                Some((retired, exit)) => {
-                    run.left.spend(retired);
-                    Stage::Ended(exit)
-                }
-                None => Stage::Over(Stop::SliceSpent),
-            };
-            return Ok(());
+        let (budget, mode) = match mode {
+            RunMode::TicksWithin(_, time) if run.may_go_direct => {
+                (DIRECT_BUDGET, RunMode::Direct(time))
+            }
+            RunMode::Ticks(budget) | RunMode::TicksWithin(budget, _) => (budget, mode),
+            _ => {
+                let ran = self.step_real(run.thread, mode, &mut run.unlogged)?;
+                ran.iter().for_each(|&(retired, _)| run.left.spend(retired));
+                run.stage = ran.map_or(Stage::Over(Stop::SliceSpent), |it| Stage::Ended(it.1));
+                return Ok(());
+            }
         };
         (run.budget, run.before) = (budget, self.registers(run.thread)?);
         self.expect_calls((run.thread, run.space), run.unlogged.unwrap_or(0), budget);
@@ -207,7 +233,11 @@ impl Recorder {
     }
 
     /// The thread's process has been killed while it ran. It stands at the last place that is known.
-    fn cut_short(&mut self, thread: ThreadId, registers: Registers) -> Result<(), VmmError> {
+    pub(super) fn cut_short(
+        &mut self,
+        thread: ThreadId,
+        registers: Registers,
+    ) -> Result<(), VmmError> {
         let thread = self.machine.thread_mut(thread)?;
         thread.registers = registers;
         self.processes.cut_short.insert(thread.info.space);
@@ -233,11 +263,16 @@ impl Recorder {
             (self.work_before_digest, run.unlogged) =
                 (self.work_before_digest.saturating_sub(work), None);
         }
+        let (memory, unlogged) = (self.machine.memory(run.space)?, run.unlogged);
+        let known = || registers_after(memory.shared(), &calls).unwrap_or(run.before);
         let Some((retired, exit)) = ran else {
-            let registers = registers_after(self.machine.helper(thread)?.shared(), &calls);
+            let registers = known();
             run.stage = Stage::Over(Stop::SliceSpent);
-            return self.cut_short(thread, registers.unwrap_or(run.before));
+            return self.cut_short(thread, registers);
         };
+        if memory.is_uncounted() {
+            self.uncounted.insert(thread, Known { registers: known(), unlogged });
+        }
         let counted = run.budget - calls.ticks_left;
         run.unlogged = Some((calls.unlogged + retired).saturating_sub(counted));
         run.left.spend(retired);
@@ -284,6 +319,7 @@ impl Recorder {
             (run.is_contested, run.is_urged) = (true, true);
             run.deadline = run.deadline.min(Instant::now() + GRACE);
             run.last_check = run.deadline;
+            run.anchor_due = Some(Instant::now() + PATIENCE);
         }
     }
 
@@ -343,7 +379,8 @@ impl Recorder {
     fn watch_runs(&mut self, now: Instant) -> Result<Duration, VmmError> {
         let mut patience = if self.storing.is_idle() { LIFE_CHECK } else { DIGEST_CHECK };
         for run in &mut self.runs {
-            let (helper, is_late) = (self.machine.memory(run.space)?.helper(), now >= run.deadline);
+            let memory = self.machine.memory(run.space)?;
+            let (helper, is_late) = (memory.helper(), now >= run.deadline);
             let is_overdue = now >= run.last_check + LIFE_CHECK;
             if is_overdue {
                 run.last_check = now;
@@ -352,6 +389,16 @@ impl Recorder {
             if is_late || run.is_urged {
                 helper.urge_run(is_late);
             }
+            let routine = Duration::from_nanos(PROGRESS_NANOS);
+            if run.may_go_direct && run.anchor_due.is_none() && now >= run.deadline + routine / 2 {
+                let time = routine.max(ROUTINE_RATIO * anchors::cost(memory));
+                run.anchor_due = Some(run.deadline + time);
+            }
+            let due = run.anchor_due.filter(|_| run.may_go_direct);
+            if due.is_some_and(|due| now >= due) {
+                helper.insist();
+            }
+            patience = due.map_or(patience, |due| patience.min((due - now).max(GRACE)));
             // It may yet enter a call that waits, and the later it is, the less likely that is.
             let late = || (now - run.deadline).max(GRACE);
             patience = patience.min(if is_late { late() } else { run.deadline - now });
@@ -394,17 +441,24 @@ impl Recorder {
     }
 
     fn halt_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
-        let thread = run.thread;
+        let (thread, end) = (run.thread, Instant::now() + PATIENCE);
         while run.is_under_way() {
-            self.machine.helper(thread)?.pause()?;
+            let helper = self.machine.helper(thread)?;
+            if run.may_go_direct && !helper.await_stop(end) {
+                helper.insist();
+            }
+            helper.pause()?;
             self.resume(run)?;
         }
         // A signal must be able to come between two ticks.
-        let instructions = std::mem::take(&mut run.left.instructions);
-        if matches!(run.stage, Stage::Ended(RunExit::TicksSpent)) && instructions != 0 {
+        let (instructions, is_counted) =
+            (std::mem::take(&mut run.left.instructions), !self.uncounted.contains_key(&thread));
+        if matches!(run.stage, Stage::Ended(RunExit::TicksSpent)) && instructions != 0 && is_counted
+        {
             self.enter(run, RunMode::Step { instructions, before: None, may_tick: true })?;
         }
         (self.current, self.unlogged) = (thread, run.unlogged.take());
+        self.place(run, false)?;
         let has_call = self.machine.task(thread)?.has_call();
         match &run.stage {
             Stage::Ended(RunExit::Syscall { .. }) if has_call => {
@@ -415,6 +469,13 @@ impl Recorder {
             }
             Stage::Ended(RunExit::Relay(_)) => self.open_event(Cause::Outside)?,
             // Any other instruction that has stopped it has had no effect, and will stop it again.
+            Stage::Ended(exit) if self.uncounted.contains_key(&thread) => {
+                let registers = self.registers(thread)?;
+                self.open_event(cause_of(exit, &registers).ok_or(VmmError::UnderWay)?)?;
+                let values = vec![(Register::Rcx, registers.rcx), (Register::R11, registers.r11)];
+                self.note(Effect::Registers { thread, values })?;
+                run.stage = Stage::Over(Stop::SliceSpent);
+            }
             _ => {
                 run.stage = Stage::Over(Stop::SliceSpent);
                 if self.unlogged.is_some() {

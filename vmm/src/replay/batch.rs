@@ -1,7 +1,7 @@
 //! System calls that follow each other in one thread, in the form in which the runtime replays them.
 
 use hindsight_abi::ring::{self, Expected, PieceHead, SYSCALL_LEN};
-use hindsight_replay_log::{Call, Event, Piece, PieceKind, SpaceId, ThreadId, Ticks, UserAddr};
+use hindsight_replay_log::{Call, Event, Piece, PieceKind, SpaceId, ThreadId, TickCount, UserAddr};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::index;
@@ -17,7 +17,9 @@ const _: () = assert!(2 * FULL as u64 <= ring::LEN);
 #[derive(Clone, Copy, Default)]
 pub struct Offset {
     pub bytes: usize,
+    /// Some are estimates, if any of the calls is `uncounted`.
     pub ticks: u64,
+    pub uncounted: usize,
 }
 
 #[derive(Default)]
@@ -49,7 +51,7 @@ impl Batch {
         let len = size_of::<Expected>()
             + pieces.iter().map(|piece| piece_len(piece.bytes.len())).sum::<usize>();
         let writes = pieces.iter().any(|piece| piece.kind == PieceKind::Write);
-        let fits = self.bytes.len() < FULL && len <= FULL && call.ticks.0 <= MOST_TICKS;
+        let fits = self.bytes.len() < FULL && len <= FULL && call.ticks.estimate().0 <= MOST_TICKS;
         let is_ordinary = call.next.0 == call.rip.0.wrapping_add(SYSCALL_LEN);
         let belongs = call.thread == self.thread && (!writes || self.suits(call.space));
         if !(fits && is_ordinary && belongs) {
@@ -57,7 +59,9 @@ impl Batch {
         }
         let &Call { number, args, r11, result, .. } = call;
         let (len, ticks, rip, check) = (len as u64, call.ticks.0, call.rip.0, call.check.into());
-        let expected = Expected { len, ticks, rip, check, number, args, r11, result };
+        let is_uncounted = call.ticks.exact().is_none();
+        let most_ticks = if is_uncounted { call.ticks.most().0 } else { 0 };
+        let expected = Expected { len, ticks, most_ticks, rip, check, number, args, r11, result };
         self.bytes.extend_from_slice(expected.as_bytes());
         for &Piece { kind, addr, bytes } in pieces {
             let len = u32::try_from(bytes.len()).expect("the call fits");
@@ -74,8 +78,12 @@ impl Batch {
         if let Some(clock) = call.clock {
             self.clocks.push((position, clock));
         }
-        let ticks = self.offsets[position].ticks + ticks;
-        self.offsets.push(Offset { bytes: self.bytes.len(), ticks });
+        let Offset { ticks, uncounted, .. } = self.offsets[position];
+        self.offsets.push(Offset {
+            bytes: self.bytes.len(),
+            ticks: ticks + call.ticks.estimate().0,
+            uncounted: uncounted + usize::from(is_uncounted),
+        });
         true
     }
 
@@ -91,6 +99,7 @@ impl Batch {
         self.offsets.extend(other.offsets[first + 1..].iter().map(|offset| Offset {
             bytes: offset.bytes - start.bytes + end.bytes,
             ticks: offset.ticks - start.ticks + end.ticks,
+            uncounted: offset.uncounted - start.uncounted + end.uncounted,
         }));
         self.space = self.space.or(other.space);
         true
@@ -142,7 +151,7 @@ impl Batch {
         let call = Call {
             thread: self.thread,
             space: self.space.unwrap_or_default(),
-            ticks: Ticks(ticks),
+            ticks: TickCount(ticks),
             rip: UserAddr(rip),
             check: u32::try_from(check).expect("`push` has widened it"),
             number,
@@ -167,7 +176,7 @@ mod tests {
     const CALL: Call = Call {
         thread: ThreadId(3),
         space: SpaceId(2),
-        ticks: Ticks(7),
+        ticks: TickCount(7),
         rip: UserAddr(0x1000),
         check: 0xfeed_beef,
         number: 89,
@@ -207,7 +216,7 @@ mod tests {
             Call { thread: ThreadId(4), ..CALL },
             Call { space: SpaceId(9), ..CALL },
             Call { next: UserAddr(0x1003), ..CALL },
-            Call { ticks: Ticks(u64::MAX), ..CALL },
+            Call { ticks: TickCount(u64::MAX), ..CALL },
         ] {
             assert!(!batch.push(&call, &[write(b"x")]), "{call:?}");
         }

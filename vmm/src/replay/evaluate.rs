@@ -35,7 +35,7 @@ impl Replay {
         run: impl FnOnce(&mut Machine, &mut Assertions<'_>) -> Result<T, VmmError>,
     ) -> Result<T, VmmError> {
         let (start, info) = (self.progress(), &self.machine.thread(thread)?.info);
-        let progress = &|passed, ticks| match calls {
+        let progress = &|passed: &_, ticks| match calls {
             Some(calls) => calls.progress(passed, ticks),
             None => Ok(Progress { ticks: start.ticks.saturating_add(ticks), ..start }),
         };

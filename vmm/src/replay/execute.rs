@@ -128,9 +128,9 @@ impl Replay {
         if let Some(divergence) = &self.diverged {
             return Err(ReplayError::Diverged(divergence.clone()));
         }
-        let Some(goal) = self.cursor.next(&self.recording)?.map(|event| Goal::of(event)) else {
-            return Ok(None);
-        };
+        self.cursor.next(&self.recording)?;
+        let Some(goal) = self.goal() else { return Ok(None) };
+        self.has_met_uncounted |= goal.ticks.exact().is_none();
         let thread = self.machine.thread(goal.thread).map_err(|error| self.failed(error))?;
         let (ThreadInfo { space, pid, .. }, rip) = (&thread.info, UserAddr(thread.registers.rip));
         let moment = Moment { event: self.position.event, ticks: Ticks(self.position.ticks), rip };
@@ -146,11 +146,29 @@ impl Replay {
     ) -> Result<bool, ReplayError> {
         if self.position.stage == Stage::Running
             && !goal.is_synchronous()
-            && (moment.ticks.0, moment.rip.0) == (goal.ticks, goal.rip)
+            && moment.rip.0 == goal.rip
         {
-            self.arrive(goal).map_err(|error| self.latch(error))?;
+            let is_there = match goal.ticks.exact() {
+                Some(ticks) => moment.ticks == ticks,
+                None => self.is_at_anchor(goal).map_err(|error| self.failed(error))?,
+            };
+            if is_there {
+                self.arrive(goal).map_err(|error| self.latch(error))?;
+            }
         }
         Ok(self.has_arrived())
+    }
+
+    fn is_at_anchor(&mut self, goal: Goal) -> Result<bool, VmmError> {
+        let Some(event) = self.cursor.peek().filter(|_| self.may_be_at_anchor(goal)) else {
+            return Ok(false);
+        };
+        let (space, objects, registers) = self.machine.ready(goal.thread)?;
+        space.memory.look_for(objects, Some(event))?;
+        let is_there =
+            event.anchor().map_or(Ok(false), |it| space.is_at(objects, registers, it))?;
+        self.anchors.extend(is_there.then_some((self.position.event, self.position.ticks)));
+        Ok(is_there)
     }
 
     /// A run stops before an instruction at any of these addresses, in every space.
@@ -205,7 +223,7 @@ impl Replay {
             }
             _ => Vec::new(),
         };
-        let goal = self.cursor.peek().map_or(turn.goal, |event| Goal::of(event));
+        let goal = self.goal().unwrap_or(turn.goal);
         self.position.at_tick = matches!(exit, RunExit::TicksSpent);
         self.position.at_watch = matches!(exit, RunExit::Watch);
         self.position.stage = Stage::Running;
@@ -236,7 +254,9 @@ impl Replay {
             Watched { loads: false, .. } => Probe::Stores,
             Watched { loads: true, .. } => Probe::Accesses,
         };
-        self.machine.ready(thread)?.0.memory.watch(probe, &watched.ranges);
+        let (space, objects, _) = self.machine.ready(thread)?;
+        space.memory.watch(probe, &watched.ranges);
+        space.memory.look_for(objects, self.cursor.peek().filter(|_| turn.goal.is_anchor()))?;
         let runs_freely = matches!(mode, RunMode::Ticks(_)) && watched.ranges.is_empty();
         let span =
             (limit.passes_calls && runs_freely).then(|| self.call_span(turn, limit)).flatten();
@@ -266,18 +286,24 @@ impl Replay {
 
     fn check_progress(&mut self, goal: Goal, exit: &RunExit) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(|error| self.failed(error))?;
-        let (here, there) = ((self.position.ticks, registers.rip), (goal.ticks, goal.rip));
+        let (here, is_counted) =
+            ((self.position.ticks, registers.rip), goal.ticks.exact().is_some());
+        let there = (goal.ticks.most().0, goal.rip);
+        let is_there = here == there || !is_counted && here < there && here.1 == there.1;
         // Only a run that may pass calls has the ticks to go so far, so what it met there does not count.
         let is_astray = here.0 > there.0.saturating_add(1);
         let actual = match cause_of(exit, &registers).filter(|_| !is_astray) {
-            Some(cause) if (cause, here) == (goal.cause, there) => return self.arrive(goal),
+            Some(cause) if cause == goal.cause && is_there => return self.arrive(goal),
             Some(cause) => format!("thread {} met {}", goal.thread, describe(cause)),
             // Between ticks rip only rises.
-            None if here > there && goal.is_synchronous() => return Err(self.missed(goal)),
+            None if here > there && (goal.is_synchronous() || !is_counted) => {
+                return Err(self.missed(goal));
+            }
             None if here > there
                 || self.position.at_tick
                     && here.0 == there.0
                     && !goal.is_synchronous()
+                    && is_counted
                     && here != there =>
             {
                 format!("thread {} did not get there", goal.thread)
@@ -292,14 +318,14 @@ impl Replay {
         let actual = format!("thread {} did not get there", goal.thread);
         let mut error = self.divergence(self.expectation(goal), actual);
         if let ReplayError::Diverged(divergence) = &mut error {
-            (divergence.at.ticks, divergence.at.rip) = (Ticks(goal.ticks), UserAddr(goal.rip));
+            divergence.at = self.moment_of(goal);
         }
         error
     }
 
     fn arrive(&mut self, goal: Goal) -> Result<(), ReplayError> {
         let registers = self.registers(goal.thread).map_err(ReplayError::Machine)?;
-        if event_check(goal.cause, &registers) != goal.check {
+        if event_check(goal.cause, goal.ticks, &registers) != goal.check {
             let actual = format!("thread {} has other values in its registers", goal.thread);
             return Err(self.divergence(self.expectation(goal), actual));
         }
@@ -307,9 +333,13 @@ impl Replay {
         Ok(())
     }
 
+    fn moment_of(&self, goal: Goal) -> Moment {
+        let ticks = goal.ticks.exact().unwrap_or(Moment::AT_STOP);
+        Moment { ticks, rip: UserAddr(goal.rip), ..self.moment() }
+    }
+
     fn expectation(&self, goal: Goal) -> String {
-        let moment = Moment { ticks: Ticks(goal.ticks), rip: UserAddr(goal.rip), ..self.moment() };
-        format!("{} at {moment}", describe(goal.cause))
+        format!("{} at {}", describe(goal.cause), self.moment_of(goal))
     }
 
     /// Applies the next event, once its thread has arrived, and gives it.

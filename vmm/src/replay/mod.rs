@@ -19,6 +19,7 @@ mod ring;
 mod snapshot;
 mod stride;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use hindsight_replay_log::{Cause, Digest, Effect, Event, ExitStatus, Moment};
@@ -69,6 +70,10 @@ pub struct Replay {
     stride: Stride,
     ring: RingContent,
     overlap: Overlap,
+    /// The ticks of the anchors that have been found, by the event before each.
+    anchors: BTreeMap<u64, u64>,
+    /// It has come to an event whose thread ran directly.
+    has_met_uncounted: bool,
     exit_status: Option<ExitStatus>,
     /// Once it has diverged, a replay never goes on.
     diverged: Option<Box<Divergence>>,
@@ -116,6 +121,8 @@ impl Replay {
             stride: Stride::default(),
             ring: RingContent::default(),
             overlap: Overlap::default(),
+            anchors: BTreeMap::new(),
+            has_met_uncounted: false,
             exit_status: None,
             diverged: None,
         };
@@ -131,6 +138,11 @@ impl Replay {
                 replay.current_thread().map_or(first.thread, |thread| thread.id);
         }
         Ok((replay, first))
+    }
+
+    /// How many anchors it knows the moments of. Only toward those can it [step](Stepping::NearEnd).
+    pub fn anchors_found(&self) -> usize {
+        self.anchors.len()
     }
 
     pub fn has_diverged(&self) -> bool {

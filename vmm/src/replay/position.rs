@@ -46,6 +46,11 @@ impl Position {
         self.checks = CheckProgress::default();
     }
 
+    /// It must stand just after an event.
+    pub(super) fn set_work(&mut self, work: u64) {
+        self.earlier_work = work;
+    }
+
     pub(super) fn work(&self) -> u64 {
         self.earlier_work.saturating_add(self.ticks)
     }

@@ -7,6 +7,7 @@
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 
+use hindsight_abi::fast_path::Calls;
 use hindsight_abi::layout::{CONTROL_PAGE, RING};
 use hindsight_abi::ring::SYSCALL_LEN;
 
@@ -46,21 +47,34 @@ pub struct CallSpan {
 impl CallSpan {
     /// Where the run is once it has passed `calls` and retired `ticks`. Both come from memory that the
     /// guest can write.
-    pub fn progress(&self, calls: u64, ticks: u64) -> Result<Progress, VmmError> {
-        let wild = || VmmError::WildStore(CONTROL_PAGE);
-        let count = Some(index(calls)).filter(|&count| count <= self.count).ok_or_else(wild)?;
-        let ticks = self.start.ticks.saturating_add(ticks).checked_sub(self.ticks_of(count));
+    pub fn progress(&self, calls: &Calls, ticks: u64) -> Result<Progress, VmmError> {
+        let (wild, passed) = (|| VmmError::WildStore(CONTROL_PAGE), calls.count.get());
+        let count = Some(index(passed)).filter(|&count| count <= self.count).ok_or_else(wild)?;
+        let ticks = self.start.ticks.saturating_add(ticks).checked_sub(self.ticks_passed(calls));
+        let is_plausible =
+            !self.is_counted(count) || self.ticks_passed(calls) == self.ticks_of(count);
         Ok(Progress {
-            event: self.start.event + calls,
-            ticks: ticks.ok_or_else(wild)?,
+            event: self.start.event + passed,
+            ticks: ticks.filter(|_| is_plausible).ok_or_else(wild)?,
             clock: self.batch.clock_before(self.first + count).unwrap_or(self.start.clock),
         })
     }
 
-    /// Those of the events of its first `count` calls.
+    /// Those of the events of the calls that the runtime has answered.
+    fn ticks_passed(&self, calls: &Calls) -> u64 {
+        self.budget.wrapping_add(self.start.ticks).wrapping_sub(calls.ticks_left.get())
+    }
+
+    /// Those that the log has for its first `count` calls.
     fn ticks_of(&self, count: usize) -> u64 {
         let offsets = self.batch.offsets();
         offsets[self.first + count].ticks - offsets[self.first].ticks
+    }
+
+    /// Whether those are exact.
+    fn is_counted(&self, count: usize) -> bool {
+        let offsets = self.batch.offsets();
+        offsets[self.first + count].uncounted == offsets[self.first].uncounted
     }
 
     /// Where the call that follows its first `count` lies in the ring.
@@ -86,11 +100,18 @@ impl Replay {
         // Work is reckoned from the last event here.
         let work_left = limit.work.saturating_sub(position.work()).saturating_add(position.ticks);
         let work_of_events = |count: usize| count as u64 * WORK_PER_EVENT;
-        let is_in_reach = |&count: &usize| span.ticks_of(count) + work_of_events(count) < work_left;
+        let is_in_reach = |&count: &usize| {
+            span.ticks_of(count).max(position.ticks) + work_of_events(count) < work_left
+        };
         span.count = (1..=most).rev().find(is_in_reach)?;
-        let to_goal = match beyond.filter(|_| first + span.count == batch.len()) {
-            Some(goal) => span.ticks_of(span.count).saturating_add(goal.ticks),
-            None => span.ticks_of(span.count + 1),
+        let (calls, more) = match beyond.filter(|_| first + span.count == batch.len()) {
+            Some(goal) => (span.count, goal.ticks.most().0),
+            None => (span.count + 1, 0),
+        };
+        let to_goal = if span.is_counted(calls) {
+            span.ticks_of(calls).saturating_add(more)
+        } else {
+            u64::MAX
         };
         // A branch is charged before it runs, so one that faults needs a tick to spare.
         let ticks = to_goal.saturating_add(1).min(work_left - work_of_events(span.count));
@@ -123,15 +144,15 @@ impl Replay {
         ticks: u64,
     ) -> Result<PassedCalls, VmmError> {
         let calls = &self.machine.memory(turn.space)?.shared().control().calls;
-        let count = calls.count.get();
-        let end = span.progress(count, ticks)?;
+        let (count, passed) = (calls.count.get(), span.ticks_passed(calls));
+        let end = span.progress(calls, ticks)?;
         if calls.head.load(Relaxed) != span.ring_position(index(count)) {
             return Err(VmmError::WildStore(CONTROL_PAGE));
         }
         let last = index(count).checked_sub(1).map(|last| span.batch.expected(span.first + last).0);
         if last.is_some() {
             tracing::trace!(count, last = end.event, thread = %turn.thread, "passed calls");
-            self.position.ticks = span.ticks_of(index(count));
+            self.position.ticks = passed;
             self.position.pass(count);
             self.set_clock(end.clock);
             // The cursor uses the batch's buffers again if nothing else holds it.

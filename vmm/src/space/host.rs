@@ -7,6 +7,7 @@ use hindsight_abi::layout::NORMAL_TABLE;
 use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 
 use super::Tallies;
+use super::direct::DirectHost;
 use crate::checks::Checks;
 use crate::error::VmmError;
 use crate::helper::real::Board;
@@ -74,6 +75,7 @@ pub struct Host {
     /// version 9.1 it faults on the `iretq` that tells it.
     pub serializes: bool,
     pub tallies: RefCell<Tallies>,
+    pub(super) direct: DirectHost,
     /// How many spaces have been left running.
     under_way: Cell<usize>,
     idle: RefCell<Vec<(Helper, Box<dyn Platform>)>>,
@@ -92,6 +94,7 @@ impl Host {
             cache: RefCell::new(cache),
             serializes: !VirtualCpu::is_emulated(),
             tallies: RefCell::default(),
+            direct: DirectHost::default(),
             under_way: Cell::new(0),
             idle: RefCell::new(vec![first]),
             pool,
@@ -108,9 +111,9 @@ impl Host {
         self.cache.borrow_mut().set_in_use(self.under_way.get() != 0);
     }
 
-    /// Whether the cache must be flushed before any space can enter it, and others are still in it.
+    /// Whether the cache must drop code before any space can enter it, and others are still in it.
     pub fn is_jammed(&self) -> bool {
-        self.under_way.get() != 0 && self.cache.borrow().is_full()
+        self.under_way.get() != 0 && self.cache.borrow().needs_quiet()
     }
 
     /// A helper with no guest memory.

@@ -139,6 +139,7 @@ impl Memory {
 
     fn retire(&mut self) {
         self.collect_tallies();
+        self.end_search();
         self.cached(|cache, view| cache.release(view));
     }
 
@@ -151,6 +152,7 @@ impl Memory {
             writable_once,
             contents: self.contents,
             guards: self.guards.clone(),
+            direct: self.direct.clone(),
             files_may_shrink: self.files_may_shrink,
             may_copy_changeable_pages: self.may_copy_changeable_pages,
             small_pages: self.small_pages.clone(),
@@ -187,6 +189,8 @@ impl Memory {
             read_pages,
             contents: Contents::Real,
             source: None,
+            direct: Default::default(),
+            search: None,
             shadows: Default::default(),
             aliases: Default::default(),
             files_may_shrink: false,

@@ -16,8 +16,10 @@ use rangemap::RangeSet;
 
 use super::access::{ReadPages, whole};
 use super::aliases::Aliases;
+use super::anchor::Search;
 use super::code::Code;
 use super::deferred::Deferred;
+use super::direct::Direct;
 use super::guards::Guards;
 use super::host::{Host, Written};
 use super::shadows::Shadows;
@@ -58,6 +60,8 @@ pub struct Memory {
     /// What the helper was last told is watched.
     pub(super) watched: Vec<AddrRange>,
     pub(super) guards: Guards,
+    pub(super) direct: Direct,
+    pub(super) search: Option<Search>,
     pub(super) tallied: Entries,
     /// A descriptor that the selected task's guest has of the file that is mapped next.
     pub source: Option<u64>,
@@ -430,6 +434,7 @@ impl Memory {
     fn forget(&mut self, range: AddrRange) -> Result<(), VmmError> {
         self.unguard(range)?;
         self.guards.forget(range);
+        self.direct.forget(range);
         self.make_way(range)?;
         self.close_windows(range);
         self.read_pages = ReadPages::default();
@@ -478,7 +483,7 @@ fn mappable(range: AddrRange) -> Result<AddrRange, Invalid> {
     if is_mappable(range) { Ok(range) } else { Err(Invalid::Range(range)) }
 }
 
-/// Guest pages are never executed directly.
+/// Only [direct execution](super::direct) makes a page executable.
 pub(super) fn host_protection(protection: Protection) -> u64 {
     arg(match protection {
         Protection { write: true, .. } => libc::PROT_READ | libc::PROT_WRITE,

@@ -2,9 +2,11 @@
 
 mod access;
 mod aliases;
+mod anchor;
 mod calls;
 mod code;
 mod deferred;
+mod direct;
 mod fault;
 mod guards;
 mod host;
@@ -21,12 +23,13 @@ mod windows;
 use hindsight_abi::fast_path::CallMode;
 use hindsight_translator::{VectorState, VirtualCpu};
 
+pub use self::anchor::has_registers_of;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::{Contents, Memory};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
 use self::run::Run;
-pub use self::run::{RelayStop, RunContext, RunExit, RunMode};
+pub use self::run::{DIRECT_BUDGET, RelayStop, RunContext, RunExit, RunMode};
 pub use self::saved_code::SavedCode;
 pub use self::shadows::Shadowed;
 pub use self::tallies::{Site, Tallies, Tally};
@@ -42,6 +45,7 @@ pub struct Space {
     call_mode: CallMode,
     /// The present run does not wait while its thread runs freely.
     may_leave: bool,
+    may_go_direct: bool,
     /// The helper has entered the cache, and how it has left that has not been looked at.
     is_entered: bool,
     under_way: Option<Run>,
@@ -50,9 +54,18 @@ pub struct Space {
 impl Space {
     pub fn new(memory: Memory) -> Self {
         let pending_vector = Some(VectorState::initial(&memory.host.setup.cpu));
-        let (writes_seen, may_leave, is_entered, under_way) = Default::default();
+        let (writes_seen, may_leave, may_go_direct, is_entered, under_way) = Default::default();
         let call_mode = CallMode::Exit;
-        Self { memory, pending_vector, writes_seen, call_mode, may_leave, is_entered, under_way }
+        Self {
+            memory,
+            pending_vector,
+            writes_seen,
+            call_mode,
+            may_leave,
+            may_go_direct,
+            is_entered,
+            under_way,
+        }
     }
 
     /// Whether a run has been left with [`RunExit::UnderWay`], and not been resumed to its end.

@@ -23,6 +23,12 @@ pub enum CacheExit {
     Exit(ExitKind),
     /// An indirect branch did not find `rip`.
     Missed,
+    /// The instruction has trapped in direct execution, and must run from the cache.
+    Trapped,
+    /// Direct execution needs to fetch from this address.
+    NotExecutable {
+        address: u64,
+    },
     /// The processor raised `vector`. `address` is the one that it names, if it does.
     Exception {
         phase: Phase,
@@ -109,12 +115,25 @@ impl Space {
             return Ok((mode, exit, BlockExtent::default()));
         }
         let (rip, eager) = (registers.rip, self.memory.helper.is_slow());
+        if self.may_go_direct
+            && matches!(how, CacheEntry::Onward { .. })
+            && self.memory.goes_direct(objects, rip, last)?
+        {
+            self.memory.cached(|cache, view| cache.prepare_view(view));
+            self.map_what_may_run(mode)?;
+            self.load(registers, rip, true);
+            let (mode, exit) = self.execute(registers, self.may_leave)?;
+            return Ok((mode, exit, BlockExtent::default()));
+        }
         let entry = self.memory.with_code(objects, |cache, view, code| {
             if last.is_some_and(CacheExit::is_stale) {
                 cache.invalidate(view, rip..rip.saturating_add(1));
             }
             cache.set_eager(eager);
-            let indirect = matches!(last, Some(CacheExit::Missed));
+            let indirect = matches!(
+                last,
+                Some(CacheExit::Missed | CacheExit::Trapped | CacheExit::NotExecutable { .. })
+            );
             match how {
                 CacheEntry::Once(step) => cache.step(view, code, (mode, rip), step),
                 CacheEntry::Onward { past_breakpoint } => {
@@ -237,7 +256,7 @@ impl Space {
     fn map_what_may_run(&self, mode: Mode) -> Result<(), VmmError> {
         let (Memory { helper, view, .. }, cache) = (&self.memory, self.memory.host.cache.borrow());
         helper.extend_cache(cache.area_ends())?;
-        if mode == Mode::Body || cache.has_bodies() {
+        if mode == Mode::Body || cache.has_bodies() || view.is_traced() {
             helper.map_body_data()?;
         }
         if view.is_watched() { helper.map_watch_data() } else { Ok(()) }
@@ -309,6 +328,8 @@ impl Space {
         match number {
             control::MISSED => Ok((Mode::Normal, CacheExit::Missed)),
             control::MISSED_IN_BODY => Ok((Mode::Body, CacheExit::Missed)),
+            control::TRAPPED => Ok((Mode::Normal, CacheExit::Trapped)),
+            control::NOT_EXECUTABLE => Ok((Mode::Normal, CacheExit::NotExecutable { address })),
             control::KVM_FAILED => {
                 let Control { kvm_exit_reason, kvm_result, .. } = shared.control();
                 Err(VmmError::Kvm {

@@ -7,7 +7,7 @@ use hindsight_abi::fast_path::CallMode;
 use hindsight_abi::layout::{CONTROL_PAGE, COUNTERS, TICK_COUNTERS};
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
-    ExitKind, External, Mode, Outcome, Registers, Relay, SITE_LEN, Step, flags,
+    ExitKind, External, Mode, Outcome, Phase, Registers, Relay, SITE_LEN, Step, flags,
 };
 
 use super::{CacheEntry, CacheExit, Fault, Space};
@@ -20,6 +20,9 @@ const TIMED_SHARE: u64 = 1 << 14;
 /// How often a run goes back to a system call that lacked something. One call may need more windows than there are.
 const MOST_SUPPLIES: u32 = 64;
 
+/// The ticks of a [`RunMode::Direct`], which no run gets through.
+pub const DIRECT_BUDGET: u64 = 1 << 60;
+
 /// How far to run. A breakpoint at the start is passed.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub enum RunMode {
@@ -27,6 +30,9 @@ pub enum RunMode {
     Ticks(u64),
     /// As [`Self::Ticks`], but it may also end anywhere once about this much time has passed.
     TicksWithin(u64, Duration),
+    /// For about this long, and directly where that pays. Its ticks are then an estimate, and once it has
+    /// [lost count](super::Memory::is_uncounted) it ends only at an event, or if its helper is told to insist.
+    Direct(Duration),
     /// At most that many instructions, ending with the first branch.
     Step { instructions: u32, before: Option<u64>, may_tick: bool },
     /// One instruction, whose accesses are not reported.
@@ -105,6 +111,7 @@ impl Space {
             RunMode::Ticks(ticks) | RunMode::TicksWithin(ticks, _) => {
                 (ticks, CacheEntry::Onward { past_breakpoint: true })
             }
+            RunMode::Direct(_) => (DIRECT_BUDGET, CacheEntry::Onward { past_breakpoint: true }),
             RunMode::Step { instructions, before, may_tick } => {
                 (may_tick.into(), CacheEntry::Once(Step { instructions, before, ..one }))
             }
@@ -118,10 +125,13 @@ impl Space {
             context.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
         let is_single = traps || checks != CheckProgress::default();
         let how = if is_single { how.single(checks.next) } else { how };
-        self.grant_ticks(
-            budget,
-            if let RunMode::TicksWithin(_, time) = run_mode { Some(time) } else { None },
-        );
+        let time = match run_mode {
+            RunMode::TicksWithin(_, time) | RunMode::Direct(time) => Some(time),
+            _ => None,
+        };
+        self.grant_ticks(budget, time);
+        self.may_go_direct =
+            self.memory.allow_direct(matches!(run_mode, RunMode::Direct(_)) && !is_single)?;
         match &context.assertions {
             Some(assertions) => assertions.prepare(self),
             None => {
@@ -199,6 +209,15 @@ impl Space {
         budget.checked_sub(unspent).ok_or(VmmError::WildStore(CONTROL_PAGE))
     }
 
+    fn is_due_to_end(&self) -> bool {
+        let (control, is_uncounted) = (self.memory.shared().control(), self.memory.is_uncounted());
+        if is_uncounted && control.is_late.is_set() {
+            control.deadline.set(0);
+            control.is_late.set(0);
+        }
+        control.is_late.is_set() || self.memory.helper.must_leave(is_uncounted)
+    }
+
     fn run_within(
         &mut self,
         objects: &Objects,
@@ -217,6 +236,9 @@ impl Space {
             let (mode, exit, instructions) =
                 self.enter(objects, registers, (Mode::Normal, last), *how)?;
             last = Some(exit);
+            if self.may_go_direct && !matches!(exit, CacheExit::UnderWay) {
+                self.memory.settle_balance(self.ticks_retired(*budget)?, exit);
+            }
             if let Some(stop) = self.relay_stop(objects, registers, exit)? {
                 return Ok(RunExit::Relay(stop));
             }
@@ -236,6 +258,11 @@ impl Space {
                     }
                     // It may have been slow, and whoever waits may want to interrupt.
                     return Ok(RunExit::Stepped { instructions });
+                }
+                (_, CacheExit::Exit(ExitKind::TicksSpent)) if self.may_go_direct => {}
+                // The log of a trace is full.
+                (_, CacheExit::Exception { phase: Phase::Undo, .. }) => {
+                    return Ok(RunExit::Stepped { instructions: 0 });
                 }
                 (_, CacheExit::Exit(ExitKind::TicksSpent)) => return Ok(RunExit::TicksSpent),
                 (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
@@ -273,10 +300,9 @@ impl Space {
                     }
                 }
             }
-            let is_late = self.memory.shared().control().is_late.is_set();
             match how {
                 CacheEntry::Once(_) => return Ok(RunExit::Stepped { instructions }),
-                CacheEntry::Onward { .. } if is_late || self.memory.helper.must_stop() => {
+                CacheEntry::Onward { .. } if self.is_due_to_end() => {
                     return Ok(RunExit::TicksSpent);
                 }
                 CacheEntry::Onward { past_breakpoint } => *past_breakpoint = false,

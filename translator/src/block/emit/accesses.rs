@@ -22,6 +22,10 @@ impl Emitter<'_> {
     pub(super) fn probe(&mut self, rip: u64, probed: &Probed) -> Flow {
         match (probed, self.request.probe) {
             (Probed::Irregular, Probe::BodyLoads) => return self.leave(rip, ExitKind::Unlogged),
+            (Probed::Irregular, Probe::Trace) => {}
+            (Probed::Regular(stores), Probe::Trace) => {
+                stores.iter().for_each(|memory| self.log_bytes(rip, memory, 0));
+            }
             (Probed::Irregular, _) => return self.leave(rip, ExitKind::Watch),
             (Probed::Regular(loads), Probe::BodyLoads) => {
                 loads.iter().for_each(|memory| self.log_bytes(rip, memory, LOAD_MARK));

@@ -5,6 +5,7 @@
 //! recovery point, which says how to get the guest's state back.
 
 mod accesses;
+mod anchor;
 mod assertions;
 mod branches;
 mod copy;
@@ -69,6 +70,10 @@ pub fn emit(
 impl Emitter<'_> {
     fn block(&mut self, ops: &[Op]) -> Flow {
         let Analysis { saves_vector_state, early_tick, probed, .. } = self.analysis;
+        self.request
+            .anchor
+            .into_iter()
+            .for_each(|test| self.look_for_anchor(self.request.rip, test));
         if *saves_vector_state {
             self.save_vector_state();
         }

@@ -5,14 +5,14 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hindsight_abi::board::file_hash;
 use hindsight_abi::control::Command;
 use hindsight_abi::fast_path::ANY_FILE;
 use hindsight_abi::layout::{CONTROL_PAGE, RING};
 use hindsight_abi::ring;
-use hindsight_abi::task::{CONTESTED, STOP};
+use hindsight_abi::task::{CONTESTED, LEAVE, STOP};
 
 use super::task::HostTask;
 use super::turn::Patience;
@@ -48,8 +48,32 @@ impl Helper {
         self.runner().inspect(|task| task.urge(urges.get()));
     }
 
-    pub fn must_stop(&self) -> bool {
-        self.tasks.as_ref().is_some_and(|tasks| tasks.running.urges.get() & STOP != 0)
+    /// The run ends as soon as it can, even where its thread will need an anchor.
+    pub fn insist(&self) {
+        self.tasks().running.urges.update(|old| old | LEAVE);
+        self.urge_run(true);
+        self.runner().inspect(|task| self.kick(task));
+    }
+
+    /// Whether the run must end where it is, given whether it has lost count.
+    pub fn must_leave(&self, is_uncounted: bool) -> bool {
+        let urge = if is_uncounted { LEAVE } else { STOP };
+        self.tasks.as_ref().is_some_and(|tasks| tasks.running.urges.get() & urge != 0)
+    }
+
+    /// Waits for a run that has been urged to stop, but not past `end`. Says whether it has left the cache.
+    pub fn await_stop(&self, end: Instant) -> bool {
+        let board = &self.tasks().board;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            let rung = board.rung();
+            board.collect();
+            self.urge_run(true);
+            if self.has_stopped() {
+                return true;
+            }
+            board.sleep(rung, Some(left), || self.has_stopped());
+        }
+        false
     }
 
     pub(crate) fn start_real_run(&self) -> Result<(), VmmError> {
@@ -105,6 +129,7 @@ impl Helper {
     pub fn pause(&self) -> Result<(), VmmError> {
         if !self.has_stopped() {
             self.urge_run(true);
+            self.runner().inspect(|task| task.urge(LEAVE));
         }
         self.await_run(Patience::None)
     }

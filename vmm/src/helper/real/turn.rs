@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use hindsight_abi::call::{Blocking, NOT_BEGUN};
 use hindsight_abi::control::Command;
 use hindsight_abi::layout::{BATCH, GUEST_STACK};
-use hindsight_abi::task::{CONTESTED, STOP};
+use hindsight_abi::task::{CONTESTED, LEAVE, STOP};
 
 use super::Own;
 use super::task::{CallEnd, HostTask, State};
@@ -16,7 +16,7 @@ use crate::helper::batch::Call;
 use crate::helper::mailbox::{LIFE_CHECK, check_turn};
 use crate::helper::{Helper, wild};
 
-/// Interrupts a task's call. Any signal would do.
+/// Interrupts a task's call, or its direct execution. Any signal would do.
 const KICK: i32 = libc::SIGURG;
 /// How long a call that may be about to return keeps the turn, once another's has ended.
 const GRACE: Duration = Duration::from_millis(1);
@@ -83,6 +83,15 @@ impl Helper {
             }
         }
         Ok(())
+    }
+
+    /// Interrupts the task if it has been told to [`LEAVE`], and runs directly. It may be just about to, and so
+    /// this must be repeated.
+    pub(super) fn kick(&self, task: &HostTask) {
+        let is_direct = self.shared().control().direct.since.is_set();
+        if is_direct && task.block().state.load(SeqCst) & LEAVE != 0 {
+            task.process.signal_task(task.tid, KICK);
+        }
     }
 
     /// Ends the task's detached call, and says how that went.
@@ -186,6 +195,7 @@ impl Helper {
                 if urgency.is_some() || now >= deadline {
                     task.urge(if now >= deadline { CONTESTED | STOP } else { CONTESTED });
                 }
+                self.kick(task);
                 // It may yet enter a call that waits, and the later it is, the less likely that is.
                 let late = || (now - deadline).clamp(GRACE, LIFE_CHECK);
                 patience =

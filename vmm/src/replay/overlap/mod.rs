@@ -95,6 +95,8 @@ struct Board<'a> {
     running: Vec<Lane>,
     printed: Rc<RefCell<Output>>,
     limit: RunLimit,
+    /// That of the tasks that are done.
+    work: u64,
 }
 
 enum Progress {
@@ -137,7 +139,7 @@ impl Replay {
         {
             return Ok(false);
         }
-        let window = self.read_window(limit, followed);
+        let mut window = self.read_window(limit, followed);
         if window.tasks.is_empty() {
             self.overlap.refused = Some(start.event);
             return Ok(false);
@@ -149,6 +151,7 @@ impl Replay {
             ready: BTreeSet::new(),
             running: Vec::new(),
             printed: Rc::default(),
+            work: 0,
             limit: RunLimit {
                 until,
                 work,
@@ -166,7 +169,8 @@ impl Replay {
         self.machine.note_busy_cores(0);
         (self.console, self.ring) = (console, RingContent::default());
         if let Ok(true) = outcome {
-            let states = board.states;
+            let Board { states, work, .. } = board;
+            window.end.set_work(self.work().saturating_add(work));
             self.leave_window(window, states, pass);
             return Ok(true);
         }
@@ -254,6 +258,7 @@ impl Replay {
                     board.states[task].lane = Some(Box::new(lane));
                 }
                 Progress::Done => {
+                    board.work += lane.position.work() - board.tasks[task].start.work();
                     let state = &mut board.states[task];
                     state.has_run = lane.ran_after == Some(lane.position.event - 1);
                     (state.is_done, state.output) = (true, board.printed.take());

@@ -36,6 +36,7 @@ pub enum Entry {
 pub struct Window {
     pub tasks: Vec<Task>,
     pub entries: Vec<Entry>,
+    /// Its work is an estimate, as are those of the tasks' starts.
     pub end: Position,
     graph: Graph,
     bytes: usize,
@@ -128,7 +129,7 @@ impl Replay {
             && let Some(space) = window.graph.space_of(event.thread)
         {
             let calls = self.cursor.batch().filter(|(batch, _)| batch.suits(space));
-            let (count, ticks) = calls.map_or((1, event.ticks.0), |(batch, first)| {
+            let (count, ticks) = calls.map_or((1, event.ticks.estimate().0), |(batch, first)| {
                 let offsets = batch.offsets();
                 (batch.len() - first, offsets[batch.len()].ticks - offsets[first].ticks)
             });

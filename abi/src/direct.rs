@@ -1,0 +1,52 @@
+//! Direct execution: a real thread that runs its own code, untranslated, until that traps.
+//!
+//! A trap costs as much as some microseconds of translated code lose. So a space has a **balance**, to which
+//! direct time adds and from which each trap takes. It runs directly only while that is positive. Times are in
+//! timestamp counts.
+
+use crate::{Word, Word32};
+
+pub const TRAP_COST: i64 = 10_000;
+/// What a trap costs on top while the timestamp counter is hidden.
+pub const HIDING_COST: i64 = 15_000;
+pub const MOST_BALANCE: i64 = 3000 * TRAP_COST;
+
+/// Direct time is charged to the run as ticks, at about the rate of ordinary code.
+pub const COUNTS_PER_TICK: u64 = 8;
+
+/// The VMM is shown one in so many faults on [`DirectSettings::refused`] pages, and may change its mind.
+pub const SAMPLED_FAULTS: u32 = 128;
+pub const REFUSED_PAGES: usize = 64;
+
+/// What the VMM tells the runtime.
+#[repr(C)]
+pub struct DirectSettings {
+    /// The run may go direct.
+    pub is_allowed: Word32,
+    /// Some executable page has `rdtsc`, which must then trap.
+    pub hides_counter: Word32,
+    /// The tags of some pages of code that are not executable. See [`refused_entry`].
+    pub refused: [Word32; REFUSED_PAGES],
+}
+
+/// The index and the tag that the page of `address` has in [`DirectSettings::refused`].
+#[inline]
+pub const fn refused_entry(address: u64) -> (usize, u32) {
+    let page = address >> 12;
+    (crate::hash_address(page) % REFUSED_PAGES, (page & 0x7fff_ffff) as u32 | 1 << 31)
+}
+
+/// What the runtime keeps.
+#[repr(C)]
+pub struct Direct {
+    /// It is signed.
+    pub balance: Word,
+    /// While the thread runs directly: the timestamp at which it began to. Otherwise zero.
+    pub since: Word,
+    /// If set, [`crate::control::Command::Run`] starts directly, and its `rip` is the guest's.
+    pub is_wanted: Word32,
+    /// The thread has run directly since the last call in the ring, or else since the run's start.
+    pub is_uncounted: Word32,
+    /// How many faults the runtime has dealt with by itself.
+    pub faults: Word32,
+}

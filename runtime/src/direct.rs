@@ -1,0 +1,133 @@
+//! Going between the cache and [direct execution](hindsight_abi::direct).
+//!
+//! Whatever traps has had no effect, and runs again from the cache. So nothing else knows of these traps.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use hindsight_abi::Mode;
+use hindsight_abi::control::{MISSED, NOT_EXECUTABLE, TRAPPED};
+use hindsight_abi::direct::{COUNTS_PER_TICK, HIDING_COST, MOST_BALANCE, SAMPLED_FAULTS};
+use hindsight_abi::direct::{Direct, DirectSettings, TRAP_COST, refused_entry};
+use hindsight_abi::layout::RESERVED;
+use hindsight_abi::ring::SYSCALL_LEN;
+use hindsight_abi::task::{LEAVE, STOP};
+
+use crate::linux::{self, SignalContext, syscall};
+use crate::shared::{control, settings, task};
+use crate::{cpu, entry, guest_side, lookup};
+
+const RCX: usize = 1;
+/// It stands for the time of a stretch in which the counter seems to have gone back, as it may between cores.
+const UNKNOWN_TIME: u64 = 1 << 32;
+
+fn state() -> &'static Direct {
+    &control().direct
+}
+
+fn given() -> &'static DirectSettings {
+    &settings().direct
+}
+
+pub fn is_uncounted() -> bool {
+    state().is_uncounted.get() != 0
+}
+
+/// Whether the run must end where it is. One that has lost count goes on to its next event, unless the VMM insists.
+pub fn must_stop() -> bool {
+    task().state.load(Relaxed) & if is_uncounted() { LEAVE } else { LEAVE | STOP } != 0
+}
+
+#[inline(always)]
+pub fn is_worthwhile() -> bool {
+    given().is_allowed.get() != 0 && state().balance.get().cast_signed() > 0 && !must_stop()
+}
+
+fn is_refused(address: u64) -> bool {
+    let (index, tag) = refused_entry(address);
+    given().refused[index].get() == tag
+}
+
+/// Goes on directly at the guest's `rip`, with the other saved registers, or else returns.
+#[inline(always)]
+pub fn try_at(rip: u64) {
+    if is_worthwhile() && !is_refused(rip) && !RESERVED.contains(&rip) && rip >> 47 == 0 {
+        control().registers.rip.set(rip);
+        enter();
+    }
+}
+
+/// The saved `rip` is the guest's.
+pub fn enter() -> ! {
+    state().is_uncounted.set(1);
+    state().since.set(cpu::timestamp() | 1);
+    set_counter(linux::PR_TSC_SIGSEGV);
+    entry::resume()
+}
+
+fn set_counter(mode: u64) {
+    if given().hides_counter.get() != 0 {
+        // SAFETY: it changes no memory.
+        unsafe { syscall(linux::SYS_PRCTL, [linux::PR_SET_TSC, mode]) };
+    }
+}
+
+/// The task that has the turn has a signal, which `is_trap` if its own instruction has raised it. Ends its direct
+/// execution if that is due, and says whether it has.
+pub fn intercept(signal: i32, is_trap: bool, context: &mut SignalContext) -> bool {
+    let is_due =
+        is_trap || task().state.load(SeqCst) & LEAVE != 0 && !RESERVED.contains(&context.rip);
+    if !state().since.is_set() || !is_due {
+        return false;
+    }
+    let (control, is_fetch) = (control(), signal == linux::SIGSEGV && context.is_fetch());
+    // These two come after their instructions.
+    let length = match signal {
+        linux::SIGSYS if is_trap => SYSCALL_LEN,
+        linux::SIGTRAP if is_trap => 1,
+        _ => 0,
+    };
+    control.registers.rip.set(context.rip.wrapping_sub(length));
+    control.fault_address.set(context.cr2);
+    control.slots.exit.set(match (is_trap, is_fetch) {
+        (false, _) => MISSED,
+        (true, false) => TRAPPED,
+        (true, true) => NOT_EXECUTABLE,
+    });
+    context.rip = entry::trap_exit();
+    true
+}
+
+/// Goes on once the general registers and the flags are saved.
+pub extern "C" fn trapped() -> ! {
+    set_counter(linux::PR_TSC_ENABLE);
+    charge();
+    let control = control();
+    let (rip, faults) = (control.registers.rip.get(), &state().faults);
+    let is_routine = match control.slots.exit.get() {
+        NOT_EXECUTABLE if is_refused(control.fault_address.get()) => {
+            faults.set(faults.get().wrapping_add(1));
+            !faults.get().is_multiple_of(SAMPLED_FAULTS)
+        }
+        exit => exit == TRAPPED,
+    };
+    if is_routine {
+        if let Some(code) = lookup::find(Mode::Normal, rip) {
+            control.slots.spilled_rcx.set(control.registers.general[RCX].get());
+            control.registers.rip.set(code);
+            entry::resume();
+        }
+        control.slots.exit.set(TRAPPED);
+    }
+    guest_side::left_cache()
+}
+
+fn charge() {
+    let (state, ticks) = (state(), &control().slots.ticks);
+    let time = cpu::timestamp().checked_sub(state.since.get() - 1).unwrap_or(UNKNOWN_TIME);
+    state.since.set(0);
+    ticks.set(ticks.get().saturating_sub(time / COUNTS_PER_TICK));
+    // The time includes most of the trap.
+    let cost = 3 * (TRAP_COST + i64::from(given().hides_counter.get() != 0) * HIDING_COST) / 2;
+    let balance = state.balance.get().cast_signed().saturating_add((time / 2).cast_signed() - cost);
+    state.balance.set(balance.min(MOST_BALANCE).cast_unsigned());
+}

@@ -1,0 +1,159 @@
+//! Which pages of a stored file may run directly, found a chunk at a time as guests come to them.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
+use hindsight_replay_log::PAGE_SIZE;
+use hindsight_translator::{Hazard, Survey, VirtualCpu};
+use object::elf::{FileHeader64, PF_X, PT_LOAD};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{LittleEndian as LE, ReadCache};
+use rangemap::RangeSet;
+
+use super::ObjectFile;
+use crate::index;
+
+const CHUNK: u64 = 8 * PAGE_SIZE;
+const LARGEST_SEGMENT: u64 = 2 << 30;
+/// The sections that a linker fills with nothing but instructions, and may give no unwind tables.
+const STUBS: [&[u8]; 6] = [b".init", b".fini", b".plt", b".plt.got", b".plt.sec", b".iplt"];
+
+/// It goes by offsets in the file. One that is no program has no such page.
+#[derive(Default)]
+pub struct CodeMap {
+    /// Its largest executable segment, with that one's address less its offset.
+    segment: Option<(Survey, u64)>,
+    examined: RangeSet<u64>,
+    /// The pages with no hazard, and those with none but [`Hazard::Timestamp`] too.
+    harmless: [RangeSet<u64>; 2],
+}
+
+impl CodeMap {
+    pub fn new(file: &ObjectFile, cpu: &VirtualCpu) -> Self {
+        Self { segment: file.get().ok().and_then(|file| segment(&file, cpu)), ..Self::default() }
+    }
+
+    /// That of the page at `offset`.
+    pub fn hazard(&mut self, file: &ObjectFile, offset: u64) -> Hazard {
+        if !self.examined.contains(&offset) {
+            self.examine(file, offset);
+        }
+        match self.harmless.each_ref().map(|pages| pages.contains(&offset)) {
+            [true, _] => Hazard::None,
+            [_, true] => Hazard::Timestamp,
+            _ => Hazard::Special,
+        }
+    }
+
+    /// The pages that are known to be harmless, while the timestamp counter is hidden or while it is not.
+    pub fn harmless(&self, hides_counter: bool) -> &RangeSet<u64> {
+        &self.harmless[usize::from(hides_counter)]
+    }
+
+    /// See [`Survey::is_start`].
+    pub fn is_start(&self, offset: u64) -> bool {
+        self.segment.iter().any(|(survey, bias)| survey.is_start(offset.wrapping_add(*bias)))
+    }
+
+    fn examine(&mut self, file: &ObjectFile, offset: u64) {
+        let holds = |it: &&mut (Survey, u64)| it.0.range().contains(&offset.wrapping_add(it.1));
+        let Some(&mut (ref mut survey, bias)) = self.segment.as_mut().filter(holds) else {
+            return;
+        };
+        let (range, address) = (survey.range(), offset.wrapping_add(bias));
+        let start = address - (address - range.start) % CHUNK;
+        let pages = start..range.end.min(start + CHUNK);
+        // Most functions lie in the chunk, which is then read once.
+        let mut chunk = vec![0; index(CHUNK + PAGE_SIZE)];
+        let mut is_readable = file.read(start.wrapping_sub(bias), &mut chunk).is_ok();
+        let read = &mut |address: u64, bytes: &mut [u8]| {
+            let known = address.checked_sub(start).and_then(|it| chunk.get(index(it)..));
+            match known.and_then(|it| it.get(..bytes.len())) {
+                Some(known) => bytes.copy_from_slice(known),
+                None => is_readable &= file.read(address.wrapping_sub(bias), bytes).is_ok(),
+            }
+        };
+        for (page, hazard) in survey.examine(pages, read) {
+            let page = page.wrapping_sub(bias)..page.wrapping_sub(bias) + PAGE_SIZE;
+            for (pages, most) in self.harmless.iter_mut().zip([Hazard::None, Hazard::Timestamp]) {
+                pages.extend((is_readable && hazard <= most).then_some(page.clone()));
+            }
+            self.examined.insert(page);
+        }
+        if !is_readable {
+            self.segment = None;
+        }
+    }
+}
+
+/// A file that is read without moving its position.
+struct Positioned<'a>(&'a File, u64);
+
+impl Read for Positioned<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(bytes, self.1).inspect(|&len| self.1 += len as u64)
+    }
+}
+
+impl Seek for Positioned<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.1 = match to {
+            SeekFrom::Start(offset) => offset,
+            SeekFrom::End(distance) => self.0.metadata()?.len().saturating_add_signed(distance),
+            SeekFrom::Current(distance) => self.1.saturating_add_signed(distance),
+        };
+        Ok(self.1)
+    }
+}
+
+fn segment(file: &File, cpu: &VirtualCpu) -> Option<(Survey, u64)> {
+    let (data, len) = (&ReadCache::new(Positioned(file, 0)), file.metadata().ok()?.len());
+    let header = FileHeader64::<LE>::parse(data).ok()?;
+    let loaded =
+        header.program_headers(LE, data).ok()?.iter().filter(|it| it.p_type(LE) == PT_LOAD);
+    let end = |start: u64, len: u64| start.checked_add(len).filter(|end| end >> 47 == 0);
+    let start = loaded.clone().map(|it| it.p_vaddr(LE)).min()?;
+    let image = start..loaded.clone().filter_map(|it| end(it.p_vaddr(LE), it.p_memsz(LE))).max()?;
+    let code =
+        loaded.filter(|it| it.p_flags(LE) & PF_X == PF_X).max_by_key(|it| it.p_filesz(LE))?;
+    let (address, offset, size) = (code.p_vaddr(LE), code.p_offset(LE), code.p_filesz(LE));
+    let range = address - address % PAGE_SIZE..end(address, size)?.next_multiple_of(PAGE_SIZE);
+    let is_sound = address % PAGE_SIZE == offset % PAGE_SIZE
+        && size <= LARGEST_SEGMENT
+        && end(offset, size)? <= len;
+    let survey = || Survey::new(cpu, range, image, functions(header, data));
+    is_sound.then(|| (survey(), address.wrapping_sub(offset)))
+}
+
+/// Those that have unwind tables, as far as these can be read.
+fn functions<'a>(header: &FileHeader64<LE>, data: impl object::ReadRef<'a>) -> Vec<Range<u64>> {
+    let Ok(sections) = header.sections(LE, data) else { return Vec::new() };
+    let named = |name| Some(sections.section_by_name(LE, name)?.1);
+    let range = |start: u64, len: u64| start..start.saturating_add(len);
+    let stubs = STUBS.into_iter().filter_map(named);
+    let mut functions = Vec::from_iter(stubs.map(|it| range(it.sh_addr(LE), it.sh_size(LE))));
+    if let Some(section) = named(b".eh_frame")
+        && let Ok(bytes) = section.data(LE, data)
+    {
+        let frames = EhFrame::new(bytes, gimli::LittleEndian);
+        let bases = BaseAddresses::default().set_eh_frame(section.sh_addr(LE));
+        let (mut entries, mut last) = (frames.entries(&bases), None);
+        while let Ok(Some(entry)) = entries.next() {
+            let CieOrFde::Fde(partial) = entry else { continue };
+            let function = partial.parse(|frames, bases, offset| {
+                let known = last.clone().filter(|(at, _)| *at == offset).map(|(_, cie)| Ok(cie));
+                let cie = known.unwrap_or_else(|| frames.cie_from_offset(bases, offset))?;
+                Ok(last.insert((offset, cie)).1.clone())
+            });
+            // That of a signal's trampoline starts a byte early, in the padding before it.
+            functions.extend(function.map(|it| {
+                let early = u64::from(it.is_signal_trampoline());
+                range(it.initial_address().wrapping_add(early), it.len().saturating_sub(early))
+            }));
+        }
+    }
+    functions
+}

@@ -1,0 +1,169 @@
+//! Giving a place to a thread that has run directly, and so has no count of its ticks.
+//!
+//! An event at which it stops by itself needs none. For any other it runs on a little, translated, to learn which words
+//! of its memory change. Then its whole state is logged as an [`Anchor`].
+
+use std::time::{Duration, Instant};
+
+use hindsight_abi::layout::UNDO_LOG;
+use hindsight_abi::undo::UndoEntry;
+use hindsight_replay_log::{Anchor, ByteBuf, Cause, Effect, SpaceId, ThreadId, UserAddr};
+use hindsight_translator::{Access, Probe, Registers, flags};
+use zerocopy::IntoBytes;
+
+use super::Recorder;
+use super::witnesses::{self, Store};
+use crate::error::VmmError;
+use crate::fingerprint::writable_entries;
+use crate::space::{Memory, RunExit, RunMode};
+
+/// The trace ends after so many stores, ticks or so much time.
+const MOST_STORES: usize = 1 << 13;
+const MOST_TICKS: u64 = 1 << 16;
+const LONGEST_TRACE: Duration = Duration::from_millis(1);
+/// How far a thread is stepped toward a place where its flags are dead.
+const MOST_STEPS: usize = 48;
+/// About how many bytes are hashed in a microsecond.
+const HASHING_RATE: u64 = 4000;
+
+/// A thread's last place that is known, to which it goes back if its process is killed before it has another.
+#[derive(Clone, Copy)]
+pub(super) struct Known {
+    pub registers: Registers,
+    pub unlogged: Option<u64>,
+}
+
+/// About how long it would take to make an anchor now.
+pub(super) fn cost(memory: &Memory) -> Duration {
+    let shared = memory.regions().iter().filter(|it| it.protection.write && it.is_shared());
+    let bytes = memory.helper().anonymous_len() + shared.map(|it| it.range.len()).sum::<u64>();
+    2 * LONGEST_TRACE + Duration::from_micros(bytes / HASHING_RATE)
+}
+
+impl Recorder {
+    /// The current thread has no count. Opens an event with an anchor, unless the thread stops by itself on the way
+    /// there: then it gives that exit. It gives none, too, if the process is killed.
+    pub(super) fn anchor(&mut self, is_routine: bool) -> Result<Option<RunExit>, VmmError> {
+        let (thread, start) = (self.current, Instant::now());
+        let space = self.machine.thread(thread)?.info.space;
+        let result = self.approach_anchor(thread, space);
+        self.machine.memory_mut(space)?.watch(Probe::None, &[]);
+        let alive = self.machine.memory(space)?.helper().check_alive();
+        match self.unless_lost(alive.and(result))? {
+            Some(Ok(anchor)) => {
+                self.open_event(Cause::Preempt)?;
+                self.note(Effect::Anchor(anchor.into()))?;
+            }
+            Some(Err(exit)) => return Ok(Some(exit)),
+            None => self.fall_back(thread)?,
+        }
+        tracing::debug!(%thread, is_routine, cost = ?start.elapsed(), "an anchor");
+        if !is_routine {
+            self.machine.memory_mut(space)?.penalise(super::runs::PATIENCE + start.elapsed());
+        }
+        Ok(None)
+    }
+
+    /// The thread's process has been killed.
+    fn fall_back(&mut self, thread: ThreadId) -> Result<(), VmmError> {
+        let Some(Known { registers, unlogged }) = self.uncounted.remove(&thread) else {
+            return Ok(());
+        };
+        self.unlogged = unlogged;
+        self.cut_short(thread, registers)
+    }
+
+    fn approach_anchor(
+        &mut self,
+        thread: ThreadId,
+        space: SpaceId,
+    ) -> Result<Result<Anchor, RunExit>, VmmError> {
+        let stores = match self.trace_stores(thread, space)? {
+            Ok(stores) => stores,
+            Err(exit) => return Ok(Err(exit)),
+        };
+        let flags = match self.step_to_boundary(thread)? {
+            Ok(flags) => flags,
+            Err(exit) => return Ok(Err(exit)),
+        };
+        let (space, objects, registers) = self.machine.ready(thread)?;
+        let (vector, memory) = (ByteBuf::from(space.vector_state()?.image()), &space.memory);
+        let mut pages = std::collections::BTreeMap::new();
+        let witnesses = witnesses::choose(&stores, |address| {
+            let start = address & !(crate::PAGE as u64 - 1);
+            let page = pages.entry(start).or_insert_with(|| {
+                let mut page = vec![0; crate::PAGE];
+                let is_writable = memory.reach(objects, start, 1, Access::Write) == 1;
+                (is_writable && memory.read_exact(UserAddr(start), &mut page).is_ok())
+                    .then_some(page)
+            });
+            Some(u64::from_le_bytes(
+                *page.as_ref()?[crate::index(address - start)..].first_chunk()?,
+            ))
+        });
+        let pages = ByteBuf::from(writable_entries(memory, objects)?.as_bytes());
+        Ok(Ok(Anchor { registers: registers.to_array(), flags, vector, witnesses, pages }))
+    }
+
+    /// Gives the exit with which the thread has stopped by itself, if it has.
+    fn run_on(&mut self, thread: ThreadId, mode: RunMode) -> Result<Option<RunExit>, VmmError> {
+        let (retired, exit) = self.machine.run(thread, mode, None)?;
+        self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
+        self.count_ticks(retired);
+        Ok(Some(exit).filter(|it| !matches!(it, RunExit::TicksSpent | RunExit::Stepped { .. })))
+    }
+
+    fn trace_stores(
+        &mut self,
+        thread: ThreadId,
+        space: SpaceId,
+    ) -> Result<Result<Vec<Store>, RunExit>, VmmError> {
+        let memory = self.machine.memory_mut(space)?;
+        memory.helper().prepare_run(false);
+        memory.watch(Probe::Trace, &[]);
+        let (shared, start) = (memory.helper().shared().clone(), Instant::now());
+        let (log, cursor) = (shared.view(UNDO_LOG), &shared.slots().undo_cursor);
+        let first = UNDO_LOG.range().end - (MOST_STORES * size_of::<UndoEntry>()) as u64;
+        cursor.set(first);
+        // Code that has yet to be translated takes far longer than its ticks say.
+        let mut ticks = 64;
+        while ticks <= MOST_TICKS && start.elapsed() < LONGEST_TRACE {
+            if let Some(exit) = self.run_on(thread, RunMode::Ticks(ticks))? {
+                return Ok(Err(exit));
+            }
+            ticks *= 2;
+        }
+        self.machine.memory_mut(space)?.watch(Probe::None, &[]);
+        let count = crate::index(cursor.get().wrapping_sub(first)) / size_of::<UndoEntry>();
+        let stores = log[log.len() - MOST_STORES..].iter().take(count).map(|entry| Store {
+            address: entry.address(),
+            len: entry.tag().into(),
+            old: entry.old.get(),
+        });
+        Ok(Ok(stores.collect()))
+    }
+
+    /// Gives the arithmetic flags that count where it ends. It takes at least one step, as the instruction at which
+    /// direct execution has ended may be one that traps, and so has changed what replay would not.
+    fn step_to_boundary(&mut self, thread: ThreadId) -> Result<Result<u64, RunExit>, VmmError> {
+        // The auxiliary carry is undefined after most instructions, and hardly any reads it.
+        let mut defined = flags::ARITHMETIC & !flags::AUXILIARY;
+        for steps in 0.. {
+            let (space, objects, registers) = self.machine.ready(thread)?;
+            if let Ok(next) = space.decode(objects, registers.rip)? {
+                if steps > 0 && next.replaces_flags() {
+                    return Ok(Ok(0));
+                }
+                if steps >= MOST_STEPS && next.is_boundary() {
+                    break;
+                }
+                defined = next.defined_flags(defined);
+            }
+            let step = RunMode::Step { instructions: 1, before: None, may_tick: true };
+            if let Some(exit) = self.run_on(thread, step)? {
+                return Ok(Err(exit));
+            }
+        }
+        Ok(Ok(defined))
+    }
+}

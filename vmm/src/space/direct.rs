@@ -1,0 +1,308 @@
+//! When a real thread runs [directly](hindsight_abi::direct), and which of its pages are executable for that.
+//!
+//! A space whose balance has run out is translated. It then saves up what direct execution would have spared it, and
+//! buys a new balance with that, each time at twice the price.
+
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
+use hindsight_abi::direct::{MOST_BALANCE, TRAP_COST, refused_entry};
+use hindsight_abi::layout::{HOST_VDSO, RUNTIME};
+use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
+use hindsight_translator::{ExitKind, Hazard};
+use rangemap::RangeSet;
+
+use super::memory::FEW_REGIONS;
+use super::{CacheExit, Memory};
+use crate::error::VmmError;
+use crate::helper::{Call, arg};
+use crate::objects::{Object, Objects};
+use crate::regions::Region;
+
+// All are in timestamp counts.
+const FIRST_BALANCE: i64 = 1000 * TRAP_COST;
+const BOUGHT_BALANCE: i64 = 500 * TRAP_COST;
+const LOWEST_PRICE: i64 = 3_000_000;
+const HIGHEST_PRICE: i64 = 1000 * LOWEST_PRICE;
+/// What it costs to leave the cache for the VMM, and on top of that to translate what is missing.
+const EXIT_COST: i64 = 15_000;
+const TRANSLATION_COST: i64 = 30_000;
+/// What translated code loses with each tick.
+const TICK_COST: i64 = 3;
+
+/// Code to which a direct branch leaves the cache more often than this is translated.
+const MOST_DETOURS: u8 = 3;
+/// Each splits a mapping of the helper's.
+const MOST_RUNS: usize = 1 << 12;
+/// After an anchor a space is translated for so many times what that has cost, and each time for twice as long.
+const ANCHOR_PENALTY: u32 = 50;
+const MOST_DOUBLINGS: u32 = 8;
+
+/// What a fork inherits.
+#[derive(Clone)]
+pub struct Direct {
+    balance: i64,
+    savings: i64,
+    price: i64,
+    /// The end of the last anchor's penalty, its length, and how often that has doubled.
+    penalty: Option<(Instant, Duration, u32)>,
+    /// The helper may have lost some, and may have others that have no hazard either.
+    executable: RangeSet<u64>,
+    hides_counter: bool,
+    /// The host has refused to make a page executable, as it does on a `noexec` mount.
+    is_impossible: bool,
+    /// What the present run had retired and answered when it last left the cache.
+    seen: (u64, u64),
+}
+
+impl Default for Direct {
+    fn default() -> Self {
+        Self {
+            balance: FIRST_BALANCE,
+            savings: 0,
+            price: LOWEST_PRICE,
+            penalty: None,
+            executable: RangeSet::new(),
+            hides_counter: false,
+            is_impossible: false,
+            seen: (0, 0),
+        }
+    }
+}
+
+impl Direct {
+    /// What is mapped there is about to change.
+    pub fn forget(&mut self, range: AddrRange) {
+        if !range.is_empty() {
+            self.executable.remove(range.start.0..range.end.0);
+        }
+    }
+
+    fn save(&mut self, amount: i64) {
+        self.savings = self.savings.saturating_add(amount).max(0);
+        if self.balance <= 0 && self.savings >= self.price {
+            (self.balance, self.price) = (BOUGHT_BALANCE, HIGHEST_PRICE.min(2 * self.price));
+        }
+        if self.balance > 0 {
+            self.savings = 0;
+        }
+    }
+}
+
+/// What the spaces of one machine share.
+#[derive(Default)]
+pub struct DirectHost {
+    /// Whether the host can trap system calls and `rdtsc`, once that is known.
+    is_supported: Cell<Option<bool>>,
+    /// How often the cache has been left for each of some addresses.
+    detours: RefCell<rustc_hash::FxHashMap<u64, u8>>,
+}
+
+impl Memory {
+    /// Call before each run. Says whether the run may go direct, which it does only if that is `wanted`.
+    pub(super) fn allow_direct(&mut self, is_wanted: bool) -> Result<bool, VmmError> {
+        if !self.helper.is_real() {
+            return Ok(false);
+        }
+        let is_allowed = is_wanted && self.can_go_direct() && self.trap_system_calls()?;
+        let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
+        given.is_allowed.set(is_allowed.into());
+        state.is_uncounted.set(0);
+        state.since.set(0);
+        self.direct.seen = (0, 0);
+        Ok(is_allowed)
+    }
+
+    pub fn can_go_direct(&self) -> bool {
+        !self.direct.is_impossible
+            && self.host.direct.is_supported.get() != Some(false)
+            && !self.helper.has_vm()
+            && !self.has_shadows()
+            // QEMU reports a branch to an address that is not canonical at that address.
+            && self.host.serializes
+            && self.direct.penalty.is_none_or(|(end, ..)| end <= Instant::now())
+    }
+
+    /// Has the selected task's system calls trap, but for the runtime's. Says whether the host can do that.
+    fn trap_system_calls(&self) -> Result<bool, VmmError> {
+        const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
+        if self.helper.selected().traps_calls.replace(true) {
+            return Ok(true);
+        }
+        let arguments =
+            [PR_SET_SYSCALL_USER_DISPATCH, 1, RUNTIME.start, HOST_VDSO.end - RUNTIME.start, 0];
+        let (dispatch, is_supported) =
+            (Call::new(libc::SYS_prctl, &arguments), &self.host.direct.is_supported);
+        if is_supported.get() == Some(true) {
+            return self.helper.call_soon(dispatch).map(|()| true);
+        }
+        let counter = [libc::PR_SET_TSC, libc::PR_TSC_ENABLE].map(arg);
+        let result = self.helper.batch(&[dispatch, Call::new(libc::SYS_prctl, &counter)])?;
+        tracing::debug!(?result, "preparing for direct execution");
+        is_supported.set(Some(result.is_ok()));
+        Ok(result.is_ok())
+    }
+
+    /// Whether the thread that ran last has run directly since its last call in the ring, or the run's start.
+    pub fn is_uncounted(&self) -> bool {
+        let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
+        given.is_allowed.get() != 0 && state.is_uncounted.get() != 0
+    }
+
+    /// Its thread has needed an anchor, which has cost this much.
+    pub fn penalise(&mut self, cost: Duration) {
+        let now = Instant::now();
+        let recent = self.direct.penalty.filter(|&(end, length, _)| now < end + 4 * length);
+        let doublings = recent.map_or(0, |(.., doublings)| MOST_DOUBLINGS.min(doublings + 1));
+        let length = cost * (ANCHOR_PENALTY << doublings);
+        self.direct.penalty = Some((now + length, length, doublings));
+    }
+
+    /// A run that may go direct has left the cache, having retired `ticks` so far.
+    pub(super) fn settle_balance(&mut self, ticks: u64, exit: CacheExit) {
+        let control = self.shared().control();
+        let (calls, balance) = (control.calls.count.get(), control.direct.balance.get());
+        let signed = |count: u64| i64::try_from(count).unwrap_or(i64::MAX).min(1 << 40);
+        let direct = &mut self.direct;
+        let seen = std::mem::replace(&mut direct.seen, (ticks, calls));
+        if direct.balance > 0 {
+            direct.balance = balance.cast_signed().clamp(0, MOST_BALANCE);
+            if direct.balance > MOST_BALANCE / 2 {
+                direct.price = LOWEST_PRICE;
+            }
+            return;
+        }
+        let last = match exit {
+            CacheExit::Exit(ExitKind::Syscall { .. }) => -TRAP_COST,
+            CacheExit::Exit(ExitKind::Continue) | CacheExit::Missed => TRANSLATION_COST,
+            _ => 0,
+        };
+        let traps = signed(calls.wrapping_sub(seen.1)) * TRAP_COST;
+        direct.save(signed(ticks.wrapping_sub(seen.0)) * TICK_COST - traps + last);
+    }
+
+    /// Says whether a run that may go direct does so at `rip`, after the exit that was its `last`.
+    pub(super) fn goes_direct(
+        &mut self,
+        objects: &Objects,
+        rip: u64,
+        last: Option<CacheExit>,
+    ) -> Result<bool, VmmError> {
+        let is_wanted = self.direct.balance > 0
+            && !self.helper.must_leave(self.is_uncounted())
+            && match last {
+                Some(CacheExit::Trapped | CacheExit::Exit(ExitKind::Syscall { .. })) => false,
+                Some(CacheExit::NotExecutable { address }) => {
+                    self.doubt_execution(address);
+                    self.make_executable(objects, address, true)?
+                }
+                Some(CacheExit::Exit(ExitKind::Continue)) => !self.is_frequent_detour(rip),
+                _ => true,
+            };
+        let goes_direct =
+            is_wanted && self.make_executable(objects, rip, false)? && self.is_start(objects, rip);
+        if matches!(last, Some(CacheExit::Exit(ExitKind::TicksSpent))) {
+            self.direct.balance -= EXIT_COST;
+        }
+        let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
+        given.hides_counter.set(self.direct.hides_counter.into());
+        state.balance.set(self.direct.balance.cast_unsigned());
+        state.is_wanted.set(goes_direct.into());
+        Ok(goes_direct)
+    }
+
+    fn is_frequent_detour(&self, rip: u64) -> bool {
+        let mut detours = self.host.direct.detours.borrow_mut();
+        if detours.len() >= 1 << 16 {
+            detours.clear();
+        }
+        let count = detours.entry(rip).or_default();
+        *count = count.saturating_add(1);
+        *count > MOST_DETOURS
+    }
+
+    /// The helper cannot execute `address`. If it could before, its whole mapping has been made anew.
+    fn doubt_execution(&mut self, address: u64) {
+        if self.direct.executable.contains(&address) {
+            self.regions.find(UserAddr(address)).inspect(|it| self.direct.forget(it.range));
+        }
+    }
+
+    /// The mapping at `address`, its object and the offset there, if it shows code that never changes.
+    fn stored_code<'a>(
+        &self,
+        objects: &'a Objects,
+        address: u64,
+    ) -> Option<(Region, &'a Object, u64)> {
+        let region = self.regions.find(UserAddr(address))?;
+        let Backing::Private { object, offset } = region.backing else { return None };
+        let object = objects.get(object).ok().filter(|it| it.is_fixed())?;
+        (region.protection.execute && self.writable_once.within(region.range).next().is_none())
+            .then(|| (region, object, offset + (address - region.range.start.0)))
+    }
+
+    fn is_start(&self, objects: &Objects, rip: u64) -> bool {
+        let code = self.stored_code(objects, rip);
+        code.is_some_and(|(_, object, offset)| {
+            object.code_map(&self.host.setup.cpu).is_start(offset)
+        })
+    }
+
+    /// Says whether the page of `address` is executable now, and so are all known to be harmless in its mapping.
+    /// The thread `has_faulted` there, or else is about to come there from the cache.
+    fn make_executable(
+        &mut self,
+        objects: &Objects,
+        address: u64,
+        has_faulted: bool,
+    ) -> Result<bool, VmmError> {
+        if self.direct.executable.contains(&address) {
+            return Ok(true);
+        }
+        let (slot, tag) = refused_entry(address);
+        let refused = &self.helper.shared().settings().direct.refused[slot];
+        let has_room =
+            self.direct.executable.len() < MOST_RUNS && self.regions.count() < FEW_REGIONS;
+        let code = self.stored_code(objects, address).filter(|_| has_room);
+        let Some((region, object, offset)) = code else {
+            refused.set(tag);
+            return Ok(false);
+        };
+        let mut map = object.code_map(&self.host.setup.cpu);
+        match map.hazard(object.file_to_map(false).0, offset - offset % PAGE_SIZE) {
+            Hazard::None => {}
+            // It is one of many such faults, which the runtime has kept to itself.
+            Hazard::Timestamp
+                if self.direct.hides_counter || has_faulted && refused.get() == tag =>
+            {
+                self.direct.hides_counter = true;
+                refused.set(0);
+            }
+            _ => {
+                refused.set(tag);
+                return Ok(false);
+            }
+        }
+        let (range, bias) =
+            (region.range.start.0..region.range.end.0, address.wrapping_sub(offset));
+        let offsets = range.start.wrapping_sub(bias)..range.end.wrapping_sub(bias);
+        let runs = map.harmless(self.direct.hides_counter).overlapping(&offsets).map(|run| {
+            let [start, end] = [run.start.max(offsets.start), run.end.min(offsets.end)];
+            start.wrapping_add(bias)..end.wrapping_add(bias)
+        });
+        let new =
+            Vec::from_iter(runs.flat_map(|run| Vec::from_iter(self.direct.executable.gaps(&run))));
+        let protection = arg(libc::PROT_READ | libc::PROT_EXEC);
+        let calls = new.iter().map(|it| [it.start, it.end - it.start, protection]);
+        let calls = Vec::from_iter(calls.map(|it| Call::new(libc::SYS_mprotect, &it)));
+        for calls in calls.chunks(hindsight_abi::batch::MOST_CALLS) {
+            if let Err(error) = self.helper.batch(calls)? {
+                tracing::debug!(%error, "no page can be made executable");
+                (self.direct.is_impossible, self.direct.balance) = (true, 0);
+                return Ok(false);
+            }
+        }
+        self.direct.executable.extend(new);
+        Ok(true)
+    }
+}
