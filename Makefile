@@ -43,6 +43,10 @@ gallery:
 	@scripts/dependencies.sh test
 	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --test simulation -- gallery sqlite
 
+anchors:
+	@scripts/dependencies.sh test
+	cargo test --release --locked --test direct --test gdb -- --ignored every_
+
 scale: build
 	@scripts/scale.sh
 
@@ -78,6 +82,6 @@ fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
-.PHONY: build demo test bench recipes slurm determinism gallery scale
+.PHONY: build demo test bench recipes slurm determinism gallery anchors scale
 .PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

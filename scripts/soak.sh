@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Records and replays the test programs N times (1000), on every pair of platforms and with and without
 # --chaos, while LOAD busy loops (one a core) compete. TESTS names the files of tests/ to take them from.
-# Keeps the recording of each round trip that fails.
+# With STORM=1 every process of each recording gets SIGWINCH from outside, again and again. Keeps the recording of each round trip that fails.
 set -euo pipefail
 
 if (($# != 1)); then
@@ -44,13 +44,25 @@ digest() {
     grep -m 1 -o '"digest": "[0-9a-f]*"'
 }
 
+# signal_tree PID: signals its descendants.
+signal_tree() {
+    local child children
+    read -ra children < <(cat "/proc/$1"/task/*/children) || true
+    for child in "${children[@]}"; do
+        kill -WINCH "$child" && signal_tree "$child"
+    done
+}
+
 # round_trip DIRECTORY RECORDER REPLAYER CASE OPTION...: fails with the reason on standard output.
 round_trip() {
-    local status=0
+    local status=0 launcher
     mkdir -p "$1/work"
     # The programs expect to lead a session, as they do in the tests.
-    env -C "$1/work" timeout -k 10 "$PATIENCE_SECONDS" setsid --wait "$hindsight" record --platform "$2" \
-        "${@:5}" -o "$1/recording" -- "$program" "$4" </dev/null >"$1/recorded" 2>"$1/record.log" || status=$?
+    env --default-signal=INT,QUIT -C "$1/work" timeout -k 10 "$PATIENCE_SECONDS" setsid --wait "$hindsight" record --platform "$2" \
+        "${@:5}" -o "$1/recording" -- "$program" "$4" </dev/null >"$1/recorded" 2>"$1/record.log" &
+    launcher=$!
+    while [[ -n ${STORM:-} ]] && kill -0 "$launcher"; do signal_tree "$launcher" || true; done 2>/dev/null
+    wait "$launcher" || status=$?
     "$hindsight" info --json "$1/recording" >"$1/info.json" 2>>"$1/record.log"
     if ! grep -q '"complete": true' "$1/info.json" || ((status == 124 || status == 125)); then
         echo "the recorder ended with status $status"
@@ -82,7 +94,7 @@ for ((round = 0; round < rounds; round++)); do
     # Each pass over the cases moves every one on to the next pair of platforms.
     pair=$((round % ${#cases[@]} + round / ${#cases[@]})) seed=$SRANDOM
     recorder=${platforms[pair % ${#platforms[@]}]} replayer=${platforms[pair / 2 % ${#platforms[@]}]}
-    schedules=('' '--cores=2' "--chaos=$seed" "--chaos=$seed --cores=4")
+    schedules=('' '' --counted --cores=2 "--chaos=$seed" "--chaos=$seed --cores=4")
     read -ra schedule <<<"${schedules[seed % ${#schedules[@]}]}"
     what="$guest $name, ${schedule[*]:-no options}, $recorder to $replayer"
     build "$guest"

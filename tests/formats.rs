@@ -59,7 +59,8 @@ const FROZEN: [Frozen; 5] = [
 ];
 
 /// Format 2 is not frozen yet, so new recordings stand for it. Each is of a guest and its argument.
-const UNFROZEN: [(&str, &str); 5] = [
+const UNFROZEN: [(&str, &str); 6] = [
+    ("direct/anchors.c", "interpreter/signal"),
     ("real/parallel.c", "big_heap"),
     ("mappings/cost.c", "growing_window"),
     ("real/shot.c", "by_a_pipe"),

@@ -3,6 +3,7 @@
 mod harness;
 
 mod gdb {
+    mod anchors;
     mod calls;
     mod forward;
     mod front_ends;

@@ -192,7 +192,7 @@ fn a_forged_call_gives_the_same_error() {
     let forgeries: [(&str, Forge); 11] = [
         ("other values", |event| event.check ^= 1),
         ("met system call", |event| event.ticks.0 += 1),
-        ("met system call", |event| event.ticks.0 = u64::MAX),
+        ("met system call", |event| event.ticks.0 = u64::MAX >> 1),
         ("did not get there", |event| event.ticks.0 = 0),
         ("met system call", |event| event.rip.0 += 2),
         ("met system call", |event| event.cause = Cause::Syscall { number: 0, args: [0; 6] }),
@@ -205,7 +205,7 @@ fn a_forged_call_gives_the_same_error() {
             *event.effects.last_mut().unwrap() = Effect::Registers { thread, values };
         }),
     ];
-    let recording = record(&program());
+    let recording = record(&program().record_option("--counted"));
     let genuine = events(&recording);
     let is_read = |event: &Event| matches!(event.cause, Cause::Syscall { number: 0, .. });
     let start = end_of_round(&genuine, 200);

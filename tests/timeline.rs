@@ -69,7 +69,7 @@ fn compare_with_straight_replay(recording: &Recording, seen: &BTreeMap<Moment, u
 fn any_sequence_of_seeks_and_steps_gives_the_state_of_a_straight_replay() {
     let recording = busy("1000000");
     let events = Log::open(recording.path()).unwrap().events().unwrap();
-    let ticks: Vec<u64> = events.skip(1).map(|event| event.unwrap().ticks.0).collect();
+    let ticks: Vec<u64> = events.skip(1).map(|event| event.unwrap().ticks.estimate().0).collect();
     let seeds = std::env::var("HINDSIGHT_TEST_SEEDS").map_or(1, |count| count.parse().unwrap());
     let mut seen = BTreeMap::new();
     for (platform, seed) in platforms().into_iter().cycle().zip(0..seeds * platforms().len() as u64)

@@ -20,6 +20,8 @@ pub type Place = &'static str;
 
 pub const NATIVE: Place = "native";
 pub const PROCESS: Place = "process";
+/// On [`PROCESS`], with `--counted`.
+pub const COUNTED: Place = "counted";
 pub const PLATFORMS: [Place; 2] = ["kvm", PROCESS];
 
 const ROUNDS: u16 = 3;
@@ -80,7 +82,7 @@ impl Bench {
         Ok(usable)
     }
 
-    /// Where work that is mostly system calls is recorded: on kvm only if that was asked for.
+    /// Where a row is recorded: on kvm only if that was asked for.
     pub fn call_platforms(&self) -> &[Place] {
         if self.options.platform.is_empty() { &[PROCESS] } else { &self.platforms }
     }
@@ -153,7 +155,11 @@ impl Bench {
         }
         self.remove_recording()?;
         self.remove(CACHE)?;
-        Ok(Job::new(&[&self.hindsight, "record", "--platform", place, "-o", RECORDING, "--"]).words)
+        let how: &[&str] = match place {
+            COUNTED => &["--platform", PROCESS, "--counted"],
+            _ => &["--platform", place],
+        };
+        Ok(Job::new(&[&[&self.hindsight, "record"], how, &["-o", RECORDING, "--"]].concat()).words)
     }
 
     pub fn prepare(&self, place: Place, job: &Job) -> Result<Command> {

@@ -9,7 +9,7 @@ use crate::calls::{COMMANDS, SERVERS};
 use crate::grid::Grid;
 use crate::programs::{CPU_BOUND, JITS};
 use crate::results::Table;
-use crate::{compute, make, parallel, svg, threads};
+use crate::{compute, make, parallel, short, svg, threads};
 
 const DRAWN: [(Table, &str); 2] = [
     (Table::Recording, "Recording, against native"),
@@ -55,6 +55,7 @@ fn row_order() -> Vec<&'static str> {
     let mut order = Vec::from_iter(CPU_BOUND.iter().map(|program| program.name));
     order.push(compute::MEAN);
     order.extend(JITS.iter().map(|program| program.name));
+    order.extend(short::ROWS.iter().map(|row| row.title));
     order.extend(parallel::SIDE_BY_SIDE.iter().map(|row| row.title));
     order.extend([make::TITLE, parallel::SHELL_TITLE, parallel::FORK_TITLE]);
     order.extend(COMMANDS.iter().chain(&SERVERS).map(|row| row.title));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::bench::Bench;
+use crate::bench::{Bench, PROCESS};
 use crate::comparison::Comparison;
 use crate::programs::{CPU_BOUND, JITS, Program};
 use crate::results::{Figure, TIMES, Table};
@@ -11,8 +11,9 @@ use crate::workload::Workload;
 
 pub const MEAN: &str = "geometric mean of the above";
 
-const EACH_TARGET: f64 = 1.8;
-const MEAN_TARGET: f64 = 1.3;
+const EACH_TARGET: f64 = 1.2;
+const MEAN_TARGET: f64 = 1.08;
+const TRANSLATED_MEAN_TARGET: f64 = 1.35;
 const JIT_TARGET: f64 = 2.0;
 const REPLAYED: [&str; 3] = ["gzip", "sqlite3", "python3"];
 
@@ -20,11 +21,12 @@ pub fn cpu_bound(bench: &Bench) -> Result<()> {
     let rows = compare(bench, &CPU_BOUND, EACH_TARGET);
     // A mean over some of them would pass for the mean over all.
     if rows.len() == CPU_BOUND.len() {
-        for (index, platform) in bench.platforms.iter().enumerate() {
+        for (index, Figure { column, .. }) in rows[0].iter().enumerate() {
             let mean = geometric_mean(&Vec::from_iter(rows.iter().map(|row| row[index].value)));
-            let mut figure = Figure::new(Table::Recording, MEAN, platform, mean, TIMES);
+            let mut figure = Figure::new(Table::Recording, MEAN, column, mean, TIMES);
             figure.is_lower_bound = rows.iter().any(|row| row[index].is_lower_bound);
-            bench.results.add(figure.at_most(MEAN_TARGET))?;
+            let target = if column == PROCESS { MEAN_TARGET } else { TRANSLATED_MEAN_TARGET };
+            bench.results.add(figure.at_most(target))?;
         }
     }
     Ok(())

@@ -23,6 +23,7 @@ mod samples;
 mod series;
 mod server;
 mod servers;
+mod short;
 mod start;
 mod svg;
 mod threads;
@@ -105,6 +106,7 @@ enum Part {
     Start,
     Cpu,
     Jit,
+    Short,
     Make,
     Parallel,
     Calls,
@@ -125,6 +127,7 @@ impl Part {
         match self {
             Self::Cpu => programs::CPU_BOUND.iter().map(|program| program.name).collect(),
             Self::Jit => programs::JITS.iter().map(|program| program.name).collect(),
+            Self::Short => short::ROWS.iter().map(|row| row.name).collect(),
             Self::Make => vec![make::NAME],
             Self::Parallel => {
                 let rows = parallel::SIDE_BY_SIDE.iter().map(|row| row.name);
@@ -146,6 +149,7 @@ impl Part {
             Self::Start => start::measure(bench),
             Self::Cpu => compute::cpu_bound(bench),
             Self::Jit => compute::jits(bench),
+            Self::Short => short::measure(bench),
             Self::Make => make::measure(bench),
             Self::Parallel => parallel::measure(bench),
             Self::Calls => calls::measure(bench, &calls::COMMANDS),

@@ -13,7 +13,7 @@ use crate::{cores, parallel};
 pub const NAME: &str = "make";
 pub const TITLE: &str = "make -j";
 
-const TARGET: f64 = 2.5;
+const TARGET: f64 = 1.5;
 const KERNEL_TARGET: f64 = 5.0;
 const SOURCES: u32 = 40;
 
@@ -35,7 +35,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
         let run = Run::of(bench, place, &job, deadline)?;
         Ok(Run { outcome: fs::read(bench.path("project/program"))?, ..run })
     });
-    Comparison::of_tree(bench, TITLE, TARGET).measure(bench, &workload)?;
+    Comparison::of_computing(bench, TITLE, TARGET).measure(bench, &workload)?;
     parallel::weigh_kernel(
         bench,
         "the kernel's thread, of a build's CPU time",

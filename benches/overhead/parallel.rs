@@ -42,7 +42,7 @@ pub fn measure(bench: &Bench) -> Result<()> {
     let starts =
         [(SHELL, SHELL_TITLE, shell as fn(&Bench) -> Result<Workload>), (FORK, FORK_TITLE, fork)];
     for (name, title, prepare) in starts.into_iter().filter(|row| bench.options.is_chosen(row.0)) {
-        let comparison = Comparison::of_tree(bench, title, START_TARGET);
+        let comparison = Comparison::of_computing(bench, title, START_TARGET);
         bench.attempt(name, || comparison.measure(bench, &prepare(bench)?).map(drop));
     }
     Ok(())

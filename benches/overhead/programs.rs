@@ -31,16 +31,17 @@ const fn program(name: &'static str, line: &'static str, input: Input, size: u32
     Program { name, line, input, size }
 }
 
-pub static CPU_BOUND: [Program; 9] = [
-    program("gzip", "gzip -6nc text", Text, 12_000),
-    program("xz", "xz -6c -T1 text", Text, 1_000),
-    program("bzip2", "bzip2 -9c text", Text, 8_000),
-    program("zstd", "zstd -12c --single-thread text", Text, 6_000),
-    program("sort", "sort -f --parallel=1 -S256M text", Text, 40_000),
-    program("sqlite3", "sqlite3 -bail -init work.sql :memory: .quit", Script("work.sql"), 300_000),
-    program("python3", "python3 work.py N", Script("work.py"), 130),
-    program("perl", "perl work.pl N", Script("work.pl"), 130),
-    program("lua", "lua5.4 work.lua N", Script("work.lua"), 160),
+pub static CPU_BOUND: [Program; 10] = [
+    program("gzip", "gzip -6nc text", Text, 30_000),
+    program("xz", "xz -6c -T1 text", Text, 2_500),
+    program("bzip2", "bzip2 -9c text", Text, 20_000),
+    program("zstd", "zstd -12c --single-thread text", Text, 15_000),
+    program("sort", "sort -f --parallel=1 -S256M text", Text, 80_000),
+    program("sqlite3", "sqlite3 -bail -init work.sql :memory: .quit", Script("work.sql"), 700_000),
+    program("python3", "python3 work.py N", Script("work.py"), 330),
+    program("perl", "perl work.pl N", Script("work.pl"), 330),
+    program("lua", "lua5.4 work.lua N", Script("work.lua"), 400),
+    program("g++", "g++ -O2 -S -o - work.cpp", Script("work.cpp"), 1),
 ];
 
 pub static JITS: [Program; 3] = [

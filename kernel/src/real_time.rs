@@ -69,7 +69,6 @@ pub fn run_in_real_time(
     }
     kernel.on_timeout = options.on_timeout;
     kernel.host.has_fast_path = options.has_fast_path;
-    kernel.host.may_go_direct = !options.is_counted && options.chaos.is_none();
     let processors = kernel.world.inherited().cpus.iter().map(|it| it.count_ones() as usize);
     let default =
         if options.chaos.is_some() { 1 } else { MOST_GROUPS.max(2 * processors.sum::<usize>()) };
@@ -77,6 +76,9 @@ pub fn run_in_real_time(
     kernel.host.cores = if cores > 1 && kernel.machine.allow_parallel_runs() { cores } else { 1 };
     kernel.start_first_process(program)?;
     kernel.set_up_host()?;
+    if options.has_fast_path && !options.is_counted && options.chaos.is_none() {
+        kernel.machine.allow_direct_execution()?;
+    }
     let status = kernel.run(&mut RealTime { notice, turn: None, aside: BTreeMap::new() })?;
     kernel.machine.finish(status)?;
     Ok(status)

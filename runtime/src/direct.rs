@@ -12,7 +12,7 @@ use hindsight_abi::layout::RESERVED;
 use hindsight_abi::ring::SYSCALL_LEN;
 use hindsight_abi::task::{LEAVE, STOP};
 
-use crate::linux::{self, SignalContext, syscall};
+use crate::linux::{self, SignalContext, SignalInfo, syscall};
 use crate::shared::{control, settings, task};
 use crate::{cpu, entry, guest_side, lookup};
 
@@ -71,22 +71,27 @@ fn set_counter(mode: u64) {
     }
 }
 
-/// The task that has the turn has a signal, which `is_trap` if its own instruction has raised it. Ends its direct
-/// execution if that is due, and says whether it has.
-pub fn intercept(signal: i32, is_trap: bool, context: &mut SignalContext) -> bool {
+/// The task that has the turn has a signal, from its own instruction or from the VMM. Ends its direct execution
+/// if that is due, and says whether it has.
+pub fn intercept(signal: i32, info: &SignalInfo, context: &mut SignalContext) -> bool {
+    let is_trap = info.code > 0;
     let is_due =
         is_trap || task().state.load(SeqCst) & LEAVE != 0 && !RESERVED.contains(&context.rip);
     if !state().since.is_set() || !is_due {
         return false;
     }
     let (control, is_fetch) = (control(), signal == linux::SIGSEGV && context.is_fetch());
-    // These two come after their instructions.
-    let length = match signal {
-        linux::SIGSYS if is_trap => SYSCALL_LEN,
-        linux::SIGTRAP if is_trap => 1,
-        _ => 0,
-    };
-    control.registers.rip.set(context.rip.wrapping_sub(length));
+    control.registers.rip.set(match signal {
+        // It is a vsyscall, from which Linux has returned.
+        linux::SIGSYS if info.code == linux::SYS_SECCOMP => {
+            context.rsp = context.rsp.wrapping_sub(8);
+            info.call_address()
+        }
+        // These two come after their instructions.
+        linux::SIGSYS => context.rip.wrapping_sub(SYSCALL_LEN),
+        linux::SIGTRAP => context.rip.wrapping_sub(1),
+        _ => context.rip,
+    });
     control.fault_address.set(context.cr2);
     control.slots.exit.set(match (is_trap, is_fetch) {
         (false, _) => MISSED,

@@ -58,6 +58,7 @@ pub const SIGSTOP: u64 = 19;
 pub const SIG_BLOCK: i32 = 0;
 pub const SIG_UNBLOCK: i32 = 1;
 pub const SIG_SETMASK: i32 = 2;
+pub const SYS_SECCOMP: i32 = 1;
 pub const SI_TKILL: i32 = -6;
 
 /// The start of a `siginfo_t`.
@@ -74,6 +75,11 @@ impl SignalInfo {
         (self.fields[0] & 0xffff_ffff) as u32
     }
 
+    /// For `SIGSYS`: where the call was made.
+    pub fn call_address(&self) -> u64 {
+        self.fields[0]
+    }
+
     pub fn words(&self) -> [u64; 6] {
         let [first, second, third, fourth] = self.fields;
         [self.number_and_errno, self.code.cast_unsigned().into(), first, second, third, fourth]
@@ -87,7 +93,7 @@ pub struct SignalContext {
     _first_registers: [u64; 13],
     pub rax: u64,
     pub rcx: u64,
-    _rsp: u64,
+    pub rsp: u64,
     pub rip: u64,
     _flags_and_segments: [u64; 2],
     error: u64,

@@ -42,14 +42,17 @@ pub extern "C" fn refill() -> u64 {
     let counter = &counters[usize::from(call.counter) % counters.len()];
     counter.set(1);
 
-    let ticks = if is_late() || direct::is_worthwhile() { 0 } else { spare_ticks() };
+    let ticks = if is_late() { 0 } else { spare_ticks() };
     if ticks == 0 {
         return caller + offset_of!(RefillCall, ticks_spent) as u64;
     }
     let share = (ticks / 4).min(settings().run.most_share.get()) + 1;
     counter.set(u32::try_from(1 + share).unwrap_or(u32::MAX));
     slots.ticks.set(ticks - share);
-    caller + offset_of!(RefillCall, retry) as u64
+    match direct::is_worthwhile() {
+        true => caller + offset_of!(RefillCall, ticks_spent) as u64,
+        false => caller + offset_of!(RefillCall, retry) as u64,
+    }
 }
 
 /// The ticks that no counter holds. If there are none, all counters give theirs up first.

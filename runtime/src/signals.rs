@@ -22,7 +22,7 @@ pub extern "C" fn forward(signal: i32, info: &SignalInfo, context: &mut SignalCo
     let is_kick =
         u64::from(info.sender()) == settings().parent.get() && info.code == linux::SI_TKILL;
     let has_turn = slot.0 == settings().task.get();
-    if has_turn && (is_trap || is_kick) && direct::intercept(signal, is_trap, context) {
+    if has_turn && (is_trap || is_kick) && direct::intercept(signal, info, context) {
         return;
     }
     task.is_interrupted.set(1);

@@ -113,7 +113,8 @@ fn changed_input_diverges_where_it_reaches_a_register() {
 #[test]
 fn a_changed_tick_count_diverges_at_that_event() {
     for change in [-1, 1, 1_000_000] {
-        let recording = record_reader();
+        let reader = guest("cli/reader.c").stdin([SEEN, UNSEEN].concat());
+        let recording = reader.record_option("--counted").record(platform());
         let call = rewrite(&recording, |events| {
             let call = getppid(events);
             events[call].ticks.0 = events[call].ticks.0.checked_add_signed(change).unwrap();

@@ -16,7 +16,8 @@ pub struct Variant {
     pub replay_platform: &'static str,
 }
 
-/// Each platform with the fast path, replayed on the other, and the last platform without it.
+/// Each platform with the fast path, replayed on the other, and the last platform without it, where
+/// no code runs directly either.
 ///
 /// Each is printed as it is taken, so the output of a failed test ends with the one that failed.
 pub fn variants() -> impl Iterator<Item = Variant> {

@@ -5,9 +5,6 @@ use iced_x86::{Code, FlowControl, Instruction, Mnemonic as M};
 use crate::classify::{Class, classify, is_special};
 use crate::cpu::VirtualCpu;
 
-/// The page of Linux's legacy system calls, which the host would answer unseen.
-const VSYSCALL_PAGE: u64 = 0xffff_ffff_ff60_0000;
-
 /// Each is worse than those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hazard {
@@ -25,8 +22,6 @@ pub enum Hazard {
 pub(crate) enum Kind {
     /// It has no hazard, and goes on to the next instruction.
     Plain,
-    /// The same, unless it loads an address in [`VSYSCALL_PAGE`].
-    Constant,
     Branch,
     /// It has no hazard, and the next instruction need not be code.
     End,
@@ -54,20 +49,16 @@ impl Kinds {
 
 impl Kind {
     pub fn hazard(self, instruction: &Instruction) -> Hazard {
-        let is_special = match self {
-            Self::Plain | Self::End => false,
-            Self::Constant => instruction.immediate(1) & !0xfff == VSYSCALL_PAGE,
-            Self::Branch => instruction.near_branch64() & !0xfff == VSYSCALL_PAGE,
-            Self::Trap(len) => instruction.len() != usize::from(len),
-            Self::Always(hazard) => return hazard,
-        };
-        if is_special { Hazard::Special } else { Hazard::None }
+        match self {
+            Self::Trap(len) if instruction.len() != usize::from(len) => Hazard::Special,
+            Self::Always(hazard) => hazard,
+            _ => Hazard::None,
+        }
     }
 }
 
 fn kind(instruction: &Instruction, cpu: &VirtualCpu) -> Kind {
     match (classify(instruction, &[], cpu), instruction.code()) {
-        (_, Code::Mov_rm64_imm32 | Code::Mov_r64_imm64) => Kind::Constant,
         (_, Code::Syscall) => Kind::Trap(2),
         (_, Code::Int3) => Kind::Trap(1),
         (_, Code::Rdtsc | Code::Rdtscp) => Kind::Always(Hazard::Timestamp),

@@ -18,6 +18,7 @@ const PAGE: u64 = 4096;
 const LONGEST_DETOUR: usize = 8;
 /// Code without unwind tables is swept too if it is this short, as the few functions are that every program is linked with.
 const SHORT: u64 = 1024;
+const LONGEST_FUNCTION: u64 = 16 << 20;
 
 /// Fills the bytes with those that the file has for this address, and with zeros past its end.
 pub type ReadCode<'a> = &'a mut dyn FnMut(u64, &mut [u8]);
@@ -39,7 +40,7 @@ struct Piece {
     progress: Progress,
 }
 
-/// What is known of one executable segment. Addresses are the file's own.
+/// What is known of a file's code. Addresses are the file's own.
 pub struct Survey {
     /// Whole pages.
     range: Range<u64>,
@@ -78,6 +79,7 @@ impl Survey {
         mut functions: Vec<Range<u64>>,
     ) -> Self {
         functions.retain(|it| range.start <= it.start && it.start < it.end && it.end <= range.end);
+        functions.retain(|it| it.end - it.start <= LONGEST_FUNCTION);
         functions.sort_unstable_by_key(|it| (it.start, u64::MAX - it.end));
         let (mut pieces, mut next) = (Vec::new(), range.start);
         let mut add = |start, is_function| {
@@ -98,11 +100,7 @@ impl Survey {
         Self { range, image, pieces, starts, hazards: BTreeMap::new(), kinds: Kinds::new(cpu) }
     }
 
-    pub fn range(&self) -> Range<u64> {
-        self.range.clone()
-    }
-
-    /// Gives the worst hazard of each of these pages of the segment. One that straddles two is the first's.
+    /// Gives the worst hazard of each of these pages of its range. One that straddles two is the first's.
     pub fn examine(&mut self, pages: Range<u64>, read: ReadCode<'_>) -> Vec<(u64, Hazard)> {
         for number in self.piece_at(pages.start)..=self.piece_at(pages.end - 1) {
             if self.pieces[number].progress < Progress::Examined {
@@ -282,7 +280,6 @@ mod tests {
             (&[0x0f, 0xa2][..], Hazard::Special),   // cpuid
             (&[0xc5, 0xf8, 0x77], Hazard::Special), // vzeroupper, which this level lacks
             (&[0x66, 0x0f, 0x05], Hazard::Special), // syscall, with a prefix
-            (&[0x48, 0xc7, 0xc0, 0, 4, 0x60, 0xff], Hazard::Special), // the address of a vsyscall
             (&[0x0f, 0x31], Hazard::Timestamp),
             (&[0x0f, 0x05, 0x0f, 0x0b, 0xf4], Hazard::None), // syscall, ud2 and hlt
         ] {

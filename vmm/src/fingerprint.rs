@@ -34,8 +34,16 @@ pub fn event_check(cause: Cause, ticks: TickCount, registers: &Registers) -> u32
         Cause::Syscall { .. } if ticks.exact().is_none() => {
             register_check(&Registers { rcx: 0, r11: 0, ..*registers })
         }
+        Cause::Fault(_) if ticks.exact().is_none() && is_vsyscall(registers.rip) => {
+            register_check(&Registers { rax: 0, ..*registers })
+        }
         _ => register_check(registers),
     }
+}
+
+/// Whether the address is in the page of Linux's legacy system calls. The host changes `rax` before a call there traps.
+pub fn is_vsyscall(address: u64) -> bool {
+    address / PAGE_SIZE == 0xffff_ffff_ff60_0000 / PAGE_SIZE
 }
 
 pub fn output_checksum(bytes: &[u8]) -> u64 {

@@ -28,7 +28,6 @@ use crate::world::FileId;
 pub struct Host {
     pub ids: Ids,
     pub has_fast_path: bool,
-    pub may_go_direct: bool,
     /// An outsider has stopped the first process by the host's id of it, and will continue it by that.
     pub is_first_halted: bool,
     /// What every process really executes.

@@ -142,7 +142,7 @@ impl Task<'_> {
         let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
         let given =
             self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested));
-        let may_go_direct = is_free && self.kernel.host.may_go_direct && !self.is_metered();
+        let may_go_direct = is_free && !self.is_metered();
         let pace = Pace { time, is_contested, may_go_direct };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();

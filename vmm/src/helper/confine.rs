@@ -11,7 +11,7 @@ use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, Sec
 use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule, TargetArch, sock_filter};
 
 use super::{Helper, arg};
-use crate::error::VmmError;
+use crate::error::{Doing, VmmError};
 
 const ALLOWED: [i64; 13] = [
     libc::SYS_futex,
@@ -78,6 +78,14 @@ impl Helper {
     pub fn confine(&self) -> Result<(), VmmError> {
         const ACTION: &str = "confine a helper process with seccomp";
         let filter = [caller_filter(), calls_filter().expect("the rules are valid")].concat();
+        self.require(ACTION, libc::SYS_prctl, &[arg(libc::PR_SET_NO_NEW_PRIVS), 1])?;
+        self.add_filter(&filter)?.map(drop).doing(ACTION)
+    }
+
+    pub(super) fn add_filter(
+        &self,
+        filter: &[sock_filter],
+    ) -> Result<std::io::Result<u64>, VmmError> {
         let as_word = |it: &sock_filter| {
             u64::from(it.code)
                 | u64::from(it.jt) << 16
@@ -88,11 +96,10 @@ impl Helper {
         let (header, instructions) = (SCRATCH.start, SCRATCH.start + 16);
         self.shared().write_words(header, &[filter.len() as u64, instructions]);
         self.shared().write_words(instructions, &Vec::from_iter(filter.iter().map(as_word)));
-        self.require(ACTION, libc::SYS_prctl, &[arg(libc::PR_SET_NO_NEW_PRIVS), 1])?;
         // Older kernels otherwise turn on a mitigation that slows down every load.
         let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
         let arguments = [arg(libc::SECCOMP_SET_MODE_FILTER), flags, header];
-        self.require(ACTION, libc::SYS_seccomp, &arguments).map(drop)
+        self.syscall(libc::SYS_seccomp, &arguments)
     }
 }
 

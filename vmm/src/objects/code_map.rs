@@ -16,24 +16,47 @@ use rangemap::RangeSet;
 use super::ObjectFile;
 use crate::index;
 
-const CHUNK: u64 = 8 * PAGE_SIZE;
-const LARGEST_SEGMENT: u64 = 2 << 30;
+/// It takes about as long to examine as the fault that asks for it.
+const CHUNK: u64 = 2 * PAGE_SIZE;
+const MOST_SEGMENTS: usize = 64;
+const MOST_CODE: u64 = 2 << 30;
 /// The sections that a linker fills with nothing but instructions, and may give no unwind tables.
 const STUBS: [&[u8]; 6] = [b".init", b".fini", b".plt", b".plt.got", b".plt.sec", b".iplt"];
 
 /// It goes by offsets in the file. One that is no program has no such page.
 #[derive(Default)]
 pub struct CodeMap {
-    /// Its largest executable segment, with that one's address less its offset.
-    segment: Option<(Survey, u64)>,
+    /// Of all that lies between the start of its first executable segment and the end of its last.
+    survey: Option<Survey>,
+    segments: Segments,
     examined: RangeSet<u64>,
+    /// A mapping of it has been made executable, while it was being stored or afterwards.
+    pub may_be_executed: [bool; 2],
+    /// How many mappings have been made executable.
+    uses: u64,
     /// The pages with no hazard, and those with none but [`Hazard::Timestamp`] too.
     harmless: [RangeSet<u64>; 2],
 }
 
+/// The offsets of the pages of each executable one, with its address less its offset. No two overlap.
+#[derive(Default)]
+struct Segments(Vec<(Range<u64>, u64)>);
+
+impl Segments {
+    fn around(&self, offset: u64) -> Option<(Range<u64>, u64)> {
+        self.0.iter().find(|it| it.0.contains(&offset)).cloned()
+    }
+
+    fn offset_of(&self, address: u64) -> Option<u64> {
+        let offsets = self.0.iter().map(|(range, bias)| (range, address.wrapping_sub(*bias)));
+        offsets.filter(|(range, offset)| range.contains(offset)).map(|it| it.1).next()
+    }
+}
+
 impl CodeMap {
     pub fn new(file: &ObjectFile, cpu: &VirtualCpu) -> Self {
-        Self { segment: file.get().ok().and_then(|file| segment(&file, cpu)), ..Self::default() }
+        let (survey, segments) = file.get().ok().and_then(|file| parse(&file, cpu)).unzip();
+        Self { survey, segments: segments.unwrap_or_default(), ..Self::default() }
     }
 
     /// That of the page at `offset`.
@@ -48,6 +71,21 @@ impl CodeMap {
         }
     }
 
+    /// One more mapping is about to be made executable. Each run of its pages takes a call and a mapping of the
+    /// host's, so the more there have been, the wider the gaps between runs that are worth closing.
+    pub fn note_use(&mut self, file: &ObjectFile) {
+        self.uses += 1;
+        if self.uses > 2 && self.uses.is_power_of_two() {
+            let ends = self.examined.first().zip(self.examined.last());
+            let known = ends.map_or(0..0, |(first, last)| first.start..last.end);
+            let gaps =
+                self.examined.gaps(&known).filter(|it| it.end - it.start <= self.uses * CHUNK / 2);
+            for gap in Vec::from_iter(gaps) {
+                gap.step_by(index(CHUNK)).for_each(|offset| self.examine(file, offset));
+            }
+        }
+    }
+
     /// The pages that are known to be harmless, while the timestamp counter is hidden or while it is not.
     pub fn harmless(&self, hides_counter: bool) -> &RangeSet<u64> {
         &self.harmless[usize::from(hides_counter)]
@@ -55,25 +93,26 @@ impl CodeMap {
 
     /// See [`Survey::is_start`].
     pub fn is_start(&self, offset: u64) -> bool {
-        self.segment.iter().any(|(survey, bias)| survey.is_start(offset.wrapping_add(*bias)))
+        let address = self.segments.around(offset).map(|(_, bias)| offset.wrapping_add(bias));
+        self.survey.as_ref().zip(address).is_some_and(|(survey, it)| survey.is_start(it))
     }
 
     fn examine(&mut self, file: &ObjectFile, offset: u64) {
-        let holds = |it: &&mut (Survey, u64)| it.0.range().contains(&offset.wrapping_add(it.1));
-        let Some(&mut (ref mut survey, bias)) = self.segment.as_mut().filter(holds) else {
+        let (Some(survey), Some((range, bias))) = (&mut self.survey, self.segments.around(offset))
+        else {
             return;
         };
-        let (range, address) = (survey.range(), offset.wrapping_add(bias));
-        let start = address - (address - range.start) % CHUNK;
-        let pages = start..range.end.min(start + CHUNK);
+        let start = offset - (offset - range.start) % CHUNK;
+        let pages = start.wrapping_add(bias)..range.end.min(start + CHUNK).wrapping_add(bias);
         // Most functions lie in the chunk, which is then read once.
         let mut chunk = vec![0; index(CHUNK + PAGE_SIZE)];
-        let mut is_readable = file.read(start.wrapping_sub(bias), &mut chunk).is_ok();
+        let mut is_readable = file.read(start, &mut chunk).is_ok();
         let read = &mut |address: u64, bytes: &mut [u8]| {
-            let known = address.checked_sub(start).and_then(|it| chunk.get(index(it)..));
+            let Some(offset) = self.segments.offset_of(address) else { return bytes.fill(0) };
+            let known = offset.checked_sub(start).and_then(|it| chunk.get(index(it)..));
             match known.and_then(|it| it.get(..bytes.len())) {
                 Some(known) => bytes.copy_from_slice(known),
-                None => is_readable &= file.read(address.wrapping_sub(bias), bytes).is_ok(),
+                None => is_readable &= file.read(offset, bytes).is_ok(),
             }
         };
         for (page, hazard) in survey.examine(pages, read) {
@@ -84,7 +123,7 @@ impl CodeMap {
             self.examined.insert(page);
         }
         if !is_readable {
-            self.segment = None;
+            self.survey = None;
         }
     }
 }
@@ -109,7 +148,7 @@ impl Seek for Positioned<'_> {
     }
 }
 
-fn segment(file: &File, cpu: &VirtualCpu) -> Option<(Survey, u64)> {
+fn parse(file: &File, cpu: &VirtualCpu) -> Option<(Survey, Segments)> {
     let (data, len) = (&ReadCache::new(Positioned(file, 0)), file.metadata().ok()?.len());
     let header = FileHeader64::<LE>::parse(data).ok()?;
     let loaded =
@@ -117,15 +156,29 @@ fn segment(file: &File, cpu: &VirtualCpu) -> Option<(Survey, u64)> {
     let end = |start: u64, len: u64| start.checked_add(len).filter(|end| end >> 47 == 0);
     let start = loaded.clone().map(|it| it.p_vaddr(LE)).min()?;
     let image = start..loaded.clone().filter_map(|it| end(it.p_vaddr(LE), it.p_memsz(LE))).max()?;
-    let code =
-        loaded.filter(|it| it.p_flags(LE) & PF_X == PF_X).max_by_key(|it| it.p_filesz(LE))?;
-    let (address, offset, size) = (code.p_vaddr(LE), code.p_offset(LE), code.p_filesz(LE));
-    let range = address - address % PAGE_SIZE..end(address, size)?.next_multiple_of(PAGE_SIZE);
-    let is_sound = address % PAGE_SIZE == offset % PAGE_SIZE
-        && size <= LARGEST_SEGMENT
-        && end(offset, size)? <= len;
-    let survey = || Survey::new(cpu, range, image, functions(header, data));
-    is_sound.then(|| (survey(), address.wrapping_sub(offset)))
+    let (mut segments, mut taken) = (Segments::default(), [RangeSet::new(), RangeSet::new()]);
+    for code in loaded
+        .take(MOST_SEGMENTS)
+        .filter(|it| it.p_flags(LE) & PF_X == PF_X && it.p_filesz(LE) != 0)
+    {
+        let (address, offset, size) = (code.p_vaddr(LE), code.p_offset(LE), code.p_filesz(LE));
+        let pages = |start: u64| {
+            Some(start - start % PAGE_SIZE..end(start, size)?.next_multiple_of(PAGE_SIZE))
+        };
+        for (taken, pages) in taken.iter_mut().zip([pages(address)?, pages(offset)?]) {
+            if taken.overlaps(&pages)
+                || address % PAGE_SIZE != offset % PAGE_SIZE
+                || offset + size > len
+            {
+                return None;
+            }
+            taken.insert(pages);
+        }
+        segments.0.push((pages(offset)?, address.wrapping_sub(offset)));
+    }
+    let range = taken[0].first()?.start..taken[0].last()?.end;
+    (range.end - range.start <= MOST_CODE)
+        .then(|| (Survey::new(cpu, range, image, functions(header, data)), segments))
 }
 
 /// Those that have unwind tables, as far as these can be read.

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use hindsight_abi::layout::UNDO_LOG;
 use hindsight_abi::undo::UndoEntry;
-use hindsight_replay_log::{Anchor, ByteBuf, Cause, Effect, SpaceId, ThreadId, UserAddr};
+use hindsight_replay_log::{Anchor, ByteBuf, Cause, Effect, Register, SpaceId, ThreadId, UserAddr};
 use hindsight_translator::{Access, Probe, Registers, flags};
 use zerocopy::IntoBytes;
 
 use super::Recorder;
 use super::witnesses::{self, Store};
 use crate::error::VmmError;
-use crate::fingerprint::writable_entries;
-use crate::space::{Memory, RunExit, RunMode};
+use crate::fingerprint::{is_vsyscall, writable_entries};
+use crate::space::{Fault, Memory, RunExit, RunMode};
 
 /// The trace ends after so many stores, ticks or so much time.
 const MOST_STORES: usize = 1 << 13;
@@ -41,6 +41,37 @@ pub(super) fn cost(memory: &Memory) -> Duration {
 }
 
 impl Recorder {
+    /// Call once the first process exists, and before it runs. The host may not be able to.
+    pub fn allow_direct_execution(&self) -> Result<(), VmmError> {
+        self.machine
+            .space_ids()
+            .try_for_each(|it| self.machine.memory(it)?.turn_on_direct_execution())
+    }
+
+    /// The current thread has faulted, perhaps in direct execution. That can change what a translation would not.
+    pub(super) fn log_traces_of_fault(
+        &mut self,
+        fault: Fault,
+        registers: &Registers,
+    ) -> Result<(), VmmError> {
+        let (thread, space) = (self.current, self.machine.thread(self.current)?.info.space);
+        if is_vsyscall(registers.rip) {
+            return self
+                .note(Effect::Registers { thread, values: vec![(Register::Rax, registers.rax)] });
+        }
+        // A processor may push the return address of a call before it finds that the target is not canonical.
+        let (memory, below) =
+            (self.machine.memory(space)?, UserAddr(registers.rsp.wrapping_sub(8)));
+        let mut bytes = [0; 8];
+        if fault == Fault::GeneralProtection
+            && memory.regions().accessible(below, 8, Access::Write) == 8
+            && self.unless_lost(memory.read(below, &mut bytes))? == Some(8)
+        {
+            self.note_write(space, below, &bytes)?;
+        }
+        Ok(())
+    }
+
     /// The current thread has no count. Opens an event with an anchor, unless the thread stops by itself on the way
     /// there: then it gives that exit. It gives none, too, if the process is killed.
     pub(super) fn anchor(&mut self, is_routine: bool) -> Result<Option<RunExit>, VmmError> {
@@ -125,13 +156,13 @@ impl Recorder {
         let (log, cursor) = (shared.view(UNDO_LOG), &shared.slots().undo_cursor);
         let first = UNDO_LOG.range().end - (MOST_STORES * size_of::<UndoEntry>()) as u64;
         cursor.set(first);
-        // Code that has yet to be translated takes far longer than its ticks say.
-        let mut ticks = 64;
+        // A `rep` instruction, or code that has yet to be translated, takes far longer than its ticks say.
+        let mut ticks = 1;
         while ticks <= MOST_TICKS && start.elapsed() < LONGEST_TRACE {
             if let Some(exit) = self.run_on(thread, RunMode::Ticks(ticks))? {
                 return Ok(Err(exit));
             }
-            ticks *= 2;
+            ticks *= 4;
         }
         self.machine.memory_mut(space)?.watch(Probe::None, &[]);
         let count = crate::index(cursor.get().wrapping_sub(first)) / size_of::<UndoEntry>();

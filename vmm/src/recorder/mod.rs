@@ -38,7 +38,7 @@ use hindsight_replay_log::{
 use hindsight_replay_log::{
     Register, SpaceId, ThreadId, TickCount, Ticks, Trailer, UserAddr, Writer,
 };
-use hindsight_translator::{Access, External, Registers, VirtualCpu, flags};
+use hindsight_translator::{External, VirtualCpu, flags};
 
 use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
@@ -380,8 +380,8 @@ impl Recorder {
         let cause = cause_of(&exit, &registers).ok_or(VmmError::Corrupted(registers.rip))?;
         let was_direct = self.uncounted.contains_key(&self.current);
         self.open_event(cause)?;
-        if was_direct && matches!(exit, RunExit::Fault(Fault::GeneralProtection)) {
-            self.log_stray_push(&registers)?;
+        if let (RunExit::Fault(fault), true) = (&exit, was_direct) {
+            self.log_traces_of_fault(*fault, &registers)?;
         }
         Ok(match (exit, cause) {
             (RunExit::Syscall { next }, Cause::Syscall { number, args }) => {
@@ -418,21 +418,6 @@ impl Recorder {
             (RunExit::Fault(fault), _) => Some(Stop::Fault(fault)),
             _ => None,
         })
-    }
-
-    /// A processor may push the return address of a call before it finds that the target is not canonical.
-    fn log_stray_push(&mut self, registers: &Registers) -> Result<(), VmmError> {
-        let (space, addr) = (
-            self.machine.thread(self.current)?.info.space,
-            UserAddr(registers.rsp.wrapping_sub(8)),
-        );
-        let (memory, mut bytes) = (self.machine.memory(space)?, [0; 8]);
-        if memory.regions().accessible(addr, 8, Access::Write) == 8
-            && self.unless_lost(memory.read(addr, &mut bytes))? == Some(8)
-        {
-            self.note_write(space, addr, &bytes)?;
-        }
-        Ok(())
     }
 
     /// Finishes the instruction that stopped with a [`Query`].

@@ -123,8 +123,8 @@ impl Replay {
         }
         if self.has_met_uncounted {
             causes.push(
-                "an indirect jump into the middle of an instruction, or to the host's vsyscall \
-                 page, while the program ran directly, which `record --counted` rules out"
+                "an indirect jump into the middle of an instruction while the program ran \
+                 directly, which `record --counted` rules out"
                     .to_owned(),
             );
         }

@@ -7,9 +7,8 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use hindsight_abi::direct::{MOST_BALANCE, TRAP_COST, refused_entry};
-use hindsight_abi::layout::{HOST_VDSO, RUNTIME};
 use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
-use hindsight_translator::{ExitKind, Hazard};
+use hindsight_translator::{ExitKind, Hazard, VirtualCpu};
 use rangemap::RangeSet;
 
 use super::memory::FEW_REGIONS;
@@ -30,6 +29,7 @@ const TRANSLATION_COST: i64 = 30_000;
 /// What translated code loses with each tick.
 const TICK_COST: i64 = 3;
 
+const FIRST_PROGRAMS: u8 = 3;
 /// Code to which a direct branch leaves the cache more often than this is translated.
 const MOST_DETOURS: u8 = 3;
 /// Each splits a mapping of the helper's.
@@ -55,10 +55,12 @@ pub struct Direct {
     seen: (u64, u64),
 }
 
-impl Default for Direct {
-    fn default() -> Self {
+impl Direct {
+    /// Much of what a new program runs at first has been run by others, so only the first few start with a balance.
+    pub fn new(host: &DirectHost) -> Self {
+        host.programs.update(|count| count.saturating_add(1));
         Self {
-            balance: FIRST_BALANCE,
+            balance: if host.programs.get() <= FIRST_PROGRAMS { FIRST_BALANCE } else { 0 },
             savings: 0,
             price: LOWEST_PRICE,
             penalty: None,
@@ -68,9 +70,7 @@ impl Default for Direct {
             seen: (0, 0),
         }
     }
-}
 
-impl Direct {
     /// What is mapped there is about to change.
     pub fn forget(&mut self, range: AddrRange) {
         if !range.is_empty() {
@@ -92,8 +92,9 @@ impl Direct {
 /// What the spaces of one machine share.
 #[derive(Default)]
 pub struct DirectHost {
-    /// Whether the host can trap system calls and `rdtsc`, once that is known.
-    is_supported: Cell<Option<bool>>,
+    /// It is wanted, and the host can trap all that it needs to.
+    is_on: Cell<bool>,
+    programs: Cell<u8>,
     /// How often the cache has been left for each of some addresses.
     detours: RefCell<rustc_hash::FxHashMap<u64, u8>>,
 }
@@ -104,7 +105,10 @@ impl Memory {
         if !self.helper.is_real() {
             return Ok(false);
         }
-        let is_allowed = is_wanted && self.can_go_direct() && self.trap_system_calls()?;
+        let is_allowed = is_wanted && self.can_go_direct();
+        if is_allowed {
+            self.helper.trap_system_calls()?;
+        }
         let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
         given.is_allowed.set(is_allowed.into());
         state.is_uncounted.set(0);
@@ -115,38 +119,31 @@ impl Memory {
 
     pub fn can_go_direct(&self) -> bool {
         !self.direct.is_impossible
-            && self.host.direct.is_supported.get() != Some(false)
+            && self.host.direct.is_on.get()
             && !self.helper.has_vm()
             && !self.has_shadows()
-            // QEMU reports a branch to an address that is not canonical at that address.
-            && self.host.serializes
             && self.direct.penalty.is_none_or(|(end, ..)| end <= Instant::now())
     }
 
-    /// Has the selected task's system calls trap, but for the runtime's. Says whether the host can do that.
-    fn trap_system_calls(&self) -> Result<bool, VmmError> {
-        const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
-        if self.helper.selected().traps_calls.replace(true) {
-            return Ok(true);
-        }
-        let arguments =
-            [PR_SET_SYSCALL_USER_DISPATCH, 1, RUNTIME.start, HOST_VDSO.end - RUNTIME.start, 0];
-        let (dispatch, is_supported) =
-            (Call::new(libc::SYS_prctl, &arguments), &self.host.direct.is_supported);
-        if is_supported.get() == Some(true) {
-            return self.helper.call_soon(dispatch).map(|()| true);
-        }
-        let counter = [libc::PR_SET_TSC, libc::PR_TSC_ENABLE].map(arg);
-        let result = self.helper.batch(&[dispatch, Call::new(libc::SYS_prctl, &counter)])?;
-        tracing::debug!(?result, "preparing for direct execution");
-        is_supported.set(Some(result.is_ok()));
-        Ok(result.is_ok())
+    /// Call for the first space, before it has run.
+    pub fn turn_on_direct_execution(&self) -> Result<(), VmmError> {
+        // QEMU reports a branch to an address that is not canonical at that address.
+        let is_on =
+            !VirtualCpu::is_emulated() && !self.helper.has_vm() && self.helper.prepare_traps()?;
+        tracing::debug!(is_on, "direct execution");
+        self.host.direct.is_on.set(is_on);
+        Ok(())
     }
 
     /// Whether the thread that ran last has run directly since its last call in the ring, or the run's start.
     pub fn is_uncounted(&self) -> bool {
         let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
         given.is_allowed.get() != 0 && state.is_uncounted.get() != 0
+    }
+
+    /// About how long it takes translated code to save up for a new balance.
+    pub(super) fn time_to_save(&self) -> Duration {
+        Duration::from_nanos(self.direct.price.unsigned_abs() / 2)
     }
 
     /// Its thread has needed an anchor, which has cost this much.
@@ -167,7 +164,9 @@ impl Memory {
         let seen = std::mem::replace(&mut direct.seen, (ticks, calls));
         if direct.balance > 0 {
             direct.balance = balance.cast_signed().clamp(0, MOST_BALANCE);
-            if direct.balance > MOST_BALANCE / 2 {
+            if direct.balance == 0 {
+                tracing::debug!(price = direct.price, "a balance has run out");
+            } else if direct.balance > MOST_BALANCE / 2 {
                 direct.price = LOWEST_PRICE;
             }
             return;
@@ -278,13 +277,17 @@ impl Memory {
                 self.direct.hides_counter = true;
                 refused.set(0);
             }
-            _ => {
+            hazard => {
+                tracing::debug!(?hazard, address = %UserAddr(address), "a page stays translated");
                 refused.set(tag);
                 return Ok(false);
             }
         }
         let (range, bias) =
             (region.range.start.0..region.range.end.0, address.wrapping_sub(offset));
+        if !self.direct.executable.overlaps(&range) {
+            map.note_use(object.file_to_map(false).0);
+        }
         let offsets = range.start.wrapping_sub(bias)..range.end.wrapping_sub(bias);
         let runs = map.harmless(self.direct.hides_counter).overlapping(&offsets).map(|run| {
             let [start, end] = [run.start.max(offsets.start), run.end.min(offsets.end)];
@@ -295,12 +298,18 @@ impl Memory {
         let protection = arg(libc::PROT_READ | libc::PROT_EXEC);
         let calls = new.iter().map(|it| [it.start, it.end - it.start, protection]);
         let calls = Vec::from_iter(calls.map(|it| Call::new(libc::SYS_mprotect, &it)));
-        for calls in calls.chunks(hindsight_abi::batch::MOST_CALLS) {
-            if let Err(error) = self.helper.batch(calls)? {
-                tracing::debug!(%error, "no page can be made executable");
-                (self.direct.is_impossible, self.direct.balance) = (true, 0);
-                return Ok(false);
+        let may_be_executed = &mut map.may_be_executed[usize::from(object.file_to_map(false).1)];
+        if *may_be_executed {
+            calls.into_iter().try_for_each(|call| self.helper.call_soon(call))?;
+        } else {
+            for calls in calls.chunks(hindsight_abi::batch::MOST_CALLS) {
+                if let Err(error) = self.helper.batch(calls)? {
+                    tracing::debug!(%error, "no page can be made executable");
+                    (self.direct.is_impossible, self.direct.balance) = (true, 0);
+                    return Ok(false);
+                }
             }
+            *may_be_executed = self.helper.check_alive().is_ok();
         }
         self.direct.executable.extend(new);
         Ok(true)

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use hindsight_replay_log::{AddrRange, Backing, UserAddr};
 use hindsight_translator::{Access, View};
 
+use super::direct::Direct;
 use super::host::{Host, Written};
 use super::memory::{Contents, Memory};
 use crate::checks::ZONE;
@@ -174,6 +175,7 @@ impl Memory {
             read_pages,
         ) = Default::default();
         let mut memory = Self {
+            direct: Direct::new(&host.direct),
             host,
             helper,
             platform,
@@ -189,7 +191,6 @@ impl Memory {
             read_pages,
             contents: Contents::Real,
             source: None,
-            direct: Default::default(),
             search: None,
             shadows: Default::default(),
             aliases: Default::default(),

@@ -125,13 +125,14 @@ impl Space {
             context.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
         let is_single = traps || checks != CheckProgress::default();
         let how = if is_single { how.single(checks.next) } else { how };
+        let is_free = matches!(run_mode, RunMode::Direct(_)) && !is_single;
+        self.may_go_direct = self.memory.allow_direct(is_free)?;
         let time = match run_mode {
+            RunMode::Direct(_) if self.may_go_direct => Some(self.memory.time_to_save()),
             RunMode::TicksWithin(_, time) | RunMode::Direct(time) => Some(time),
             _ => None,
         };
         self.grant_ticks(budget, time);
-        self.may_go_direct =
-            self.memory.allow_direct(matches!(run_mode, RunMode::Direct(_)) && !is_single)?;
         match &context.assertions {
             Some(assertions) => assertions.prepare(self),
             None => {
@@ -209,13 +210,14 @@ impl Space {
         budget.checked_sub(unspent).ok_or(VmmError::WildStore(CONTROL_PAGE))
     }
 
-    fn is_due_to_end(&self) -> bool {
-        let (control, is_uncounted) = (self.memory.shared().control(), self.memory.is_uncounted());
-        if is_uncounted && control.is_late.is_set() {
+    /// A run that may go direct has a time limit only so that its balance is seen to. The recorder ends it.
+    fn is_due_to_end(&self, exit: CacheExit) -> bool {
+        let control = self.memory.shared().control();
+        if self.may_go_direct && !matches!(exit, CacheExit::Missed) {
             control.deadline.set(0);
             control.is_late.set(0);
         }
-        control.is_late.is_set() || self.memory.helper.must_leave(is_uncounted)
+        control.is_late.is_set() || self.memory.helper.must_leave(self.memory.is_uncounted())
     }
 
     fn run_within(
@@ -236,6 +238,7 @@ impl Space {
             let (mode, exit, instructions) =
                 self.enter(objects, registers, (Mode::Normal, last), *how)?;
             last = Some(exit);
+            tracing::trace!(?exit, rip = %UserAddr(registers.rip), "left the cache");
             if self.may_go_direct && !matches!(exit, CacheExit::UnderWay) {
                 self.memory.settle_balance(self.ticks_retired(*budget)?, exit);
             }
@@ -302,7 +305,7 @@ impl Space {
             }
             match how {
                 CacheEntry::Once(_) => return Ok(RunExit::Stepped { instructions }),
-                CacheEntry::Onward { .. } if self.is_due_to_end() => {
+                CacheEntry::Onward { .. } if self.is_due_to_end(exit) => {
                     return Ok(RunExit::TicksSpent);
                 }
                 CacheEntry::Onward { past_breakpoint } => *past_breakpoint = false,

@@ -15,6 +15,7 @@ mod run;
 mod scratch;
 mod start;
 mod task;
+mod traps;
 mod turn;
 
 use std::cell::{Cell, RefCell};

@@ -45,7 +45,7 @@ pub struct HostTask {
     /// The start and the end of its scratch memory.
     pub(super) scratch: Cell<(u64, u64)>,
     /// It has been told to trap the system calls of direct execution.
-    pub traps_calls: Cell<bool>,
+    pub(super) traps_calls: Cell<bool>,
 }
 
 impl HostTask {

@@ -1,0 +1,203 @@
+//! A thread with no rival runs its own code, and is placed by an anchor where it needs a place.
+
+mod harness;
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use harness::{Program, Recording, guest, platform, rewrite, run};
+use hindsight_replay_log::{self as log, Anchor, Cause, Effect, Event, TickCount, Ticks};
+use rustix::process::Signal;
+
+const LOOPS: [&str; 10] = [
+    "memory",
+    "forever",
+    "flags",
+    "vector",
+    "x87",
+    "shared",
+    "rep",
+    "heap",
+    "recursion",
+    "interpreter",
+];
+const ENDS: [&str; 4] = ["signal", "thread", "kill", "timeout"];
+
+round_trips! { "direct/anchors.c":
+    a_loop_in_memory_is_killed => "memory/kill",
+    an_interpreter_is_killed => "interpreter/kill",
+    a_loop_in_vector_registers_takes_a_signal => "vector/signal",
+    a_loop_in_shared_memory_gives_way_to_a_thread => "shared/thread",
+}
+
+fn events(recording: &Recording) -> Vec<Event> {
+    log::Recording::open(recording.path()).unwrap().events().unwrap().map(Result::unwrap).collect()
+}
+
+fn is_uncounted(event: &Event) -> bool {
+    event.ticks.exact().is_none()
+}
+
+/// An old Linux, or QEMU, cannot run guests directly.
+fn is_supported() -> bool {
+    let is_supported = events(&Program::new("true").record("process")).iter().any(is_uncounted);
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok());
+    let is_recent = (numbers.next(), numbers.next()) >= (Some(5), Some(11));
+    assert!(is_supported || !is_recent || hindsight_vmm::VirtualCpu::is_emulated());
+    if !is_supported {
+        eprintln!("skipping: this host has no direct execution");
+    }
+    is_supported
+}
+
+fn looping(name: &str, end: &str) -> Program {
+    let program = guest("direct/anchors.c").arg(format!("{name}/{end}"));
+    if end == "timeout" { program.record_option("--timeout=300ms") } else { program }
+}
+
+/// On a busy machine the end can come before the loop has begun, so each try waits twice as long.
+fn record_anchored(program: &Program) -> Recording {
+    let record = |delay: u32| {
+        let recording = program.clone().env("DELAY_MS", delay.to_string()).record("process");
+        recording.check_replays();
+        events(&recording).iter().any(|event| event.anchor().is_some()).then_some(recording)
+    };
+    (0..9).map(|round| 8 << round).find_map(record).expect("some recording has an anchor")
+}
+
+fn check_loop(name: &str, end: &str) {
+    eprintln!("{name}/{end}");
+    record_anchored(&looping(name, end)).outcome.expect_code(if end == "timeout" {
+        124
+    } else {
+        0
+    });
+}
+
+#[test]
+fn each_loop_is_interrupted_and_replays() {
+    if is_supported() {
+        LOOPS.iter().zip(ENDS[..3].iter().cycle()).for_each(|(name, end)| check_loop(name, end));
+        check_loop("forever", "timeout");
+    }
+}
+
+#[test]
+#[ignore = "takes minutes: make anchors"]
+fn every_loop_is_interrupted_in_every_way() {
+    assert!(is_supported());
+    for (name, end) in LOOPS.iter().flat_map(|name| ENDS.map(|end| (name, end))) {
+        check_loop(name, end);
+    }
+    for end in ENDS[..3].iter() {
+        record_anchored(&looping("heap", end).env("HEAP_MB", "2048")).outcome.expect_code(0);
+    }
+}
+
+#[test]
+fn a_forged_anchor_is_a_divergence_and_no_endless_search() {
+    if !is_supported() {
+        return;
+    }
+    let recording = record_anchored(&looping("interpreter", "signal"));
+    let genuine = events(&recording);
+    let at = genuine.iter().position(|event| event.anchor().is_some()).unwrap();
+    let forgeries: [fn(&mut Anchor); 5] = [
+        |anchor| anchor.registers[4] += 8,
+        |anchor| anchor.vector[400] ^= 1,
+        |anchor| anchor.pages[8] ^= 1,
+        |anchor| anchor.witnesses[0].0.0 = u64::MAX - 3,
+        |anchor| (anchor.vector, anchor.pages) = Default::default(),
+    ];
+    for forge in forgeries {
+        rewrite(&recording, |events| {
+            events[at].clone_from(&genuine[at]);
+            events[at].ticks = TickCount::new(Ticks(0), false);
+            for effect in &mut events[at].effects {
+                if let Effect::Anchor(anchor) = effect {
+                    forge(anchor);
+                }
+            }
+        });
+        let outcome = recording.replay(platform(), &[]).outcome;
+        let words = ["did not get there", "into the middle of an instruction"];
+        assert!(words.iter().all(|it| outcome.expect_code(3).stderr.contains(it)), "{outcome}");
+    }
+}
+
+#[test]
+fn a_loop_with_no_event_survives_the_recorder() {
+    if !is_supported() {
+        return;
+    }
+    let has_anchor = |path: &std::path::Path| {
+        let events = log::Recording::open(path).and_then(|it| it.events());
+        events.is_ok_and(|it| it.map_while(Result::ok).any(|event| event.anchor().is_some()))
+    };
+    let variant = harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
+    let Some(variant) = variant else { return };
+    let recording = looping("interpreter", "never").record_watched(variant, |child, path| {
+        child.wait_until(|_| {
+            std::thread::sleep(Duration::from_millis(50));
+            has_anchor(path)
+        });
+        child.signal(Signal::KILL);
+    });
+    assert_eq!(recording.outcome.status.signal(), Some(9));
+    let report = recording.replay(platform(), &[]).report;
+    assert_eq!(report["result"], "incomplete", "{report}");
+}
+
+fn special(case: &str) -> Program {
+    guest("direct/special.c").arg(case)
+}
+
+#[test]
+fn special_instructions_do_what_their_translations_do() {
+    let [direct, counted] =
+        [special("instructions"), special("instructions").record_option("--counted")]
+            .map(|program| program.record("process"));
+    direct.check_replays();
+    assert!(!events(&counted).iter().any(is_uncounted));
+    let repeatable = |recording: &Recording| {
+        let lines = recording.outcome.expect_code(0).stdout.lines();
+        let varies =
+            |line: &str| ["rdtsc", "rdrand", "rdseed"].iter().any(|it| line.starts_with(it));
+        Vec::from_iter(lines.filter(|line| !varies(line)).map(str::to_owned))
+    };
+    assert_eq!(repeatable(&direct), repeatable(&counted));
+    assert!(repeatable(&direct).len() > 150);
+    let is_instruction = |it: &&Event| matches!(it.cause, Cause::Instruction(_));
+    let after_direct =
+        events(&direct).iter().filter(is_instruction).filter(|it| is_uncounted(it)).count();
+    assert!(after_direct >= 28 || !is_supported(), "{after_direct}");
+}
+
+#[test]
+fn code_that_is_read_rewritten_or_withdrawn_replays() {
+    for case in ["rewritten", "not_executable", "frequent_rdtsc", "vsyscall"] {
+        let recording = special(case).record("process");
+        recording.outcome.expect_code(0);
+        recording.check_replays();
+    }
+}
+
+#[test]
+fn events_with_no_count_are_places_and_bounds() {
+    if !is_supported() {
+        return;
+    }
+    let recording = special("rewritten").record("process");
+    let counted =
+        events(&recording).iter().filter_map(|it| it.ticks.exact()).map(|it| it.0).sum::<u64>();
+    assert_eq!(recording.info()["ticks"], counted);
+    let dump = run(&mut recording.command("dump"));
+    let line = dump.expect_code(0).stdout.lines().rfind(|it| it.contains(" write(1,")).unwrap();
+    let place = line.split(' ').next().unwrap();
+    assert!(place.contains(":-:0x"), "{line}");
+    let [before, after] =
+        ["--to", "--from"].map(|flag| recording.replay(platform(), &[flag, place]));
+    assert_eq!(before.outcome.expect_code(0).stdout, "");
+    assert_eq!(after.outcome.expect_code(0).stdout, recording.outcome.stdout);
+}
