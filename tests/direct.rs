@@ -61,7 +61,8 @@ fn record_anchored(program: &Program) -> Recording {
     let record = |delay: u32| {
         let recording = program.clone().env("DELAY_MS", delay.to_string()).record("process");
         recording.check_replays();
-        events(&recording).iter().any(|event| event.anchor().is_some()).then_some(recording)
+        let is_whole = |event: &Event| event.anchor().is_some_and(|it| it.pages.is_some());
+        events(&recording).iter().any(is_whole).then_some(recording)
     };
     (0..9).map(|round| 8 << round).find_map(record).expect("some recording has an anchor")
 }
@@ -96,19 +97,35 @@ fn every_loop_is_interrupted_in_every_way() {
 }
 
 #[test]
+fn a_long_stretch_has_partial_anchors_on_its_way() {
+    if !is_supported() {
+        return;
+    }
+    // Each state of the second is like the last, so replay finds its partial anchors at once.
+    for name in ["heap", "forever"] {
+        let recording = looping(name, "thread").env("DELAY_MS", "800").record("process");
+        recording.outcome.expect_code(0);
+        recording.replay(platform(), &[]).outcome.expect_code(0);
+        let is_partial = |event: &Event| event.anchor().is_some_and(|it| it.pages.is_none());
+        assert!(events(&recording).iter().any(is_partial));
+    }
+}
+
+#[test]
 fn a_forged_anchor_is_a_divergence_and_no_endless_search() {
     if !is_supported() {
         return;
     }
     let recording = record_anchored(&looping("interpreter", "signal"));
     let genuine = events(&recording);
-    let at = genuine.iter().position(|event| event.anchor().is_some()).unwrap();
+    let at =
+        genuine.iter().position(|it| it.anchor().is_some_and(|it| it.pages.is_some())).unwrap();
     let forgeries: [fn(&mut Anchor); 5] = [
         |anchor| anchor.registers[4] += 8,
         |anchor| anchor.vector[400] ^= 1,
-        |anchor| anchor.pages[8] ^= 1,
+        |anchor| anchor.pages.as_mut().unwrap()[8] ^= 1,
         |anchor| anchor.witnesses[0].0.0 = u64::MAX - 3,
-        |anchor| (anchor.vector, anchor.pages) = Default::default(),
+        |anchor| anchor.vector.clear(),
     ];
     for forge in forgeries {
         rewrite(&recording, |events| {

@@ -4,7 +4,12 @@
 //! direct time adds and from which each trap takes. It runs directly only while that is positive. Times are in
 //! timestamp counts.
 
+use crate::layout::{HOST_VDSO, RUNTIME};
 use crate::{Word, Word32};
+
+/// The arguments of the `prctl` after which a task's system calls raise `SIGSYS`, but for those of the runtime and of
+/// the host's vDSO. It is `PR_SET_SYSCALL_USER_DISPATCH`.
+pub const DISPATCH: [u64; 5] = [59, 1, RUNTIME.start, HOST_VDSO.end - RUNTIME.start, 0];
 
 pub const TRAP_COST: i64 = 10_000;
 /// What a trap costs on top while the timestamp counter is hidden.

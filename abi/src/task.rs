@@ -31,6 +31,8 @@ pub struct Task {
     pub result: Word,
     /// Its bit in [`crate::board::Bell::news`].
     pub number: Word32,
+    /// Set once it has made the call of [`crate::direct::DISPATCH`].
+    pub traps_calls: Word32,
     /// Linux clears it when the task has ended.
     pub is_alive: Word32,
     /// Not zero while `signal` is in use. The handler waits on it as a futex.

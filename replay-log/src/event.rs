@@ -352,8 +352,9 @@ pub struct Anchor {
     pub vector: ByteBuf,
     /// The address and the value of a few words of memory that often change, which rule most moments out.
     pub witnesses: Vec<(UserAddr, u64)>,
-    /// The entries of a memory digest, for the pages that the thread can write.
-    pub pages: ByteBuf,
+    /// The entries of a memory digest, for the pages that the thread can write. A **partial** anchor has none, and so may
+    /// be found too soon. It only marks progress: nothing changes what its thread can see before that one's next event.
+    pub pages: Option<ByteBuf>,
 }
 
 /// What an effect concerns. Effects that have none of it in common can be applied in either order.

@@ -120,9 +120,20 @@ pub struct TickCount(pub u64);
 
 impl TickCount {
     const UNCOUNTED: u64 = 1 << 63;
+    /// Above an estimate's bits lies how often the least slack is doubled.
+    const ESTIMATE_BITS: u32 = 56;
+    const LEAST_SLACK: u64 = 1 << 24;
+    /// No processor retires this many times the ticks that are estimated from its time.
+    const MOST_ERROR: u64 = 128;
 
     pub const fn new(Ticks(ticks): Ticks, is_exact: bool) -> Self {
         Self(ticks & !Self::UNCOUNTED | if is_exact { 0 } else { Self::UNCOUNTED })
+    }
+
+    /// What to add to an estimate, if replay may have fallen behind by as much as `earlier` ones stand for.
+    pub fn allowance(Ticks(earlier): Ticks) -> Ticks {
+        let times = earlier.saturating_mul(Self::MOST_ERROR) / Self::LEAST_SLACK + 1;
+        Ticks(u64::from(times.ilog2() + 1) << Self::ESTIMATE_BITS)
     }
 
     pub fn exact(self) -> Option<Ticks> {
@@ -130,13 +141,14 @@ impl TickCount {
     }
 
     pub fn estimate(self) -> Ticks {
-        Ticks(self.0 & !Self::UNCOUNTED)
+        self.exact().unwrap_or(Ticks(self.0 & ((1 << Self::ESTIMATE_BITS) - 1)))
     }
 
     /// A replay that takes more has diverged.
     pub fn most(self) -> Ticks {
+        let doublings = (self.0 & !Self::UNCOUNTED) >> Self::ESTIMATE_BITS;
         let most =
-            || self.estimate().0.saturating_mul(128).saturating_add(1 << 24) & !Self::UNCOUNTED;
+            || self.estimate().0 * Self::MOST_ERROR + (Self::LEAST_SLACK << doublings.min(38));
         self.exact().unwrap_or_else(|| Ticks(most()))
     }
 }

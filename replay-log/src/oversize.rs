@@ -86,7 +86,9 @@ impl Effect {
             | Effect::SignalInfo { bytes }
             | Effect::Text { bytes, .. } => bytes.len(),
             Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
-            Effect::Anchor(anchor) => anchor.vector.len() + anchor.pages.len(),
+            Effect::Anchor(anchor) => {
+                anchor.vector.len() + anchor.pages.as_ref().map_or(0, |it| it.len())
+            }
             _ => 0,
         }
     }

@@ -58,6 +58,10 @@ pub fn try_at(rip: u64) {
 
 /// The saved `rip` is the guest's.
 pub fn enter() -> ! {
+    if task().traps_calls.get() == 0 {
+        require_prctl(hindsight_abi::direct::DISPATCH);
+        task().traps_calls.set(1);
+    }
     state().is_uncounted.set(1);
     state().since.set(cpu::timestamp() | 1);
     set_counter(linux::PR_TSC_SIGSEGV);
@@ -66,8 +70,16 @@ pub fn enter() -> ! {
 
 fn set_counter(mode: u64) {
     if given().hides_counter.get() != 0 {
-        // SAFETY: it changes no memory.
-        unsafe { syscall(linux::SYS_PRCTL, [linux::PR_SET_TSC, mode]) };
+        require_prctl([linux::PR_SET_TSC, mode]);
+    }
+}
+
+/// The VMM has found that the host allows it. If it failed even so, the guest would go on unrecorded.
+#[inline(always)]
+fn require_prctl<const N: usize>(arguments: [u64; N]) {
+    // SAFETY: neither of the two changes memory.
+    if unsafe { syscall(linux::SYS_PRCTL, arguments) } != 0 {
+        entry::die();
     }
 }
 

@@ -25,6 +25,7 @@ fn step_across(name: &str, end: &str, platform: &str) {
     // The first step back is from the next event, in a debugger that has yet to learn where the anchor is.
     let next = (place.split(':').next().unwrap().parse::<u64>().unwrap() + 1).to_string();
     let script: Script = &[
+        ("handle SIGALRM stop", &[]),
         (&is_there, &["$1 = 1"]),
         ("set $progress = progress", &[]),
         ("reverse-stepi 5", &[]),

@@ -38,10 +38,6 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn is_shared(&self) -> bool {
-        matches!(self.backing, Backing::Shared { .. })
-    }
-
     /// The object that it shows, and the offset of its first byte.
     pub fn object(&self) -> Option<(ObjectId, u64)> {
         match self.backing {

@@ -5,6 +5,7 @@
 //! may depend on it.
 
 mod builder;
+mod counting;
 mod driver;
 mod job;
 mod output;
@@ -108,12 +109,18 @@ impl<'a> Evaluation<'a> {
     pub fn run(self, report: Report, listener: &mut dyn Listener) -> Result<Conclusion> {
         let Self { settings, mut job } = self;
         let Settings { recording, options, task, is_interrupted, .. } = settings;
-        let partition = OnceLock::new();
+        let (partition, counted) = (OnceLock::new(), counting::count(settings)?);
         let builder = ReportBuilder::new(report, settings);
         let mut driver = Driver { settings, listener, partition: &partition, builder };
         let outcome = std::thread::scope(|scope| {
-            let read =
-                || partition.set(Partition::read(recording, task.from, task.to, is_interrupted));
+            let read = || {
+                partition.set(Partition::read(
+                    recording,
+                    task.from..task.to,
+                    &counted,
+                    is_interrupted,
+                ))
+            };
             std::thread::Builder::new()
                 .spawn_scoped(scope, read)
                 .map_err(AnalysisError::StartThread)?;

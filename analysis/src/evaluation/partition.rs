@@ -1,11 +1,13 @@
 //! What the log alone tells of a replay: how long it is, where it can be cut, and what it runs.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, Cause, Event, FileHash, Indexer, LogError};
 use hindsight_replay_log::{Recording, TickCount};
 use hindsight_vmm::{Moment, Ticks, WORK_PER_EVENT};
 
+use super::counting::Counted;
 use crate::Shard;
 
 /// A long span gets between this many cuts and twice as many.
@@ -34,12 +36,20 @@ pub struct Partition {
 
 impl Partition {
     /// Reads the log as far as any damage, which the replay then finds for itself.
-    pub fn read(recording: &Recording, from: Moment, to: Moment, stop: &dyn Fn() -> bool) -> Self {
+    pub fn read(
+        recording: &Recording,
+        Range { start: from, end: to }: Range<Moment>,
+        counted: &Counted,
+        stop: &dyn Fn() -> bool,
+    ) -> Self {
         let (mut partition, mut ruler) = (Self::default(), Ruler::default());
         let (mut indexer, mut work, mut ends) = (recording.indexer().ok(), 0u64, [None; 2]);
         let (mut is_whole, mut loading) = (true, Loading::default());
         for number in 0u64.. {
-            let Some(read) = indexer.as_mut().and_then(|it| loading.read(it, work)) else { break };
+            let exact = counted.get(&number.wrapping_sub(1)).copied();
+            let Some(read) = indexer.as_mut().and_then(|it| loading.read(it, work, exact)) else {
+                break;
+            };
             let (Ok(count), false) = (read, stop()) else {
                 is_whole = false;
                 break;
@@ -96,12 +106,18 @@ struct Loading {
 }
 
 impl Loading {
-    /// Reads the next event, and gives its ticks. `work` is that of all earlier events.
-    fn read(&mut self, indexer: &mut Indexer, work: u64) -> Option<Result<TickCount, LogError>> {
+    /// Reads the next event, and gives its ticks unless the `exact` ones are known. `work` is that of all earlier events.
+    fn read(
+        &mut self,
+        indexer: &mut Indexer,
+        work: u64,
+        exact: Option<TickCount>,
+    ) -> Option<Result<TickCount, LogError>> {
         if self.is_over {
-            return indexer.next_ticks();
+            return Some(indexer.next_ticks()?.map(|ticks| exact.unwrap_or(ticks)));
         }
-        Some(indexer.next()?.inspect(|event| self.pass(event, work)).map(|event| event.ticks))
+        let event = indexer.next()?.map(|it| Event { ticks: exact.unwrap_or(it.ticks), ..it });
+        Some(event.inspect(|event| self.pass(event, work)).map(|event| event.ticks))
     }
 
     fn pass(&mut self, event: &Event, work: u64) {

@@ -34,13 +34,6 @@ fn field(line: &str, name: &str) -> Option<u64> {
 }
 
 impl Helper {
-    /// The bytes that are in memory. It is far quicker than [`Self::usage`].
-    pub fn anonymous_len(&self) -> u64 {
-        let status = std::fs::read(format!("/proc/{}/status", self.pid.as_raw_nonzero()));
-        let status = String::from_utf8_lossy(&status.unwrap_or_default()).into_owned();
-        status.lines().find_map(|line| field(line, "RssAnon:")).unwrap_or(0)
-    }
-
     pub fn usage(&self) -> Usage {
         let path = format!("/proc/{}/smaps_rollup", self.pid.as_raw_nonzero());
         let text = std::fs::read_to_string(path).unwrap_or_default();

@@ -1,13 +1,15 @@
 //! Giving a place to a thread that has run directly, and so has no count of its ticks.
 //!
 //! An event at which it stops by itself needs none. For any other it runs on a little, translated, to learn which words
-//! of its memory change. Then its whole state is logged as an [`Anchor`].
+//! of its memory change. Then its whole state is logged as an [`Anchor`], or all but its pages to mark its progress.
 
 use std::time::{Duration, Instant};
 
 use hindsight_abi::layout::UNDO_LOG;
 use hindsight_abi::undo::UndoEntry;
-use hindsight_replay_log::{Anchor, ByteBuf, Cause, Effect, Register, SpaceId, ThreadId, UserAddr};
+use hindsight_replay_log::{
+    Anchor, ByteBuf, Cause, Effect, Register, SpaceId, ThreadId, TickCount, Ticks, UserAddr,
+};
 use hindsight_translator::{Access, Probe, Registers, flags};
 use zerocopy::IntoBytes;
 
@@ -15,7 +17,7 @@ use super::Recorder;
 use super::witnesses::{self, Store};
 use crate::error::VmmError;
 use crate::fingerprint::{is_vsyscall, writable_entries};
-use crate::space::{Fault, Memory, RunExit, RunMode};
+use crate::space::{Fault, RunExit, RunMode};
 
 /// The trace ends after so many stores, ticks or so much time.
 const MOST_STORES: usize = 1 << 13;
@@ -23,8 +25,6 @@ const MOST_TICKS: u64 = 1 << 16;
 const LONGEST_TRACE: Duration = Duration::from_millis(1);
 /// How far a thread is stepped toward a place where its flags are dead.
 const MOST_STEPS: usize = 48;
-/// About how many bytes are hashed in a microsecond.
-const HASHING_RATE: u64 = 4000;
 
 /// A thread's last place that is known, to which it goes back if its process is killed before it has another.
 #[derive(Clone, Copy)]
@@ -33,11 +33,13 @@ pub(super) struct Known {
     pub unlogged: Option<u64>,
 }
 
-/// About how long it would take to make an anchor now.
-pub(super) fn cost(memory: &Memory) -> Duration {
-    let shared = memory.regions().iter().filter(|it| it.protection.write && it.is_shared());
-    let bytes = memory.helper().anonymous_len() + shared.map(|it| it.range.len()).sum::<u64>();
-    2 * LONGEST_TRACE + Duration::from_micros(bytes / HASHING_RATE)
+/// What has come of making an anchor.
+pub(super) enum Placed {
+    Exactly,
+    /// The thread still has no count, and must run on.
+    Partly,
+    /// It has stopped by itself instead.
+    AtExit(RunExit),
 }
 
 impl Recorder {
@@ -73,26 +75,33 @@ impl Recorder {
     }
 
     /// The current thread has no count. Opens an event with an anchor, unless the thread stops by itself on the way
-    /// there: then it gives that exit. It gives none, too, if the process is killed.
-    pub(super) fn anchor(&mut self, is_routine: bool) -> Result<Option<RunExit>, VmmError> {
+    /// there or its process is killed. An anchor is only a partial one if the thread is to run on, and it then has
+    /// `unsure`: the ticks since the thread's last exact place.
+    pub(super) fn anchor(&mut self, unsure: Option<&mut u64>) -> Result<Placed, VmmError> {
         let (thread, start) = (self.current, Instant::now());
         let space = self.machine.thread(thread)?.info.space;
-        let result = self.approach_anchor(thread, space);
+        let result = self.approach_anchor(thread, space, unsure.is_none());
         self.machine.memory_mut(space)?.watch(Probe::None, &[]);
         let alive = self.machine.memory(space)?.helper().check_alive();
-        match self.unless_lost(alive.and(result))? {
-            Some(Ok(anchor)) => {
-                self.open_event(Cause::Preempt)?;
-                self.note(Effect::Anchor(anchor.into()))?;
-            }
-            Some(Err(exit)) => return Ok(Some(exit)),
-            None => self.fall_back(thread)?,
-        }
-        tracing::debug!(%thread, is_routine, cost = ?start.elapsed(), "an anchor");
-        if !is_routine {
+        let anchor = match self.unless_lost(alive.and(result))? {
+            Some(Ok(anchor)) => anchor,
+            Some(Err(exit)) => return Ok(Placed::AtExit(exit)),
+            None => return self.fall_back(thread).map(|()| Placed::Exactly),
+        };
+        let registers = Registers::from_array(anchor.registers);
+        let ticks = TickCount::new(Ticks(self.unlogged.unwrap_or(0)), false).estimate();
+        self.open_event(Cause::Preempt)?;
+        self.note(Effect::Anchor(anchor.into()))?;
+        tracing::debug!(%thread, is_partial = unsure.is_some(), cost = ?start.elapsed(), "an anchor");
+        let Some(unsure) = unsure else {
             self.machine.memory_mut(space)?.penalise(super::runs::PATIENCE + start.elapsed());
-        }
-        Ok(None)
+            return Ok(Placed::Exactly);
+        };
+        self.close()?;
+        *unsure += ticks.0;
+        self.unlogged = Some(TickCount::allowance(Ticks(*unsure)).0);
+        self.uncounted.insert(thread, Known { registers, unlogged: None });
+        Ok(Placed::Partly)
     }
 
     /// The thread's process has been killed.
@@ -108,6 +117,7 @@ impl Recorder {
         &mut self,
         thread: ThreadId,
         space: SpaceId,
+        is_whole: bool,
     ) -> Result<Result<Anchor, RunExit>, VmmError> {
         let stores = match self.trace_stores(thread, space)? {
             Ok(stores) => stores,
@@ -132,7 +142,8 @@ impl Recorder {
                 *page.as_ref()?[crate::index(address - start)..].first_chunk()?,
             ))
         });
-        let pages = ByteBuf::from(writable_entries(memory, objects)?.as_bytes());
+        let pages = is_whole.then(|| writable_entries(memory, objects)).transpose()?;
+        let pages = pages.map(|entries| ByteBuf::from(entries.as_bytes()));
         Ok(Ok(Anchor { registers: registers.to_array(), flags, vector, witnesses, pages }))
     }
 

@@ -10,7 +10,7 @@ use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{Cause, Effect, Register, SpaceId, ThreadId};
 use hindsight_translator::Registers;
 
-use super::anchors::{self, Known};
+use super::anchors::{Known, Placed};
 use super::fast_path::{FastPath, Ran, SignalChanges, Usage};
 use super::order::Place;
 use super::ring::registers_after;
@@ -24,8 +24,7 @@ use crate::space::{DIRECT_BUDGET, RunExit, RunMode};
 const GRACE: Duration = Duration::from_millis(1);
 /// How long a thread that has lost count gets to come to an event, before it is given an anchor.
 pub(super) const PATIENCE: Duration = Duration::from_millis(2);
-/// One that nobody waits for runs for at least so many times as long as an anchor takes.
-const ROUTINE_RATIO: u32 = 100;
+const PROGRESS: Duration = Duration::from_nanos(PROGRESS_NANOS);
 /// How often a run that is overdue is checked for what could keep it from ending.
 const LIFE_CHECK: Duration = Duration::from_millis(200);
 /// How often an idle recorder looks whether the events that wait for a digest or a stored file can be logged.
@@ -59,7 +58,9 @@ pub(super) struct Run {
     is_urged: bool,
     may_go_direct: bool,
     /// When it is to be given an anchor, if it is still running for lack of an event.
-    anchor_due: Option<Instant>,
+    anchor_due: Instant,
+    /// The ticks up to its last partial anchor.
+    unsure: u64,
     /// Where the call belongs that it has ended in, if that sends.
     sending: Option<u64>,
 }
@@ -114,7 +115,8 @@ impl Recorder {
             is_contested,
             is_urged: false,
             may_go_direct: may_go_direct && self.machine.memory(space)?.can_go_direct(),
-            anchor_due: None,
+            anchor_due: now + PROGRESS,
+            unsure: 0,
             sending: None,
         })
     }
@@ -141,7 +143,11 @@ impl Recorder {
 
     /// Gives the stop with which the run's end ends its slice, if it does.
     fn judge(&mut self, run: &mut Run) -> Result<Option<Stop>, VmmError> {
-        self.place(run, !run.is_contested)?;
+        if !self.place(run, !run.is_contested)? {
+            (run.stage, run.anchor_due) = (Stage::UnderWay, Instant::now() + PROGRESS);
+            run.left.ticks = Some(DIRECT_BUDGET);
+            return Ok(None);
+        }
         match std::mem::replace(&mut run.stage, Stage::UnderWay) {
             Stage::Ended(exit) => {
                 let stop = self.take_exit(run.thread, &mut run.left, exit)?;
@@ -155,14 +161,18 @@ impl Recorder {
     }
 
     /// If the run of the current thread has ended at no event and with no count, takes it to an event or an anchor.
-    fn place(&mut self, run: &mut Run, is_routine: bool) -> Result<(), VmmError> {
+    /// Says false if that is a partial one, as it may be if the run `goes_on`.
+    fn place(&mut self, run: &mut Run, goes_on: bool) -> Result<bool, VmmError> {
         let is_anywhere =
             matches!(run.stage, Stage::Ended(RunExit::TicksSpent | RunExit::Stepped { .. }));
         if is_anywhere && self.uncounted.contains_key(&run.thread) {
-            run.stage =
-                self.anchor(is_routine)?.map_or(Stage::Over(Stop::SliceSpent), Stage::Ended);
+            run.stage = match self.anchor(goes_on.then_some(&mut run.unsure))? {
+                Placed::Exactly => Stage::Over(Stop::SliceSpent),
+                Placed::Partly => return Ok(false),
+                Placed::AtExit(exit) => Stage::Ended(exit),
+            };
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Runs the current thread until its slice is over, or is under way.
@@ -195,7 +205,8 @@ impl Recorder {
     fn enter(&mut self, run: &mut Run, mode: RunMode) -> Result<(), VmmError> {
         let (budget, mode) = match mode {
             RunMode::TicksWithin(_, time) if run.may_go_direct => {
-                (DIRECT_BUDGET, RunMode::Direct(time))
+                let is_uncounted = self.uncounted.contains_key(&run.thread);
+                (DIRECT_BUDGET, RunMode::Direct { time, is_uncounted })
             }
             RunMode::Ticks(budget) | RunMode::TicksWithin(budget, _) => (budget, mode),
             _ => {
@@ -264,14 +275,18 @@ impl Recorder {
                 (self.work_before_digest.saturating_sub(work), None);
         }
         let (memory, unlogged) = (self.machine.memory(run.space)?, run.unlogged);
-        let known = || registers_after(memory.shared(), &calls).unwrap_or(run.before);
+        let earlier = self.uncounted.remove(&thread).filter(|_| calls.count == 0);
+        let known = || {
+            let registers = registers_after(memory.shared(), &calls).unwrap_or(run.before);
+            earlier.unwrap_or(Known { registers, unlogged })
+        };
         let Some((retired, exit)) = ran else {
-            let registers = known();
-            run.stage = Stage::Over(Stop::SliceSpent);
+            let Known { registers, unlogged } = known();
+            (run.stage, run.unlogged) = (Stage::Over(Stop::SliceSpent), unlogged);
             return self.cut_short(thread, registers);
         };
-        if memory.is_uncounted() {
-            self.uncounted.insert(thread, Known { registers: known(), unlogged });
+        if earlier.is_some() || memory.is_uncounted() {
+            self.uncounted.insert(thread, known());
         }
         let counted = run.budget - calls.ticks_left;
         run.unlogged = Some((calls.unlogged + retired).saturating_sub(counted));
@@ -319,7 +334,7 @@ impl Recorder {
             (run.is_contested, run.is_urged) = (true, true);
             run.deadline = run.deadline.min(Instant::now() + GRACE);
             run.last_check = run.deadline;
-            run.anchor_due = Some(Instant::now() + PATIENCE);
+            run.anchor_due = Instant::now() + PATIENCE;
         }
     }
 
@@ -379,8 +394,7 @@ impl Recorder {
     fn watch_runs(&mut self, now: Instant) -> Result<Duration, VmmError> {
         let mut patience = if self.storing.is_idle() { LIFE_CHECK } else { DIGEST_CHECK };
         for run in &mut self.runs {
-            let memory = self.machine.memory(run.space)?;
-            let (helper, is_late) = (memory.helper(), now >= run.deadline);
+            let (helper, is_late) = (self.machine.memory(run.space)?.helper(), now >= run.deadline);
             let is_overdue = now >= run.last_check + LIFE_CHECK;
             if is_overdue {
                 run.last_check = now;
@@ -389,16 +403,12 @@ impl Recorder {
             if is_late || run.is_urged {
                 helper.urge_run(is_late);
             }
-            let routine = Duration::from_nanos(PROGRESS_NANOS);
-            if run.may_go_direct && run.anchor_due.is_none() && now >= run.deadline + routine / 2 {
-                let time = routine.max(ROUTINE_RATIO * anchors::cost(memory));
-                run.anchor_due = Some(run.deadline + time);
+            if run.may_go_direct {
+                if now >= run.anchor_due {
+                    helper.insist();
+                }
+                patience = patience.min((run.anchor_due - now).max(GRACE));
             }
-            let due = run.anchor_due.filter(|_| run.may_go_direct);
-            if due.is_some_and(|due| now >= due) {
-                helper.insist();
-            }
-            patience = due.map_or(patience, |due| patience.min((due - now).max(GRACE)));
             // It may yet enter a call that waits, and the later it is, the less likely that is.
             let late = || (now - run.deadline).max(GRACE);
             patience = patience.min(if is_late { late() } else { run.deadline - now });

@@ -121,13 +121,6 @@ impl Replay {
         if !names.is_empty() {
             causes.push(outside_write(&names.join(" or ")));
         }
-        if self.has_met_uncounted {
-            causes.push(
-                "an indirect jump into the middle of an instruction while the program ran \
-                 directly, which `record --counted` rules out"
-                    .to_owned(),
-            );
-        }
         causes.push(format!(
             "a fault in Hindsight, so please report it: release {} recorded on {} with {:?}, and \
              release {} replayed on {} with {:?}",
@@ -138,6 +131,13 @@ impl Replay {
             self.options.platform.name(),
             VirtualCpu::brand(),
         ));
+        if self.has_met_uncounted {
+            causes.push(
+                "an indirect jump into the middle of an instruction while the program ran \
+                 directly, which `record --counted` rules out"
+                    .to_owned(),
+            );
+        }
         causes
     }
 }

@@ -147,6 +147,7 @@ impl Memory {
     }
 
     fn has_pages_of(&mut self, objects: &Objects, anchor: &Anchor) -> Result<bool, VmmError> {
+        let Some(pages) = &anchor.pages else { return Ok(true) };
         let known = self.search.as_mut().map(|it| std::mem::take(&mut it.differing));
         let mut differing = known.unwrap_or_default();
         while let Some(&(address, hash)) = differing.last() {
@@ -158,7 +159,7 @@ impl Memory {
             differing.pop();
         }
         if differing.is_empty() {
-            let recorded = anchor.pages.chunks_exact(16).flat_map(<[u64; 2]>::read_from_bytes);
+            let recorded = pages.chunks_exact(16).flat_map(<[u64; 2]>::read_from_bytes);
             differing = differences(recorded, writable_entries(self, objects)?);
         }
         let is_same = differing.is_empty();

@@ -29,6 +29,8 @@ const TRANSLATION_COST: i64 = 30_000;
 /// What translated code loses with each tick.
 const TICK_COST: i64 = 3;
 
+/// So much code is never all translated, however many processes run it.
+const LARGE: u64 = 4 << 20;
 const FIRST_PROGRAMS: u8 = 3;
 /// Code to which a direct branch leaves the cache more often than this is translated.
 const MOST_DETOURS: u8 = 3;
@@ -101,20 +103,17 @@ pub struct DirectHost {
 
 impl Memory {
     /// Call before each run. Says whether the run may go direct, which it does only if that is `wanted`.
-    pub(super) fn allow_direct(&mut self, is_wanted: bool) -> Result<bool, VmmError> {
+    pub(super) fn allow_direct(&mut self, is_wanted: bool, is_uncounted: bool) -> bool {
         if !self.helper.is_real() {
-            return Ok(false);
+            return false;
         }
-        let is_allowed = is_wanted && self.can_go_direct();
-        if is_allowed {
-            self.helper.trap_system_calls()?;
-        }
+        let is_allowed = is_wanted && (is_uncounted || self.can_go_direct());
         let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
         given.is_allowed.set(is_allowed.into());
-        state.is_uncounted.set(0);
+        state.is_uncounted.set(is_uncounted.into());
         state.since.set(0);
         self.direct.seen = (0, 0);
-        Ok(is_allowed)
+        is_allowed
     }
 
     pub fn can_go_direct(&self) -> bool {
@@ -187,6 +186,10 @@ impl Memory {
         rip: u64,
         last: Option<CacheExit>,
     ) -> Result<bool, VmmError> {
+        let is_miss = matches!(last, Some(CacheExit::Missed | CacheExit::Exit(ExitKind::Continue)));
+        if is_miss && self.direct.price == LOWEST_PRICE && self.is_in_large_file(rip) {
+            self.direct.save(LOWEST_PRICE);
+        }
         let is_wanted = self.direct.balance > 0
             && !self.helper.must_leave(self.is_uncounted())
             && match last {
@@ -208,6 +211,12 @@ impl Memory {
         state.balance.set(self.direct.balance.cast_unsigned());
         state.is_wanted.set(goes_direct.into());
         Ok(goes_direct)
+    }
+
+    fn is_in_large_file(&self, rip: u64) -> bool {
+        self.regions
+            .find(UserAddr(rip))
+            .is_some_and(|it| it.range.len() >= LARGE && it.object().is_some())
     }
 
     fn is_frequent_detour(&self, rip: u64) -> bool {

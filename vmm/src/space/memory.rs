@@ -167,6 +167,11 @@ impl Memory {
                 self.insert(region);
                 return Ok(());
             }
+            if self.shows_already(&region, object) {
+                self.change(libc::SYS_mprotect, range, &[protection])?;
+                self.enter_mapping(region)?;
+                return self.platform.mapped(&self.helper, &region);
+            }
             self.files_may_shrink |= sharing == libc::MAP_PRIVATE && !object.is_fixed();
             self.forget(range)?;
             self.make_deferred()?;
@@ -186,6 +191,17 @@ impl Memory {
         self.enter_mapping(region)?;
         self.drop_unused_shadows()?;
         self.platform.mapped(&self.helper, &region)
+    }
+
+    /// Whether the region differs only in its protection from what is there, as when a loader maps the segments of a
+    /// library over the whole of it. That needs no descriptor, and so no turn of its own.
+    fn shows_already(&self, region: &Region, object: &Object) -> bool {
+        let is_same = |old: Region| (old.range, old.backing) == (region.range, region.backing);
+        object.is_fixed()
+            && object.file_to_map(false).1 == object.file_to_map(region.protection.write).1
+            && matches!(region.backing, Backing::Private { .. })
+            && self.regions.within(region.range).next().is_some_and(is_same)
+            && self.writable_once.within(region.range).next().is_none()
     }
 
     /// Makes a call of `mmap` that lacks its descriptor. A process loses its locks on a file when it closes

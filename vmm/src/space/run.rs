@@ -32,7 +32,11 @@ pub enum RunMode {
     TicksWithin(u64, Duration),
     /// For about this long, and directly where that pays. Its ticks are then an estimate, and once it has
     /// [lost count](super::Memory::is_uncounted) it ends only at an event, or if its helper is told to insist.
-    Direct(Duration),
+    Direct {
+        time: Duration,
+        /// It has lost count already.
+        is_uncounted: bool,
+    },
     /// At most that many instructions, ending with the first branch.
     Step { instructions: u32, before: Option<u64>, may_tick: bool },
     /// One instruction, whose accesses are not reported.
@@ -111,7 +115,7 @@ impl Space {
             RunMode::Ticks(ticks) | RunMode::TicksWithin(ticks, _) => {
                 (ticks, CacheEntry::Onward { past_breakpoint: true })
             }
-            RunMode::Direct(_) => (DIRECT_BUDGET, CacheEntry::Onward { past_breakpoint: true }),
+            RunMode::Direct { .. } => (DIRECT_BUDGET, CacheEntry::Onward { past_breakpoint: true }),
             RunMode::Step { instructions, before, may_tick } => {
                 (may_tick.into(), CacheEntry::Once(Step { instructions, before, ..one }))
             }
@@ -125,11 +129,15 @@ impl Space {
             context.assertions.as_ref().map(|assertions| assertions.checks).unwrap_or_default();
         let is_single = traps || checks != CheckProgress::default();
         let how = if is_single { how.single(checks.next) } else { how };
-        let is_free = matches!(run_mode, RunMode::Direct(_)) && !is_single;
-        self.may_go_direct = self.memory.allow_direct(is_free)?;
+        self.may_go_direct = match run_mode {
+            RunMode::Direct { is_uncounted, .. } => {
+                self.memory.allow_direct(!is_single, is_uncounted)
+            }
+            _ => self.memory.allow_direct(false, false),
+        };
         let time = match run_mode {
-            RunMode::Direct(_) if self.may_go_direct => Some(self.memory.time_to_save()),
-            RunMode::TicksWithin(_, time) | RunMode::Direct(time) => Some(time),
+            RunMode::Direct { .. } if self.may_go_direct => Some(self.memory.time_to_save()),
+            RunMode::TicksWithin(_, time) | RunMode::Direct { time, .. } => Some(time),
             _ => None,
         };
         self.grant_ticks(budget, time);

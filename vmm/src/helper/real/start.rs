@@ -58,20 +58,9 @@ impl Board {
         table: Rc<Table>,
     ) -> Result<Rc<HostTask>, VmmError> {
         let (number, state) = (self.free_number()?, Cell::new(State::Idle));
-        let (shared, table, (end, scratch, traps_calls)) =
-            (shared.clone(), table.into(), Default::default());
-        let task = Rc::new(HostTask {
-            tid,
-            slot,
-            number,
-            process,
-            table,
-            shared,
-            state,
-            end,
-            scratch,
-            traps_calls,
-        });
+        let (shared, table, (end, scratch)) = (shared.clone(), table.into(), Default::default());
+        let task =
+            Rc::new(HostTask { tid, slot, number, process, table, shared, state, end, scratch });
         task.block().number.set(small(number));
         self.add_task(&task);
         Ok(task)

@@ -44,8 +44,6 @@ pub struct HostTask {
     pub(super) end: Cell<Option<CallEnd>>,
     /// The start and the end of its scratch memory.
     pub(super) scratch: Cell<(u64, u64)>,
-    /// It has been told to trap the system calls of direct execution.
-    pub(super) traps_calls: Cell<bool>,
 }
 
 impl HostTask {

@@ -1,18 +1,11 @@
 //! Having the host trap what code that runs directly must not do unseen.
 
-use hindsight_abi::layout::{HOST_VDSO, RUNTIME};
+use hindsight_abi::direct::DISPATCH;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::sock_filter;
 
 use crate::error::VmmError;
 use crate::helper::{Call, Helper, arg};
-
-/// Every system call raises `SIGSYS`, but for the runtime's and those of the host's vDSO. It lasts for one task.
-fn dispatch() -> Call {
-    const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
-    let (start, len) = (RUNTIME.start, HOST_VDSO.end - RUNTIME.start);
-    Call::new(libc::SYS_prctl, &[PR_SET_SYSCALL_USER_DISPATCH, 1, start, len, 0])
-}
 
 /// Traps calls to the legacy vsyscall page, which only seccomp sees. Linux remembers that it allows all other numbers.
 fn vsyscall_filter() -> Vec<sock_filter> {
@@ -48,7 +41,7 @@ impl Helper {
     /// Call for the first guest's process. Says whether the host can trap everything, in that and its descendants.
     pub fn prepare_traps(&self) -> Result<bool, VmmError> {
         let counter = Call::new(libc::SYS_prctl, &[libc::PR_SET_TSC, libc::PR_TSC_ENABLE].map(arg));
-        if self.batch(&[dispatch(), counter])?.is_err() {
+        if self.batch(&[Call::new(libc::SYS_prctl, &DISPATCH), counter])?.is_err() {
             return Ok(false);
         }
         if !has_vsyscall_page() || self.add_filter(&vsyscall_filter())?.is_ok() {
@@ -57,10 +50,5 @@ impl Helper {
         // Without `CAP_SYS_ADMIN` a filter needs this. The only program that the host ever executes is the runtime.
         let _ = self.syscall(libc::SYS_prctl, &[arg(libc::PR_SET_NO_NEW_PRIVS), 1])?;
         Ok(self.add_filter(&vsyscall_filter())?.is_ok())
-    }
-
-    /// The selected task is about to run, perhaps directly.
-    pub fn trap_system_calls(&self) -> Result<(), VmmError> {
-        if self.selected().traps_calls.replace(true) { Ok(()) } else { self.call_soon(dispatch()) }
     }
 }
