@@ -112,6 +112,13 @@ fn a_long_stretch_has_partial_anchors_on_its_way() {
 }
 
 #[test]
+fn a_loop_with_no_event_is_charged_its_time() {
+    let recording = looping("forever", "limit").record("process");
+    recording.outcome.expect_code(0);
+    recording.replay(platform(), &[]).outcome.expect_code(0);
+}
+
+#[test]
 fn a_forged_anchor_is_a_divergence_and_no_endless_search() {
     if !is_supported() {
         return;

@@ -68,7 +68,8 @@ impl Decoded {
         matches!(self.0.mnemonic(), M::Cmp | M::Test | M::Add | M::Sub | M::And | M::Or | M::Xor)
     }
 
-    /// The arithmetic flags that have the same value on every processor after it, if `defined` had before.
+    /// The arithmetic flags that have the same value on every processor after it, if `defined` had before. Those that
+    /// it reads are taken to have.
     pub fn defined_flags(&self, defined: u64) -> u64 {
         use iced_x86::RflagsBits as R;
         let real = |bits: u32| {
@@ -79,7 +80,7 @@ impl Decoded {
         let is_sure = self.0.op_count() == 0
             || self.0.op_register(self.0.op_count() - 1) != Register::CL && self.is_boundary();
         let written = if is_sure { real(self.0.rflags_modified()) } else { 0 };
-        (defined | written) & !real(self.0.rflags_undefined())
+        (defined | real(self.0.rflags_read()) | written) & !real(self.0.rflags_undefined())
     }
 
     pub fn fetch(code: &mut impl GuestCode, rip: u64) -> Result<Self, Unfetchable> {

@@ -5,7 +5,6 @@ use iced_x86::Register;
 /// Bits of `rflags`.
 pub mod flags {
     pub const CARRY: u64 = 1;
-    pub const AUXILIARY: u64 = 1 << 4;
     pub const ZERO: u64 = 1 << 6;
     pub const TRAP: u64 = 1 << 8;
     pub const DIRECTION: u64 = 1 << 10;

@@ -167,9 +167,8 @@ impl Survey {
 
     fn try_every_byte(&mut self, range: Range<u64>, bytes: &[u8]) -> Findings {
         let (mut findings, mut operands) = (Findings::default(), Vec::new());
-        if range.end - range.start <= SHORT
-            && let Some(instructions) = decode_all(&range, bytes)
-        {
+        let swept = (range.end - range.start <= SHORT).then(|| decode_all(&range, bytes)).flatten();
+        if let Some(instructions) = &swept {
             if instructions.iter().all(|it| matches!(it.0.mnemonic(), M::Nop | M::Int3)) {
                 instructions.iter().for_each(|it| self.mark_start(it.0.ip()));
                 return findings;
@@ -189,7 +188,12 @@ impl Survey {
                 continue;
             }
             let instruction = decoder(&bytes[index(address - range.start)..], address).decode();
-            findings.add(&instruction, self.kinds.of(&instruction));
+            let kind = self.kinds.of(&instruction);
+            findings.add(&instruction, kind);
+            // It may run on into the middle of a function's first instruction.
+            let overshoots =
+                swept.is_none() && kind != Kind::End && instruction.next_ip() > range.end;
+            findings.branches.extend(overshoots.then(|| (address, instruction.next_ip())));
         }
         findings
     }
@@ -292,6 +296,12 @@ mod tests {
         assert_eq!(hazards(&[(16, &HIDING, true)])[0], Hazard::None);
         assert_eq!(hazards(&[(16, &HIDING, false)])[0], Hazard::Special);
         assert_eq!(hazards(&[(16, &HIDING[..4], true)])[0], Hazard::Special);
+    }
+
+    #[test]
+    fn code_with_no_unwind_table_may_skip_into_a_function() {
+        let skip = [0x3c]; // cmp al, with the next byte
+        assert_eq!(hazards(&[(15, &skip, false), (16, &HIDING, true)])[0], Hazard::Special);
     }
 
     #[test]

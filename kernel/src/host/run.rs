@@ -160,6 +160,10 @@ impl Task<'_> {
     fn take_in(&mut self, slice: UnderWay, ran: Option<Ran>) -> Option<Ran> {
         let Some(ran) = ran else {
             self.kernel.host.under_way.insert(self.tid, slice);
+            let time = self.kernel.machine.take_uncharged(self.id);
+            if !time.is_zero() {
+                self.charge(time);
+            }
             return None;
         };
         self.follow_signals(&ran.signals);

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -130,6 +131,14 @@ int main(int count, char **arguments) {
     } else if (!strcmp(end, "thread")) {
         pthread_t thread;
         CHECK_EQ(pthread_create(&thread, NULL, sleep_and_report, NULL), 0);
+    } else if (!strcmp(end, "limit")) {
+        int status, child = CHECK_OK(fork());
+        if (child) {
+            usleep(delay);
+            CHECK_OK(prlimit(child, RLIMIT_CPU, &(struct rlimit){1, 1}, NULL));
+            CHECK_OK(waitpid(child, &status, 0));
+            return !WIFSIGNALED(status);
+        }
     } else if (!strcmp(end, "kill")) {
         int status, child = CHECK_OK(fork());
         if (child) {

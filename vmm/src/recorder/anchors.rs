@@ -10,7 +10,7 @@ use hindsight_abi::undo::UndoEntry;
 use hindsight_replay_log::{
     Anchor, ByteBuf, Cause, Effect, Register, SpaceId, ThreadId, TickCount, Ticks, UserAddr,
 };
-use hindsight_translator::{Access, Probe, Registers, flags};
+use hindsight_translator::{Access, Probe, Registers};
 use zerocopy::IntoBytes;
 
 use super::Recorder;
@@ -170,6 +170,9 @@ impl Recorder {
         // A `rep` instruction, or code that has yet to be translated, takes far longer than its ticks say.
         let mut ticks = 1;
         while ticks <= MOST_TICKS && start.elapsed() < LONGEST_TRACE {
+            if self.machine.is_jammed() {
+                self.stop_all_runs();
+            }
             if let Some(exit) = self.run_on(thread, RunMode::Ticks(ticks))? {
                 return Ok(Err(exit));
             }
@@ -188,8 +191,7 @@ impl Recorder {
     /// Gives the arithmetic flags that count where it ends. It takes at least one step, as the instruction at which
     /// direct execution has ended may be one that traps, and so has changed what replay would not.
     fn step_to_boundary(&mut self, thread: ThreadId) -> Result<Result<u64, RunExit>, VmmError> {
-        // The auxiliary carry is undefined after most instructions, and hardly any reads it.
-        let mut defined = flags::ARITHMETIC & !flags::AUXILIARY;
+        let mut defined = 0;
         for steps in 0.. {
             let (space, objects, registers) = self.machine.ready(thread)?;
             if let Ok(next) = space.decode(objects, registers.rip)? {

@@ -149,6 +149,18 @@ impl Recorder {
         })
     }
 
+    /// The processor time of a slice that is not over. Its usage then starts anew.
+    pub(super) fn take_time_so_far(
+        &self,
+        thread: ThreadId,
+        usage: &mut Usage,
+    ) -> Result<Duration, VmmError> {
+        let time = self.conclude_calls(thread, Stop::SliceSpent, usage, Ticks(0))?.time;
+        self.machine.helper(thread)?.shared().control().calls.waited.set(0);
+        usage.start = usage.end;
+        Ok(time)
+    }
+
     pub(super) fn conclude_calls(
         &self,
         thread: ThreadId,

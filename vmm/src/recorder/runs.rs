@@ -61,6 +61,8 @@ pub(super) struct Run {
     anchor_due: Instant,
     /// The ticks up to its last partial anchor.
     unsure: u64,
+    /// The processor time up to there that the kernel has not been told of.
+    uncharged: Duration,
     /// Where the call belongs that it has ended in, if that sends.
     sending: Option<u64>,
 }
@@ -117,6 +119,7 @@ impl Recorder {
             may_go_direct: may_go_direct && self.machine.memory(space)?.can_go_direct(),
             anchor_due: now + PROGRESS,
             unsure: 0,
+            uncharged: Duration::ZERO,
             sending: None,
         })
     }
@@ -124,6 +127,13 @@ impl Recorder {
     /// The thread whose run has been waiting longest to be [taken up](Self::take_up).
     pub fn next_ended(&self) -> Option<ThreadId> {
         self.runs.iter().find(|run| !run.is_under_way()).map(|run| run.thread)
+    }
+
+    /// The processor time that a slice which is under way has had, and that its end will leave out. It is zero unless
+    /// the slice has run for long.
+    pub fn take_uncharged(&mut self, thread: ThreadId) -> Duration {
+        let run = self.runs.iter_mut().find(|run| run.thread == thread);
+        run.map(|run| std::mem::take(&mut run.uncharged)).unwrap_or_default()
     }
 
     /// As [`Self::start`], for the rest of the slice.
@@ -146,6 +156,7 @@ impl Recorder {
         if !self.place(run, !run.is_contested)? {
             (run.stage, run.anchor_due) = (Stage::UnderWay, Instant::now() + PROGRESS);
             run.left.ticks = Some(DIRECT_BUDGET);
+            run.uncharged += self.take_time_so_far(run.thread, &mut run.usage)?;
             return Ok(None);
         }
         match std::mem::replace(&mut run.stage, Stage::UnderWay) {
@@ -450,16 +461,34 @@ impl Recorder {
         (self.open, self.current, self.unlogged) = saved;
     }
 
-    fn halt_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
-        let (thread, end) = (run.thread, Instant::now() + PATIENCE);
+    /// Gets every run out of the cache, and logs nothing.
+    pub(super) fn stop_all_runs(&mut self) {
+        self.helpers().for_each(|helper| helper.urge_run(true));
+        for index in 0..self.runs.len() {
+            let mut run = self.runs.remove(index);
+            if let Err(error) = self.stop_run(&mut run) {
+                (run.stage, run.unlogged) = (Stage::Failed(error), None);
+            }
+            self.runs.insert(index, run);
+        }
+    }
+
+    fn stop_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
+        let end = Instant::now() + PATIENCE;
         while run.is_under_way() {
-            let helper = self.machine.helper(thread)?;
+            let helper = self.machine.helper(run.thread)?;
             if run.may_go_direct && !helper.await_stop(end) {
                 helper.insist();
             }
             helper.pause()?;
             self.resume(run)?;
         }
+        Ok(())
+    }
+
+    fn halt_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
+        let thread = run.thread;
+        self.stop_run(run)?;
         // A signal must be able to come between two ticks.
         let (instructions, is_counted) =
             (std::mem::take(&mut run.left.instructions), !self.uncounted.contains_key(&thread));
