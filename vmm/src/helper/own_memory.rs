@@ -4,6 +4,7 @@
 //! a limit on the address space.
 
 use std::cell::Cell;
+use std::io;
 use std::ops::Range;
 
 use hindsight_abi::control::SHARED_FD;
@@ -91,7 +92,9 @@ impl Helper {
                     true => {
                         self.change_soon(libc::SYS_mremap, &arguments)?.map(drop).doing(ACTION)?
                     }
-                    false => self.take_room(ACTION, wanted - len, libc::SYS_mremap, &arguments)?,
+                    false => self.take_room(ACTION, wanted - len, || {
+                        self.plain_syscall(libc::SYS_mremap, &arguments)
+                    })?,
                 }
                 self.own.update(|own| own.cache_lens[area] = wanted);
             }
@@ -143,10 +146,10 @@ impl Helper {
     pub fn map_shared(&self, range: Range<u64>, protection: i32) -> Result<(), VmmError> {
         let (len, offset) = (range.end - range.start, range.start - SHARED.start);
         let arguments = [range.start, len, arg(protection), SHARED_FIXED, SHARED_FD, offset];
-        match self.is_real() {
-            true => self.map_file(self.shared().file(), &[arguments])?.map(drop).doing(ACTION),
-            false => self.take_room(ACTION, len, libc::SYS_mmap, &arguments),
-        }
+        self.take_room(ACTION, len, || match self.is_real() {
+            true => self.map_file(self.shared().file(), &[arguments]),
+            false => self.plain_syscall(libc::SYS_mmap, &arguments),
+        })
     }
 
     /// Makes a call that maps `len` more bytes, and that cannot be refused to the guest.
@@ -154,16 +157,15 @@ impl Helper {
         &self,
         action: &'static str,
         len: u64,
-        number: i64,
-        arguments: &[u64],
+        map: impl Fn() -> Result<io::Result<u64>, VmmError>,
     ) -> Result<(), VmmError> {
         let spare_len = self.own.inherited.get().spare_len;
-        let mut result = self.plain_syscall(number, arguments)?;
+        let mut result = map()?;
         if result.is_err() && len <= spare_len {
             let given_up = [SPARE.start + spare_len - len, len];
             self.require(action, libc::SYS_munmap, &given_up)?;
             self.own.update(|own| own.spare_len -= len);
-            result = self.plain_syscall(number, arguments)?;
+            result = map()?;
         }
         result.map(drop).doing(action)
     }

@@ -58,7 +58,9 @@ impl Helper {
         let arguments = |bottom| [bottom, end - bottom, READ_WRITE, FLAGS, u64::MAX, 0];
         if self.plain_syscall(libc::SYS_mmap, &arguments(bottom))?.is_err() {
             bottom = needed;
-            self.take_room("grow the stack", end - bottom, libc::SYS_mmap, &arguments(bottom))?;
+            self.take_room("grow the stack", end - bottom, || {
+                self.plain_syscall(libc::SYS_mmap, &arguments(bottom))
+            })?;
         }
         self.stack.0.set((start, bottom));
         Ok(true)
