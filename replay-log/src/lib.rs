@@ -32,6 +32,7 @@ mod references;
 mod signal_mask;
 mod stock;
 mod store;
+mod twin;
 mod writer;
 
 pub use batch::CallSink;

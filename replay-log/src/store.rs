@@ -40,11 +40,12 @@ impl FileHash {
 }
 
 /// Copies `source` into `files`. The copy is hashed as it is made, so its name is true even if
-/// the source changes meanwhile.
+/// the source changes meanwhile. `visit` sees each block, if a copy is made.
 pub(crate) fn put(
     files: &Directory,
     source: &File,
     budget: &Budget,
+    visit: impl FnMut(u64, &[u8]),
 ) -> Result<StoredFile, LogError> {
     let failed = |cause| failure(files, cause);
     let len = source.metadata().map_err(failed)?.len();
@@ -55,7 +56,7 @@ pub(crate) fn put(
         return open(files, hash).map_err(|_| full);
     }
     let incoming = files.create_file(INCOMING)?;
-    let copied = copy(source, len, &incoming, |_, _| ());
+    let copied = copy(source, len, &incoming, visit);
     let hash =
         copied.and_then(|hash| Writer::close_file(incoming).map(|()| hash)).map_err(|cause| {
             let _ = files.remove_file(INCOMING);
@@ -131,7 +132,7 @@ pub(crate) fn copy_part(source: &File, bytes: Range<u64>, target: &File) -> io::
 }
 
 /// Leaves a hole for zeros, so that a sparse file stays small.
-fn write_block(target: &File, offset: u64, block: &[u8]) -> io::Result<()> {
+pub(crate) fn write_block(target: &File, offset: u64, block: &[u8]) -> io::Result<()> {
     if block.iter().all(|&byte| byte == 0) { Ok(()) } else { target.write_all_at(block, offset) }
 }
 

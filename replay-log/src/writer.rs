@@ -17,6 +17,7 @@ use crate::error::LogError;
 use crate::incoming::{Arrived, Incoming};
 use crate::stock::Stock;
 use crate::store::{self, StoredFile};
+use crate::twin::Twin;
 use crate::{Event, Header, Trailer};
 
 /// Dropping a writer flushes it and leaves an incomplete recording. If it was given no event, there
@@ -141,9 +142,35 @@ impl Writer {
 
     /// Copies the file in, once by content. Its offset is untouched.
     pub fn store_file(&mut self, source: &File) -> Result<StoredFile, LogError> {
+        self.store_seeing(source, |_, _| ())
+    }
+
+    /// Does that, and meanwhile makes the same copy in `target`, which has only zeros. Says whether that worked.
+    pub fn store_file_twice(
+        &mut self,
+        source: &File,
+        target: &File,
+    ) -> Result<(StoredFile, bool), LogError> {
+        let Ok(twin) = Twin::begin(target) else { return Ok((self.store_file(source)?, false)) };
+        let stored = self.store_seeing(source, |offset, block| twin.add(offset, block));
+        let (copied, stored) = (twin.finish(), stored?);
+        // A stand-in comes from another reading of the source.
+        let is_same = self.mode != Mode::Stopped && copied.is_ok_and(|len| len == stored.len);
+        Ok((stored, is_same))
+    }
+
+    fn store_seeing(
+        &mut self,
+        source: &File,
+        visit: impl FnMut(u64, &[u8]),
+    ) -> Result<StoredFile, LogError> {
         if self.mode != Mode::Stopped {
-            let copy = || store::put(&self.files, source, &self.budget);
-            match self.stock.as_ref().map_or_else(copy, |it| it.put(&self.files, source, copy)) {
+            let copy = || store::put(&self.files, source, &self.budget, visit);
+            let stored = match &self.stock {
+                Some(stock) => stock.put(&self.files, source, copy),
+                None => copy(),
+            };
+            match stored {
                 Ok(stored) => return Ok(stored),
                 Err(error) => self.stop(error)?,
             }

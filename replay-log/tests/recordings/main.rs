@@ -5,6 +5,7 @@ mod references;
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -247,6 +248,19 @@ fn files_are_stored_once_and_privately() {
     for private in [path.join("log"), path.join("files"), stored.path, path] {
         assert_eq!(private.metadata().unwrap().mode() & 0o077, 0, "{private:?}");
     }
+}
+
+#[test]
+fn a_second_copy_is_the_stored_one_or_is_said_to_have_failed() {
+    let (_home, _, mut writer) = start();
+    let content = [vec![1; 300_000], vec![0; 900_000], vec![2; 5]].concat();
+    let (source, target) = (file_with(&content), file_with(b""));
+    let (stored, is_copied) = writer.store_file_twice(&source, &target).unwrap();
+    let copy = fs::read(format!("/proc/self/fd/{}", target.as_raw_fd()));
+    assert!(is_copied && copy.unwrap() == content && fs::read(&stored.path).unwrap() == content);
+
+    let (again, is_copied) = writer.store_file_twice(&source, &stored.file).unwrap();
+    assert!(!is_copied && again.hash == stored.hash);
 }
 
 #[test]

@@ -192,6 +192,11 @@ impl Object {
         Ok(Self { stored: self.stored.clone(), ..copy })
     }
 
+    /// The same, given a file of ours that has its content already.
+    pub fn copied_to(&self, file: File) -> Result<Self, VmmError> {
+        Ok(Self { stored: self.stored.clone(), ..Self::blank_in(file, &self.name, self.len)? })
+    }
+
     pub fn info(&self) -> ObjectInfo<'_> {
         let stored = self.stored.as_ref().map(|(_, path, _)| &**path);
         ObjectInfo { name: &self.name, len: self.len, stored }

@@ -30,6 +30,8 @@ const FEWEST_STORED: usize = 4 << 20;
 const MOST_STORED: usize = 32 << 20;
 /// A new mapping that is no longer than this brings even those pages of a shadow up to date that others show.
 const LONGEST_REREAD: u64 = 16 << 20;
+/// From this length on, a shadow is made while its file is stored.
+const SHORTEST_TWINNED: u64 = 4 << 20;
 const LONGEST_IN_MEMORY: u64 = 256 << 20;
 
 /// How an object follows its file.
@@ -103,22 +105,34 @@ impl Recorder {
         how: Follow,
         whole: bool,
     ) -> Result<ObjectId, VmmError> {
-        let stored = whole.then(|| Ok::<_, VmmError>(self.log.store_file(&*file.get()?)?));
-        let start = stored.transpose()?.map(|stored| Object::fixed(name, stored));
-        self.follow(name, start, file, how)
+        if !whole {
+            return self.follow(name, None, None, file, how);
+        }
+        let (source, len) = (file.get()?, file.size()?);
+        let (stored, copy) = if how == Follow::Shadow && len >= SHORTEST_TWINNED {
+            let room = self.room_for(how, len)?;
+            let (stored, is_copied) = self.log.store_file_twice(&source, &room)?;
+            let is_ready = is_copied && stored.len == len;
+            (stored, is_ready.then_some(room))
+        } else {
+            (self.log.store_file(&source)?, None)
+        };
+        self.follow(name, Some(Object::fixed(name, stored)), copy, file, how)
     }
 
     /// An object that starts as the unchanging one, and is a [`Follow::Copy`] of the file.
     pub fn thaw(&mut self, fixed: ObjectId, file: ObjectFile) -> Result<ObjectId, VmmError> {
         self.await_copy(fixed)?;
         let start = self.machine.objects.get(fixed)?.clone();
-        self.follow(start.info().name, Some(start.clone()), file, Follow::Copy)
+        self.follow(start.info().name, Some(start.clone()), None, file, Follow::Copy)
     }
 
+    /// `copy` has the content of `start`.
     fn follow(
         &mut self,
         name: &[u8],
         start: Option<Object>,
+        copy: Option<File>,
         file: ObjectFile,
         how: Follow,
     ) -> Result<ObjectId, VmmError> {
@@ -132,7 +146,10 @@ impl Recorder {
         let made = match (how, start) {
             (Follow::Itself, Some(start)) => start.into_host(file.clone()),
             (Follow::Itself, None) => Object::host(name, file.size()?, file.clone()),
-            (_, Some(start)) => start.copy_to(self.room_for(how, start.info().len)?)?,
+            (_, Some(start)) => match copy {
+                Some(copy) => start.copied_to(copy)?,
+                None => start.copy_to(self.room_for(how, start.info().len)?)?,
+            },
             (_, None) => Object::blank(name, file.size()?)?,
         };
         let made = if how == Follow::Shadow { made.into_shadow(file.clone()) } else { made };
