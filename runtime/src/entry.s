@@ -1,4 +1,4 @@
-// Every way into and out of the runtime's Rust code. entry.rs defines the names in braces.
+// Every way into and out of the runtime's Rust code. assembly.rs defines the names in braces.
 
 .set .Lrsp, 4 * 8 // its offset among the general registers
 

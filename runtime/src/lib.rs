@@ -17,6 +17,7 @@
 #![allow(unsafe_code)] // assembly, system calls, and memory at fixed addresses
 
 mod anchor;
+mod assembly;
 mod bell;
 mod calls;
 mod cpu;

@@ -6,8 +6,6 @@ use std::ops::Range;
 use hindsight_replay_log::{AddrRange, LogError, ObjectId, SpaceId, ThreadId, UserAddr};
 use rustix::process::{Resource, getrlimit};
 
-use crate::platform::PlatformKind;
-
 #[derive(Debug, thiserror::Error)]
 pub enum VmmError {
     /// Nothing was changed or logged, so a kernel can pass this on to the guest.
@@ -15,8 +13,8 @@ pub enum VmmError {
     Refused(io::Error),
     #[error(transparent)]
     Log(#[from] LogError),
-    #[error("the {} platform is unavailable: {reason}", platform.name())]
-    Unavailable { platform: PlatformKind, reason: String },
+    #[error("the {platform} platform is unavailable: {reason}")]
+    Unavailable { platform: &'static str, reason: String },
     #[error("this processor lacks features that the recording uses: {}", .0.join(", "))]
     MissingFeatures(Vec<String>),
     #[error("cannot {action}: {source}{}", limits_behind(source))]

@@ -147,7 +147,7 @@ impl PlatformKind {
     }
 
     fn unavailable(self, reason: impl ToString) -> VmmError {
-        VmmError::Unavailable { platform: self, reason: reason.to_string() }
+        VmmError::Unavailable { platform: self.name(), reason: reason.to_string() }
     }
 
     /// Sets up a helper that is new or newly forked.

@@ -1,63 +1,15 @@
 //! Which threads must not run at the same time, and stopping those that something is about to concern.
 //!
 //! Two are in one **group** if they have one address space or one table of descriptors, or if one can store to an object
-//! that the other maps. A shadow is often no more than a lock that is seldom taken, and each use of it is relayed
-//! anyway. So it is **lent** to one space at a time instead, unless it changes hands too often for that to pay.
+//! that the other maps, unless that is [lent](super::leases).
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
 
 use hindsight_replay_log::{Backing, Effect, ObjectId, SpaceId, ThreadId};
 
 use super::Recorder;
+use super::leases::Claim;
 use crate::error::VmmError;
-use crate::regions::RegionMap;
-
-/// An object that changes hands more often than this in a period is shared for a while, and each time for twice as long.
-const MOST_HANDOVERS: u32 = 200;
-const PERIOD: Duration = Duration::from_millis(50);
-const SHORTEST_SHARING: Duration = Duration::from_millis(100);
-const LONGEST_SHARING: Duration = Duration::from_secs(4);
-
-#[derive(Default)]
-pub(super) struct Leases {
-    /// Groups run at the same time.
-    are_wanted: bool,
-    lent: BTreeMap<ObjectId, Lease>,
-    /// The objects that are shared for a while, each with the end and the length of that.
-    shared: BTreeMap<ObjectId, (Instant, Duration)>,
-}
-
-struct Lease {
-    holder: Option<SpaceId>,
-    handovers: u32,
-    since: Instant,
-    /// For how long it would be shared.
-    sharing: Duration,
-}
-
-impl Lease {
-    fn new(sharing: Duration) -> Self {
-        Self { holder: None, handovers: 0, since: Instant::now(), sharing }
-    }
-}
-
-impl Leases {
-    /// A new shadow, which nobody maps yet.
-    pub fn add(&mut self, object: ObjectId) {
-        self.lent.extend(self.are_wanted.then(|| (object, Lease::new(SHORTEST_SHARING))));
-    }
-
-    fn forget(&mut self, object: ObjectId) -> Option<Lease> {
-        self.shared.remove(&object);
-        self.lent.remove(&object)
-    }
-
-    /// Whether the first can store to an object that the second can see meanwhile.
-    fn reaches(&self, first: &RegionMap, second: &RegionMap) -> bool {
-        first.stored_to().any(|object| second.shows(object) && !self.lent.contains_key(&object))
-    }
-}
 
 impl Recorder {
     /// Call before any guest runs. Says whether groups can run at the same time here.
@@ -97,7 +49,7 @@ impl Recorder {
 
     /// The same for an object.
     pub(super) fn halt_users(&mut self, object: ObjectId) {
-        self.halt_where(|recorder, run| match recorder.leases.lent.get(&object) {
+        self.halt_where(|recorder, run| match recorder.leases.get(object) {
             Some(lease) => lease.holder == Some(run.space),
             None => recorder.regions(run.space).is_ok_and(|regions| regions.shows(object)),
         });
@@ -118,31 +70,25 @@ impl Recorder {
 
     /// The space is about to use the object, so no other may if that is lent.
     pub(super) fn borrow(&mut self, space: SpaceId, object: ObjectId) -> Result<(), VmmError> {
-        let lease = self.leases.lent.get_mut(&object).filter(|it| it.holder != Some(space));
-        let Some(lease) = lease else { return Ok(()) };
-        let (now, holder) = (Instant::now(), lease.holder);
-        if now > lease.since + PERIOD {
-            (lease.since, lease.handovers) = (now, 0);
-        }
-        lease.handovers += 1;
-        if lease.handovers > MOST_HANDOVERS {
-            let time = lease.sharing;
-            self.share_for_good(object)?;
-            self.leases.shared.insert(object, (now + time, time));
-            return Ok(());
-        }
+        let holder = match self.leases.claim(object, space) {
+            Claim::Nothing => return Ok(()),
+            Claim::TakeFrom(holder) => holder,
+            Claim::ShareFor(time) => {
+                return self.share_for_good(object).map(|()| self.leases.share_for(object, time));
+            }
+        };
         self.halt_users(object);
         if let Some(holder) = holder.filter(|&it| self.machine.memory(it).is_ok()) {
             self.machine.memory_mut(holder)?.withhold(object);
         }
-        self.leases.lent.entry(object).and_modify(|lease| lease.holder = Some(space));
+        self.leases.hand_over(object, space);
         self.note(Effect::Lend { object, to: Some(space) })
     }
 
     /// The same for all that it maps.
     pub(super) fn borrow_all(&mut self, space: SpaceId) -> Result<(), VmmError> {
         let regions = self.regions(space)?;
-        let shown = self.leases.lent.keys().copied().filter(|&object| regions.shows(object));
+        let shown = self.leases.objects().filter(|&object| regions.shows(object));
         Vec::from_iter(shown).into_iter().try_for_each(|object| self.borrow(space, object))
     }
 
@@ -162,15 +108,13 @@ impl Recorder {
 
     /// Lends the objects again that have been shared for long enough.
     pub(super) fn renew_leases(&mut self) -> Result<(), VmmError> {
-        let now = std::cell::LazyCell::new(Instant::now);
-        let due = self.leases.shared.extract_if(.., |_, (end, _)| *end <= *now);
-        for (object, (_, time)) in Vec::from_iter(due) {
+        for (object, time) in self.leases.take_due() {
             self.halt_users(object);
             let users = BTreeSet::from_iter(self.machine.views(object).map(|(space, _)| space));
             for &space in &users {
                 self.machine.memory_mut(space)?.withhold(object);
             }
-            self.leases.lent.insert(object, Lease::new(LONGEST_SHARING.min(2 * time)));
+            self.leases.renew(object, time);
             users.first().map_or(Ok(()), |&space| self.borrow(space, object))?;
         }
         Ok(())

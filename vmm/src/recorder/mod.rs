@@ -9,7 +9,9 @@ mod fast_path;
 mod files;
 mod groups;
 mod host_thread;
+mod known_tails;
 mod last_digest;
+mod leases;
 mod order;
 mod outside;
 mod processes;
@@ -44,13 +46,13 @@ use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
 use self::files::Followed;
-use self::groups::Leases;
 pub use self::host_thread::HostThread;
+use self::known_tails::Tails;
 use self::last_digest::Hashers;
+use self::leases::Leases;
 use self::order::{Order, Place};
 pub use self::processes::Departure;
 use self::processes::Processes;
-use self::relay::Relays;
 use self::ring::Counter;
 use self::robust_lists::RobustLists;
 pub use self::runs::Pace;
@@ -58,7 +60,6 @@ use self::runs::Run;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::storing::Storing;
-use self::tails::Tails;
 use crate::error::{Invalid, VmmError};
 use crate::event::{WORK_PER_EVENT, cause_of};
 use crate::fingerprint::event_check;
@@ -67,8 +68,6 @@ use crate::platform::PlatformKind;
 use crate::regions::RESERVED;
 use crate::space::{Fault, RunExit, RunMode, SavedCode, Setup};
 
-/// The wall clock is logged at most this often.
-const CLOCK_NANOS: u64 = 1_000_000;
 /// A thread that only computes still gets an event this often, so that a crash loses little.
 const PROGRESS_NANOS: u64 = 250_000_000;
 
@@ -166,7 +165,9 @@ pub struct Recorder {
     processes: Processes,
     followed: BTreeMap<ObjectId, Followed>,
     tails: Tails,
-    relays: Relays,
+    /// A relay is under way, so an event is about the thread's next instruction.
+    is_relaying: bool,
+    stepped_relays: u64,
     robust_lists: RobustLists,
     /// The objects that have lost their last mapping.
     unmapped: BTreeSet<ObjectId>,
@@ -259,7 +260,8 @@ impl Recorder {
             processes: Processes::default(),
             followed: BTreeMap::new(),
             tails: Tails::default(),
-            relays: Relays::default(),
+            is_relaying: false,
+            stepped_relays: 0,
             robust_lists: RobustLists::default(),
             unmapped: BTreeSet::new(),
             numbers: [0; 3],
@@ -504,7 +506,7 @@ impl Recorder {
                     self.machine.threads().next().map_or(self.current, |thread| thread.info.id);
             }
             self.halt_thread(self.current);
-            self.open_event(if self.relays.is_active { Cause::Outside } else { Cause::Preempt })?;
+            self.open_event(if self.is_relaying { Cause::Outside } else { Cause::Preempt })?;
         }
         Ok(self.open.as_mut().expect("an event was just opened"))
     }

@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 
 use hindsight_replay_log::{Effect, Event, SpaceId, ThreadId};
 
-use super::ring::{Rank, Records, Tally};
-use super::{CLOCK_NANOS, Recorder};
+use super::Recorder;
+use super::ring::{CLOCK_NANOS, Rank, Records, Tally};
 use crate::error::VmmError;
 
 /// Once so many events and runs wait, or so many bytes of calls, a write that has not returned holds up nothing, and

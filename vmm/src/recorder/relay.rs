@@ -16,13 +16,6 @@ const MOST_STEPPED: u64 = 64;
 /// How often an access is tried while an outsider keeps changing the file's length.
 const MOST_TRIES: usize = 16;
 
-#[derive(Default)]
-pub(super) struct Relays {
-    stepped: u64,
-    /// One is under way, so an event is about the thread's next instruction.
-    pub is_active: bool,
-}
-
 /// The instruction that a thread stands at.
 pub(super) struct Pending {
     pub thread: ThreadId,
@@ -35,12 +28,12 @@ pub(super) struct Pending {
 impl Recorder {
     /// Ends the thread's slice after the instruction, or at its fault.
     pub(super) fn relay(&mut self, thread: ThreadId, stop: RelayStop) -> Result<Stop, VmmError> {
-        self.relays.is_active = true;
+        self.is_relaying = true;
         let stop = match stop {
             RelayStop::Code(range) => self.follow_code(thread, range),
             _ => self.pending(thread).and_then(|pending| self.pass(&pending, stop)),
         };
-        self.relays.is_active = false;
+        self.is_relaying = false;
         Ok(self.unless_lost(stop)?.unwrap_or(Stop::SliceSpent))
     }
 
@@ -77,10 +70,10 @@ impl Recorder {
                     is_routed = true;
                     let is_robust = (kind, len) == (RelayKind::Update, 4)
                         && self.list_if_robust(*thread, part)?;
-                    self.relays.stepped += 1;
+                    self.stepped_relays += 1;
                     let rip = self.registers(*thread)?.rip;
                     let is_new = !self.machine.memory(*space)?.relays(rip);
-                    if self.relays.stepped > MOST_STEPPED && is_new && !is_robust {
+                    if self.stepped_relays > MOST_STEPPED && is_new && !is_robust {
                         self.halt_all();
                         self.machine.memory(*space)?.relay(rip);
                     }

@@ -11,10 +11,12 @@ use hindsight_replay_log::{Cause, Effect, Event, Instruction, Register, TickCoun
 use hindsight_translator::Registers;
 use zerocopy::FromBytes;
 
-use super::CLOCK_NANOS;
 use crate::error::VmmError;
 use crate::helper::real::timestamp;
 use crate::helper::{Helper, Shared};
+
+/// The wall clock is logged at most this often.
+pub(super) const CLOCK_NANOS: u64 = 1_000_000;
 
 /// Calls that the sequence leaves unordered go by their timestamps, but for so many low bits. Threads then take
 /// turns in the log about every millisecond, and not at every call.

@@ -3,45 +3,21 @@
 //! A mapping can store there, and Linux may keep what is stored for later mappings, or clear it when
 //! the file grows: `mmap(2)`, "Bugs". None of that shows in the file, so replay has to be told.
 
-use std::collections::BTreeSet;
-
 use hindsight_replay_log::{ByteBuf, Effect, ObjectId, PAGE_SIZE};
 
 use super::Recorder;
 use crate::error::VmmError;
 use crate::objects::tail;
 
-#[derive(Default)]
-pub(super) struct Tails {
-    /// The objects that guests can store to.
-    writable: BTreeSet<ObjectId>,
-    /// The objects whose tail has been logged for a mapping.
-    seen: BTreeSet<ObjectId>,
-}
-
-impl Tails {
-    /// The object is no longer mapped.
-    pub fn close(&mut self, object: ObjectId) {
-        if self.writable.remove(&object) {
-            self.seen.remove(&object);
-        }
-    }
-
-    pub fn forget(&mut self, object: ObjectId) {
-        self.close(object);
-        self.seen.remove(&object);
-    }
-}
-
 impl Recorder {
     /// A guest may be about to map the object writable.
     pub fn allow_stores(&mut self, object: ObjectId) {
-        self.tails.writable.insert(object);
+        self.tails.allow_stores(object);
     }
 
     /// The object's last page is about to be mapped, and is not now.
     pub(super) fn log_tail_for_mapping(&mut self, object: ObjectId) -> Result<(), VmmError> {
-        if self.tails.seen.insert(object) || self.tails.writable.contains(&object) {
+        if self.tails.note_mapping(object) {
             self.log_tail_from(object, self.object(object)?.len)?;
         }
         Ok(())
