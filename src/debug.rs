@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
-use anyhow::{Context, Result, ensure};
-use hindsight_analysis::{FailureDetails, open_timeline};
+use anyhow::{Context, Result, bail, ensure};
+use hindsight_analysis::{Detection, FailureDetails, open_timeline};
 use hindsight_gdb_bridge::Listener;
 use hindsight_symbols::Search;
 use hindsight_timeline::{Purpose, Timeline};
@@ -28,7 +28,9 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
         return debug_info::serve_debuginfod().map(|()| Status::Passed);
     }
     let options = arguments.settings.options()?;
-    let needs_assertions = matches!(arguments.at, Place::Failure(_) | Place::Blame(_));
+    let detection = arguments.settings.detectors.detection()?;
+    let needs_assertions =
+        matches!(arguments.at, Place::Failure(_) | Place::Blame(_)) && detection.is_none();
     ensure!(
         options.assertions || !needs_assertions,
         "--at failure and --at blame cannot go with --no-asserts"
@@ -51,7 +53,11 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
         false => StandardStreams::new(false).console(),
     };
     let mut timeline = open_timeline(&recording, options, console, Purpose::Debugging)?;
-    let failure = arrive(&mut timeline, arguments.at, pid, &search)?;
+    let place = match &detection {
+        Some(detection) => among_findings(&mut timeline, detection, arguments.at, pid, &search)?,
+        None => arguments.at,
+    };
+    let failure = arrive(&mut timeline, place, pid, &search)?;
 
     match listener {
         Some(listener) if arguments.print_launch_json => {
@@ -65,6 +71,27 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
         None => start_gdb(&mut timeline, &search, failure.as_ref(), &arguments.gdb_arguments)?,
     }
     Ok(Status::Passed)
+}
+
+/// What the place comes to if findings are failures too. It shows the finding, if it is one.
+fn among_findings(
+    timeline: &mut Timeline,
+    detection: &Detection,
+    place: Place,
+    pid: Option<Pid>,
+    search: &Search,
+) -> Result<Place> {
+    let (Place::Failure(number) | Place::Blame(number)) = place else { return Ok(place) };
+    let traveller = &mut Traveller { timeline, search, pid, interrupted: &mut || false };
+    let (found, finding) = travel::number_among_findings(traveller, detection, number)?;
+    terminal::say_lines(finding.iter().flat_map(diagnostic::lines));
+    match (place, found) {
+        (Place::Blame(_), Place::Failure(number)) => Ok(Place::Blame(number)),
+        (Place::Blame(_), _) => {
+            bail!("only a false assertion has blame; use --at with one of the moments above")
+        }
+        _ => Ok(found),
+    }
 }
 
 /// Goes to the place and says what is there. Without a `pid`, the process is the one that runs there.

@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use hindsight_replay_log::{ClockSpan, Recording};
-use hindsight_vmm::{Moment, Ticks, UserAddr};
+use hindsight_vmm::{Moment, UserAddr};
 
 use crate::text;
 
@@ -54,7 +54,7 @@ impl FromStr for Place {
             ("time", _) => Self::Time(rest.and_then(parse_time).context(
                 "a time is HH:MM:SS, HH:MM:SS.FRACTION or YYYY-MM-DDTHH:MM:SSZ, in UTC",
             )?),
-            _ => Self::Moment(parse_moment(text).with_context(|| format!("a place is {FORMS}"))?),
+            _ => Self::Moment(Moment::parse(text).with_context(|| format!("a place is {FORMS}"))?),
         })
     }
 }
@@ -66,18 +66,6 @@ impl fmt::Display for Time {
             Self::UnixNanos(nanos) => f.write_str(&text::time(nanos)),
         }
     }
-}
-
-/// `EVENT[:TICKS[:RIP]]`, with `-` for the ticks that lead to the next event.
-fn parse_moment(text: &str) -> Option<Moment> {
-    let mut fields = text.splitn(3, ':');
-    let event = fields.next()?.parse().ok()?;
-    let ticks = match fields.next().unwrap_or("0") {
-        "-" => Moment::AT_STOP,
-        digits => Ticks(digits.parse().ok()?),
-    };
-    let rip = fields.next().unwrap_or("0x0").strip_prefix("0x")?;
-    Some(Moment { event, ticks, rip: UserAddr(u64::from_str_radix(rip, 16).ok()?) })
 }
 
 fn parse_time(text: &str) -> Option<Time> {
@@ -132,6 +120,8 @@ pub fn check_moment(wanted: Moment, found: Moment) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use hindsight_vmm::Ticks;
+
     use super::*;
 
     #[test]

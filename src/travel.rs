@@ -1,7 +1,10 @@
 //! Taking a timeline to a [`Place`], for `debug --at` and for gdb's `goto`.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
-use hindsight_analysis::FailureDetails;
+use hindsight_analysis::report::Failure;
+use hindsight_analysis::{Detection, FailureDetails, ToolRun};
 use hindsight_kernel::signal_name;
 use hindsight_replay_log::{Crash, Recording, TaskStart};
 use hindsight_symbols::Search;
@@ -120,6 +123,56 @@ impl Traveller<'_> {
 
     fn resume(&mut self, how: Resume) -> Result<StopReason> {
         check(self.timeline.resume(how, &mut Deaf(self.interrupted))?)
+    }
+}
+
+pub fn moment_of(failure: &Failure) -> Result<Moment> {
+    failure.order().1.context("the failure has no moment")
+}
+
+/// Resolves `failure:N` where detectors' findings count too, as they do in a report. For a finding it gives that as well.
+pub fn number_among_findings(
+    traveller: &mut Traveller<'_>,
+    detection: &Detection,
+    number: usize,
+) -> Result<(Place, Option<Failure>)> {
+    let (timeline, pid) = (&mut *traveller.timeline, traveller.pid);
+    let (recording, options, span) =
+        (timeline.recording(), timeline.options(), Moment::after(0)..Moment::END);
+    let run = &mut ToolRun {
+        recording,
+        options,
+        search: traveller.search,
+        span,
+        is_interrupted: &mut |_| false,
+    };
+    let mut findings = detection.run(run, number > 1 || pid.is_some())?.context("interrupted")?.0;
+    findings.retain(|finding| pid.is_none_or(|pid| finding.scene.pid == pid.0));
+    if options.assertions {
+        timeline.go_to_failure(
+            if pid.is_some() { usize::MAX } else { number },
+            &mut Deaf(traveller.interrupted),
+        )?;
+    }
+    // Each site's first failure comes before any repeat.
+    let (known, mut sites) = (timeline.failures(), BTreeSet::new());
+    let firsts = known
+        .iter()
+        .take_while(|it| sites.insert(it.site))
+        .filter(|it| pid.is_none_or(|pid| it.pid == pid));
+    let mut all: Vec<_> = firsts.map(|it| ((false, Some(it.moment)), None)).collect();
+    ensure!(!all.is_empty() || !findings.is_empty(), "nothing fails in this recording");
+    ensure!(
+        !all.is_empty() || number <= findings.len(),
+        "there is no failure {number}: the last is {}",
+        findings.len()
+    );
+    all.extend(findings.into_iter().map(|it| (it.order(), Some(it))));
+    all.sort_by_key(|it| it.0);
+    let earlier = all.iter().take(number).filter(|it| it.1.is_some()).count();
+    match all.into_iter().nth(number - 1).and_then(|it| it.1) {
+        Some(finding) => Ok((Place::Moment(moment_of(&finding)?), Some(finding))),
+        None => Ok((Place::Failure(number - earlier), None)),
     }
 }
 

@@ -24,6 +24,7 @@ pub mod settings;
 mod slots;
 pub mod tally;
 pub mod task;
+pub mod trace;
 pub mod undo;
 mod word;
 

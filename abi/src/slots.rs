@@ -62,6 +62,11 @@ slots! {
     /// How many more times code in private memory may compare its source bytes before it reports
     /// that it is hot.
     ComparisonsLeft => comparisons_left: Word,
+    /// How many elements each of a hook's two scans has covered.
+    FirstScan => first_scan: Word,
+    SecondScan => second_scan: Word,
+    /// Where a string instruction that starts at this slot goes next, which shows the direction flag.
+    Direction => direction: Word,
     /// The number of the exit by which the cache was left.
     Exit => exit: Word32,
     /// The offset in the cache of a [`crate::SyscallSite`].

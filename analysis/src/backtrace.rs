@@ -23,19 +23,29 @@ pub fn backtrace(
     symbols: &mut Symbols,
     mappings: &[Mapping],
     registers: &Registers,
-    mut read: impl FnMut(UserAddr, &mut [u8]) -> Result<usize, VmmError>,
+    read: impl FnMut(UserAddr, &mut [u8]) -> Result<usize, VmmError>,
 ) -> Vec<Frame> {
+    frames(symbols, mappings, registers, read).into_iter().map(Frame::from).collect()
+}
+
+/// The same, with all that is known of each frame.
+pub(crate) fn frames(
+    symbols: &mut Symbols,
+    mappings: &[Mapping],
+    registers: &Registers,
+    mut read: impl FnMut(UserAddr, &mut [u8]) -> Result<usize, VmmError>,
+) -> Vec<hindsight_symbols::Frame> {
     let [general @ .., next_instruction, _, _, _] = registers.to_array();
     let mut read_all = |address, buffer: &mut [u8]| {
         read(UserAddr(address), buffer).is_ok_and(|len| len == buffer.len())
     };
-    let describe = |hindsight_symbols::Frame { address, function, file, line, module }| {
+    symbols.backtrace(mappings, general, next_instruction, &mut read_all)
+}
+
+impl From<hindsight_symbols::Frame> for Frame {
+    fn from(frame: hindsight_symbols::Frame) -> Self {
+        let hindsight_symbols::Frame { address, function, file, line, module, .. } = frame;
         let module = module.as_deref().map(|name| String::from_utf8_lossy(name).into_owned());
-        Frame { function, file, line, address: format!("{address:#x}"), module }
-    };
-    symbols
-        .backtrace(mappings, general, next_instruction, &mut read_all)
-        .into_iter()
-        .map(describe)
-        .collect()
+        Self { function, file, line, address: format!("{address:#x}"), module }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use hindsight_detectors::ToolError;
 use hindsight_replay_log::{LogError, Moment};
 use hindsight_vmm::{ReplayError, VmmError};
 
@@ -20,6 +21,12 @@ pub enum AnalysisError {
     Machine(#[from] VmmError),
     #[error(transparent)]
     Link(#[from] LinkError),
+    #[error("{0}")]
+    Tool(#[from] ToolError),
+    #[error("no code that runs in this recording has a function {0}, which --allocator names")]
+    NoSuchAllocator(String),
+    #[error("there is no heap to check: {0}")]
+    NoHeap(String),
     #[error("this recording has no moment {0}")]
     NoSuchMoment(Moment),
     #[error("no thread is at the failed assertion")]

@@ -96,6 +96,7 @@ impl FailureDetails {
             message: lossy(&self.failure.message),
             scene: self.scene.clone(),
             blame: self.blame.iter().map(blame_entry).collect(),
+            related: Vec::new(),
         }
     }
 }
@@ -114,18 +115,21 @@ fn lossy(bytes: &[u8]) -> String {
 
 fn scene(replay: &Replay, symbols: &mut Symbols, thread: &ThreadInfo) -> Result<Scene> {
     let (mappings, registers) = (mappings(replay, thread.space)?, replay.registers(thread.id)?);
-    Ok(Scene {
+    let read = |at, buf: &mut [u8]| replay.read(thread.space, at, buf);
+    Ok(scene_with(replay, thread, backtrace(symbols, &mappings, &registers, read)))
+}
+
+pub(crate) fn scene_with(replay: &Replay, thread: &ThreadInfo, backtrace: Vec<Frame>) -> Scene {
+    Scene {
         moment: replay.moment().to_string(),
         time: report::time(replay.clock()),
         pid: thread.pid.0,
         tid: thread.tid.0,
         thread: lossy(&thread.name),
-        backtrace: backtrace(symbols, &mappings, &registers, |at, buf| {
-            replay.read(thread.space, at, buf)
-        }),
-    })
+        backtrace,
+    }
 }
 
-fn mappings(replay: &Replay, space: SpaceId) -> Result<Vec<Mapping>> {
+pub(crate) fn mappings(replay: &Replay, space: SpaceId) -> Result<Vec<Mapping>> {
     Ok(file_mappings(replay.regions(space)?, |object| replay.object(object).ok()))
 }

@@ -1,4 +1,4 @@
-//! What a replay shows: the results of assertions and checks, and what is to blame for a failure.
+//! What a replay shows: the results of assertions, checks and detectors, and what is to blame for a failure.
 //!
 //! [`Evaluation`] replays a recording, with any number of jobs or as one [`Shard`] of several, into a
 //! [`report::Report`]. Nothing here prints: what cannot wait for the result goes to a [`Listener`].
@@ -10,6 +10,7 @@ mod checks;
 mod error;
 mod evaluation;
 mod failure;
+mod findings;
 pub mod json;
 pub mod report;
 mod shard;
@@ -21,4 +22,5 @@ pub use checks::{CheckAt, CheckRequest, LibraryError, LinkError, LinkWarning, li
 pub use error::AnalysisError;
 pub use evaluation::{Conclusion, Evaluation, Listener, Settings, open_timeline};
 pub use failure::{DescribeWriter, FailureDetails, WriterText};
+pub use findings::{Detection, SuppressionError, Suppressions, ToolRun, coverage};
 pub use shard::{NoSuchShard, Shard};

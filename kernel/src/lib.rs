@@ -51,7 +51,7 @@ pub use simulation::{
     CHECKER_NAME, Decision, Ending, Fault, Fork, Injected, MOST_NODES, NodeCommand, NodeExit,
     Outcome, Plan, Scenario, Script, Simulation, Supervisor,
 };
-pub use syscall::{SyscallInfo, describe_syscall};
+pub use syscall::{SyscallInfo, describe_syscall, syscall_shape};
 pub use time::{Timespec, clock_ticks};
 pub use time_limit::{LiveThread, OnTimeout};
 pub use world::User;

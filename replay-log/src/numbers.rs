@@ -166,6 +166,18 @@ pub struct Moment {
 }
 
 impl Moment {
+    /// `EVENT[:TICKS[:RIP]]`, with `-` for the ticks that lead to the next event.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.splitn(3, ':');
+        let event = fields.next()?.parse().ok()?;
+        let ticks = match fields.next().unwrap_or("0") {
+            "-" => Self::AT_STOP,
+            digits => Ticks(digits.parse().ok()?),
+        };
+        let rip = fields.next().unwrap_or("0x0").strip_prefix("0x")?;
+        Some(Self { event, ticks, rip: UserAddr(u64::from_str_radix(rip, 16).ok()?) })
+    }
+
     /// Later than every moment.
     pub const END: Self = Self { event: u64::MAX, ticks: Ticks(u64::MAX), rip: UserAddr(u64::MAX) };
 

@@ -2,6 +2,7 @@
 
 mod checks;
 mod debug;
+mod detectors;
 mod dump;
 mod explore;
 mod info;

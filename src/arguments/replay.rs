@@ -18,7 +18,7 @@ pub struct ReplayArguments {
     pub settings: ReplaySettings,
     #[command(flatten)]
     pub debug_info: DebugInfoArguments,
-    /// What to do at a failed assertion [default: gdb on a terminal, otherwise report]
+    /// What to do at a failure [default: gdb on a terminal, otherwise report]
     #[arg(long, value_enum, value_name = "ACTION")]
     pub on_failure: Option<OnFailure>,
     /// Write the result to this file as JSON
@@ -27,7 +27,10 @@ pub struct ReplayArguments {
     /// Write the result to this file as JUnit XML
     #[arg(long, value_name = "FILE.xml")]
     pub junit: Option<PathBuf>,
-    /// Go on after a failed assertion, and count the failures of each site
+    /// Write the lines and functions that ran to this file, in lcov's format
+    #[arg(long, value_name = "FILE.info")]
+    pub coverage: Option<PathBuf>,
+    /// Go on after a failure, and count the failures of each site
     #[arg(long)]
     pub keep_going: bool,
     /// Also fail if the recording is incomplete, no assertion ran, one was skipped, or a
@@ -80,6 +83,8 @@ pub struct ReplaySettings {
     assert_limit: u64,
     #[command(flatten)]
     pub checks: super::CheckArguments,
+    #[command(flatten)]
+    pub detectors: super::detectors::DetectorArguments,
 }
 
 impl ReplaySettings {

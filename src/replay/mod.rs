@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hindsight_analysis::report::{Counts, Failure, Report, ShardNote, Task};
-use hindsight_analysis::{Conclusion, Evaluation, Listener, Settings, Shard, open_timeline};
+use hindsight_analysis::{
+    Conclusion, Detection, Evaluation, Listener, Settings, Shard, open_timeline,
+};
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
 use hindsight_timeline::Purpose;
@@ -25,7 +27,7 @@ use crate::console::StandardStreams;
 use crate::place::{self, Place};
 use crate::report::{DebugCommand, Outputs, diagnostic, summarise};
 use crate::status::Status;
-use crate::travel::Traveller;
+use crate::travel::{self, Traveller};
 use crate::{
     attachments, data_directory, debug, debug_info, interrupt, signal_exit, terminal, text,
 };
@@ -40,6 +42,7 @@ struct Request<'a> {
     path: &'a Path,
     shard: Option<Shard>,
     outputs: Outputs,
+    detection: Option<Detection>,
 }
 
 /// Shows an evaluation on the standard streams, and keeps its unfinished report.
@@ -69,6 +72,15 @@ impl Listener for Presenter<'_> {
         }
     }
 
+    fn begin_pass(&mut self, purpose: &str) {
+        self.progress.iter_mut().for_each(|progress| progress.begin_pass(purpose));
+    }
+
+    fn finding(&mut self, failure: &Failure) {
+        self.streams.make_way();
+        terminal::say_lines(diagnostic::lines(failure));
+    }
+
     /// Trouble with the file is told at the end, if it lasts.
     fn save(&mut self, report: &Report) {
         let _ = self.store.save(report, false);
@@ -81,18 +93,20 @@ impl Listener for Presenter<'_> {
 
 pub fn run(arguments: &ReplayArguments) -> Result<Status> {
     let path = arguments.recording.resolve();
-    let files = [arguments.report.as_deref(), arguments.junit.as_deref()];
-    let outputs =
-        Outputs::create(files, path.as_ref().map_or(&[], std::slice::from_ref), arguments.resume)?;
+    let files =
+        [arguments.report.as_deref(), arguments.junit.as_deref(), arguments.coverage.as_deref()];
+    let inputs = path.iter().chain(arguments.settings.detectors.inputs()).cloned();
+    let outputs = Outputs::create(files, &inputs.collect::<Vec<_>>(), arguments.resume)?;
     let resolve = || {
         anyhow::Ok((
             arguments.settings.options()?,
             path?,
             arguments.shard.map(ShardChoice::resolve).transpose()?,
+            arguments.settings.detectors.detection()?,
         ))
     };
-    let (options, path, shard) = resolve().inspect_err(|_| outputs.remove_if_empty())?;
-    let request = Request { arguments, options, path: &path, shard, outputs };
+    let (options, path, shard, detection) = resolve().inspect_err(|_| outputs.remove_if_empty())?;
+    let request = Request { arguments, options, path: &path, shard, outputs, detection };
     let status = request.carry_out().inspect_err(|error| {
         let mut report = request.blank_report();
         if !report.note_error(error.as_ref()) {
@@ -153,6 +167,8 @@ impl Request<'_> {
             jobs: self.arguments.jobs.into(),
             is_strict: self.arguments.strict,
             describe_writer: text::describe_writer,
+            detection: self.detection.as_ref(),
+            wants_coverage: self.outputs.coverage.is_some(),
             is_interrupted: &is_signalled,
         };
         let streams = StandardStreams::new(self.arguments.timestamps);
@@ -200,6 +216,7 @@ impl Request<'_> {
             assert_limit: assertion_limit.0,
             keep_going: self.arguments.keep_going,
             checks: checks.map(|checks| format!("{:x}", checks.identity)),
+            detection: self.detection.as_ref().map(Detection::identity),
             from,
             to,
         })
@@ -221,7 +238,8 @@ impl Request<'_> {
         let mut report = earlier.unwrap_or_else(|| self.blank_report());
         // One that was being examined is about to be shown in full.
         let pending = report.unfinished.iter().flat_map(|state| &state.examining).count();
-        let known = report.failures.iter().rev().skip(pending).rev();
+        let known =
+            report.failures.iter().rev().skip(pending).rev().filter(|it| !it.kind.is_finding());
         known.for_each(|failure| terminal::say_lines(diagnostic::lines(failure)));
         report.platform = self.blank_report().platform;
         report.complete = matches!(recording.trailer(), Ok(Some(_)));
@@ -244,9 +262,13 @@ impl Request<'_> {
         task: &Task,
         presenter: &Presenter<'_>,
     ) -> Status {
-        let Conclusion { report, trouble, damage, .. } = conclusion;
+        let Conclusion { report, trouble, damage, coverage, .. } = conclusion;
         let mut troubles = Vec::from_iter(trouble.take().map(anyhow::Error::from));
-        let written = [presenter.store.save(report, true), presenter.streams.check()];
+        let written = [
+            presenter.store.save(report, true),
+            presenter.streams.check(),
+            self.write_coverage(coverage.as_deref()),
+        ];
         troubles.extend(written.into_iter().filter_map(Result::err));
         troubles.iter().for_each(terminal::say_error);
 
@@ -261,6 +283,20 @@ impl Request<'_> {
         }
     }
 
+    /// There is none if the replay has not finished.
+    fn write_coverage(&self, text: Option<&str>) -> Result<()> {
+        let Some(output) = &self.outputs.coverage else { return Ok(()) };
+        if let Some(text) = text.filter(|text| !text.is_empty() || self.shard.is_some()) {
+            return output.write(text, true);
+        }
+        output.remove_if_empty();
+        ensure!(
+            text.is_none(),
+            "there is no coverage, as no code that ran has debug information; build it with -g"
+        );
+        Ok(())
+    }
+
     /// Gives the first failure to a debugger, if that is wanted.
     fn hand_over(&self, conclusion: Conclusion, search: &Search) -> Result<()> {
         let choice = self.on_failure();
@@ -269,14 +305,29 @@ impl Request<'_> {
         {
             return Ok(());
         }
-        let Some((mut timeline, details)) = conclusion.into_first_failure(search)? else {
-            return Ok(());
+        let (mut timeline, details) = match conclusion.report.failures.first() {
+            Some(first) if first.kind.is_finding() => {
+                let (moment, mut timeline) =
+                    (travel::moment_of(first)?, conclusion.into_timeline());
+                Traveller {
+                    timeline: &mut timeline,
+                    search,
+                    pid: None,
+                    interrupted: &mut || false,
+                }
+                .seek(moment)?;
+                (timeline, None)
+            }
+            _ => match conclusion.into_first_failure(search)? {
+                Some((timeline, details)) => (timeline, Some(details)),
+                None => return Ok(()),
+            },
         };
         if matches!(choice, OnFailure::Gdb) {
-            return debug::start_gdb(&mut timeline, search, Some(&details), &[]);
+            return debug::start_gdb(&mut timeline, search, details.as_ref(), &[]);
         }
         let listener = debug::bind((Ipv4Addr::LOCALHOST, 0).into())?;
-        debug::await_debugger(&mut timeline, search, Some(&details), listener)
+        debug::await_debugger(&mut timeline, search, details.as_ref(), listener)
     }
 }
 

@@ -21,13 +21,19 @@ pub struct Progress {
     /// The time and the work at which the speed began to be measured.
     start: Option<(Instant, u64)>,
     due: Instant,
+    /// What a pass after that of the assertions is for.
+    purpose: Option<String>,
 }
 
 impl Progress {
     pub fn new(streams: StandardStreams) -> Self {
         let is_bar = stderr().is_terminal() && std::env::var_os("TERM") != Some("dumb".into());
         let due = Instant::now() + if is_bar { FIRST_BAR } else { BETWEEN_LINES.start };
-        Self { streams, is_bar, start: None, due }
+        Self { streams, is_bar, start: None, due, purpose: None }
+    }
+
+    pub fn begin_pass(&mut self, purpose: &str) {
+        (self.start, self.purpose) = (None, Some(purpose.to_owned()));
     }
 
     /// The replay is at `work` in `span`.
@@ -45,7 +51,10 @@ impl Progress {
             line += &format!(", about {} left", humantime::format_duration(left));
         }
         let Counts { evaluated, failed, .. } = counts();
-        line += &format!("; {evaluated} evaluated, {failed} failed");
+        line += &match &self.purpose {
+            Some(purpose) => format!("; replaying for the {purpose}"),
+            None => format!("; {evaluated} evaluated, {failed} failed"),
+        };
         if self.is_bar {
             let bar = (0..BAR_WIDTH).map(|cell| if cell < share(BAR_WIDTH) { '=' } else { ' ' });
             let mut line = format!("[{}] {line}", bar.collect::<String>());

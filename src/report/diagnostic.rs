@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use hindsight_analysis::report::{Blame, Failure, FailureKind, Frame, Scene};
+use hindsight_analysis::report::{Blame, Failure, FailureKind, Frame, Related, Role, Scene};
 
 use crate::text::{self, printable};
 
 /// How much of a writer's backtrace is shown: the likeliest one's, and any other's.
 const FRAMES_SHOWN: [usize; 2] = [12, 3];
-const MOST_SOURCE_BYTES: u64 = 32 << 20;
 const MOST_COLUMNS: usize = 200;
 
 pub fn verdict(kind: FailureKind) -> &'static str {
@@ -16,12 +15,26 @@ pub fn verdict(kind: FailureKind) -> &'static str {
         FailureKind::False => "assertion failed",
         FailureKind::AssertionCrashed => "assertion crashed",
         FailureKind::AssertionTimeout => "assertion timed out",
+        FailureKind::HeapOverflow => "heap overflow",
+        FailureKind::UseAfterFree => "use after free",
+        FailureKind::InvalidFree => "invalid free",
+        FailureKind::Leak => "leak",
+        FailureKind::DataRace => "data race",
     }
 }
 
 pub fn headline(failure: &Failure) -> String {
     let what = verdict(failure.kind);
     failure.expression.as_ref().map_or(what.to_owned(), |text| format!("{what}: {text}"))
+}
+
+/// A finding in a few words.
+pub fn title(finding: &Failure) -> String {
+    let place = match (&finding.file, finding.line) {
+        (Some(file), Some(line)) => Some(format!(" at {file}:{line}")),
+        _ => finding.scene.backtrace.first().map(|frame| format!(" in {}", describe(frame))),
+    };
+    format!("{}{}", verdict(finding.kind), place.unwrap_or_default())
 }
 
 /// All but the blame, which may take a while to find.
@@ -58,8 +71,18 @@ pub fn blame_lines(failure: &Failure, with_source: bool) -> Vec<String> {
     lines
 }
 
+fn related_lines(Related { role, scene }: &Related) -> Vec<String> {
+    let heading = match role {
+        Role::Allocated => "  the block was allocated",
+        Role::Freed => "  the block was freed",
+        Role::OtherAccess => "  the other access was",
+    };
+    [vec![heading.to_owned()], scene_lines(scene, FRAMES_SHOWN[0])].concat()
+}
+
 pub fn lines(failure: &Failure) -> Vec<String> {
-    [opening_lines(failure), blame_lines(failure, true)].concat()
+    let related = failure.related.iter().flat_map(related_lines).collect();
+    [opening_lines(failure), blame_lines(failure, true), related].concat()
 }
 
 fn scene_lines(scene: &Scene, most_frames: usize) -> Vec<String> {
@@ -91,14 +114,9 @@ fn own_source(frame: &Frame) -> Option<Vec<String>> {
     Some([vec![format!("    --> {file}:{line}")], excerpt(file, line, "")?].concat())
 }
 
-/// The line, underlined and labelled. The path is the recording's, so it may name anything.
+/// The line, underlined and labelled.
 fn excerpt(path: &str, number: u32, label: &str) -> Option<Vec<String>> {
-    let metadata = std::fs::metadata(path).ok()?;
-    // What is in /proc has no length, and may never end.
-    if !metadata.is_file() || !(1..MOST_SOURCE_BYTES).contains(&metadata.len()) {
-        return None;
-    }
-    let content = std::fs::read(path).ok()?;
+    let content = hindsight_symbols::read_source(path)?;
     let line = content.split(|&byte| byte == b'\n').nth(number.checked_sub(1)?.try_into().ok()?)?;
     let line = printable(String::from_utf8_lossy(line).trim_end().replace('\t', "    "));
     let line: String = line.chars().take(MOST_COLUMNS).collect();

@@ -1,4 +1,4 @@
-//! The files of `--report` and `--junit`.
+//! The files of `--report`, `--junit` and `--coverage`.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -19,13 +19,14 @@ const MAGIC: &[u8; 9] = b"HINDSIGHT";
 pub struct Outputs {
     json: Option<Output>,
     junit: Option<Output>,
+    pub coverage: Option<Output>,
 }
 
 impl Outputs {
     /// Refuses to overwrite any of `inputs`, which are recordings or reports. `is_resumed` leaves an
     /// unfinished JSON report as it is.
     pub fn create(
-        [json, junit]: [Option<&Path>; 2],
+        [json, junit, coverage]: [Option<&Path>; 3],
         inputs: &[PathBuf],
         is_resumed: bool,
     ) -> Result<Self> {
@@ -35,9 +36,17 @@ impl Outputs {
         let json = json
             .map(|path| Output::create(path, inputs, !is_resumed || is_finished(path)))
             .transpose()?;
-        let taken = json.iter().filter(|json| json.stream.is_none()).map(|json| json.path.clone());
-        let taken = [inputs, &taken.collect::<Vec<_>>()].concat();
-        Ok(Self { json, junit: junit.map(|path| Output::create(path, &taken, true)).transpose()? })
+        let mut taken = inputs.to_vec();
+        let mut after = |earlier: &Option<Output>, path: Option<&Path>| {
+            taken.extend(earlier.iter().filter(|it| it.stream.is_none()).map(|it| it.path.clone()));
+            path.map(|path| Output::create(path, &taken, true)).transpose()
+        };
+        let junit = after(&json, junit)?;
+        Ok(Self { coverage: after(&junit, coverage)?, json, junit })
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Output> {
+        [&self.json, &self.junit, &self.coverage].into_iter().flatten()
     }
 
     /// Whether the JSON can be read back.
@@ -47,7 +56,7 @@ impl Outputs {
 
     /// Where new versions of the files are made.
     pub fn directories(&self) -> impl Iterator<Item = PathBuf> {
-        let files = self.json.iter().chain(&self.junit).filter(|output| output.stream.is_none());
+        let files = self.all().filter(|output| output.stream.is_none());
         files.filter_map(|output| Some(output.path.canonicalize().ok()?.parent()?.into()))
     }
 
@@ -62,7 +71,7 @@ impl Outputs {
 
     /// A replay that could not be done has no result, and leaves no report.
     pub fn remove_if_empty(&self) {
-        self.json.iter().chain(&self.junit).for_each(Output::remove_if_empty);
+        self.all().for_each(Output::remove_if_empty);
     }
 }
 

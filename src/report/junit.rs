@@ -1,7 +1,7 @@
-//! `--junit`: a test case for the replay as a whole, and one for each site.
+//! `--junit`: a test case for the replay as a whole, one for each site, and one for each finding.
 
 use anyhow::Result;
-use hindsight_analysis::report::{Report, Site, SiteKind, Verdict};
+use hindsight_analysis::report::{Failure, Report, Site, SiteKind, Verdict};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::diagnostic;
@@ -29,6 +29,13 @@ pub fn to_junit(report: &Report) -> Result<String> {
         case.set_assertions(usize::try_from(site.counts.evaluated)?);
         suite.add_test_case(case);
     }
+    for finding in report.failures.iter().filter(|failure| failure.kind.is_finding()) {
+        let name = format!("{} ({})", diagnostic::title(finding), finding.site);
+        let mut case =
+            TestCase::new(text(&name), failed(finding, format!("times: {}", finding.count)));
+        case.set_classname(text(finding.file.as_deref().unwrap_or("hindsight")));
+        suite.add_test_case(case);
+    }
     let mut document = quick_junit::Report::new("hindsight");
     Ok(document.add_test_suite(suite).to_string()?)
 }
@@ -46,16 +53,22 @@ fn own_status(report: &Report) -> TestCaseStatus {
     with_message(TestCaseStatus::non_success(kind), &message)
 }
 
+fn failed(failure: &Failure, count: String) -> TestCaseStatus {
+    let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+    let lines = diagnostic::lines(failure).into_iter().chain([count]);
+    status.set_type(diagnostic::verdict(failure.kind));
+    status.set_description(lines.map(|line| text(&line) + "\n").collect::<String>());
+    let message = Some(failure.message.trim_end()).filter(|message| !message.is_empty());
+    let message = message.map(|message| format!(": {message}")).unwrap_or_default();
+    with_message(status, &(diagnostic::headline(failure) + &message))
+}
+
 fn status_of(report: &Report, site: &Site) -> TestCaseStatus {
     if let Some(failure) = report.failures.iter().find(|failure| failure.site == site.id) {
-        let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
-        let count = format!("failures: {} of {}", failure.count, site.counts.evaluated);
-        let lines = diagnostic::lines(failure).into_iter().chain([count]);
-        status.set_type(diagnostic::verdict(failure.kind));
-        status.set_description(lines.map(|line| text(&line) + "\n").collect::<String>());
-        let message = Some(failure.message.trim_end()).filter(|message| !message.is_empty());
-        let message = message.map(|message| format!(": {message}")).unwrap_or_default();
-        return with_message(status, &(diagnostic::headline(failure) + &message));
+        return failed(
+            failure,
+            format!("failures: {} of {}", failure.count, site.counts.evaluated),
+        );
     }
     let reason = match site.counts.evaluated {
         0 => "never reached",

@@ -15,7 +15,7 @@ use crate::terminal;
 const MOST_NAMED: usize = 20;
 
 pub fn run(arguments: &MergeArguments) -> Result<Status> {
-    let paths = [arguments.report.as_deref(), arguments.junit.as_deref()];
+    let paths = [arguments.report.as_deref(), arguments.junit.as_deref(), None];
     for path in paths.into_iter().flatten() {
         let is_shard = path.is_file() && read_report(path).is_ok_and(|it| it.shard.is_some());
         ensure!(!is_shard, "that would overwrite {}, a shard's report", path.display());

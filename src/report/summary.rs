@@ -5,10 +5,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hindsight_analysis::report::{
-    Counts, Failure, Report, Site, SiteKind, Task, Verdict, assertions,
+    Counts, Detected, Failure, Report, Site, SiteKind, Task, Verdict, assertions,
 };
 use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Moment};
 
+use super::diagnostic;
 use crate::terminal;
 use crate::text::{self, shell_word};
 
@@ -39,7 +40,9 @@ impl DebugCommand {
 
     fn at(&self, number: usize, failure: &Failure) -> String {
         let place = match number {
-            _ if !self.is_numbered => shell_word(failure.scene.moment.as_bytes()),
+            _ if !self.is_numbered || failure.kind.is_finding() => {
+                shell_word(failure.scene.moment.as_bytes())
+            }
             1 => "failure".to_owned(),
             _ => format!("failure:{number}"),
         };
@@ -49,7 +52,7 @@ impl DebugCommand {
 
 /// The failures themselves have been shown by now.
 pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
-    let is_cut_short = report.error.is_some() || !task.keep_going && !report.failures.is_empty();
+    let is_cut_short = report.error.is_some() || !task.keep_going && report.has_failed_assertion();
     if !is_cut_short && report.unfinished.is_none() {
         terminal::say_lines(site_lines(report));
     }
@@ -57,13 +60,27 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
         terminal::warn_incomplete();
     }
     report.strict.iter().for_each(|reason| terminal::say(format_args!("--strict: {reason}")));
+    report.detected.iter().flat_map(|it| &it.unchecked).for_each(terminal::warn);
+    let has_checked_nothing =
+        task.assertions && task.detection.is_none() && report.assertions.evaluated == 0;
+    if has_checked_nothing && report.result == Verdict::Passed && report.shard.is_none() {
+        terminal::say(
+            "no assertion ran, so only the replay itself was checked; --detect all looks for heap errors, leaks and races",
+        );
+    }
     match &report.error {
         Some(error) => terminal::say(error),
         None => terminal::say(conclusion(report, task)),
     }
-    for (number, failure) in (1..).zip(&report.failures) {
+    let mut number = 0;
+    for failure in &report.failures {
+        number += usize::from(!failure.kind.is_finding());
         let site = report.sites.iter().find(|site| site.id == failure.site);
         let heading = match (site, failure.count) {
+            (_, count) if failure.kind.is_finding() => {
+                let times = (count > 1).then(|| format!(", {count} times"));
+                format!("{}{}; ", diagnostic::title(failure), times.unwrap_or_default())
+            }
             (Some(site), 1) if task.keep_going => format!("{} failed once; ", site.place()),
             (Some(site), count) if count > 1 => {
                 format!("{} failed {count} times; ", site.place())
@@ -95,6 +112,9 @@ fn conclusion(report: &Report, task: &Task) -> String {
     if skipped > 0 {
         line += &format!(", {skipped} skipped rather than block");
     }
+    if let Some(detected) = &report.detected {
+        line += &format!("; {}", detected_words(report, detected, task));
+    }
     if let Some(status) = report.ending() {
         line += &format!("; the program {}", text::ending(status));
     }
@@ -102,6 +122,21 @@ fn conclusion(report: &Report, task: &Task) -> String {
         line += "; the same command with --resume goes on from there";
     }
     line
+}
+
+fn detected_words(report: &Report, detected: &Detected, task: &Task) -> String {
+    let mut words = match report.failures.iter().filter(|failure| failure.kind.is_finding()).count()
+    {
+        0 => "no finding".to_owned(),
+        1 => "1 finding".to_owned(),
+        count => format!("{count} findings"),
+    };
+    words += &format!(" ({})", detected.detectors.join(", "));
+    match detected.suppressed {
+        Some(count @ 1..) => words + &format!(", {count} suppressed"),
+        None if !task.keep_going => words + ", and --keep-going would look for more",
+        _ => words,
+    }
 }
 
 /// The costliest sites, and what never happened.

@@ -14,6 +14,22 @@ pub(crate) fn is_mangled(symbol: &str) -> bool {
     symbol.starts_with("_Z") || symbol.starts_with("_R")
 }
 
+/// Whether `name` is the symbol, or its path in C++ or Rust, with or without parameters.
+pub(crate) fn has_name(symbol: &str, name: &str) -> bool {
+    // Demangling every symbol is slow, and a mangled one holds its last identifier as it is.
+    let hint = || {
+        let path = name.split(['(', '<']).next().unwrap_or(name);
+        let last = path.rsplit("::").next().unwrap_or(path).trim_start_matches('~');
+        if last.starts_with("operator") { "" } else { last }
+    };
+    symbol == name
+        || is_mangled(symbol)
+            && symbol.contains(hint())
+            && demangle(symbol).strip_prefix(name).is_some_and(|rest| {
+                rest.is_empty() || rest.starts_with('(') && !rest.contains("[clone")
+            })
+}
+
 fn rust(symbol: &str) -> Option<String> {
     let parsed = rustc_demangle::try_demangle(symbol).ok().filter(|_| is_mangled(symbol))?;
     let mut name = Bounded::default();

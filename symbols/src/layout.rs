@@ -76,6 +76,17 @@ impl Layout {
         Some(range.start.wrapping_sub(linked))
     }
 
+    /// Whether the linker put code at this address.
+    pub fn is_code(&self, address: u64) -> bool {
+        let offset = self.offsets_from(address).map(|offsets| offsets.start);
+        offset.and_then(|offset| self.code_address(offset)) == Some(address)
+    }
+
+    /// The address that the linker gave the code at this offset of the file.
+    pub fn code_address(&self, offset: u64) -> Option<u64> {
+        Some(offset.wrapping_sub(self.bias(offset..offset.checked_add(1)?, offset)?))
+    }
+
     /// The part of the file from `address` to the end of its segment.
     pub(crate) fn offsets_from(&self, address: u64) -> Option<Range<u64>> {
         self.segments.iter().find_map(|segment| {

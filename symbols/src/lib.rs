@@ -3,11 +3,13 @@
 //! The caller supplies mappings, registers and memory. All of them, and the files, are untrusted:
 //! what cannot be understood gives a shorter or barer answer, never an error.
 
+mod binary;
 mod cfi;
 mod debuginfod;
 mod demangle;
 mod identity;
 mod layout;
+mod lines;
 mod linking;
 mod module;
 mod names;
@@ -23,15 +25,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+pub use binary::{Binary, FunctionSymbol};
 pub use debuginfod::{Debuginfod, DebuginfodServers};
 pub use identity::BuildId;
 pub use layout::Layout;
+pub use lines::{LineRow, LineTable};
 pub use linking::{Export, Exports, Fixup, Library, LoadedSegment, Value};
 use module::Module;
 pub use rendezvous::Rendezvous;
 pub use search::{DebugFile, DebugFiles, SYSTEM_DEBUG_DIRECTORY, Search};
 pub use sites::{SiteRecord, list_sites};
-pub use sources::{SourceFile, SourceMap};
+pub use sources::{SourceFile, SourceMap, read_source};
 pub use thread_locals::ThreadLocalClues;
 use unwind::{Activation, Memory};
 
@@ -59,6 +63,8 @@ pub struct Frame {
     /// The next instruction that the frame will execute.
     pub address: u64,
     pub function: Option<String>,
+    /// The same, as the linker has it.
+    pub symbol: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
     /// The name of the mapping that holds the code.

@@ -81,7 +81,7 @@ pub(crate) struct Elf<'a> {
 }
 
 impl<'a> Elf<'a> {
-    fn parse(content: &'a Bytes) -> Option<Self> {
+    pub fn parse(content: &'a Bytes) -> Option<Self> {
         Some(Self { file: object::read::elf::ElfFile64::parse(&**content).ok()?, content })
     }
 

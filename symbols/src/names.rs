@@ -6,7 +6,7 @@ use std::sync::Arc;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
 
 use crate::Frame;
-use crate::demangle::{demangle, is_mangled};
+use crate::demangle::{demangle, has_name, is_mangled};
 use crate::module::{Bytes, Elf};
 
 const MAX_INLINED: usize = 128;
@@ -44,19 +44,8 @@ impl Names {
 
     /// The starts of the functions with this symbol, or with this name in C++ or Rust.
     pub fn addresses(&self, name: &str) -> Vec<u64> {
-        // Demangling every symbol is slow, and a mangled one holds its last identifier as it is.
-        let path = name.split(['(', '<']).next().unwrap_or(name);
-        let last = path.rsplit("::").next().unwrap_or(path).trim_start_matches('~');
-        let hint = if last.starts_with("operator") { "" } else { last };
-        let is_named = |symbol: &str| {
-            symbol == name
-                || is_mangled(symbol)
-                    && symbol.contains(hint)
-                    && demangle(symbol).strip_prefix(name).is_some_and(|rest| {
-                        rest.is_empty() || rest.starts_with('(') && !rest.contains("[clone")
-                    })
-        };
-        let found = self.functions.iter().filter(|each| !each.indirect && is_named(&each.symbol));
+        let found =
+            self.functions.iter().filter(|each| !each.indirect && has_name(&each.symbol, name));
         let mut addresses: Vec<_> = found.map(|function| function.range.start).collect();
         addresses.dedup();
         addresses
@@ -77,7 +66,8 @@ impl Names {
         }
         frames.push(outermost);
         for frame in &mut frames {
-            frame.function = frame.function.as_deref().map(demangle);
+            frame.symbol = frame.function.take();
+            frame.function = frame.symbol.as_deref().map(demangle);
         }
         frames
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use gimli::{Dwarf, Reader, Unit};
+use gimli::{Dwarf, FileEntry, LineProgramHeader, Reader, Unit};
 
 use crate::module::Bytes;
 
@@ -30,6 +30,15 @@ impl SourceMap {
         });
         mapped.unwrap_or_else(|| path.to_owned())
     }
+}
+
+/// The content of a source file. The path is a recording's, so it may name anything.
+pub fn read_source(path: &str) -> Option<Vec<u8>> {
+    const MOST_BYTES: u64 = 32 << 20;
+    let metadata = std::fs::metadata(path).ok()?;
+    // What is in /proc has no length, and may never end.
+    let is_plain = metadata.is_file() && (1..MOST_BYTES).contains(&metadata.len());
+    is_plain.then(|| std::fs::read(path).ok()).flatten()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,16 +70,22 @@ fn unit_files(dwarf: &Dwarf<Bytes>, unit: &Unit<Bytes>) -> Vec<String> {
     let Some(header) = unit.line_program.as_ref().map(|program| program.header()) else {
         return Vec::new();
     };
+    header.file_names().iter().filter_map(|file| file_path(dwarf, unit, header, file)).collect()
+}
+
+pub(crate) fn file_path(
+    dwarf: &Dwarf<Bytes>,
+    unit: &Unit<Bytes>,
+    header: &LineProgramHeader<Bytes>,
+    file: &FileEntry<Bytes>,
+) -> Option<String> {
     let text = |bytes: &Bytes| Some(bytes.to_string_lossy().ok()?.into_owned());
     let attribute = |value| text(&dwarf.attr_string(unit, value).ok()?);
     let home = unit.comp_dir.as_ref().and_then(text).unwrap_or_default();
-    let paths = header.file_names().iter().filter_map(|file| {
-        // Directory 0 is the compiler's own.
-        let directory = file.directory(header).filter(|_| file.directory_index() != 0);
-        let directory = Path::new(&home).join(directory.and_then(attribute).unwrap_or_default());
-        directory.join(attribute(file.path_name())?).into_os_string().into_string().ok()
-    });
-    paths.collect()
+    // Directory 0 is the compiler's own.
+    let directory = file.directory(header).filter(|_| file.directory_index() != 0);
+    let directory = Path::new(&home).join(directory.and_then(attribute).unwrap_or_default());
+    directory.join(attribute(file.path_name())?).into_os_string().into_string().ok()
 }
 
 #[cfg(test)]

@@ -84,6 +84,8 @@ pub enum Phase {
     Check,
     /// Reading the stack for a later return. The guest may never get there: step it.
     Ahead,
+    /// Measuring a string for a hook. The function may not read that far.
+    Scan,
     /// Using an alias for a relay. The flags are in [`Slot::RelayFlags`].
     Relay,
 }
@@ -108,6 +110,8 @@ pub(crate) enum Spilled {
     Rcx,
     /// `rcx`, and a register that holds the target of a branch.
     Branch(#[serde(with = "numbered")] Register),
+    /// Any two.
+    Pair(#[serde(with = "numbered")] Register, #[serde(with = "numbered")] Register),
     /// `rax`, `rcx` and another.
     Relay(#[serde(with = "numbered")] Register),
     /// Those, and also `rdx` and `rbx`.
@@ -126,15 +130,21 @@ impl Spilled {
             (Register::RDX, Slot::SpilledRdx),
             (Register::RBX, Slot::SpilledRbx),
         ];
+        let second = match self {
+            Self::Pair(_, register) => Some((register, Slot::SpilledRbx)),
+            _ => None,
+        };
         let (first, other) = match self {
             Self::First(count) => (0..count.into(), None),
-            Self::Other(register) => (0..0, Some((register, Slot::SpilledOther))),
+            Self::Other(register) | Self::Pair(register, _) => {
+                (0..0, Some((register, Slot::SpilledOther)))
+            }
             Self::Relay(register) => (0..2, Some((register, Slot::SpilledOther))),
             Self::WideRelay(register) => (0..4, Some((register, Slot::SpilledOther))),
             Self::Rcx => (1..2, None),
             Self::Branch(register) => (1..2, Some((register, Slot::SpilledRax))),
         };
-        first.map(move |index: usize| all[index]).chain(other)
+        first.map(move |index: usize| all[index]).chain(other).chain(second)
     }
 }
 

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::tracing::Tracing;
+
 /// The executable memory of one address space.
 pub trait GuestCode {
     /// Reads executable bytes, up to the first that is not.
@@ -14,6 +16,10 @@ pub trait GuestCode {
     fn is_library(&self, address: u64) -> bool;
     /// The addresses in `range` that have checks, with their numbers, in order of number.
     fn checks(&self, range: Range<u64>) -> Vec<(u64, u16)>;
+    /// What [`crate::Probe::Tool`] traces of the instruction at `address`.
+    fn tracing(&self, _address: u64) -> Tracing {
+        Tracing::default()
+    }
 }
 
 /// What [`GuestCode::fetch`] read.

@@ -34,6 +34,7 @@ mod relay;
 mod spot;
 mod stores;
 mod survey;
+mod tracing;
 mod vector;
 
 pub use block::{AnchorTest, BlockExtent, Probe};
@@ -49,4 +50,5 @@ pub use operands::{Access, Decoded, MemoryUse, Repeat};
 pub use registers::{Registers, flags};
 pub use relay::{Relay, RelayKind};
 pub use survey::Survey;
+pub use tracing::{Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target};
 pub use vector::VectorState;

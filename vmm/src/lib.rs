@@ -38,6 +38,9 @@ pub use hindsight_replay_log::{
 pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
 };
+pub use hindsight_translator::{
+    Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target,
+};
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
@@ -49,7 +52,7 @@ pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };
 pub use replay::{PageAddress, Passed, PassedCalls, Recipe, ReplaySnapshot};
-pub use space::{Fault, PageFaultKind, Site, Tallies, Tally};
+pub use space::{Fault, PageFaultKind, Site, Tallies, Tally, TracePlan};
 
 /// [`PAGE_SIZE`] as an index.
 const PAGE: usize = 4096;

@@ -10,7 +10,7 @@ use hindsight_vmm::{Moment, Tallies};
 use super::job::{Ending, Stretch};
 use super::{Listener, Settings};
 use crate::error::{AnalysisError, Result};
-use crate::report::{self, Counts, Report, Unfinished};
+use crate::report::{self, Counts, Detected, Report, Unfinished};
 use crate::{Catalog, FailureDetails};
 
 /// The most that SIGKILL or a power cut loses.
@@ -35,6 +35,9 @@ impl<'a> ReportBuilder<'a> {
         let task = settings.task.clone();
         let fresh = Unfinished { reached: task.from, task, examining: None, first: None };
         let state = report.unfinished.take().unwrap_or(fresh);
+        // The detectors start afresh.
+        report.failures.retain(|failure| !failure.kind.is_finding());
+        report.detected = None;
         let catalog = Catalog::new(settings.recording, settings.options.checks);
         let (tallies, due) = (Tallies::new(), Instant::now() + BETWEEN_SAVES);
         Self { settings, report, state, work: None, catalog, tallies, due, first: None }
@@ -119,7 +122,17 @@ impl<'a> ReportBuilder<'a> {
 
     /// Whether it is to stop at a failure, and has met one.
     pub fn is_cut_short(&self) -> bool {
-        !self.state.task.keep_going && !self.report.failures.is_empty()
+        !self.state.task.keep_going && self.report.has_failed_assertion()
+    }
+
+    /// Gives those that the report takes.
+    pub fn add_findings(
+        &mut self,
+        findings: Vec<report::Failure>,
+        detected: Detected,
+    ) -> impl Iterator<Item = &report::Failure> {
+        self.report.add_findings(findings, detected, self.state.task.keep_going);
+        self.report.failures.iter().filter(|failure| failure.kind.is_finding())
     }
 
     pub fn counts(&mut self) -> Counts {
@@ -134,7 +147,7 @@ impl<'a> ReportBuilder<'a> {
         }
     }
 
-    fn save(&mut self, timeline: &mut Timeline, listener: &mut dyn Listener) {
+    pub fn save(&mut self, timeline: &mut Timeline, listener: &mut dyn Listener) {
         timeline.save_failures();
         self.close(false, false);
         listener.save(&self.report);

@@ -11,6 +11,7 @@ mod job;
 mod output;
 mod partition;
 mod pool;
+mod tools;
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -26,7 +27,7 @@ use self::job::Job;
 use self::partition::Partition;
 use crate::error::{AnalysisError, Result};
 use crate::report::{self, Counts, Report, Task, Verdict};
-use crate::{Catalog, DescribeWriter, FailureDetails, Shard};
+use crate::{Catalog, DescribeWriter, Detection, FailureDetails, Shard};
 
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
@@ -39,6 +40,8 @@ pub struct Settings<'a> {
     /// Whether gaps in what was evaluated are failures too.
     pub is_strict: bool,
     pub describe_writer: DescribeWriter,
+    pub detection: Option<&'a Detection>,
+    pub wants_coverage: bool,
     /// Is asked often. Once it says true, the evaluation ends with an unfinished report.
     pub is_interrupted: &'a (dyn Fn() -> bool + Sync),
 }
@@ -56,6 +59,12 @@ pub trait Listener {
 
     /// The replay is at `work` in `span`. The counts take some time to make.
     fn progress(&mut self, work: u64, span: Range<u64>, counts: &mut dyn FnMut() -> Counts);
+
+    /// The assertions are done, and the recording is being replayed again for this purpose.
+    fn begin_pass(&mut self, purpose: &str);
+
+    /// What a detector has found.
+    fn finding(&mut self, failure: &report::Failure);
 
     /// Gets an unfinished report every few seconds, from which another evaluation can go on.
     fn save(&mut self, report: &Report);
@@ -88,6 +97,8 @@ pub struct Conclusion {
     pub trouble: Option<AnalysisError>,
     /// Damage to the log that the replay did not reach.
     pub damage: Option<LogError>,
+    /// In lcov's format.
+    pub coverage: Option<String>,
     job: Job,
     first_failure: Option<Found>,
     /// Its blame, unless an earlier evaluation found it.
@@ -112,6 +123,7 @@ impl<'a> Evaluation<'a> {
         let (partition, counted) = (OnceLock::new(), counting::count(settings)?);
         let builder = ReportBuilder::new(report, settings);
         let mut driver = Driver { settings, listener, partition: &partition, builder };
+        let mut coverage = None;
         let outcome = std::thread::scope(|scope| {
             let read = || {
                 partition.set(Partition::read(
@@ -125,7 +137,9 @@ impl<'a> Evaluation<'a> {
                 .spawn_scoped(scope, read)
                 .map_err(AnalysisError::StartThread)?;
             let to = driver.narrow_to_shard()?;
-            Ok::<_, AnalysisError>(to.map_or(Ok(false), |to| driver.run(&mut job, to)))
+            let mut run =
+                |to| Ok(driver.run(&mut job, to)? && driver.run_tools(&mut job, &mut coverage)?);
+            Ok::<_, AnalysisError>(to.map_or(Ok(false), &mut run))
         })?;
         job.timeline.save_failures();
 
@@ -136,6 +150,9 @@ impl<'a> Evaluation<'a> {
             Err(error) if builder.note_error(&error) => true,
             // A scheduler signals every process of a job, and so kills those that hold the guests.
             Err(_) if is_interrupted() => false,
+            Err(error @ (AnalysisError::NoHeap(_) | AnalysisError::NoSuchAllocator(_))) => {
+                return Err(error);
+            }
             Err(error) if builder.work().is_none() => return Err(error),
             Err(error) => {
                 trouble = Some(error);
@@ -157,6 +174,7 @@ impl<'a> Evaluation<'a> {
             report,
             trouble,
             damage,
+            coverage,
             job,
             first_failure,
             first_details,
@@ -166,6 +184,11 @@ impl<'a> Evaluation<'a> {
 }
 
 impl Conclusion {
+    /// A timeline that may stand anywhere.
+    pub fn into_timeline(self) -> Timeline {
+        self.job.timeline
+    }
+
     /// A timeline that stands at the first failure, for a debugger. `None` if no assertion failed.
     pub fn into_first_failure(
         mut self,

@@ -14,7 +14,11 @@ pub fn merge(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Mer
     let (mut whole, mut is_cut_short, mut left_out) = (Report::default(), false, 0);
     // A shard may have run while the recording was still being made.
     let is_complete = shards.iter().all(|shard| shard.complete);
+    // The last has run the detectors over the whole.
+    let mut found = None;
     for mut shard in shards {
+        let findings = shard.failures.extract_if(.., |failure| failure.kind.is_finding()).collect();
+        found = shard.detected.take().map(|detected| (findings, detected));
         is_strict |= shard.shard.take().is_some_and(|note| note.strict);
         if is_cut_short {
             left_out += shard.failures.len();
@@ -36,6 +40,9 @@ pub fn merge(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Mer
         is_cut_short = whole.error.is_some() || !keeps_going && !whole.failures.is_empty();
     }
     whole.complete = is_complete;
+    if let Some((findings, detected)) = found.filter(|_| whole.error.is_none()) {
+        whole.add_findings(findings, detected, keeps_going);
+    }
     whole.judge(is_strict, is_cut_short);
     Merged { report: whole, left_out }
 }

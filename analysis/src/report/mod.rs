@@ -3,6 +3,7 @@
 //! It is all that `--resume` and `merge` read, so it holds nothing that depends on how the work was
 //! divided, apart from `shard` and `unfinished`, which a whole report lacks.
 
+mod detected;
 mod merge;
 mod verdict;
 
@@ -12,6 +13,7 @@ use hindsight_timeline::Found;
 use hindsight_vmm::{ExitStatus, Moment, Tally};
 use serde::{Deserialize, Serialize};
 
+pub use self::detected::{Detected, Related, Role};
 pub use self::merge::{Merged, merge};
 pub use self::verdict::Verdict;
 use crate::Shard;
@@ -29,6 +31,9 @@ pub struct Report {
     pub sometimes: Vec<Sometimes>,
     pub failures: Vec<Failure>,
     pub sites: Vec<Site>,
+    /// It is there once the detectors have run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detected: Option<Detected>,
     /// What `--strict` objects to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub strict: Vec<String>,
@@ -81,7 +86,7 @@ pub enum SiteKind {
     Sometimes,
 }
 
-/// The first failure of a site.
+/// The first failure of a site, which is an assertion or a place at which a detector objects.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Failure {
     pub kind: FailureKind,
@@ -94,6 +99,8 @@ pub struct Failure {
     #[serde(flatten)]
     pub scene: Scene,
     pub blame: Vec<Blame>,
+    #[serde(default)]
+    pub related: Vec<Related>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +109,11 @@ pub enum FailureKind {
     False,
     AssertionCrashed,
     AssertionTimeout,
+    HeapOverflow,
+    UseAfterFree,
+    InvalidFree,
+    Leak,
+    DataRace,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -156,6 +168,9 @@ pub struct Task {
     pub keep_going: bool,
     /// Tells the checks of `--check-at` from any others.
     pub checks: Option<String>,
+    /// Tells the detectors, allocators and suppressions from any others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detection: Option<String>,
     #[serde(deserialize_with = "crate::json::integers")]
     pub from: Moment,
     #[serde(deserialize_with = "crate::json::integers")]
@@ -171,6 +186,10 @@ impl Task {
             (self.assertions != other.assertions, "with a different choice of --no-asserts"),
             (self.assert_limit != other.assert_limit, "with a different --assert-limit"),
             (self.checks != other.checks, "with a different --check-at or --check-lib"),
+            (
+                self.detection != other.detection,
+                "with a different --detect, --allocator or --suppress",
+            ),
             (self.keep_going != other.keep_going, "with a different choice of --keep-going"),
             ((self.from, self.to) != (other.from, other.to), "with a different --from or --to"),
             (self != other, "with different options"),
@@ -252,7 +271,7 @@ impl Report {
             (sum.held, sum.ticks) =
                 (sum.held.saturating_add(held), sum.ticks.saturating_add(ticks));
         }
-        for failure in &mut self.failures {
+        for failure in self.failures.iter_mut().filter(|it| !it.kind.is_finding()) {
             failure.count = sites.get(&failure.site).map_or(1, |site| site.counts.failed);
         }
         self.sites = sites.into_values().collect();

@@ -70,9 +70,13 @@ impl Report {
                 |applies: bool, text: String| self.strict.extend(applies.then_some(text));
             object(!self.complete, "the recording is incomplete".into());
             object(skipped > 0, format!("{} skipped", assertions(skipped)));
+            self.detected
+                .iter()
+                .flat_map(|it| &it.unchecked)
+                .for_each(|it| object(true, it.clone()));
             // What one part lacks, another may have.
             if self.shard.is_none() && !is_cut_short {
-                object(evaluated == 0, "no assertion ran".into());
+                object(evaluated == 0 && self.detected.is_none(), "no assertion ran".into());
                 for Sometimes { name, held } in &self.sometimes {
                     object(*held == 0, format!("VASSERT_SOMETIMES \"{name}\" never held"));
                 }

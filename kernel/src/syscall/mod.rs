@@ -132,6 +132,11 @@ pub fn describe_syscall(number: u64) -> Option<SyscallInfo> {
     })
 }
 
+/// What the arguments of a call mean, if its row says.
+pub fn syscall_shape(number: u64, args: [u64; 6]) -> Option<hindsight_abi::call::Shape> {
+    host::shape_of(RawSyscall { number, args })
+}
+
 /// A call that Hindsight lacks is [`Class::Plain`].
 pub fn class_of(number: u64) -> Class {
     row(number).map_or(Class::Plain, |row| row.class)

@@ -5,6 +5,7 @@ use iced_x86::{InstructionInfoFactory, Mnemonic as M, Register, UsedMemory};
 use super::decode::Op;
 use super::early_tick::EarlyTick;
 use super::request::{Probe, Request};
+use super::traced::{self, Traced};
 use crate::classify::{Class, is_integer_only};
 use crate::exit::Mode;
 use crate::relay::Relay;
@@ -19,6 +20,8 @@ pub struct Analysis {
     pub early_tick: Option<EarlyTick>,
     /// The accesses that each instruction reports. It is empty if there is no probe.
     pub probed: Vec<Probed>,
+    /// What a tool sees of each instruction. It is empty if there is none.
+    pub traced: Vec<Traced>,
 }
 
 /// The accesses of one instruction that the probe asks for.
@@ -41,16 +44,22 @@ pub struct Successor {
 
 pub fn analyse(request: &Request<'_>, ops: &[Op], info: &mut InstructionInfoFactory) -> Analysis {
     let is_body = request.mode == Mode::Body;
+    let traced =
+        if request.probe == Probe::Tool { traced::find(request, ops, info) } else { Vec::new() };
+    // A group is taken back where ticks run out, so the branch must have appended its own by then.
+    let traces_branch = traced.last().is_some_and(|last| !last.entries.is_empty());
     Analysis {
         saves_vector_state: is_body && !ops.iter().all(|op| is_integer_only(&op.instruction)),
         switches_stack: is_body && switches_stack(ops),
         // A relay can leave the cache, and must run once.
         early_tick: EarlyTick::find(request, ops, info)
-            .filter(|it| request.relay == Relay::Off || it.setter != 0),
+            .filter(|it| request.relay == Relay::Off || it.setter != 0)
+            .filter(|_| !traces_branch),
         probed: match request.probe {
-            Probe::None => Vec::new(),
+            Probe::None | Probe::Tool => Vec::new(),
             probe => ops.iter().map(|op| probed(probe, op, info)).collect(),
         },
+        traced,
     }
 }
 
@@ -95,7 +104,8 @@ fn switches_stack(ops: &[Op]) -> bool {
 
 fn probed(probe: Probe, op: &Op, info: &mut InstructionInfoFactory) -> Probed {
     let is_wanted = |memory: &&UsedMemory| match (probe, op.class) {
-        (Probe::None, _) | (_, Class::Nop | Class::Site { .. } | Class::Hypercall(_)) => false,
+        (Probe::None | Probe::Tool, _)
+        | (_, Class::Nop | Class::Site { .. } | Class::Hypercall(_)) => false,
         // Where a body finds its code says nothing about why it failed.
         (Probe::BodyLoads, class) => {
             is_load(memory) && !class.is_indirect_branch() && class != Class::Emulated

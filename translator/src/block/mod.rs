@@ -11,6 +11,7 @@ mod emit;
 mod request;
 #[cfg(test)]
 mod tests;
+mod traced;
 
 use iced_x86::InstructionInfoFactory;
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::cpu::VirtualCpu;
 use crate::exit::Mode;
 use crate::relay::Relay;
+use crate::tracing::Tracing;
 
 /// The memory accesses that translated code reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -21,6 +22,8 @@ pub enum Probe {
     BodyLoads,
     /// Most of the guest's stores. They go to the undo log, and the cache is left once that is full.
     Trace,
+    /// What [`crate::GuestCode::tracing`] says, which goes to the [trace](hindsight_abi::trace).
+    Tool,
 }
 
 /// The word of an [anchor](hindsight_abi::anchor) that is compared in line, if any is.
@@ -31,7 +34,7 @@ impl Probe {
     /// What is left of it in one mode: watchpoints do not apply to the bodies of assertions.
     pub(crate) fn in_mode(self, mode: Mode) -> Self {
         match (mode, self) {
-            (Mode::Normal, Self::Stores | Self::Accesses | Self::Trace)
+            (Mode::Normal, Self::Stores | Self::Accesses | Self::Trace | Self::Tool)
             | (Mode::Body, Self::BodyLoads) => self,
             _ => Self::None,
         }
@@ -62,6 +65,8 @@ pub struct Request<'a> {
     /// Stores save their old bytes in the undo log.
     pub logs_stores: bool,
     pub probe: Probe,
+    /// For [`Probe::Tool`].
+    pub tracing: &'a dyn Fn(u64) -> Tracing,
     /// It is about the first instruction.
     pub relay: Relay,
     /// The block's undo entries get [`hindsight_abi::undo::LIBRARY_MARK`].

@@ -47,6 +47,7 @@ fn with_request<T>(instructions: &[&[u8]], then: impl FnOnce(Request<'_>) -> T) 
         is_step: false,
         logs_stores: false,
         probe: Probe::None,
+        tracing: &|_| crate::Tracing::default(),
         is_library: false,
     })
 }

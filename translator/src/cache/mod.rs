@@ -451,6 +451,7 @@ impl<M: CacheMemory> CodeCache<M> {
             },
             is_library: probe == Probe::BodyLoads && code.is_library(rip),
             logs_stores: instrumented && mode == Mode::Body,
+            tracing: &|at| code.tracing(at),
             probe: if instrumented { probe.in_mode(mode) } else { Probe::None },
         };
         let extent = self.translator.translate(&request, &mut self.out);

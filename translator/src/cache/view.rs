@@ -43,7 +43,11 @@ impl<M: CacheMemory> View<M> {
 
     /// Whether its code writes the undo log outside the bodies of assertions.
     pub fn is_traced(&self) -> bool {
-        self.probe == Probe::Trace
+        matches!(self.probe, Probe::Trace | Probe::Tool)
+    }
+
+    pub fn has_tool(&self) -> bool {
+        self.probe == Probe::Tool
     }
 
     pub(super) fn probe(&self) -> Probe {

@@ -29,7 +29,7 @@ use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
-    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies,
+    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies, TracePlan,
 };
 
 /// At one time. Each space is a process of the host's.
@@ -114,6 +114,11 @@ impl Machine {
     /// They stop every space.
     pub fn set_breakpoints(&mut self, addresses: BTreeSet<u64>) {
         self.host.cache.borrow_mut().set_breakpoints(addresses);
+    }
+
+    /// Only the first plan counts.
+    pub fn set_trace_plan(&self, plan: Rc<dyn TracePlan>) {
+        self.host.trace_plan.get_or_init(|| plan);
     }
 
     pub fn tallies(&self) -> Tallies {

@@ -32,7 +32,7 @@ pub struct Turn {
     pub space: SpaceId,
     pub pid: Pid,
     pub moment: Moment,
-    goal: Goal,
+    pub(super) goal: Goal,
 }
 
 impl Turn {
@@ -81,6 +81,11 @@ pub(super) struct Flight {
 }
 
 impl Flight {
+    /// One that passes no calls.
+    pub fn plain(turn: Turn, mode: RunMode, before: Registers) -> Self {
+        Self { turn, mode, span: None, before, start: Instant::now() }
+    }
+
     pub fn calls(&self) -> CallMode {
         if self.span.is_some() { CallMode::Replay } else { CallMode::Exit }
     }

@@ -18,6 +18,7 @@ mod position;
 mod ring;
 mod snapshot;
 mod stride;
+mod trace;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;

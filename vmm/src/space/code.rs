@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
-use hindsight_translator::{Access, Fetched, GuestCode, Image, LONGEST_INSTRUCTION};
+use hindsight_translator::{Access, Fetched, GuestCode, Image, LONGEST_INSTRUCTION, Tracing};
 
 use super::guards::Guards;
+use super::trace::TracePlan;
 use crate::checks::Checks;
 use crate::error::VmmError;
 use crate::helper::Helper;
@@ -25,6 +26,7 @@ pub struct Code<'a> {
     pub writable_once: &'a RegionMap,
     pub objects: &'a Objects,
     pub checks: Option<&'static Checks>,
+    pub plan: Option<&'a dyn TracePlan>,
     pub guards: &'a Guards,
     /// If not, guarded code checks its source like any other.
     pub trusts_guards: bool,
@@ -100,6 +102,14 @@ impl GuestCode for Code<'_> {
                 .extend(within.map(|(distance, number)| (region.range.start.0 + distance, number)));
         }
         found
+    }
+
+    fn tracing(&self, address: u64) -> Tracing {
+        let place = self.regions.find(UserAddr(address)).and_then(|region| {
+            let (object, offset) = region.object()?;
+            Some((self.objects.get(object).ok()?.info(), offset + (address - region.range.start.0)))
+        });
+        self.plan.map(|plan| plan.at(place)).unwrap_or_default()
     }
 
     fn is_library(&self, address: u64) -> bool {

@@ -1,13 +1,13 @@
 //! What the spaces of one machine share: the code cache, and helpers that are ready for use.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use hindsight_abi::layout::NORMAL_TABLE;
 use hindsight_translator::{CacheMemory, CodeCache, VirtualCpu};
 
-use super::Tallies;
 use super::direct::DirectHost;
+use super::{Tallies, TracePlan};
 use crate::checks::Checks;
 use crate::error::VmmError;
 use crate::helper::real::Board;
@@ -75,6 +75,8 @@ pub struct Host {
     /// version 9.1 it faults on the `iretq` that tells it.
     pub serializes: bool,
     pub tallies: RefCell<Tallies>,
+    /// Translations for a tool are made by it, so it never changes.
+    pub trace_plan: OnceCell<Rc<dyn TracePlan>>,
     pub(super) direct: DirectHost,
     /// How many spaces have been left running.
     under_way: Cell<usize>,
@@ -94,6 +96,7 @@ impl Host {
             cache: RefCell::new(cache),
             serializes: !VirtualCpu::is_emulated(),
             tallies: RefCell::default(),
+            trace_plan: OnceCell::new(),
             direct: DirectHost::default(),
             under_way: Cell::new(0),
             idle: RefCell::new(vec![first]),

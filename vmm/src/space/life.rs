@@ -9,6 +9,7 @@ use hindsight_translator::{Access, View};
 use super::direct::Direct;
 use super::host::{Host, Written};
 use super::memory::{Contents, Memory};
+use super::trace::Trace;
 use crate::checks::ZONE;
 use crate::error::VmmError;
 use crate::helper::real::Keeper;
@@ -175,6 +176,7 @@ impl Memory {
             read_pages,
         ) = Default::default();
         let mut memory = Self {
+            trace: Trace::default(),
             direct: Direct::new(&host.direct),
             host,
             helper,

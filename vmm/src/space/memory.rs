@@ -24,6 +24,7 @@ use super::guards::Guards;
 use super::host::{Host, Written};
 use super::shadows::Shadows;
 use super::tallies::Entries;
+use super::trace::Trace;
 use super::windows::Windows;
 use crate::checks::{GATE, ZONE};
 use crate::error::{Doing, Invalid, VmmError};
@@ -35,7 +36,7 @@ use crate::regions::{Region, RegionMap, is_mappable, is_page_aligned, usable_par
 /// Far below the host's limit, near which it could refuse a mapping.
 pub(super) const FEW_REGIONS: usize = 1 << 13;
 
-type Runs = Vec<Range<u64>>;
+pub type Runs = Vec<Range<u64>>;
 
 /// Whether a space has the memory that its tables describe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +64,7 @@ pub struct Memory {
     pub(super) direct: Direct,
     pub(super) search: Option<Search>,
     pub(super) tallied: Entries,
+    pub(super) trace: Trace,
     /// A descriptor that the selected task's guest has of the file that is mapped next.
     pub source: Option<u64>,
     pub(super) shadows: Shadows,
@@ -133,6 +135,7 @@ impl Memory {
             writable_once,
             objects,
             checks: host.setup.checks,
+            plan: host.trace_plan.get().map(|plan| &**plan),
             pages,
             guards,
             trusts_guards: false,

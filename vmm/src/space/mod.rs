@@ -17,6 +17,7 @@ mod run;
 mod saved_code;
 mod shadows;
 mod tallies;
+mod trace;
 mod watch;
 mod windows;
 
@@ -26,13 +27,14 @@ use hindsight_translator::{VectorState, VirtualCpu};
 pub use self::anchor::has_registers_of;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
-pub use self::memory::{Contents, Memory};
+pub use self::memory::{Contents, Memory, Runs};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
 use self::run::Run;
 pub use self::run::{DIRECT_BUDGET, RelayStop, RunContext, RunExit, RunMode};
 pub use self::saved_code::SavedCode;
 pub use self::shadows::Shadowed;
 pub use self::tallies::{Site, Tallies, Tally};
+pub use self::trace::TracePlan;
 use crate::checks::Checks;
 
 pub struct Space {

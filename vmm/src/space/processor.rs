@@ -286,6 +286,18 @@ impl Space {
         registers: &mut Registers,
         may_leave: bool,
     ) -> Result<(Mode, CacheExit), VmmError> {
+        let (mode, exit) = self.await_exit(registers, may_leave)?;
+        if self.memory.view.has_tool() {
+            self.memory.settle_trace(registers.rip, exit);
+        }
+        Ok((mode, exit))
+    }
+
+    fn await_exit(
+        &mut self,
+        registers: &mut Registers,
+        may_leave: bool,
+    ) -> Result<(Mode, CacheExit), VmmError> {
         let (number, vector, address) = loop {
             let shared = self.memory.shared();
             if !std::mem::take(&mut self.is_entered) {

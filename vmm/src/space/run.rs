@@ -273,11 +273,16 @@ impl Space {
                 (_, CacheExit::Exit(ExitKind::TicksSpent)) if self.may_go_direct => {}
                 // The log of a trace is full.
                 (_, CacheExit::Exception { phase: Phase::Undo, .. }) => {
+                    self.memory.trace.is_full = true;
                     return Ok(RunExit::Stepped { instructions: 0 });
                 }
                 (_, CacheExit::Exit(ExitKind::TicksSpent)) => return Ok(RunExit::TicksSpent),
                 (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
-                (_, CacheExit::Exit(ExitKind::Watch)) => return Ok(RunExit::Watch),
+                (
+                    _,
+                    CacheExit::Exit(ExitKind::Watch)
+                    | CacheExit::Exception { phase: Phase::Scan, .. },
+                ) => return Ok(RunExit::Watch),
                 (_, CacheExit::Exit(ExitKind::Syscall { len })) => {
                     if let CacheEntry::Onward { past_breakpoint } = how
                         && *supplies_left != 0
@@ -307,6 +312,7 @@ impl Space {
                     if let Some(fault) =
                         self.fault(objects, registers, exit, &mut |_, _, _| Ok(()))?
                     {
+                        self.memory.keep_faulting_records();
                         return Ok(RunExit::Fault(fault));
                     }
                 }

@@ -100,7 +100,7 @@ impl Host {
 }
 
 /// The shape that the call's row gives it.
-fn shape_of(call: RawSyscall) -> Option<Shape> {
+pub(super) fn shape_of(call: RawSyscall) -> Option<Shape> {
     match row(call.number)?.host.shapes {
         Shapes::One(shape) => Some(shape),
         Shapes::Several(selector, shapes) => {

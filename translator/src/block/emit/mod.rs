@@ -11,6 +11,7 @@ mod branches;
 mod copy;
 mod relay;
 mod ticks;
+mod trace;
 mod validate;
 
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -69,7 +70,7 @@ pub fn emit(
 
 impl Emitter<'_> {
     fn block(&mut self, ops: &[Op]) -> Flow {
-        let Analysis { saves_vector_state, early_tick, probed, .. } = self.analysis;
+        let Analysis { saves_vector_state, early_tick, probed, traced, .. } = self.analysis;
         self.request
             .anchor
             .into_iter()
@@ -85,6 +86,9 @@ impl Emitter<'_> {
             }
             if let Some(probed) = probed.get(index) {
                 self.probe(op.rip(), probed)?;
+            }
+            if let Some(traced) = traced.get(index) {
+                self.trace(op.rip(), traced)?;
             }
             if let Some(early_tick) = early_tick
                 && early_tick.before == index

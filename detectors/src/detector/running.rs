@@ -1,0 +1,425 @@
+//! What the detectors make of one thread's records.
+
+use hindsight_abi::trace::{Atomicity, FORWARD, Kind, Record};
+use hindsight_vmm::{PAGE_SIZE, Replay};
+
+use super::{Common, Space, Thread};
+use crate::calls::{OpenCall, Scope};
+use crate::finding::{Access, Accessor, Source};
+use crate::heap::{Block, Heap};
+use crate::hooks::{Buffer, Family, Function, Meaning, Owner};
+use crate::plan::{Zone, place_of};
+use crate::races::{Accessing, Conflict, Races, Touch};
+use crate::{Signature, index, span};
+
+/// Leaks are grouped by this many callers, or more.
+const LEAK_DEPTH: usize = 12;
+
+pub struct Running<'a> {
+    pub replay: &'a Replay,
+    pub(super) common: &'a mut Common,
+    pub(super) thread: &'a mut Thread,
+    pub(super) space: &'a mut Space,
+}
+
+/// The values of the operands with which `records` starts.
+fn operands(records: &[[u64; 2]]) -> [u64; 6] {
+    let mut values = [0; 6];
+    let given = records.iter().map(|&it| Record(it)).take_while(|it| it.kind() == Kind::Operand);
+    values.iter_mut().zip(given).for_each(|(value, record)| *value = record.value());
+    values
+}
+
+impl Running<'_> {
+    pub fn take(&mut self, first: u64, records: &[[u64; 2]]) {
+        let wanted = &self.common.plan.wanted;
+        match (wanted.heap, wanted.races) {
+            (true, true) => self.take_for::<true, true>(first, records),
+            (true, false) => self.take_for::<true, false>(first, records),
+            (false, _) => self.take_for::<false, true>(first, records),
+        }
+    }
+
+    fn take_for<const HEAP: bool, const RACES: bool>(&mut self, first: u64, records: &[[u64; 2]]) {
+        let mut scope = self.thread.calls.scope();
+        for (position, &record) in records.iter().enumerate() {
+            let (record, number) = (Record(record), first + position as u64);
+            if !record.is_access() {
+                self.take_other(record, number, &records[position + 1..]);
+                scope = self.thread.calls.scope();
+                continue;
+            }
+            let (address, len) = (record.value(), record.detail());
+            if HEAP && scope == Scope::Checked && !self.space.heap.is_clear(address, len) {
+                self.bad_instruction(record, number);
+            }
+            let atomicity = record.atomicity();
+            if RACES && atomicity != Atomicity::Library && scope <= Scope::Custom {
+                let (is_load, is_store) =
+                    (record.kind() != Kind::Store, record.kind() != Kind::Load);
+                let (races, mut by) = self.races();
+                let touch = Touch { is_load, is_store, atomicity, record: number };
+                if let Some(conflict) = races.access(&mut by, address, len, touch) {
+                    self.race(
+                        conflict,
+                        record.rip(),
+                        &Access { address, len, is_write: is_store, record: number, by: None },
+                    );
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn take_other(&mut self, record: Record, number: u64, rest: &[[u64; 2]]) {
+        let value = record.value();
+        match record.kind() {
+            Kind::Call => {
+                self.close_calls(value.wrapping_sub(8), None, number);
+                self.thread.calls.call(value, record.rip(), record.atomicity());
+            }
+            Kind::Return => {
+                self.close_calls(value, rest.first().map(|&it| Record(it).value()), number);
+                self.thread.calls.drop_frames(value);
+            }
+            Kind::Enter => self.enter(record, number, operands(rest)),
+            Kind::RepeatedLoad | Kind::RepeatedStore => self.repeat(record, number, operands(rest)),
+            Kind::Stored => self.note_stored(value, operands(rest)[0]),
+            Kind::Syscall => self.thread.syscall_record = number,
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub fn races(&mut self) -> (&mut Races, Accessing<'_>) {
+        let Thread { space, slot, .. } = *self.thread;
+        (
+            &mut self.common.races,
+            Accessing { replay: self.replay, space, slot, view: &mut self.space.view },
+        )
+    }
+
+    fn zone(&self, rip: u64) -> Zone {
+        self.common.plan.zone(self.replay, self.thread.space, rip)
+    }
+
+    fn caller_zone(&self) -> Zone {
+        self.thread.calls.callers().next().map(|frame| self.zone(frame.rip)).unwrap_or_default()
+    }
+
+    /// Whether the allocator has made the call that the thread is in, or has had the C library make it.
+    pub fn is_in_allocator(&self) -> bool {
+        let zones = self.thread.calls.callers().take(4).map(|frame| self.zone(frame.rip));
+        self.thread.calls.scope() == Scope::Allocator
+            || zones
+                .take_while(|zone| zone.is_libc || zone.is_allocator)
+                .any(|zone| zone.is_allocator)
+    }
+
+    #[cold]
+    fn bad_instruction(&mut self, record: Record, number: u64) {
+        let (address, len, zone) = (record.value(), record.detail(), self.zone(record.rip()));
+        let is_write = record.kind() != Kind::Load;
+        let Some(bad) = self.space.heap.first_bad(span(address, len)) else { return };
+        // Such a load cannot fault, so compilers and libraries make it and ignore the bytes that are not theirs.
+        let is_wide = len >= if zone.is_libc { 4 } else { 16 } && len.is_power_of_two();
+        let is_partial = (address..address + len).any(|at| self.space.heap.is_clear(at, 1));
+        if !is_write && is_wide && address % len == 0 && is_partial
+            || zone.is_custom_library && self.space.heap.concede(address)
+            || zone.is_libc && self.is_in_allocator()
+        {
+            return;
+        }
+        self.bad_access(
+            record.rip(),
+            &Access { address, len, is_write, record: number, by: None },
+            bad,
+        );
+    }
+
+    fn bad_access(&mut self, rip: u64, access: &Access<'_>, bad: u64) {
+        let stack = self.thread.calls.hash(rip, self.common.depth);
+        self.common
+            .findings
+            .add(Source::Heap, stack, || self.space.heap.explain_access(access, bad));
+    }
+
+    #[cold]
+    fn race(&mut self, conflict: Conflict, rip: u64, access: &Access<'_>) {
+        let stack = self.thread.calls.hash(rip, self.common.depth);
+        self.common.findings.add(Source::Races, stack, || conflict.explain(access));
+    }
+
+    /// Checks a buffer of a function or a system call against the heap.
+    pub fn check_buffer(&mut self, rip: u64, access: &Access<'_>) {
+        let (is_checked, range) =
+            (self.thread.calls.scope() == Scope::Checked, span(access.address, access.len));
+        while self.common.plan.wanted.heap
+            && is_checked
+            && let Some(bad) = self.space.heap.first_bad(range.clone())
+        {
+            let is_library =
+                self.caller_zone().is_custom_library || self.zone(rip).is_custom_library;
+            if self.zone(rip).is_loader || self.is_in_allocator() {
+                break;
+            }
+            if !(is_library && bad == access.address && self.space.heap.concede(bad)) {
+                return self.bad_access(rip, access, bad);
+            }
+        }
+    }
+
+    /// Checks such a buffer for races. What the C library asks for itself is its own business.
+    pub fn share_buffer(&mut self, rip: u64, access: &Access<'_>, atomicity: Atomicity) {
+        if self.common.plan.wanted.races
+            && atomicity != Atomicity::Library
+            && self.thread.calls.scope() <= Scope::Custom
+        {
+            let Access { address, len, is_write, record, .. } = *access;
+            let (races, mut by) = self.races();
+            let touch = Touch { is_load: !is_write, is_store: is_write, atomicity, record };
+            races
+                .access(&mut by, address, len, touch)
+                .into_iter()
+                .for_each(|it| self.race(it, rip, access));
+        }
+    }
+
+    /// That of the line which has made the innermost call.
+    pub fn caller_atomicity(&self) -> Atomicity {
+        match self.thread.calls.callers().next().map(|frame| frame.atomicity) {
+            Some(Atomicity::Atomic) | None => Atomicity::Unknown,
+            Some(atomicity) => atomicity,
+        }
+    }
+
+    fn repeat(&mut self, record: Record, number: u64, [count, direction, ..]: [u64; 6]) {
+        let len = count.saturating_mul(record.detail());
+        let back = if direction == FORWARD { 0 } else { len.saturating_sub(record.detail()) };
+        let (address, is_write) =
+            (record.value().saturating_sub(back), record.kind() == Kind::RepeatedStore);
+        let access = Access { address, len, is_write, record: number, by: None };
+        self.check_buffer(record.rip(), &access);
+        self.share_buffer(record.rip(), &access, record.atomicity());
+    }
+
+    fn enter(&mut self, record: Record, number: u64, operands: [u64; 6]) {
+        let (plan, function) = (self.common.plan.clone(), index(record.detail()));
+        let (Some(entry), outer) = (plan.hooks.0.get(function), self.thread.calls.scope()) else {
+            return;
+        };
+        let mut call = OpenCall {
+            slot: record.value(),
+            function,
+            operands,
+            record: number,
+            scope: Scope::Checked,
+            stored: 0,
+        };
+        match &entry.meaning {
+            _ if outer >= Scope::Bytes => return,
+            // One that the user has named may call another for the same block.
+            Meaning::Allocator(signature, _) if entry.owner == Owner::Custom => {
+                let is_release = signature.size.or(signature.block).is_none();
+                if is_release {
+                    signature
+                        .pool
+                        .into_iter()
+                        .for_each(|pool| self.space.heap.release_pool(operands[pool]));
+                } else if outer == Scope::Custom
+                    && self.is_called_by_custom_allocation(&plan.hooks.0)
+                {
+                    return;
+                }
+                self.free_piece(record.rip(), signature, &call);
+                call.scope = Scope::Custom;
+            }
+            Meaning::Allocator(signature, family) => {
+                let family = self.family(&plan.hooks.0, &call, *family);
+                signature
+                    .block
+                    .into_iter()
+                    .for_each(|block| self.free(record.rip(), operands[block], family, number));
+                call.scope = Scope::Allocator;
+            }
+            Meaning::UsableSize => call.scope = Scope::Allocator,
+            Meaning::Operator(_) => {}
+            Meaning::Bytes(bytes) => {
+                for Buffer { start, len, is_written } in
+                    entry.buffers(*bytes, &operands).into_iter().flatten()
+                {
+                    let by = Some((Accessor::Function, entry.name.as_str()));
+                    let access =
+                        Access { address: start, len, is_write: is_written, record: number, by };
+                    self.check_buffer(record.rip(), &access);
+                    self.share_buffer(record.rip(), &access, self.caller_atomicity());
+                }
+                call.scope = Scope::Bytes;
+            }
+            Meaning::Sync(sync) => {
+                let (races, by) = self.races();
+                races.enter_sync(&by, *sync, &operands, number);
+            }
+            Meaning::Exit => {
+                self.thread.exiting.get_or_insert((call.slot, operands));
+                return;
+            }
+        }
+        self.thread.calls.open(call);
+    }
+
+    fn is_called_by_custom_allocation(&self, functions: &[Function]) -> bool {
+        self.thread.calls.open_calls().iter().rev().take(8).any(|call| {
+            matches!(&functions[call.function].meaning, Meaning::Allocator(it, _) if it.size.or(it.block).is_some())
+        })
+    }
+
+    /// That of the outermost operator that has done nothing but lead to this call.
+    fn family(&self, functions: &[Function], call: &OpenCall, mut family: Family) -> Family {
+        let (calls, mut slot) = (&self.thread.calls, call.slot);
+        for outer in calls.open_calls().iter().rev() {
+            match functions[outer.function].meaning {
+                Meaning::Operator(own) if calls.is_called_by(slot, outer) => {
+                    (family, slot) = (own, outer.slot)
+                }
+                _ => break,
+            }
+        }
+        family
+    }
+
+    fn free(&mut self, rip: u64, start: u64, family: Family, record: u64) {
+        let (block, is_checked) =
+            (self.space.heap.free(start, record), self.common.plan.wanted.heap);
+        let stack = |this: &Self| this.thread.calls.hash(rip, this.common.depth);
+        let Some(block) = block else {
+            // glibc frees the cache of a thread, which it has allocated by another way.
+            if is_checked && start != 0 && !self.caller_zone().is_allocator {
+                self.common
+                    .findings
+                    .add(Source::Heap, stack(self), || self.space.heap.explain_free(start, record));
+            }
+            return;
+        };
+        if is_checked && block.family != family && !self.has_replaced_operators() {
+            self.common.findings.add(Source::Heap, stack(self), || {
+                Heap::explain_mismatch(start, block, family, record)
+            });
+        }
+        if self.common.plan.wanted.races && self.space.view.is_threaded {
+            let (races, by) = self.races();
+            if let Some(conflict) = races
+                .free(&by, span(start, block.len))
+                .filter(|_| self.caller_atomicity() == Atomicity::Plain)
+            {
+                let by = Some((Accessor::Function, "free"));
+                self.race(
+                    conflict,
+                    rip,
+                    &Access { address: start, len: block.len, is_write: true, record, by },
+                );
+            }
+        }
+    }
+
+    fn has_replaced_operators(&self) -> bool {
+        let regions = self.replay.regions(self.thread.space).into_iter().flat_map(|all| all.iter());
+        let code = regions.filter(|region| region.protection.execute);
+        let objects = code
+            .filter_map(|region| place_of(self.replay, self.thread.space, region.range.start.0));
+        objects
+            .filter_map(|(object, _)| self.common.plan.file(&object))
+            .any(|file| file.replaces_operators)
+    }
+
+    fn free_piece(&mut self, rip: u64, signature: &Signature, call: &OpenCall) {
+        let Some(start) = signature.block.map(|block| call.operands[block]) else { return };
+        if !self.space.heap.free_piece(start, call.record) && self.common.plan.wanted.heap {
+            let stack = self.thread.calls.hash(rip, self.common.depth);
+            self.common
+                .findings
+                .add(Source::Heap, stack, || self.space.heap.explain_free(start, call.record));
+        }
+    }
+
+    fn note_stored(&mut self, address: u64, value: u64) {
+        if let Some(call) = self.thread.calls.innermost_mut()
+            && let Meaning::Allocator(signature, _) =
+                &self.common.plan.hooks.0[call.function].meaning
+            && signature.result.is_some_and(|result| call.operands[result] == address)
+        {
+            call.stored = value;
+        }
+    }
+
+    /// Ends the open calls at `slot` and below. Only those at `slot` have returned, if there is a `result`.
+    #[inline]
+    fn close_calls(&mut self, slot: u64, result: Option<u64>, record: u64) {
+        while let Some(call) = self.thread.calls.close(slot) {
+            self.leave(&call, result.filter(|_| call.slot == slot), record);
+        }
+    }
+
+    fn leave(&mut self, call: &OpenCall, result: Option<u64>, record: u64) {
+        let plan = self.common.plan.clone();
+        let function = &plan.hooks.0[call.function];
+        match (&function.meaning, result) {
+            (Meaning::Allocator(signature, family), Some(result)) => {
+                let start = if signature.result.is_some() { call.stored } else { result };
+                let family = self.family(&plan.hooks.0, call, *family);
+                self.allocate(function, signature, call, start, family);
+            }
+            (Meaning::UsableSize, Some(len)) => self.space.heap.resize(call.operands[0], len),
+            (Meaning::Sync(sync), _) => {
+                let (races, by) = self.races();
+                races.leave_sync(&by, *sync, &call.operands, result, record);
+            }
+            _ => {}
+        }
+    }
+
+    fn allocate(
+        &mut self,
+        function: &Function,
+        signature: &Signature,
+        call: &OpenCall,
+        start: u64,
+        family: Family,
+    ) {
+        let Some(mut len) = signature.bytes(&call.operands) else { return };
+        let (heap, is_custom) = (&mut self.space.heap, function.owner == Owner::Custom);
+        if start == 0 {
+            match signature
+                .block
+                .map(|block| call.operands[block])
+                .filter(|&old| old != 0 && len != 0)
+            {
+                Some(old) if is_custom => heap.restore_piece(old),
+                Some(old) => heap.restore(old, call.record),
+                None => {}
+            }
+            return;
+        }
+        self.common.blocks += 1;
+        if is_custom {
+            return heap.allocate_piece(
+                start,
+                len,
+                signature.pool.map(|pool| call.operands[pool]),
+                call.record,
+            );
+        }
+        if function.name == "pvalloc" {
+            len = len.checked_next_multiple_of(PAGE_SIZE).unwrap_or(len);
+        }
+        let stack = match self.common.plan.wanted.leaks {
+            true => self.thread.calls.hash(0, self.common.depth.max(LEAK_DEPTH)),
+            false => 0,
+        };
+        heap.allocate(
+            start,
+            Block { len, allocated: call.record, stack, family },
+            function.owner == Owner::Libc,
+        );
+    }
+}

@@ -1,0 +1,154 @@
+//! One address space's heap: its blocks, and the memory between them that only the allocator may touch.
+//!
+//! The heap is what the allocator has mapped. All of that is poisoned, except for the blocks that the program holds.
+
+mod explain;
+mod leaks;
+mod poison;
+mod pools;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
+
+pub use self::leaks::Roots;
+use self::poison::Poison;
+use self::pools::Pools;
+use crate::hooks::Family;
+use crate::span;
+
+/// The latest million frees are remembered, in batches that a forked heap shares.
+const BATCH: usize = 1 << 10;
+const MOST_BATCHES: usize = 1 << 10;
+/// glibc and musl keep at least this many bytes for themselves on either side of a block.
+const HEADER: u64 = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub len: u64,
+    /// The record of its allocation.
+    pub allocated: u64,
+    /// A hash of that one's stack.
+    pub stack: u64,
+    pub family: Family,
+}
+
+/// A block, live or not, as a report names it.
+#[derive(Clone, Copy, Debug)]
+struct Known {
+    start: u64,
+    len: u64,
+    allocated: u64,
+    /// The record of its free, or 0.
+    freed: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Heap {
+    poison: Poison,
+    blocks: FxHashMap<u64, Block>,
+    /// The oldest are first.
+    freed: VecDeque<Rc<Vec<Known>>>,
+    recently_freed: Vec<Known>,
+    mapped: RangeSet<u64>,
+    pools: Pools,
+    /// Earlier blocks are a parent's.
+    first_record: u64,
+}
+
+impl Heap {
+    /// The child's, whose first record is this.
+    pub fn fork(&self, first_record: u64) -> Self {
+        Self { first_record, ..self.clone() }
+    }
+
+    #[inline]
+    pub fn is_clear(&mut self, address: u64, len: u64) -> bool {
+        self.poison.is_clear(address, len)
+    }
+
+    /// The first byte that one call must not touch if it starts where the range does.
+    pub fn first_bad(&mut self, range: Range<u64>) -> Option<u64> {
+        let end = self.pools.end_of(range.start).filter(|end| range.contains(end));
+        self.poison.first(range).into_iter().chain(end).min()
+    }
+
+    /// Other memory has come to lie in the range.
+    pub fn map(&mut self, range: Range<u64>, is_allocators: bool) {
+        if !range.is_empty() {
+            self.pools.drop_within(range.clone());
+            self.poison.set(range.clone(), is_allocators);
+            if is_allocators { self.mapped.insert(range) } else { self.mapped.remove(range) }
+        }
+    }
+
+    pub fn allocate(&mut self, start: u64, block: Block, has_headers: bool) {
+        let range = span(start, block.len);
+        // musl also hands out the ends of libraries' pages, which it has not mapped.
+        if has_headers && self.poison.is_clear(start.wrapping_sub(1), 1) {
+            self.poison.set(
+                span(start.saturating_sub(HEADER), block.len.saturating_add(2 * HEADER)),
+                true,
+            );
+        }
+        self.poison.set(range, false);
+        self.blocks.insert(start, block);
+    }
+
+    /// Gives the block, if there is one at `start`.
+    pub fn free(&mut self, start: u64, record: u64) -> Option<Block> {
+        let block @ Block { len, allocated, .. } = self.blocks.remove(&start)?;
+        self.pools.drop_within(span(start, len));
+        self.poison.set(span(start, len), true);
+        self.recently_freed.push(Known { start, len, allocated, freed: record });
+        if self.recently_freed.len() == BATCH {
+            self.freed.push_back(Rc::new(std::mem::replace(
+                &mut self.recently_freed,
+                Vec::with_capacity(BATCH),
+            )));
+            if self.freed.len() > MOST_BATCHES {
+                self.freed.pop_front();
+            }
+        }
+        Some(block)
+    }
+
+    /// The free with this record was part of a `realloc` that has failed.
+    pub fn restore(&mut self, start: u64, freed: u64) {
+        let old = self.freed_blocks().find(|it| it.freed == freed);
+        if let Some(Known { len, allocated, .. }) = old {
+            self.allocate(start, Block { len, allocated, stack: 0, family: Family::Malloc }, false);
+        }
+    }
+
+    /// The program has asked how much of the block it may use.
+    pub fn resize(&mut self, start: u64, len: u64) {
+        if let Some(block) = self.blocks.get_mut(&start).filter(|_| len != 0) {
+            let old = std::mem::replace(&mut block.len, len);
+            self.poison.set(span(start.saturating_add(old.min(len)), old.abs_diff(len)), len < old);
+        }
+    }
+
+    /// The latest are first.
+    fn freed_blocks(&self) -> impl Iterator<Item = Known> {
+        self.freed.iter().flat_map(|batch| batch.iter()).chain(&self.recently_freed).rev().copied()
+    }
+
+    fn live_blocks(&self) -> impl Iterator<Item = Known> {
+        self.blocks.iter().map(|(&start, it)| Known {
+            start,
+            len: it.len,
+            allocated: it.allocated,
+            freed: 0,
+        })
+    }
+}
+
+impl Known {
+    fn range(&self) -> Range<u64> {
+        span(self.start, self.len)
+    }
+}

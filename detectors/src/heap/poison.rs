@@ -1,0 +1,170 @@
+//! A bit for each byte of an address space, which is set if the program must not touch it.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
+
+use crate::index;
+use crate::tlb::Tlb;
+
+const SHIFT: u32 = 16;
+const PAGE: u64 = 1 << SHIFT;
+/// The two pages that stand for all that are wholly one way.
+const CLEAR: usize = 0;
+const POISONED: usize = 1;
+
+type Bits = [u64; 1 << (SHIFT - 6)];
+
+/// A copy shares its pages with the original until either changes them.
+#[derive(Clone)]
+pub struct Poison {
+    pages: Vec<Rc<Bits>>,
+    unused: Vec<usize>,
+    /// The index of each page that has bits of its own.
+    mixed: FxHashMap<u64, usize>,
+    /// Which of the others are poisoned.
+    whole: RangeSet<u64>,
+    tlb: Tlb,
+}
+
+impl Default for Poison {
+    fn default() -> Self {
+        let (unused, mixed, whole, tlb) = Default::default();
+        Self {
+            pages: [0, u64::MAX].map(|word| Rc::new([word; _])).into(),
+            unused,
+            mixed,
+            whole,
+            tlb,
+        }
+    }
+}
+
+/// The `len` bits from `first`, which are 1 to 64 and lie in one word.
+#[inline]
+fn mask(first: u64, len: u64) -> u64 {
+    u64::MAX >> (64 - len) << (first % 64)
+}
+
+impl Poison {
+    #[inline]
+    fn page(&mut self, page: u64) -> usize {
+        self.tlb.get(page).unwrap_or_else(|| self.look_up(page))
+    }
+
+    #[cold]
+    fn look_up(&mut self, page: u64) -> usize {
+        let whole = || if self.whole.contains(&page) { POISONED } else { CLEAR };
+        let found = self.mixed.get(&page).copied().unwrap_or_else(whole);
+        self.tlb.set(page, found);
+        found
+    }
+
+    /// The same as [`Self::first`] finding nothing, and quicker for one instruction's access.
+    #[inline]
+    pub fn is_clear(&mut self, address: u64, len: u64) -> bool {
+        if len == 0 || address % 64 + len > 64 {
+            return self.first(crate::span(address, len)).is_none();
+        }
+        let page = self.page(address >> SHIFT);
+        page == CLEAR || self.pages[page][index(address % PAGE / 64)] & mask(address, len) == 0
+    }
+
+    /// The first poisoned address in the range.
+    pub fn first(&mut self, range: Range<u64>) -> Option<u64> {
+        let mut at = range.start;
+        while at < range.end {
+            let (page, end) = (self.page(at >> SHIFT), range.end.min((at | (PAGE - 1)) + 1));
+            if page == CLEAR && range.end - end > PAGE << 10 {
+                at = self.next_marked(at >> SHIFT)? << SHIFT;
+                continue;
+            }
+            while page != CLEAR && at < end {
+                let len = (64 - at % 64).min(end - at);
+                let found = self.pages[page][index(at % PAGE / 64)] & mask(at, len);
+                if found != 0 {
+                    return Some(at - at % 64 + u64::from(found.trailing_zeros()));
+                }
+                at += len;
+            }
+            at = end;
+        }
+        None
+    }
+
+    /// The first page after this one that may not be clear. A length may be as long as the address space.
+    fn next_marked(&self, page: u64) -> Option<u64> {
+        let whole =
+            self.whole.overlapping(page + 1..u64::MAX).next().map(|it| it.start.max(page + 1));
+        self.mixed.keys().copied().filter(|&it| it > page).chain(whole).min()
+    }
+
+    pub fn set(&mut self, range: Range<u64>, is_poisoned: bool) {
+        let pages = range.start.div_ceil(PAGE)..range.end >> SHIFT;
+        if pages.is_empty() {
+            return self.set_bits(range, is_poisoned);
+        }
+        self.set_bits(range.start..pages.start << SHIFT, is_poisoned);
+        self.set_bits(pages.end << SHIFT..range.end, is_poisoned);
+        if pages.end - pages.start > 1 << 10 {
+            self.unused
+                .extend(self.mixed.extract_if(|page, _| pages.contains(page)).map(|it| it.1));
+            self.tlb.flush();
+        } else {
+            for page in pages.clone() {
+                self.unused.extend(self.mixed.remove(&page));
+                self.tlb.set(page, if is_poisoned { POISONED } else { CLEAR });
+            }
+        }
+        if is_poisoned { self.whole.insert(pages) } else { self.whole.remove(pages) }
+    }
+
+    fn set_bits(&mut self, range: Range<u64>, is_poisoned: bool) {
+        let mut at = range.start;
+        while at < range.end {
+            let end = range.end.min((at | (PAGE - 1)) + 1);
+            let bits = self.own_bits(at >> SHIFT);
+            while at < end {
+                let len = (64 - at % 64).min(end - at);
+                let word = &mut bits[index(at % PAGE / 64)];
+                *word = if is_poisoned { *word | mask(at, len) } else { *word & !mask(at, len) };
+                at += len;
+            }
+        }
+    }
+
+    fn own_bits(&mut self, page: u64) -> &mut Bits {
+        let mut found = self.page(page);
+        if found <= POISONED {
+            let bits = self.pages[found].clone();
+            found = self.unused.pop().unwrap_or(self.pages.len());
+            match self.pages.get_mut(found) {
+                Some(old) => *old = bits,
+                None => self.pages.push(bits),
+            }
+            self.mixed.insert(page, found);
+            self.tlb.set(page, found);
+        }
+        Rc::make_mut(&mut self.pages[found])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_exact_to_the_byte_across_words_and_pages_and_a_copy_goes_its_own_way() {
+        let mut poison = Poison::default();
+        poison.set(PAGE - 3..5000 * PAGE + 1, true);
+        let mut copy = poison.clone();
+        poison.set(2 * PAGE - 70..3 * PAGE + 5, false);
+        assert!(poison.is_clear(PAGE - 11, 8) && !poison.is_clear(PAGE - 10, 8));
+        assert_eq!(poison.first(2 * PAGE - 70..u64::MAX >> 17), Some(3 * PAGE + 5));
+        assert_eq!(poison.first(5000 * PAGE..u64::MAX >> 17), Some(5000 * PAGE));
+        assert_eq!(poison.first(5000 * PAGE + 1..u64::MAX >> 17), None);
+        assert!(poison.is_clear(2 * PAGE - 4, 8) && !copy.is_clear(2 * PAGE - 4, 1));
+    }
+}

@@ -1,0 +1,113 @@
+//! Each thread's clock, from its creation until its slot is used again.
+
+use hindsight_vmm::{Pid, SpaceId};
+
+use super::Races;
+use super::clock::{Clock, Slot};
+use super::shadow::{Cell, MOST_SLOTS};
+use super::sync::Waiting;
+use crate::ToolError;
+
+pub struct Thread {
+    pub clock: Clock,
+    /// Its last record, as of its last event.
+    pub latest: u64,
+    /// The record of its last release.
+    pub released: u64,
+    /// The record of a load that may be half of a lost update, and the other thread's update that it read.
+    pub overwritten: Option<(u64, Cell)>,
+    pub waiting: Option<Waiting>,
+    pub pid: Pid,
+    /// Its `pthread_t`.
+    pub handle: (SpaceId, u64),
+    pub has_ended: bool,
+}
+
+#[derive(Default)]
+pub struct Threads {
+    pub all: Vec<Thread>,
+}
+
+impl Threads {
+    pub fn release(&mut self, slot: Slot, record: u64, into: &mut Clock) {
+        self.all[slot].released = record;
+        into.join(&self.all[slot].clock);
+        into.raise(slot, record);
+    }
+
+    pub fn acquire(&mut self, slot: Slot, from: &Clock) {
+        self.all[slot].clock.join(from);
+    }
+
+    /// Orders a thread after what another did up to this record. The other's clock of that time is gone, and its present
+    /// one can only order more.
+    pub fn acquire_from(&mut self, slot: Slot, other: Slot, record: u64) {
+        if let Ok([own, others]) = self.all.get_disjoint_mut([slot, other]) {
+            own.clock.join_until(&others.clock, record);
+            own.clock.raise(other, record);
+        }
+    }
+
+    /// Orders a thread after all that the chosen ones have done.
+    pub fn acquire_all(&mut self, slot: Slot, is_chosen: impl Fn(&Thread) -> bool) {
+        for other in 0..self.all.len() {
+            if is_chosen(&self.all[other]) {
+                self.acquire_from(slot, other, self.all[other].latest);
+            }
+        }
+    }
+}
+
+impl Races {
+    /// Gives the slot of a thread that `creator` has made. That of one which the creator has waited for serves as well as
+    /// a new one.
+    pub fn start_thread(
+        &mut self,
+        creator: Option<Slot>,
+        pid: Pid,
+        handle: (SpaceId, u64),
+    ) -> Result<Slot, ToolError> {
+        let (threads, mut clock) = (&mut self.threads, Clock::default());
+        creator
+            .into_iter()
+            .for_each(|creator| threads.release(creator, threads.all[creator].latest, &mut clock));
+        let ended = || threads.all.iter().enumerate().filter(|(_, thread)| thread.has_ended);
+        let awaited = ended().find(|(slot, thread)| thread.latest <= clock.get(*slot));
+        let oldest = ended()
+            .min_by_key(|(_, thread)| thread.latest)
+            .filter(|_| threads.all.len() == MOST_SLOTS);
+        let reused = awaited.or(oldest).map(|(slot, old)| {
+            clock.join(&old.clock);
+            (slot, old.latest)
+        });
+        let (latest, released) = (reused.map_or(0, |it| it.1), 0);
+        let thread = Thread {
+            clock,
+            latest,
+            released,
+            overwritten: None,
+            waiting: None,
+            pid,
+            handle,
+            has_ended: false,
+        };
+        threads.all.iter_mut().filter(|old| old.handle == handle).for_each(|old| old.handle.1 = 0);
+        match reused {
+            Some((slot, _)) => threads.all[slot] = thread,
+            None if threads.all.len() == MOST_SLOTS => {
+                return Err(ToolError::TooManyThreads(MOST_SLOTS));
+            }
+            None => threads.all.push(thread),
+        }
+        Ok(reused.map_or(threads.all.len() - 1, |it| it.0))
+    }
+
+    /// The thread has come to an event, and all records so far have been taken.
+    pub fn note_progress(&mut self, slot: Slot, record: u64) {
+        self.threads.all[slot].latest = record;
+    }
+
+    pub fn end_thread(&mut self, slot: Slot) {
+        self.threads.all[slot].has_ended = true;
+    }
+}

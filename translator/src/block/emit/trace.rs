@@ -1,0 +1,158 @@
+//! Appending an instruction's records to the trace, before it runs.
+
+use std::ops::ControlFlow::Continue;
+
+use hindsight_abi::Slot;
+use hindsight_abi::trace::Record;
+use iced_x86::Register::{self, RAX, RCX, RDI, RDX, RSI};
+use iced_x86::{Code, Instruction, MemoryOperand, UsedMemory};
+
+use super::{Emitter, Flow};
+use crate::assembler::{Assembler, Mem};
+use crate::block::traced::{SCAN_SLOTS, Traced, Value};
+use crate::exit::{ExitKind, Phase, Spilled};
+use crate::linkage;
+use crate::tracing::{Scan, Until};
+
+impl Emitter<'_> {
+    pub(super) fn trace(&mut self, rip: u64, traced: &Traced) -> Flow {
+        for (scan, slot) in traced.scans.iter().zip(SCAN_SLOTS) {
+            scan.iter().for_each(|scan| self.scan(rip, scan, slot));
+        }
+        if traced.needs_direction {
+            note_direction(&mut self.out.hot);
+        }
+        if !traced.entries.is_empty() {
+            self.append(rip, traced);
+        }
+        if traced.is_irregular { self.leave(rip, ExitKind::Watch) } else { Continue(()) }
+    }
+
+    /// A full trace faults, and then the cursor has not moved.
+    fn append(&mut self, rip: u64, Traced { entries, atomicity, scratch, .. }: &Traced) {
+        let ((cursor, temporary), spilled) = (*scratch, Spilled::Pair(scratch.0, scratch.1));
+        linkage::spill(&mut self.out.hot, spilled);
+        self.recovery_point(rip, Phase::Undo, spilled);
+        let (hot, mut offset) = (&mut self.out.hot, 0);
+        hot.load(cursor, Slot::UndoCursor);
+        for entry in entries {
+            let place = Mem::Offset(cursor, offset);
+            match entry.value {
+                Value::None => {}
+                Value::Register(register) => hot.store(place, register),
+                Value::Address(memory) => {
+                    let register = address_of(hot, &memory, temporary);
+                    hot.store(place, register);
+                }
+                Value::Slot(slot) => {
+                    hot.load(temporary, slot);
+                    hot.store(place, temporary);
+                }
+            }
+            hot.mov_imm(
+                temporary,
+                Record::tag(rip, entry.kind, *atomicity, entry.detail, offset > 0),
+            );
+            hot.store(Mem::Offset(cursor, offset + 8), temporary);
+            offset += i32::try_from(Record::LEN).expect("a record is short");
+        }
+        hot.lea(cursor, Mem::Offset(cursor, offset));
+        hot.store(Slot::UndoCursor, cursor);
+        linkage::restore(hot, spilled);
+    }
+
+    /// Counts in `rax`, and changes no flag.
+    fn scan(&mut self, rip: u64, scan: &Scan, result: Slot) {
+        linkage::spill(&mut self.out.hot, Spilled::RAX_RCX_RDX);
+        self.recovery_point(rip, Phase::Scan, Spilled::RAX_RCX_RDX);
+        let (hot, mut ends) = (&mut self.out.hot, Vec::new());
+        let (load, scale) =
+            if scan.is_wide { (Code::Mov_r32_rm32, 4) } else { (Code::Movzx_r32_rm8, 1) };
+        let element = |into: Register, string: Register| {
+            let operand = MemoryOperand::with_base_index_scale_displ_size(
+                string,
+                RAX,
+                scale,
+                -i64::from(scale),
+                1,
+            );
+            Instruction::with2(load, into.full_register32(), operand).expect("a valid form")
+        };
+        hot.mov_imm(RAX, 0);
+        let again = hot.here();
+        if let Some(limit) = scan.limit {
+            match limit {
+                1 => hot.lea(RCX, Mem::Base(RSI)),
+                _ => hot.load(RCX, Slot::SpilledRdx),
+            }
+            subtract(hot, RCX, RAX);
+        }
+        hot.lea(RAX, Mem::Offset(RAX, 1));
+        ends.extend(scan.limit.map(|_| hot.jrcxz()));
+        hot.encode(&element(RCX, if scan.string == 0 { RDI } else { RSI }));
+        if scan.stops_at_nul {
+            ends.push(hot.jrcxz());
+        }
+        match scan.until {
+            Until::End => hot.jmp(again),
+            Until::Found => {
+                let wanted = if scan.is_wide { Register::ESI } else { Register::SIL };
+                hot.encode(&Instruction::with2(load, Register::EDX, wanted).expect("a valid form"));
+                subtract(hot, RCX, RDX);
+                hot.jmp_unless_rcx_is_zero(again);
+            }
+            Until::Differs => {
+                hot.encode(&element(RDX, RSI));
+                subtract(hot, RCX, RDX);
+                let is_same = hot.jrcxz();
+                ends.push(hot.jmp_short());
+                hot.bind(is_same);
+                hot.jmp(again);
+            }
+        }
+        ends.into_iter().for_each(|end| hot.bind(end));
+        hot.store(result, RAX);
+        linkage::restore(hot, Spilled::RAX_RCX_RDX);
+    }
+}
+
+/// Leaves `other - register` in `register`.
+fn subtract(code: &mut Assembler, register: Register, other: Register) {
+    code.encode(&Instruction::with1(Code::Not_rm64, register).expect("a valid form"));
+    code.lea(register, Mem::SumOffset(register, other, 1));
+}
+
+/// `lodsb` is the one way to see the direction flag that needs no stack and changes no flag.
+fn note_direction(code: &mut Assembler) {
+    const LODSB: u8 = 0xac;
+    let spilled = Spilled::Pair(RAX, RSI);
+    linkage::spill(code, spilled);
+    code.lea(RSI, Slot::Direction.into());
+    code.bytes(&[LODSB]);
+    code.store(Slot::Direction, RSI);
+    linkage::restore(code, spilled);
+}
+
+/// A register that holds the address: the operand's own, or else `temporary`.
+fn address_of(code: &mut Assembler, memory: &UsedMemory, temporary: Register) -> Register {
+    match (memory.base(), memory.index(), memory.displacement()) {
+        (Register::None, Register::None, address) => code.mov_imm(temporary, address),
+        (base, Register::None, 0) => return base,
+        (base, index, displacement) => {
+            // Only `pop [rsp + d]` has one that 32 bits may not hold, and that is not traced.
+            let displacement = displacement.cast_signed().clamp(i32::MIN.into(), i32::MAX.into());
+            let operand = MemoryOperand::new(
+                base,
+                index,
+                memory.scale(),
+                displacement,
+                8,
+                false,
+                Register::None,
+            );
+            let lea = Instruction::with2(Code::Lea_r64_m, temporary, operand);
+            code.encode(&lea.expect("lea takes every memory operand"));
+        }
+    }
+    temporary
+}
