@@ -25,6 +25,7 @@ pub use detector::{Detector, Unchecked};
 pub use error::ToolError;
 pub use finding::{Accessor, Finding, Problem, Role, bytes};
 pub use plan::{Plan, Wanted};
+pub use races::shares_memory;
 pub use signature::Signature;
 pub use syscalls::ShapeOf;
 pub use tracer::{Tool, Tracer};

@@ -32,7 +32,12 @@ pub fn headline(failure: &Failure) -> String {
 pub fn title(finding: &Failure) -> String {
     let place = match (&finding.file, finding.line) {
         (Some(file), Some(line)) => Some(format!(" at {file}:{line}")),
-        _ => finding.scene.backtrace.first().map(|frame| format!(" in {}", describe(frame))),
+        _ => finding
+            .scene
+            .backtrace
+            .iter()
+            .find(|it| !it.is_runtime())
+            .map(|it| format!(" in {}", describe(it))),
     };
     format!("{}{}", verdict(finding.kind), place.unwrap_or_default())
 }

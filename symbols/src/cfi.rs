@@ -11,7 +11,7 @@ use crate::unwind::{Activation, Memory};
 /// DWARF expressions can loop.
 const MAX_OPERATIONS: u32 = 1000;
 
-const CALLEE_SAVED: [Register; 6] =
+pub(crate) const CALLEE_SAVED: [Register; 6] =
     [X86_64::RBX, X86_64::RBP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
 
 pub(crate) enum Unwound {

@@ -7,6 +7,7 @@ mod binary;
 mod cfi;
 mod debuginfod;
 mod demangle;
+mod epilogue;
 mod identity;
 mod layout;
 mod lines;

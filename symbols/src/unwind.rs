@@ -5,7 +5,7 @@ use gimli::{Register, X86_64};
 use crate::cfi::{CallFrames, Unwound};
 
 /// The DWARF number of each register, in the order of the x86 encoding.
-const ENCODING_ORDER: [u16; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+pub(crate) const ENCODING_ORDER: [u16; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
 /// The same in the order of `struct sigcontext`, where `rip` follows them.
 const SIGCONTEXT_ORDER: [u16; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7];
 /// The offset of `uc_mcontext` in `ucontext_t`.
@@ -48,7 +48,7 @@ pub(crate) struct Activation {
     /// The frame stopped before `pc`, rather than in a call that returns there.
     pub interrupted: bool,
     /// By DWARF number.
-    gprs: [Option<u64>; 16],
+    pub gprs: [Option<u64>; 16],
 }
 
 impl Activation {
@@ -107,6 +107,9 @@ impl Activation {
         let caller = match cfi.and_then(|(cfi, address)| cfi.unwind(address, self, memory)) {
             Some(Unwound::Caller(caller)) => *caller,
             Some(Unwound::Outermost) => return None,
+            None if let Some(caller) = cfi.and_then(|_| crate::epilogue::caller(self, memory)) => {
+                caller
+            }
             None => self.guess_caller(memory).filter(|caller| memory.is_readable(caller.pc))?,
         };
         let moved = (caller.pc, caller.get(X86_64::RSP)) != (self.pc, self.get(X86_64::RSP));

@@ -93,16 +93,8 @@ fn is_speculative(stack: &[Frame]) -> bool {
     stack.iter().take(3).filter_map(|frame| frame.function.as_deref()).any(is_volatile)
 }
 
-/// Whether it is the program's own, and not of the toolchain's libraries.
 fn is_own(frame: &Frame) -> bool {
-    let module = String::from_utf8_lossy(frame.module.as_deref().unwrap_or_default());
-    let is_runtime = ["/libc.so", "/ld-", "/libstdc++", "/libc++", "/libgcc", "/libjemalloc"]
-        .iter()
-        .any(|it| module.contains(it));
-    let is_library = |file: &String| {
-        ["/usr/include/", "/usr/lib/", "/rustc/", "/rust/deps/"].iter().any(|it| file.contains(it))
-    };
-    !is_runtime && !frame.file.as_ref().is_some_and(is_library)
+    !report::Frame::from(frame.clone()).is_runtime()
 }
 
 /// The same in every replay of the recording.

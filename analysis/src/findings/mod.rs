@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use hindsight_detectors::{
     Coverage, CoveragePlan, Detector, Finding, Plan, Problem, ShapeOf, Tracer, Unchecked, Wanted,
+    shares_memory,
 };
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
@@ -64,7 +65,13 @@ impl Detection {
         run: &mut ToolRun<'_>,
         finds_all: bool,
     ) -> Result<Option<(Vec<Failure>, Detected)>> {
-        let plan = Rc::new(Plan::new(self.wanted.clone(), run.search.clone())?);
+        let races =
+            self.wanted.races && shares_memory(run.recording, &mut || (run.is_interrupted)(0));
+        if !(races || self.wanted.heap || self.wanted.leaks) {
+            let (detectors, unchecked) = (self.names(), Vec::new());
+            return Ok(Some((Vec::new(), Detected { detectors, suppressed: Some(0), unchecked })));
+        }
+        let plan = Rc::new(Plan::new(Wanted { races, ..self.wanted.clone() }, run.search.clone())?);
         let mut tracer = Tracer::open(run.recording, run.options, plan.clone())?;
         let depth = if self.suppressions.is_empty() { DEPTH } else { DEPTH_WITH_SUPPRESSIONS };
         let mut detector = Detector::new(plan.clone(), tracer.replay(), self.shape_of, depth)?;
@@ -111,7 +118,6 @@ impl Detection {
             let unchecked = detector.unchecked().iter().filter(|_| is_whole).map(explain).collect();
             let detected = Detected {
                 detectors: self.names(),
-                blocks: is_whole.then(|| detector.blocks()),
                 suppressed: is_whole.then_some(suppressed),
                 unchecked,
             };

@@ -3,14 +3,12 @@
 use hindsight_vmm::Moment;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, FailureKind, Report, Scene};
+use super::{Failure, FailureKind, Frame, Report, Scene};
 
-/// The counts are null if the detectors have stopped at their first finding.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Detected {
     pub detectors: Vec<String>,
-    /// How many the program allocated.
-    pub blocks: Option<u64>,
+    /// It is null if they have stopped at the first failure.
     pub suppressed: Option<u64>,
     /// What they could not check, and why.
     pub unchecked: Vec<String>,
@@ -51,6 +49,17 @@ impl Failure {
     }
 }
 
+impl Frame {
+    /// Whether it is of the toolchain's libraries, and so says little about the program.
+    pub fn is_runtime(&self) -> bool {
+        let has = |text: &Option<String>, parts: &[&str]| {
+            text.as_ref().is_some_and(|text| parts.iter().any(|it| text.contains(it)))
+        };
+        has(&self.module, &["/libc.so", "/ld-", "/libstdc++", "/libc++", "/libgcc", "/libjemalloc"])
+            || has(&self.file, &["/usr/include/", "/usr/lib/", "/rustc/", "/rust/deps/"])
+    }
+}
+
 impl Report {
     pub fn has_failed_assertion(&self) -> bool {
         self.failures.iter().any(|failure| !failure.kind.is_finding())
@@ -66,9 +75,7 @@ impl Report {
         let stop = self.failures.first().map(Failure::order).filter(|_| !keeps_going);
         findings.retain(|finding| stop.is_none_or(|stop| finding.order() < stop));
         self.detected = Some(match stop {
-            Some(_) => {
-                Detected { blocks: None, suppressed: None, unchecked: Vec::new(), ..detected }
-            }
+            Some(_) => Detected { suppressed: None, unchecked: Vec::new(), ..detected },
             None => detected,
         });
         self.failures.extend(findings);

@@ -67,7 +67,10 @@ impl Detector {
             |effect: &Effect| matches!(effect, Effect::Map { .. } | Effect::Move { .. });
         let mut is_allocators = false;
         if let Some(mut running) = self.running(replay, event.thread) {
-            is_allocators = event.effects.iter().any(is_mapping) && running.is_in_allocator();
+            // jemalloc starts threads.
+            let is_stack = matches!(event.cause, Cause::Syscall { number, args } if number.cast_signed() == libc::SYS_mmap && int(args[3]) & libc::MAP_STACK != 0);
+            is_allocators =
+                !is_stack && event.effects.iter().any(is_mapping) && running.is_in_allocator();
             running.go_on_after(event);
         }
         let creator = self.threads.get(&event.thread).map(|thread| thread.slot);

@@ -22,72 +22,88 @@ pub struct Running<'a> {
     pub(super) space: &'a mut Space,
 }
 
-/// The values of the operands with which `records` starts.
-fn operands(records: &[[u64; 2]]) -> [u64; 6] {
-    let mut values = [0; 6];
-    let given = records.iter().map(|&it| Record(it)).take_while(|it| it.kind() == Kind::Operand);
-    values.iter_mut().zip(given).for_each(|(value, record)| *value = record.value());
-    values
-}
-
 impl Running<'_> {
     pub fn take(&mut self, first: u64, records: &[[u64; 2]]) {
-        let wanted = &self.common.plan.wanted;
-        match (wanted.heap, wanted.races) {
+        match (self.common.plan.wanted.heap, self.common.plan.wanted.races) {
             (true, true) => self.take_for::<true, true>(first, records),
             (true, false) => self.take_for::<true, false>(first, records),
-            (false, _) => self.take_for::<false, true>(first, records),
+            (false, true) => self.take_for::<false, true>(first, records),
+            (false, false) => self.take_for::<false, false>(first, records),
         }
     }
 
     fn take_for<const HEAP: bool, const RACES: bool>(&mut self, first: u64, records: &[[u64; 2]]) {
-        let mut scope = self.thread.calls.scope();
-        for (position, &record) in records.iter().enumerate() {
-            let (record, number) = (Record(record), first + position as u64);
-            if !record.is_access() {
-                self.take_other(record, number, &records[position + 1..]);
-                scope = self.thread.calls.scope();
+        let (mut scope, mut position) = (self.thread.calls.scope(), 0);
+        while let Some(record) = records.get(position).copied().map(Record) {
+            let number = first + position as u64;
+            position += 1;
+            if record.is_access() {
+                self.access::<HEAP, RACES>(record, number, scope);
                 continue;
             }
-            let (address, len) = (record.value(), record.detail());
-            if HEAP && scope == Scope::Checked && !self.space.heap.is_clear(address, len) {
-                self.bad_instruction(record, number);
-            }
-            let atomicity = record.atomicity();
-            if RACES && atomicity != Atomicity::Library && scope <= Scope::Custom {
-                let (is_load, is_store) =
-                    (record.kind() != Kind::Store, record.kind() != Kind::Load);
-                let (races, mut by) = self.races();
-                let touch = Touch { is_load, is_store, atomicity, record: number };
-                if let Some(conflict) = races.access(&mut by, address, len, touch) {
-                    self.race(
-                        conflict,
-                        record.rip(),
-                        &Access { address, len, is_write: is_store, record: number, by: None },
-                    );
+            let value = record.value();
+            match record.kind() {
+                Kind::Call => {
+                    self.close_calls(value.wrapping_sub(8), None, number);
+                    self.thread.calls.call(value, record.rip(), record.atomicity());
                 }
+                Kind::Return => {
+                    self.close_calls(
+                        value,
+                        records.get(position).map(|&it| Record(it).value()),
+                        number,
+                    );
+                    self.thread.calls.drop_frames(value);
+                    position += 1;
+                }
+                _ => position += self.take_other(record, number, &records[position..]),
+            }
+            scope = self.thread.calls.scope();
+        }
+    }
+
+    #[inline(always)]
+    fn access<const HEAP: bool, const RACES: bool>(
+        &mut self,
+        record: Record,
+        number: u64,
+        scope: Scope,
+    ) {
+        let (address, len, atomicity) = (record.value(), record.detail(), record.atomicity());
+        if HEAP && !self.space.heap.is_clear(address, len) && scope == Scope::Checked {
+            self.bad_instruction(record, number);
+        }
+        if RACES && atomicity != Atomicity::Library && scope <= Scope::Custom {
+            let (is_load, is_store) = (record.kind() != Kind::Store, record.kind() != Kind::Load);
+            let (races, mut by) = self.races();
+            let touch = Touch { is_load, is_store, atomicity, record: number };
+            if let Some(conflict) = races.access(&mut by, address, len, touch) {
+                self.race(
+                    conflict,
+                    record.rip(),
+                    &Access { address, len, is_write: is_store, record: number, by: None },
+                );
             }
         }
     }
 
-    #[inline]
-    fn take_other(&mut self, record: Record, number: u64, rest: &[[u64; 2]]) {
-        let value = record.value();
+    /// Gives the number of operands that it has taken too.
+    #[inline(never)]
+    fn take_other(&mut self, record: Record, number: u64, rest: &[[u64; 2]]) -> usize {
+        let (mut operands, mut count) = ([0; 6], 0);
+        let given = rest.iter().map(|&it| Record(it)).take_while(|it| it.kind() == Kind::Operand);
+        operands
+            .iter_mut()
+            .zip(given)
+            .for_each(|(value, record)| (*value, count) = (record.value(), count + 1));
         match record.kind() {
-            Kind::Call => {
-                self.close_calls(value.wrapping_sub(8), None, number);
-                self.thread.calls.call(value, record.rip(), record.atomicity());
-            }
-            Kind::Return => {
-                self.close_calls(value, rest.first().map(|&it| Record(it).value()), number);
-                self.thread.calls.drop_frames(value);
-            }
-            Kind::Enter => self.enter(record, number, operands(rest)),
-            Kind::RepeatedLoad | Kind::RepeatedStore => self.repeat(record, number, operands(rest)),
-            Kind::Stored => self.note_stored(value, operands(rest)[0]),
+            Kind::Enter => self.enter(record, number, operands),
+            Kind::RepeatedLoad | Kind::RepeatedStore => self.repeat(record, number, operands),
+            Kind::Stored => self.note_stored(record.value(), operands[0]),
             Kind::Syscall => self.thread.syscall_record = number,
             _ => {}
         }
+        count
     }
 
     #[inline]
@@ -220,13 +236,7 @@ impl Running<'_> {
             _ if outer >= Scope::Bytes => return,
             // One that the user has named may call another for the same block.
             Meaning::Allocator(signature, _) if entry.owner == Owner::Custom => {
-                let is_release = signature.size.or(signature.block).is_none();
-                if is_release {
-                    signature
-                        .pool
-                        .into_iter()
-                        .for_each(|pool| self.space.heap.release_pool(operands[pool]));
-                } else if outer == Scope::Custom
+                if signature.size.or(signature.block).is_some()
                     && self.is_called_by_custom_allocation(&plan.hooks.0)
                 {
                     return;
@@ -360,10 +370,18 @@ impl Running<'_> {
         }
     }
 
+    #[inline(never)]
     fn leave(&mut self, call: &OpenCall, result: Option<u64>, record: u64) {
         let plan = self.common.plan.clone();
         let function = &plan.hooks.0[call.function];
         match (&function.meaning, result) {
+            // Handlers that it has run may have allocated from the pool.
+            (
+                Meaning::Allocator(Signature { size: None, block: None, pool: Some(pool), .. }, _),
+                _,
+            ) => {
+                self.space.heap.release_pool(call.operands[*pool]);
+            }
             (Meaning::Allocator(signature, family), Some(result)) => {
                 let start = if signature.result.is_some() { call.stored } else { result };
                 let family = self.family(&plan.hooks.0, call, *family);

@@ -81,6 +81,14 @@ impl Heap {
         }
         let near = nearest.filter(|it| it.distance(bad) <= NEAR);
         match self.freed_blocks().find(|it| it.range().contains(&bad)) {
+            // It has shrunk in place.
+            Some(freed)
+                if let Some(same) = self
+                    .live_blocks()
+                    .find(|it| it.allocated == freed.freed && it.start == freed.start) =>
+            {
+                Some(same)
+            }
             Some(freed)
                 if near.is_some_and(|it| {
                     it.allocated > freed.freed && it.distance(freed.start) <= freed.len

@@ -65,12 +65,13 @@ impl Heap {
         Self { first_record, ..self.clone() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_clear(&mut self, address: u64, len: u64) -> bool {
         self.poison.is_clear(address, len)
     }
 
     /// The first byte that one call must not touch if it starts where the range does.
+    #[inline]
     pub fn first_bad(&mut self, range: Range<u64>) -> Option<u64> {
         let end = self.pools.end_of(range.start).filter(|end| range.contains(end));
         self.poison.first(range).into_iter().chain(end).min()

@@ -63,13 +63,13 @@ impl Poison {
     }
 
     /// The same as [`Self::first`] finding nothing, and quicker for one instruction's access.
-    #[inline]
+    #[inline(always)]
     pub fn is_clear(&mut self, address: u64, len: u64) -> bool {
-        if len == 0 || address % 64 + len > 64 {
+        if len.wrapping_sub(1) >= 64 - address % 64 {
             return self.first(crate::span(address, len)).is_none();
         }
         let page = self.page(address >> SHIFT);
-        page == CLEAR || self.pages[page][index(address % PAGE / 64)] & mask(address, len) == 0
+        self.pages[page][index(address % PAGE / 64)] & mask(address, len) == 0
     }
 
     /// The first poisoned address in the range.

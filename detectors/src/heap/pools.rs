@@ -50,7 +50,11 @@ impl Pools {
     }
 
     /// The end of the piece that has this address.
+    #[inline]
     pub fn end_of(&self, address: u64) -> Option<u64> {
+        if self.pieces.is_empty() {
+            return None;
+        }
         self.around(address).map(|piece| piece.known.range().end).filter(|&end| address < end)
     }
 

@@ -7,6 +7,7 @@
 mod channels;
 mod clock;
 mod shadow;
+mod sharing;
 mod sync;
 mod threads;
 
@@ -21,6 +22,7 @@ pub use self::channels::Syscall;
 pub use self::clock::Slot;
 use self::shadow::{Cell, Location, Owner, Shadow, Use, Word};
 pub use self::shadow::{MOST_RECORDS, View};
+pub use self::sharing::shares_memory;
 use self::sync::SyncObject;
 use self::threads::Threads;
 use crate::finding::{Access, Finding, Problem, Role};
@@ -57,7 +59,7 @@ pub struct Touch {
 }
 
 impl Races {
-    #[inline]
+    #[inline(always)]
     pub fn access(
         &mut self,
         by: &mut Accessing<'_>,
@@ -160,9 +162,51 @@ impl Threads {
     }
 
     /// Checks an access to some bytes of a word, and enters it there.
-    #[inline]
+    #[inline(always)]
     fn touch(&mut self, word: &mut Word, bytes: u8, slot: Slot, touch: Touch) -> Option<Conflict> {
+        let thread = &self.all[slot];
+        let new = Cell::new(
+            touch.record,
+            slot,
+            if touch.is_store { Use::Write } else { Use::Read },
+            bytes,
+        );
+        // Most accesses conflict with nothing, and only bring a cell of their own thread's up to date.
+        let (mut matters, mut is_full, mut same, mut like) =
+            (touch.atomicity == Atomicity::Atomic, true, 0_u8, 0_u8);
+        for (bit, cell) in [1, 2, 4, 8].into_iter().zip(*word) {
+            let is_unordered =
+                (cell.slot() != slot) & (cell.record() > thread.clock.get(cell.slot()));
+            let conflicts = is_unordered & (touch.is_store | (cell.how() != Use::Read));
+            matters |= (cell.bytes() & bytes != 0) & (conflicts | (cell.how() == Use::AtomicWrite));
+            is_full &= cell.bytes() != 0;
+            same |= bit * u8::from(cell.is_like(new) & (cell.bytes() == bytes));
+            like |= bit * u8::from(cell.is_like(new) & (cell.record() > thread.released));
+        }
+        let found = if same == 0 && is_full { like } else { same };
+        if matters || found == 0 || touch.is_store && thread.overwritten.is_some() {
+            return self.touch_fully(word, bytes, slot, touch);
+        }
+        let cell = &mut word[found.trailing_zeros() as usize % 4];
+        *cell = cell.renewed(touch.record).with(bytes);
+        None
+    }
+
+    #[inline(never)]
+    fn touch_fully(
+        &mut self,
+        word: &mut Word,
+        bytes: u8,
+        slot: Slot,
+        touch: Touch,
+    ) -> Option<Conflict> {
         let Touch { is_load, is_store, atomicity, record } = touch;
+        let read = self.all[slot]
+            .overwritten
+            .take_if(|_| is_store)
+            .filter(|it| it.0 + UPDATE_SPAN >= record);
+        let read =
+            read.map(|it| it.1).filter(|cell| word.contains(cell) && cell.bytes() & bytes != 0);
         let (mut is_atomic, mut is_update) = (atomicity == Atomicity::Atomic, is_load && is_store);
         let (mut unordered_write, mut unordered_read) = (None, None);
         for cell in word.iter_mut().filter(|cell| cell.bytes() & bytes != 0) {
@@ -171,7 +215,8 @@ impl Threads {
             is_atomic |= cell.how() == Use::AtomicWrite;
             is_update |= is_read && cell.slot() == slot && cell.record() + UPDATE_SPAN >= record;
             if !is_ordered {
-                *(if is_read { &mut unordered_read } else { &mut unordered_write }) = Some(*cell);
+                let latest = if is_read { &mut unordered_read } else { &mut unordered_write };
+                *latest = Some(*cell).max(*latest);
             }
             if is_store || is_ordered && is_read {
                 *cell = cell.without(bytes);
@@ -189,20 +234,25 @@ impl Threads {
         if atomicity == Atomicity::Plain && !is_atomic {
             return unordered_write.or(unordered_read.filter(|_| is_store)).map(Conflict);
         }
-        let thread = &mut self.all[slot];
+
+        // All that is left to report is an update that can be lost, which is one in two steps.
+        let rival = unordered_write.filter(|cell| match atomicity {
+            Atomicity::Plain => cell.how() == Use::AtomicWrite,
+            Atomicity::Atomic => cell.how() == Use::Update && is_store,
+            _ => cell.how() == Use::Update && !is_atomic,
+        });
         if how == Use::AtomicWrite {
-            thread.released = record;
+            self.all[slot].released = record;
         }
-        let overwritten =
-            thread.overwritten.take_if(|_| is_store).filter(|it| it.0 + UPDATE_SPAN >= record);
-        let lost =
-            unordered_write.filter(|cell| cell.how() == Use::Update).or(overwritten.map(|it| it.1));
         if let Some(write) = unordered_write.filter(|_| is_load) {
-            thread.overwritten =
-                lost.filter(|_| !is_store && !is_atomic).map(|cell| (record, cell));
+            self.all[slot].overwritten = rival.filter(|_| !is_store).map(|cell| (record, cell));
             self.acquire_from(slot, write.slot(), write.record());
         }
-        lost.filter(|_| how == Use::Update).map(Conflict)
+        match atomicity {
+            Atomicity::Atomic => rival,
+            _ => rival.filter(|_| is_load && is_store).or(read),
+        }
+        .map(Conflict)
     }
 
     #[inline]
@@ -214,7 +264,6 @@ impl Threads {
     }
 
     /// Accesses that no release lies between are as one. Failing that, the one goes whose loss can hide least.
-    #[cold]
     fn make_room(&self, word: &mut Word, new: Cell) {
         let released = self.all[new.slot()].released;
         if let Some(like) =

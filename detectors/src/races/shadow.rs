@@ -25,8 +25,8 @@ pub enum Use {
     AtomicWrite,
 }
 
-/// An access to some of a word's bytes, or 0.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// An access to some of a word's bytes, or 0. A later one is greater.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cell(u64);
 
 pub type Word = [Cell; 4];
@@ -50,7 +50,12 @@ impl Cell {
 
     #[inline]
     pub fn how(self) -> Use {
-        [Use::Read, Use::Write, Use::Update, Use::AtomicWrite][index(self.0 >> 8 & 3)]
+        match self.0 >> 8 & 3 {
+            0 => Use::Read,
+            1 => Use::Write,
+            2 => Use::Update,
+            _ => Use::AtomicWrite,
+        }
     }
 
     /// A bit for each.
@@ -64,10 +69,18 @@ impl Cell {
         if self.bytes() & !bytes == 0 { Self(0) } else { Self(self.0 & !u64::from(bytes)) }
     }
 
-    /// Whether the two are of one thread and one kind.
+    /// Whether the two are of one thread, and are both reads, both plain writes or both atomic.
     #[inline]
     pub fn is_like(self, other: Self) -> bool {
-        (self.0 ^ other.0) & 0x3f_ff00 == 0
+        let is_write = |cell: Self| matches!(cell.how(), Use::Write | Use::Update);
+        (self.slot() == other.slot())
+            & ((self.how() == other.how()) | is_write(self) & is_write(other))
+    }
+
+    /// The same access, made again.
+    #[inline]
+    pub fn renewed(self, record: u64) -> Self {
+        Self(record << 22 | self.0 & ((1 << 22) - 1))
     }
 
     #[inline]
@@ -130,7 +143,7 @@ impl Default for Shadow {
 
 impl Shadow {
     /// The words from `address` to the end of its page, unless that is not watched.
-    #[inline]
+    #[inline(always)]
     pub fn words(
         &mut self,
         view: &mut View,

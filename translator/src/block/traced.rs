@@ -41,20 +41,35 @@ pub struct Traced {
     pub is_irregular: bool,
     /// Two registers that no entry needs.
     pub scratch: (Register, Register),
+    /// A bit for each general register that must hold the guest's value while the instruction runs.
+    pub registers: u16,
 }
 
 pub const SCAN_SLOTS: [Slot; 2] = [Slot::FirstScan, Slot::SecondScan];
 
 pub fn find(request: &Request<'_>, ops: &[Op], info: &mut InstructionInfoFactory) -> Vec<Traced> {
     // A borrowed register delays whatever reads it next, so the block's least used are taken.
-    let (mut uses, mut scratch) = ([0_u32; 16], SCRATCH);
-    for op in ops {
-        let used = info.info(&op.instruction).used_registers().iter();
-        let general = used.map(|it| it.register().full_register()).filter(|it| it.is_gpr64());
-        general.for_each(|register| uses[register.number()] += 1);
-    }
-    scratch.sort_by_key(|register| uses[register.number()]);
-    ops.iter().map(|op| Traced::of(op, &(request.tracing)(op.rip()), &scratch, info)).collect()
+    let used: Vec<u16> = ops.iter().map(|op| registers_used(op, info)).collect();
+    let mut scratch = SCRATCH;
+    scratch.sort_by_key(|&register| used.iter().filter(|&&all| all & bit(register) != 0).count());
+    let traced = ops.iter().zip(used).map(|(op, used)| {
+        // Anything but a plain copy may borrow registers itself, or leave the block.
+        let is_copied = matches!(op.class, Class::Plain | Class::Nop)
+            && !op.instruction.is_ip_rel_memory_operand();
+        let registers = if is_copied && !request.volatile { used } else { u16::MAX };
+        Traced { registers, ..Traced::of(op, &(request.tracing)(op.rip()), &scratch, info) }
+    });
+    traced.collect()
+}
+
+pub fn bit(register: Register) -> u16 {
+    1 << register.number()
+}
+
+fn registers_used(op: &Op, info: &mut InstructionInfoFactory) -> u16 {
+    let used =
+        info.info(&op.instruction).used_registers().iter().map(|it| it.register().full_register());
+    used.filter(|register| register.is_gpr64()).fold(0, |all, register| all | bit(register))
 }
 
 impl Traced {
@@ -71,6 +86,7 @@ impl Traced {
             needs_direction: false,
             is_irregular: false,
             scratch: (RAX, RCX),
+            registers: u16::MAX,
         };
         if tracing.is_marked {
             traced.add(Kind::Mark, 0, Value::None);

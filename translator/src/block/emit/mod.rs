@@ -47,6 +47,8 @@ struct Emitter<'a> {
     tick: Tick,
     /// A return address that is too wide for an immediate. It goes after the block.
     literal: Option<(Label, u64)>,
+    /// The registers that tracing has spilled and not restored.
+    borrowed: Option<(Register, Register)>,
 }
 
 pub fn emit(
@@ -57,9 +59,18 @@ pub fn emit(
     info: &mut InstructionInfoFactory,
     out: &mut Output,
 ) {
-    let mut emitter =
-        Emitter { request, analysis, counters, info, out, tick: Tick::Due, literal: None };
+    let mut emitter = Emitter {
+        request,
+        analysis,
+        counters,
+        info,
+        out,
+        tick: Tick::Due,
+        literal: None,
+        borrowed: None,
+    };
     if let (Continue(()), Some(last)) = (emitter.block(ops), ops.last()) {
+        emitter.give_back();
         emitter.go_to(last.instruction.next_ip());
     }
     if let Some((label, value)) = emitter.literal {
@@ -93,6 +104,7 @@ impl Emitter<'_> {
             if let Some(early_tick) = early_tick
                 && early_tick.before == index
             {
+                self.give_back();
                 self.charge_early(ops, early_tick);
             }
             self.instruction(op)?;
@@ -209,6 +221,7 @@ impl Emitter<'_> {
     fn recovery_point(&mut self, rip: u64, phase: Phase, spilled: Spilled) -> &mut Point {
         let ticked = self.tick != Tick::Due;
         let spilled = if self.tick == Tick::ChargedAndLookedUp { Spilled::Rcx } else { spilled };
+        let spilled = self.borrowed.map_or(spilled, |(first, second)| Spilled::Pair(first, second));
         let recovery = Recovery { mode: self.request.mode, rip, phase, ticked, spilled };
         let host = Spot::at(self.out.hot.here());
         self.out.points.push_mut(Point { host, recovery, copied: false })

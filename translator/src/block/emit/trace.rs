@@ -1,4 +1,7 @@
 //! Appending an instruction's records to the trace, before it runs.
+//!
+//! That takes two registers, of which one holds the cursor. They stay borrowed over the instructions that follow, for as
+//! long as those are copies that use neither, since each reload would wait for the store before it.
 
 use std::ops::ControlFlow::Continue;
 
@@ -9,13 +12,17 @@ use iced_x86::{Code, Instruction, MemoryOperand, UsedMemory};
 
 use super::{Emitter, Flow};
 use crate::assembler::{Assembler, Mem};
-use crate::block::traced::{SCAN_SLOTS, Traced, Value};
+use crate::block::traced::{SCAN_SLOTS, Traced, Value, bit};
 use crate::exit::{ExitKind, Phase, Spilled};
 use crate::linkage;
 use crate::tracing::{Scan, Until};
 
 impl Emitter<'_> {
     pub(super) fn trace(&mut self, rip: u64, traced: &Traced) -> Flow {
+        let is_elaborate = traced.scans[0].is_some() || traced.needs_direction;
+        if is_elaborate || !traced.entries.is_empty() && self.borrowed != Some(traced.scratch) {
+            self.give_back();
+        }
         for (scan, slot) in traced.scans.iter().zip(SCAN_SLOTS) {
             scan.iter().for_each(|scan| self.scan(rip, scan, slot));
         }
@@ -25,16 +32,29 @@ impl Emitter<'_> {
         if !traced.entries.is_empty() {
             self.append(rip, traced);
         }
+        let is_needed = |(first, second)| traced.registers & (bit(first) | bit(second)) != 0;
+        if traced.is_irregular || self.borrowed.is_some_and(is_needed) {
+            self.give_back();
+        }
         if traced.is_irregular { self.leave(rip, ExitKind::Watch) } else { Continue(()) }
+    }
+
+    /// Restores the registers that tracing has borrowed, if it has.
+    pub(super) fn give_back(&mut self) {
+        if let Some((first, second)) = self.borrowed.take() {
+            linkage::restore(&mut self.out.hot, Spilled::Pair(first, second));
+        }
     }
 
     /// A full trace faults, and then the cursor has not moved.
     fn append(&mut self, rip: u64, Traced { entries, atomicity, scratch, .. }: &Traced) {
-        let ((cursor, temporary), spilled) = (*scratch, Spilled::Pair(scratch.0, scratch.1));
-        linkage::spill(&mut self.out.hot, spilled);
-        self.recovery_point(rip, Phase::Undo, spilled);
+        let (cursor, temporary) = *scratch;
+        if self.borrowed.replace(*scratch).is_none() {
+            linkage::spill(&mut self.out.hot, Spilled::Pair(cursor, temporary));
+            self.out.hot.load(cursor, Slot::UndoCursor);
+        }
+        self.recovery_point(rip, Phase::Undo, Spilled::NONE);
         let (hot, mut offset) = (&mut self.out.hot, 0);
-        hot.load(cursor, Slot::UndoCursor);
         for entry in entries {
             let place = Mem::Offset(cursor, offset);
             match entry.value {
@@ -58,7 +78,6 @@ impl Emitter<'_> {
         }
         hot.lea(cursor, Mem::Offset(cursor, offset));
         hot.store(Slot::UndoCursor, cursor);
-        linkage::restore(hot, spilled);
     }
 
     /// Counts in `rax`, and changes no flag.
