@@ -26,6 +26,7 @@ bench:
 	@scripts/dependencies.sh bench
 	cargo bench --locked --bench overhead --bench time_travel --bench jobs
 	benches/explore.sh
+	benches/detectors/run.sh
 
 recipes:
 	@scripts/dependencies.sh recipes

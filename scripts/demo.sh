@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Records Apache twice, replays the sound run, and traces the other's buffer overflow to its line.
-# Succeeds if that line is in the module. REQUESTS sets the length of each run.
+# Finds a buffer overflow in Apache twice: with the heap detector in the server as it comes, and with
+# an assertion and its blame. Succeeds if both name a line of the module. REQUESTS sets the length of each run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -37,9 +37,9 @@ blamed() {
     sed -n '/"blame": \[/,$ s/^ *"'"$1"'": "\{0,1\}\([^"]*\)"\{0,1\},$/\1/p' "$out/report.json" | sed -n 1p
 }
 
-# record NAME URL
+# record NAME URL LIBRARY
 record() {
-    "$example/serve.sh" -b "$out/build" -n "$requests" -u "$2" vassert \
+    "$example/serve.sh" -b "$out/build" -n "$requests" -u "$2" "$3" \
         "$hindsight" record --platform "$platform" -o "$out/$1" --
 }
 
@@ -50,14 +50,25 @@ rm -rf "$out"
 make -s -C "$example" BUILD="$(realpath -m --relative-to "$example" "$out/build")"
 choose_platform
 
-step "Recording Apache on the $platform platform, while ab sends it $requests sound requests"
-record clean /greeting
+step "Recording Apache as it comes on the $platform platform. One of $requests requests is for /greeting/loudly"
+record plain /greeting/loudly none
+
+step 'Replaying with the heap detector. The program has no assertion'
+status=0
+"$hindsight" replay --on-failure report --report "$out/finding.json" --detect heap \
+    --allocator 'apr_palloc(pool, size)' --allocator 'apr_pool_clear(pool)' \
+    --allocator 'apr_pool_destroy(pool)' "$out/plain" || status=$?
+((status == 1)) || fail "the replay ended with status $status, not with a finding."
+grep -q '^      "file": ".*mod_greeting.c"' "$out/finding.json" || fail 'the finding is not in the module.'
+
+step 'Recording it with a library that asserts its pools are whole, and only sound requests'
+record clean /greeting vassert
 
 step 'Replaying with the assertions, which check every guard at every allocation'
 "$hindsight" replay --on-failure report "$out/clean" || fail 'the sound run did not replay clean.'
 
 step 'Recording it again, with one request for /greeting/loudly. Apache notices nothing'
-record overflow /greeting/loudly
+record overflow /greeting/loudly vassert
 
 step 'Replaying up to the overflow'
 if [[ -t 0 && -t 1 ]]; then echo 'gdb will open there. Try "blame", and leave with "quit".'; fi

@@ -43,6 +43,9 @@ find_missing() {
         need g++ has g++
         need liblmdb-dev has_header lmdb.h
         need libsqlite3-dev has_header sqlite3.h
+        need libjemalloc-dev has_header jemalloc/jemalloc.h
+        need musl-tools has musl-gcc
+        need lcov has genhtml
         need clang has clang
         need shellcheck has shellcheck
         need bsdutils has script
@@ -82,7 +85,7 @@ find_missing() {
     if [[ $target == test || $target == bench ]]; then need gzip has gzip; fi
     if [[ $target == bench ]]; then
         local program
-        for program in bzip2 zstd sqlite3 python3 lua5.4 luajit valgrind git; do
+        for program in bzip2 zstd sqlite3 python3 lua5.4 luajit valgrind git pigz g++; do
             need "$program" has "$program"
         done
         need perl perl -MTime::HiRes -e 1 2>/dev/null

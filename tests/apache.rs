@@ -138,3 +138,22 @@ fn the_guards_only_build_gives_up_its_overflow_to_a_later_check() {
         |frame: &Value| frame["file"].as_str().is_some_and(|file| file.ends_with("mod_greeting.c"));
     assert!(writer.as_array().unwrap().iter().take(2).any(is_module), "{writer}");
 }
+
+#[test]
+fn the_heap_detector_finds_the_overflow_in_apache_as_it_comes() {
+    let example = Example::build();
+    let recording = example.record_with("none", "event", OVERFLOWING_URL, "process");
+    let pools = ["apr_palloc(pool,size)", "apr_pool_clear(pool)", "apr_pool_destroy(pool)"];
+    let mut options = pools.map(|function| ["--allocator", function]).concat();
+    options.extend(["--detect", "heap", "--keep-going"]);
+    let report = replay(&recording, &options, 1);
+    let messages =
+        report["failures"].as_array().unwrap().iter().map(|it| it["message"].as_str().unwrap());
+    let is_at_the_block = messages.map(|it| it.ends_with("after a block of 12 bytes"));
+    assert_eq!(
+        is_at_the_block.collect::<Vec<_>>(),
+        [true, true],
+        "the store, and the load that prints it: {report:#}"
+    );
+    assert!(report["failures"][0]["file"].as_str().unwrap().ends_with("mod_greeting.c"));
+}

@@ -42,7 +42,7 @@ prepare() {
     printf '#include <map>\n#include <string>\nint f(std::map<std::string, int> &m) { return m["a"]++; }\n' >small.cpp
     printf 'port 0\nunixsocket redis.socket\nappendonly yes\nlazyfree-lazy-user-flush yes\nloglevel warning\n' >redis.conf
     g++ -std=c++17 -O2 -g -pthread "$here/threads.cpp" -o threads
-    cargo build -q --release --manifest-path "$here/concurrent/Cargo.toml" --target-dir build
+    cargo build -q --locked --release --manifest-path "$here/concurrent/Cargo.toml" --target-dir build
     git init -q repository
     (cd repository && split -l 3000 ../text && git add . && git -c user.name=bench -c user.email=bench commit -qm text)
     touch prepared

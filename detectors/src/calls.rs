@@ -74,6 +74,12 @@ impl CallStack {
         while self.now.frames.pop_if(|frame| frame.slot <= slot).is_some() {}
     }
 
+    /// Whether [`Self::close`] would give one.
+    #[inline]
+    pub fn has_open_at(&self, slot: u64) -> bool {
+        self.now.open.last().is_some_and(|call| call.slot <= slot)
+    }
+
     /// The innermost open call, if its return address lies at `slot` or below.
     #[inline]
     pub fn close(&mut self, slot: u64) -> Option<OpenCall> {

@@ -31,5 +31,5 @@ impl Tlb {
 /// Arenas and stacks lie at large powers of two from each other.
 #[inline]
 fn slot(page: u64) -> usize {
-    crate::index(page.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - ENTRIES.ilog2()))
+    crate::index(page ^ page >> 9) % ENTRIES
 }

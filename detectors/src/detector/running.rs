@@ -34,7 +34,12 @@ impl Running<'_> {
 
     fn take_for<const HEAP: bool, const RACES: bool>(&mut self, first: u64, records: &[[u64; 2]]) {
         let (mut scope, mut position) = (self.thread.calls.scope(), 0);
-        while let Some(record) = records.get(position).copied().map(Record) {
+        loop {
+            if HEAP && !RACES {
+                position +=
+                    self.space.heap.count_sound(records.get(position..).unwrap_or_default());
+            }
+            let Some(record) = records.get(position).copied().map(Record) else { return };
             let number = first + position as u64;
             position += 1;
             if record.is_access() {
@@ -363,14 +368,20 @@ impl Running<'_> {
     }
 
     /// Ends the open calls at `slot` and below. Only those at `slot` have returned, if there is a `result`.
-    #[inline]
+    #[inline(always)]
     fn close_calls(&mut self, slot: u64, result: Option<u64>, record: u64) {
+        if self.thread.calls.has_open_at(slot) {
+            self.close_open_calls(slot, result, record);
+        }
+    }
+
+    #[inline(never)]
+    fn close_open_calls(&mut self, slot: u64, result: Option<u64>, record: u64) {
         while let Some(call) = self.thread.calls.close(slot) {
             self.leave(&call, result.filter(|_| call.slot == slot), record);
         }
     }
 
-    #[inline(never)]
     fn leave(&mut self, call: &OpenCall, result: Option<u64>, record: u64) {
         let plan = self.common.plan.clone();
         let function = &plan.hooks.0[call.function];

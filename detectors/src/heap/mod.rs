@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
+use hindsight_abi::trace::Record;
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
@@ -70,10 +71,22 @@ impl Heap {
         self.poison.is_clear(address, len)
     }
 
+    /// How many of the first records are accesses that are plainly sound. Nearly all the time goes here.
+    #[inline(never)]
+    pub fn count_sound(&self, records: &[[u64; 2]]) -> usize {
+        let is_sound = |record: Record| {
+            record.is_access() && self.poison.is_plainly_clear(record.value(), record.detail())
+        };
+        records.iter().take_while(|&&record| is_sound(Record(record))).count()
+    }
+
     /// The first byte that one call must not touch if it starts where the range does.
     #[inline]
     pub fn first_bad(&mut self, range: Range<u64>) -> Option<u64> {
         let end = self.pools.end_of(range.start).filter(|end| range.contains(end));
+        if self.poison.is_plainly_clear(range.start, range.end - range.start) {
+            return end;
+        }
         self.poison.first(range).into_iter().chain(end).min()
     }
 
@@ -89,7 +102,9 @@ impl Heap {
     pub fn allocate(&mut self, start: u64, block: Block, has_headers: bool) {
         let range = span(start, block.len);
         // musl also hands out the ends of libraries' pages, which it has not mapped.
-        if has_headers && self.poison.is_clear(start.wrapping_sub(1), 1) {
+        if has_headers
+            && [start.wrapping_sub(1), range.end].iter().any(|&it| self.poison.is_clear(it, 1))
+        {
             self.poison.set(
                 span(start.saturating_sub(HEADER), block.len.saturating_add(2 * HEADER)),
                 true,

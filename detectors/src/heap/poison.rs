@@ -15,7 +15,14 @@ const PAGE: u64 = 1 << SHIFT;
 const CLEAR: usize = 0;
 const POISONED: usize = 1;
 
-type Bits = [u64; 1 << (SHIFT - 6)];
+/// The last word is all ones, so that an access which runs into the next page never seems clear at first sight.
+type Bits = [[u8; 8]; (1 << (SHIFT - 6)) + 1];
+
+fn filled(byte: u8) -> Rc<Bits> {
+    let mut bits: Bits = [[byte; 8]; _];
+    bits[bits.len() - 1] = [u8::MAX; 8];
+    Rc::new(bits)
+}
 
 /// A copy shares its pages with the original until either changes them.
 #[derive(Clone)]
@@ -32,13 +39,7 @@ pub struct Poison {
 impl Default for Poison {
     fn default() -> Self {
         let (unused, mixed, whole, tlb) = Default::default();
-        Self {
-            pages: [0, u64::MAX].map(|word| Rc::new([word; _])).into(),
-            unused,
-            mixed,
-            whole,
-            tlb,
-        }
+        Self { pages: vec![filled(0), filled(u8::MAX)], unused, mixed, whole, tlb }
     }
 }
 
@@ -62,14 +63,20 @@ impl Poison {
         found
     }
 
-    /// The same as [`Self::first`] finding nothing, and quicker for one instruction's access.
     #[inline(always)]
     pub fn is_clear(&mut self, address: u64, len: u64) -> bool {
-        if len.wrapping_sub(1) >= 64 - address % 64 {
-            return self.first(crate::span(address, len)).is_none();
-        }
-        let page = self.page(address >> SHIFT);
-        self.pages[page][index(address % PAGE / 64)] & mask(address, len) == 0
+        self.is_plainly_clear(address, len) || self.first(crate::span(address, len)).is_none()
+    }
+
+    /// The quick test for one instruction's access. It may say false of one that is clear.
+    #[inline(always)]
+    pub fn is_plainly_clear(&self, address: u64, len: u64) -> bool {
+        let Some(page) = self.tlb.get(address >> SHIFT).and_then(|it| self.pages.get(it)) else {
+            return false;
+        };
+        let bytes = page.as_flattened()[index(address % PAGE / 8)..].first_chunk();
+        let bits = bytes.map_or(u64::MAX, |it| u64::from_le_bytes(*it)) >> (address % 8);
+        len <= 56 && u64::from(bits.trailing_zeros()) >= len
     }
 
     /// The first poisoned address in the range.
@@ -83,7 +90,8 @@ impl Poison {
             }
             while page != CLEAR && at < end {
                 let len = (64 - at % 64).min(end - at);
-                let found = self.pages[page][index(at % PAGE / 64)] & mask(at, len);
+                let found =
+                    u64::from_le_bytes(self.pages[page][index(at % PAGE / 64)]) & mask(at, len);
                 if found != 0 {
                     return Some(at - at % 64 + u64::from(found.trailing_zeros()));
                 }
@@ -129,7 +137,8 @@ impl Poison {
             while at < end {
                 let len = (64 - at % 64).min(end - at);
                 let word = &mut bits[index(at % PAGE / 64)];
-                *word = if is_poisoned { *word | mask(at, len) } else { *word & !mask(at, len) };
+                let (old, mask) = (u64::from_le_bytes(*word), mask(at, len));
+                *word = (if is_poisoned { old | mask } else { old & !mask }).to_le_bytes();
                 at += len;
             }
         }

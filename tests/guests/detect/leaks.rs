@@ -32,10 +32,11 @@ fn rc_cycle(bug: bool) {
     black_box((&parent, &child));
 }
 
-/// The twin's box is reachable through a static.
+/// The twin's box is reachable through a static. No freed block has its size, as a pointer that
+/// still had that block's address would hide the leak.
 fn leaked_box(bug: bool) {
-    static KEPT: OnceLock<&[u64; 8]> = OnceLock::new();
-    let table = black_box(Box::leak(Box::new([1u64; 8]))); // FINDS leak leaked_box
+    static KEPT: OnceLock<&[u64; 37]> = OnceLock::new();
+    let table = black_box(Box::leak(Box::new([1u64; 37]))); // FINDS leak leaked_box
     if !bug {
         black_box(&KEPT).get_or_init(|| table);
     }
