@@ -157,8 +157,9 @@ impl RecordWriter {
     /// Any slot is correct. That of the site's previous call makes the shortest record.
     #[inline]
     fn slot_for(&mut self, call: &Call) -> u8 {
-        // The low bits of the first argument tell clocks apart, and neighbouring descriptors.
-        let variant = u64::from(call.thread.0) << 11 ^ call.number << 2 ^ call.args[0] & 3;
+        // The low bits of the first argument tell clocks apart, and neighbouring descriptors. Threads share
+        // a site's slot, or a pool of workers would need more slots than there are.
+        let variant = call.number << 2 ^ call.args[0] & 3;
         let site = (call.rip.0 ^ variant.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let hint = &mut self.hints[(site >> (u64::BITS - HINT_BITS)) as usize];
         if self.sites[usize::from(*hint % SLOTS)] != site {

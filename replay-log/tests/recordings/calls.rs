@@ -53,6 +53,28 @@ fn a_clock_read_costs_a_few_bytes_and_any_can_be_sought() {
 }
 
 #[test]
+fn a_pool_of_workers_logs_each_call_as_a_small_difference() {
+    const SITES: u64 = 20;
+    const JOBS: usize = 2000;
+    let (_home, path, mut writer) = start();
+    let fill = |sink: &mut CallSink<'_>| {
+        for worker in noise(1, JOBS).into_iter().map(u32::from) {
+            let stack = 0x7ffd_0000_0000 + (u64::from(worker) << 23);
+            for site in 0..SITES {
+                let (rip, args) =
+                    (0x7f00_0000_0000 + site * site * 4099, [3, stack + site, 0, 0, 0, 0]);
+                let (thread, rip, next) = (ThreadId(worker), UserAddr(rip), UserAddr(rip + 2));
+                sink.push(&Call { thread, rip, next, args, ..call(0) }, &[]);
+            }
+        }
+    };
+    writer.append_calls(fill).unwrap();
+    writer.finish(TRAILER).unwrap();
+    let len = Recording::open(&path).unwrap().log_bytes();
+    assert!(len < 2 * SITES * JOBS as u64, "{len}");
+}
+
+#[test]
 fn a_register_may_be_left_out_only_if_its_value_is_known() {
     let without = |register| {
         let mut event = call(0).to_event([piece(b"x")]);
