@@ -158,6 +158,21 @@ pub struct FileClass {
     pub kind_and_hash: Word32,
 }
 
+impl FileClass {
+    /// The entry in which the descriptor's class is kept.
+    #[inline]
+    pub fn entry<const N: usize>(classes: &[Self; N], descriptor: u32) -> &Self {
+        &classes[descriptor as usize % N]
+    }
+
+    /// Its `kind_and_hash`, if it is about this descriptor in this epoch.
+    #[inline]
+    pub fn get(&self, epoch: u64, descriptor: u32) -> Option<u32> {
+        let is_valid = self.epoch.get() == epoch && self.descriptor.get() == descriptor;
+        is_valid.then(|| self.kind_and_hash.get())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
     /// A regular file or a block device. It never waits, and it may be mapped.
@@ -183,6 +198,13 @@ impl FileKind {
             12 => Self::Socket,
             _ => Self::Other,
         }
+    }
+
+    /// From [`FileClass::kind_and_hash`].
+    #[inline]
+    pub fn from_class(class: u32) -> Self {
+        let kinds = [Self::Stored, Self::Ready, Self::Socket];
+        kinds.into_iter().find(|&it| it as u32 == class & 0xffff).unwrap_or(Self::Other)
     }
 
     #[inline]

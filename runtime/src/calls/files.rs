@@ -92,8 +92,7 @@ pub struct Class(u32);
 impl Class {
     #[inline]
     pub fn kind(self) -> FileKind {
-        let kinds = [FileKind::Stored, FileKind::Ready, FileKind::Socket];
-        kinds.into_iter().find(|&it| it as u32 == self.0 & 0xffff).unwrap_or(FileKind::Other)
+        FileKind::from_class(self.0)
     }
 
     #[inline]
@@ -113,16 +112,14 @@ impl Class {
 }
 
 fn entry(descriptor: u64) -> &'static FileClass {
-    let classes = view(FILE_CLASSES);
-    &classes[(descriptor & 0xffff) as usize % classes.len()]
+    FileClass::entry(view(FILE_CLASSES), int(descriptor).cast_unsigned())
 }
 
 /// A descriptor that is not open goes to the slow path.
 #[inline]
 pub fn class_of(argument: u64) -> Result<Class, Slow> {
-    let (known, descriptor) = (entry(argument), int(argument).cast_unsigned());
-    if known.epoch.get() == given().epoch.get() && known.descriptor.get() == descriptor {
-        return Ok(Class(known.kind_and_hash.get()));
+    if let Some(known) = entry(argument).get(given().epoch.get(), int(argument).cast_unsigned()) {
+        return Ok(Class(known));
     }
     let class = Status::of_descriptor(argument).ok_or(Slow)?.class();
     remember(argument, class);

@@ -6,7 +6,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use hindsight_abi::call::Blocking;
-use hindsight_abi::layout::REPLY;
+use hindsight_abi::fast_path::{FileClass, FileKind};
+use hindsight_abi::layout::{FILE_CLASSES, REPLY};
 use hindsight_replay_log::{AddrRange, Pid, SpaceId, ThreadId, UserAddr};
 use hindsight_translator::Access;
 use rustix::fs::Dir;
@@ -174,6 +175,9 @@ impl HostThread<'_> {
     }
 
     pub fn write_scratch(&self, address: u64, bytes: &[u8]) -> Result<(), VmmError> {
+        if self.helper.write_soon(address, bytes) {
+            return Ok(());
+        }
         match self.helper.write(address, bytes) {
             Err(VmmError::HelperDied) => Ok(()),
             result => result.map(drop),
@@ -183,6 +187,12 @@ impl HostThread<'_> {
 
 /// Descriptors.
 impl HostThread<'_> {
+    /// That of one of the guest's, if the fast path has found it out. The descriptor may have been closed since.
+    pub fn known_kind(&self, descriptor: u32) -> Option<FileKind> {
+        let entry = FileClass::entry(self.helper.shared().view(FILE_CLASSES), descriptor);
+        entry.get(self.helper.epoch(), descriptor).map(FileKind::from_class)
+    }
+
     /// A copy of one of the guest's.
     pub fn borrow(&self, descriptor: u32) -> Result<OwnedFd, VmmError> {
         if self.is_reserved(descriptor) {

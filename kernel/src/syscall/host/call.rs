@@ -151,12 +151,10 @@ impl HostCall {
 
     /// That of the descriptor that it reads or writes.
     fn kind(&self, task: &Task) -> SysResult<FileKind> {
-        let status = matches!(self.shape.wait, Wait::Input | Wait::Output)
-            .then(|| descriptors::status(task, self.call.args[0]));
-        Ok(status
-            .transpose()?
-            .flatten()
-            .map_or(FileKind::Other, |it| FileKind::of(it.mode, it.special_device)))
+        match self.shape.wait {
+            Wait::Input | Wait::Output => descriptors::kind(task, self.call.args[0]),
+            _ => Ok(FileKind::Other),
+        }
     }
 
     /// A poll does not wait if its mask has let a signal through. And a signalfd is right only for the

@@ -1,6 +1,7 @@
 //! The calls of a real process that make, copy or close descriptors, or that control their files.
 
 use hindsight_abi::call::{Arg, Outcome, Shape, int};
+use hindsight_abi::fast_path::FileKind;
 use hindsight_vmm::{Pid, RawSyscall, UserAddr};
 use syscalls::Sysno;
 use zerocopy::IntoBytes;
@@ -74,7 +75,17 @@ pub(super) fn status(task: &Task, fd: u64) -> SysResult<Option<world::Stat>> {
         .map(|_| status))
 }
 
+pub(super) fn kind(task: &Task, fd: u64) -> SysResult<FileKind> {
+    if let Some(kind) = task.host()?.known_kind(int(fd).cast_unsigned()) {
+        return Ok(kind);
+    }
+    Ok(status(task, fd)?.map_or(FileKind::Other, |it| FileKind::of(it.mode, it.special_device)))
+}
+
 pub(super) fn is_mapped(task: &Task, fd: u64) -> SysResult<bool> {
+    if task.host()?.known_kind(int(fd).cast_unsigned()).is_some_and(|it| it != FileKind::Stored) {
+        return Ok(false);
+    }
     Ok(status(task, fd)?.is_some_and(|it| task.kernel.objects.is_shared(it.id())))
 }
 

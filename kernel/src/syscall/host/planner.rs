@@ -31,6 +31,8 @@ pub struct Planner<'t, 'k> {
     used_at_end: Option<u64>,
     /// What scratch memory is to hold.
     contents: Vec<(u64, Vec<u8>)>,
+    /// The guest's address and bytes of the last structure that has been copied, whose fields are loaded next.
+    copied: (u64, Vec<u8>),
     outputs: Vec<Output>,
     pub is_capped: bool,
 }
@@ -47,7 +49,7 @@ fn bad_address(at: u64, len: u64) -> u64 {
 impl<'t, 'k> Planner<'t, 'k> {
     pub fn new(task: &'t mut Task<'k>) -> SysResult<Self> {
         let (scratch, end) = task.host().map(|host| (host.scratch(), host.descriptor_end()))?;
-        let (descriptor_end, (contents, outputs)) =
+        let (descriptor_end, (contents, copied, outputs)) =
             (end.try_into().unwrap_or(i32::MAX), Default::default());
         Ok(Self {
             task,
@@ -56,6 +58,7 @@ impl<'t, 'k> Planner<'t, 'k> {
             used: 0,
             used_at_end: None,
             contents,
+            copied,
             outputs,
             is_capped: false,
         })
@@ -155,14 +158,17 @@ impl Memory for Planner<'_, '_> {
     }
 
     fn load(&mut self, at: u64, len: u64) -> SysResult {
-        let mut bytes = [0; 8];
-        self.task
-            .read_into(UserAddr(at), &mut bytes[..size(len)])
-            .map(|()| u64::from_le_bytes(bytes))
+        let (mut bytes, (start, copied)) = ([0; 8], &self.copied);
+        match copied.get(size(at.wrapping_sub(*start))..).and_then(|it| it.get(..size(len))) {
+            Some(field) => bytes[..field.len()].copy_from_slice(field),
+            None => self.task.read_into(UserAddr(at), &mut bytes[..size(len)])?,
+        }
+        Ok(u64::from_le_bytes(bytes))
     }
 
     fn copy(&mut self, at: u64, len: u64) -> SysResult {
-        self.task.read_bytes(UserAddr(at), size(len)).map(|bytes| self.store(bytes))
+        self.copied = (at, self.task.read_bytes(UserAddr(at), size(len))?);
+        Ok(self.store(self.copied.1.clone()))
     }
 
     fn patch(&mut self, at: u64, value: u64) {
