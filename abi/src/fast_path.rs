@@ -41,6 +41,8 @@ pub struct CallSettings {
     pub may_act: Word32,
     /// The files that the kernel makes up are as ready as they should be.
     pub may_poll: Word32,
+    /// The kernel must see each poll that is going to wait.
+    pub is_in_herd: Word32,
     /// The kernel must see every call that names or makes a descriptor from this one on.
     pub descriptor_limit: Word32,
     /// No descriptor of the guest's is as high as this.
@@ -114,6 +116,10 @@ pub struct Calls {
     pub wanted_scratch: Word,
     /// How many waiters the run has woken, for each of [`CallSettings::futexes`].
     pub woken: [Word32; MOST_FUTEXES],
+    /// The result of the slice's first call that reads or accepts, or [`crate::call::NOT_BEGUN`].
+    pub first_input: Word,
+    /// The slice has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
+    pub has_used_exclusive: Word32,
     /// While recording: the position up to which the VMM has read the ring.
     pub tail: AtomicU64,
     /// Set while a call in a VM waits for the host side.

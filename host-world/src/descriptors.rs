@@ -13,7 +13,7 @@ use super::{HostWorld, file_system, outputs, startup, transfer};
 use hindsight_kernel::Errno;
 use hindsight_kernel::world::ioctl::{self, Shape};
 use hindsight_kernel::world::{
-    CacheOp, Caller, Contents, Descriptors, End, ErrnoResult, Handle, Location, Opened,
+    CacheOp, Caller, Contents, Descriptors, End, EpollEvent, ErrnoResult, Handle, Location, Opened,
     PLAIN_FILE_CONTROLS, Transfer,
 };
 
@@ -188,5 +188,10 @@ impl Descriptors for HostWorld {
         // SAFETY: the request takes flags, not a pointer.
         let call = || unsafe { syscall!(SYS_ioctl, master, libc::TIOCGPTPEER, host_flags) };
         self.describe_opened(raw::handle(self.switcher.as_caller(who, call)?), flags)
+    }
+
+    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize> {
+        // SAFETY: the pointer and the length describe one slice of `struct epoll_event`.
+        unsafe { syscall!(SYS_epoll_wait, epoll, events.as_mut_ptr(), events.len(), 0) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hindsight_kernel::world::{Handle, Interest};
 use hindsight_replay_log::spawn_with_signals_blocked;
@@ -20,11 +20,17 @@ struct Shared {
     interests: Mutex<Option<Vec<Interest>>>,
     /// An eventfd that tells the thread of a new list.
     changed: OwnedFd,
+    /// The thread has it while it may be polling a list that is not empty, which keeps those files open.
+    polling: Mutex<()>,
 }
 
 impl Shared {
     fn with_list<T>(&self, change: impl FnOnce(&mut Option<Vec<Interest>>) -> T) -> T {
         change(&mut self.interests.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn lock_polling(&self) -> MutexGuard<'_, ()> {
+        self.polling.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn replace(&self, new: Option<&[Interest]>) {
@@ -34,11 +40,15 @@ impl Shared {
     }
 
     fn serve(&self, pid: i32, kernel_thread: i32) {
-        while let Some(asked) = self.with_list(|list| list.clone()) {
+        loop {
+            let polling = self.lock_polling();
+            let Some(asked) = self.with_list(|list| list.clone()) else { return };
+            let polling = (!asked.is_empty()).then_some(polling);
             let mut set =
                 [&[Interest::new(Handle(self.changed.as_raw_fd()), libc::POLLIN)], &asked[..]]
                     .concat();
             raw::poll(&mut set, None);
+            drop(polling);
             let _ = rustix::io::read(&self.changed, &mut [0; 8]);
             if set[1..].iter().any(|interest| interest.ready != 0) {
                 self.with_list(|list| {
@@ -55,7 +65,8 @@ impl Watcher {
     /// It will signal the calling thread.
     pub fn start() -> io::Result<Self> {
         let changed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let shared = Arc::new(Shared { interests: Mutex::new(Some(Vec::new())), changed });
+        let (interests, polling) = (Mutex::new(Some(Vec::new())), Mutex::new(()));
+        let shared = Arc::new(Shared { interests, changed, polling });
         let [pid, tid] = [rustix::process::getpid(), rustix::thread::gettid()]
             .map(|id| id.as_raw_nonzero().get());
         let theirs = shared.clone();
@@ -65,6 +76,9 @@ impl Watcher {
 
     pub fn watch(&self, interests: &[Interest]) {
         self.0.replace(Some(interests));
+        if interests.is_empty() {
+            drop(self.0.lock_polling());
+        }
     }
 }
 

@@ -74,6 +74,9 @@ impl Kernel {
             && task.process().stopped.is_none()
             && task.thread().trace.is_none()
         {
+            if task.is_real() {
+                task.kernel.scheduler.wait_again(tid, &*task.kernel.world);
+            }
             let blocked = task.kernel.scheduler.is_blocked(tid);
             let wake = task.kernel.scheduler.wake_reason(tid);
             match (task.next_signal(), wake) {

@@ -267,6 +267,10 @@ impl Descriptors for ModelWorld {
         let slave = side.is_master.then(|| Rc::clone(&side.terminal.slave_inode));
         self.open_inode(who, slave.ok_or(Errno::EIO)?, flags)
     }
+
+    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize> {
+        Ok(self.table.object::<Epoll>(epoll, Errno::EINVAL)?.take(events))
+    }
 }
 
 impl FileControls for ModelWorld {
@@ -350,9 +354,5 @@ impl FileControls for ModelWorld {
         }
         self.note_readiness_changed();
         self.table.object::<Epoll>(epoll, Errno::EINVAL)?.change(operation, target, &file, event)
-    }
-
-    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize> {
-        Ok(self.table.object::<Epoll>(epoll, Errno::EINVAL)?.take(events))
     }
 }

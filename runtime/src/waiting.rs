@@ -48,6 +48,14 @@ pub fn call(task: &'static Task, number: u64, args: &[u64; 6], blocking: Blockin
     result
 }
 
+/// Gives the result of a poll, if it can tell that this needs no waiting.
+pub fn poll_at_once(number: u64, args: &[u64; 6], blocking: Blocking) -> Option<u64> {
+    match blocking {
+        Blocking::Unlikely => Some(call_pinned(number, args)),
+        _ => predict(number, args, blocking).ok(),
+    }
+}
+
 /// Leaves the rest of a call that is over to the kernel.
 pub fn hand_over(task: &'static Task, result: u64) -> ! {
     task.result.set(result);

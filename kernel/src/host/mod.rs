@@ -7,6 +7,7 @@
 
 mod credentials;
 mod files;
+mod herd;
 mod ids;
 mod life;
 mod notices;
@@ -17,6 +18,8 @@ use std::collections::BTreeMap;
 
 use hindsight_vmm::{HostThread, Pid, VmmError};
 
+use self::herd::Herds;
+pub use self::herd::Membership;
 pub use self::ids::Ids;
 pub use self::robust::Held;
 use self::run::UnderWay;
@@ -34,6 +37,7 @@ pub struct Host {
     pub runtime: FileId,
     /// The most threads that run at a time.
     pub cores: usize,
+    pub herds: Herds,
     /// The threads whose slices have begun, and have not been taken up.
     under_way: BTreeMap<Pid, UnderWay>,
     /// The scheduler's count of changes to its pollers, if the world watches their files.

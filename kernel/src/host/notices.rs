@@ -45,6 +45,7 @@ impl Kernel {
                         SigInfo::from_kernel(Signal::SIGSTOP),
                     );
                 }
+                Notice::Outside if self.host.watched.is_some() => self.poll(Some(Duration::ZERO)),
                 Notice::Outside => {}
             }
         }
@@ -68,26 +69,48 @@ impl Kernel {
     /// Call between two steps.
     pub fn follow_host(&mut self) -> Result<(), RunError> {
         self.reap_on_host()?;
+        self.end_stale_watch();
+        self.take_notices()
+    }
+
+    /// Call before a guest runs, as it may close a file that the world has been watching.
+    pub(super) fn end_stale_watch(&mut self) {
         if self.host.watched.take_if(|it| *it != self.scheduler.poller_changes()).is_some() {
             self.world.watch(&[]);
         }
-        self.take_notices()
+    }
+
+    fn watch(&mut self) {
+        let (_, interests) = self.scheduler.interests();
+        if !interests.is_empty() {
+            self.host.watched = Some(self.scheduler.poller_changes());
+            self.world.watch(&interests);
+        }
+    }
+
+    /// Says whether a poller has been woken.
+    fn look_at_pollers(&mut self) -> bool {
+        let changes = self.scheduler.poller_changes();
+        self.poll(Some(Duration::ZERO));
+        self.scheduler.poller_changes() != changes
     }
 
     /// Sleeps until a slice has ended, or there may be a notice, a signal for the recorder, or a modelled file that is ready.
     pub fn await_host(&mut self, timeout: Option<Duration>) -> Result<(), RunError> {
         if self.has_slices_under_way() {
             // Most slices are too short for a watch to pay.
+            if self.needs_watch_for_herd() {
+                self.watch();
+            }
             let poll = self.scheduler.next_poll().map(|it| it.saturating_sub(self.now()));
             return Ok(heartbeat::waiting(|| {
                 self.machine.wait(timeout.into_iter().chain(poll).min())
             })?);
         }
-        let (_, interests) = self.scheduler.interests();
-        if !interests.is_empty() {
-            self.host.watched = Some(self.scheduler.poller_changes());
-            self.world.watch(&interests);
+        if self.has_waiting_herd() && self.look_at_pollers() {
+            return Ok(());
         }
+        self.watch();
         heartbeat::waiting(|| self.machine.wait(timeout))?;
         self.poll(Some(Duration::ZERO));
         Ok(())

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
-use hindsight_vmm::{FastPath, Pace, Pid, Ran, SignalChanges, Slice, ThreadId, Ticks, UserAddr};
+use hindsight_vmm::{
+    FastPath, Pace, Pid, Ran, SignalChanges, Slice, SpaceId, ThreadId, Ticks, UserAddr,
+};
 
 use crate::error::RunError;
 use crate::futex::{ANY_BITS, Key};
@@ -18,6 +20,7 @@ const LONGEST_CONTESTED: Duration = Duration::from_millis(2);
 /// A slice that has begun.
 pub struct UnderWay {
     id: ThreadId,
+    space: SpaceId,
     /// The futexes that the fast path has been told of.
     futexes: Vec<(UserAddr, u32)>,
 }
@@ -33,6 +36,13 @@ impl Kernel {
         // The threads of one process are one group, and there may be thousands.
         let most = host.cores.min(processes.count().max(1));
         if host.under_way.len() >= most {
+            return None;
+        }
+        // A server's processes may be one group too, and far fewer than its threads that are ready.
+        let is_busy =
+            |space| host.under_way.values().any(|it| machine.are_connected(space, it.space));
+        if processes.count() < scheduler.queued() && processes.values().all(|it| is_busy(it.space))
+        {
             return None;
         }
         scheduler.next_turn_among(&|tid| {
@@ -51,16 +61,18 @@ impl Kernel {
             let other = self.processes.thread(other);
             takes_last_core || other.is_some_and(|it| self.machine.are_in_one_group(id, it.id))
         };
-        self.scheduler.is_uncontested(&is_rival)
+        self.scheduler.is_uncontested(&is_rival) && !self.is_herd_eager(&is_rival)
+    }
+
+    /// The threads whose slices are under way, and that others wait for.
+    pub(super) fn contested_slices(&self) -> impl Iterator<Item = ThreadId> {
+        let slices = self.host.under_way.iter();
+        slices.filter(|&(&tid, it)| !self.is_uncontested(tid, it.id)).map(|(_, it)| it.id)
     }
 
     /// Shortens the slices that other threads have come to wait for.
     pub fn contest_slices(&mut self) {
-        let slices =
-            self.host.under_way.iter().filter(|&(&tid, it)| !self.is_uncontested(tid, it.id));
-        Vec::from_iter(slices.map(|(_, it)| it.id))
-            .into_iter()
-            .for_each(|id| self.machine.contest(id));
+        Vec::from_iter(self.contested_slices()).into_iter().for_each(|id| self.machine.contest(id));
     }
 
     /// A thread whose slice can be taken up.
@@ -119,8 +131,9 @@ impl Task<'_> {
     /// Says how long the kernel waits for a call that it is about to make for the thread.
     pub fn limit_call(&self) {
         let Kernel { scheduler, timers, machine, .. } = &*self.kernel;
-        let is_contested =
-            self.kernel.has_slices_under_way() || !scheduler.is_uncontested(&|_| true);
+        let is_contested = self.kernel.has_slices_under_way()
+            || !scheduler.is_uncontested(&|_| true)
+            || self.kernel.has_waiting_herd();
         let time = scheduler.time_until_due(timers.any_armed(), false);
         let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
         machine.board().inspect(|board| board.limit_turn(time, is_contested));
@@ -135,6 +148,7 @@ impl Task<'_> {
         is_free: bool,
     ) -> Result<Option<Ran>, RunError> {
         self.kernel.reap_on_host()?;
+        self.kernel.end_stale_watch();
         self.return_robust_locks()?;
         self.kernel.mapped_files().withdraw_unmapped()?;
         let (time, is_contested) = (self.time_until_due(), !self.is_uncontested());
@@ -146,7 +160,7 @@ impl Task<'_> {
         let pace = Pace { time, is_contested, may_go_direct };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();
-        Ok(self.take_in(UnderWay { id: self.id, futexes }, ran))
+        Ok(self.take_in(UnderWay { id: self.id, space: self.space, futexes }, ran))
     }
 
     /// The same for the rest of a slice that [`Kernel::next_ended_slice`] has named.
@@ -167,6 +181,8 @@ impl Task<'_> {
             return None;
         };
         self.follow_signals(&ran.signals);
+        ran.first_input_failed.inspect(|&found_nothing| self.note_input(found_nothing));
+        self.kernel.host.herds.has_exclusive |= ran.has_used_exclusive;
         for (&(word, _), count) in slice.futexes.iter().zip(ran.woken).filter(|it| it.1 != 0) {
             let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
             kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
@@ -205,6 +221,7 @@ impl Task<'_> {
                 .then(|| process.signals.own_actions())
                 .flatten(),
             may_poll: self.are_signal_files_fresh(),
+            is_in_herd: self.is_in_herd(),
             modelled,
             is_cwd_modelled: self.files().cwd().in_proc(),
         }

@@ -30,6 +30,7 @@ pub struct Thread {
     pub awaits_children: bool,
     /// It is blocked in a poll of the host's.
     pub polls_host: bool,
+    pub herd: crate::host::Membership,
     /// The thread that waits in `vfork` until this one ends or execs.
     pub vfork_parent: Option<Pid>,
     /// The thread that this one waits for in `vfork`. Until then only a signal that kills counts.
@@ -72,6 +73,7 @@ impl Thread {
             held_locks: Vec::new(),
             awaits_children: false,
             polls_host: false,
+            herd: Default::default(),
             vfork_parent: None,
             vfork_child: None,
             trace: None,

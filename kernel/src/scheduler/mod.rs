@@ -45,11 +45,13 @@ pub struct Scheduler {
     /// The time at which the kernel last looked at the world.
     now: Duration,
     deadlines: BTreeSet<(Duration, Pid)>,
-    /// The threads that wait for descriptors.
-    pollers: BTreeSet<Pid>,
+    /// The threads that wait for descriptors, and when each began to.
+    pollers: BTreeMap<Pid, Duration>,
     poller_changes: u64,
     next_poll: Duration,
     running: Option<Pid>,
+    /// How many threads the policy holds.
+    queued: usize,
 }
 
 /// What the scheduler knows of one thread.
@@ -67,6 +69,8 @@ struct Blocked {
     watches: Vec<Interest>,
     deadline: Option<Duration>,
     wake: Option<Wake>,
+    /// It has been woken only because a descriptor was ready.
+    is_tentative: bool,
 }
 
 /// Turns.
@@ -77,10 +81,11 @@ impl Scheduler {
             threads: BTreeMap::new(),
             now: Duration::ZERO,
             deadlines: BTreeSet::new(),
-            pollers: BTreeSet::new(),
+            pollers: BTreeMap::new(),
             poller_changes: 0,
             next_poll: Duration::ZERO,
             running: None,
+            queued: 0,
         }
     }
 
@@ -96,7 +101,7 @@ impl Scheduler {
 
     pub fn remove_thread(&mut self, tid: Pid) {
         self.unblock(tid);
-        self.threads.remove(&tid);
+        self.queued -= usize::from(self.threads.remove(&tid).is_some_and(|it| it.is_queued));
         self.policy.remove(tid);
     }
 
@@ -121,8 +126,14 @@ impl Scheduler {
         if let Some(thread) = self.threads.get_mut(&tid)
             && !std::mem::replace(&mut thread.is_queued, true)
         {
+            self.queued += 1;
             self.policy.add(tid, why, self.now);
         }
+    }
+
+    /// How many threads wait for a turn.
+    pub fn queued(&self) -> usize {
+        self.queued
     }
 
     /// The next thread, and the ticks that its turn lasts.
@@ -134,6 +145,7 @@ impl Scheduler {
     pub fn next_turn_among(&mut self, may_run: &dyn Fn(Pid) -> bool) -> Option<(Pid, Ticks)> {
         let (tid, ticks) = self.policy.next(self.now, may_run)?;
         let thread = self.threads.get_mut(&tid)?;
+        self.queued -= usize::from(thread.is_queued);
         (thread.is_queued, thread.has_had_turn) = (false, true);
         self.running = Some(tid);
         Some((tid, if self.threads.len() == 1 { Ticks(LONGEST_TURN) } else { ticks }))
@@ -221,19 +233,24 @@ impl Scheduler {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         self.deadlines.extend(deadline.map(|deadline| (deadline, tid)));
         if !watches.is_empty() {
-            self.pollers.insert(tid);
+            self.pollers.insert(tid, self.now);
             self.poller_changes += 1;
         }
-        thread.blocked = Some(Blocked { watches, deadline, wake: None });
+        thread.blocked = Some(Blocked { watches, deadline, wake: None, is_tentative: false });
     }
 
     /// Ends the thread's wait, unless something else already has. It counts as blocked until
     /// [`Self::unblock`].
     pub fn wake(&mut self, tid: Pid, wake: Wake) {
+        self.wake_as(tid, wake, false);
+    }
+
+    fn wake_as(&mut self, tid: Pid, wake: Wake, is_tentative: bool) {
         let Some(blocked) = self.threads.get_mut(&tid).and_then(|it| it.blocked.as_mut()) else {
             return;
         };
         blocked.wake.get_or_insert(wake);
+        blocked.is_tentative = is_tentative;
         let deadline = blocked.deadline;
         self.stop_watching(tid, deadline);
         self.enqueue(tid);
@@ -245,8 +262,20 @@ impl Scheduler {
 
     /// Has the thread look again at the descriptors that it waits for, if it does.
     pub fn wake_poller(&mut self, tid: Pid) {
-        if self.pollers.contains(&tid) {
+        if self.pollers.contains_key(&tid) || self.blocked(tid).is_some_and(|it| it.is_tentative) {
             self.wake(tid, Wake::Ready);
+        }
+    }
+
+    /// Has a thread go on waiting if another has taken what it was woken for.
+    pub fn wait_again(&mut self, tid: Pid, world: &dyn World) {
+        let blocked = self.threads.get_mut(&tid).and_then(|it| it.blocked.as_mut());
+        let has_time = |it: &Blocked| it.deadline.is_none_or(|deadline| deadline > self.now);
+        let Some(blocked) = blocked.filter(|it| it.is_tentative && has_time(it)) else { return };
+        world.wait(&mut blocked.watches, Some(Duration::ZERO));
+        if blocked.watches.iter().all(|it| it.ready == 0) {
+            let (watches, deadline) = (std::mem::take(&mut blocked.watches), blocked.deadline);
+            self.block(tid, watches, deadline);
         }
     }
 
@@ -260,7 +289,7 @@ impl Scheduler {
         if let Some(deadline) = deadline {
             self.deadlines.remove(&(deadline, tid));
         }
-        self.poller_changes += u64::from(self.pollers.remove(&tid));
+        self.poller_changes += u64::from(self.pollers.remove(&tid).is_some());
     }
 
     /// Notes the time, and wakes the threads whose deadline has passed. Now and then it first polls the
@@ -293,6 +322,16 @@ impl Scheduler {
         (!self.pollers.is_empty()).then(|| self.next_poll + (WATCHFUL_SLICE - POLL_INTERVAL))
     }
 
+    /// The time at which the kernel last looked at the world.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// The threads that wait for descriptors, and when each began to.
+    pub fn pollers(&self) -> impl ExactSizeIterator<Item = (Pid, Duration)> {
+        self.pollers.iter().map(|(&tid, &since)| (tid, since))
+    }
+
     /// How often a thread has begun or ceased to wait for descriptors.
     pub fn poller_changes(&self) -> u64 {
         self.poller_changes
@@ -304,7 +343,7 @@ impl Scheduler {
             self.blocked(tid).into_iter().flat_map(|it| &it.watches).map(move |it| (tid, it))
         };
         self.pollers
-            .iter()
+            .keys()
             .flat_map(watches)
             .map(|(tid, it)| (tid, Interest::new(it.handle, it.events)))
             .unzip()
@@ -316,7 +355,7 @@ impl Scheduler {
         world.wait(&mut interests, timeout);
         for (tid, interest) in owners.into_iter().zip(interests) {
             if interest.ready != 0 {
-                self.wake(tid, Wake::Ready);
+                self.wake_as(tid, Wake::Ready, true);
             }
         }
     }

@@ -178,6 +178,9 @@ pub trait Descriptors {
 
     /// Opens the other side of a pseudo-terminal's master.
     fn open_terminal_peer(&self, who: Caller, master: Handle, flags: i32) -> ErrnoResult<Opened>;
+
+    /// Takes the events that are ready, which may be none.
+    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize>;
 }
 
 /// The calls on open files that a real process makes itself.
@@ -214,9 +217,6 @@ pub trait FileControls {
         target: Handle,
         event: EpollEvent,
     ) -> ErrnoResult<()>;
-
-    /// Takes the events that are ready, which may be none.
-    fn epoll_take(&self, epoll: Handle, events: &mut [EpollEvent]) -> ErrnoResult<usize>;
 }
 
 const F_SETSIG: i32 = 10;

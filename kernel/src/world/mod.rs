@@ -111,6 +111,7 @@ pub trait World: FileSystem + Descriptors + Network {
     }
 
     /// Has the recorder woken once, when one of these is ready. They take the place of any earlier ones.
+    /// With none, it returns once the watch keeps no file open.
     fn watch(&self, _interests: &[Interest]) {}
 
     /// Stops the recorder as `signal` would, until it is continued.

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use hindsight_abi::call::{Arg, Blocking, NOT_BEGUN, Outcome, Output, Plan, RESTARTABLE, Role};
 use hindsight_abi::call::{Shape, Wait, int, is_error, is_plain_option, may_be_modelled, plan};
-use hindsight_abi::fast_path::{ANY_FILE, FileKind};
+use hindsight_abi::fast_path::{ANY_FILE, FileKind, Use};
 use hindsight_abi::layout::{BEGUN, BOARD, SHAPES};
 
 use super::files::{self, Status};
@@ -17,6 +17,9 @@ use crate::shared::{pointer, task, view};
 use crate::{cpu, waiting};
 
 const SYS_SHUTDOWN: u64 = 48;
+const SYS_EPOLL_CTL: u64 = 233;
+const EPOLL_CTL_ADD: i32 = 1;
+const EPOLLEXCLUSIVE: u32 = 1 << 28;
 const SO_PEERCRED: (i32, i32) = (1, 17);
 
 pub fn shape(number: u64, args: &[u64; 6]) -> Option<&'static Shape> {
@@ -97,6 +100,12 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
     if shape.wait == Wait::Poll && given().may_poll.get() == 0 {
         return Err(Slow);
     }
+    if number() == SYS_EPOLL_CTL && int(args[1]) == EPOLL_CTL_ADD {
+        memory::require(args[3], 4, Use::Load)?;
+        if read::<u32>(args[3]) & EPOLLEXCLUSIVE != 0 {
+            calls().has_used_exclusive.set(1);
+        }
+    }
     if matches!(shape.wait, Wait::Input | Wait::Output) {
         admitted.kind = files::class_of(args[0])?.kind();
     }
@@ -136,6 +145,8 @@ pub fn call() -> Result<Next, Slow> {
         let result = waiting::call_pinned(number, &made);
         calls().changing.store(0, Release);
         result
+    } else if shape.wait == Wait::Poll && given().is_in_herd.get() != 0 {
+        waiting::poll_at_once(number, &made, blocking).ok_or(Slow)?
     } else {
         calls().changing.store(0, Release);
         publish(&plan, &scratch);
@@ -163,6 +174,9 @@ pub fn call() -> Result<Next, Slow> {
     {
         publish(&plan, &scratch);
         waiting::hand_over(task(), result);
+    }
+    if shape.wait == Wait::Input && calls().first_input.get() == NOT_BEGUN {
+        calls().first_input.set(result);
     }
     scratch.outputs().for_each(|output| deliver(&output, result, &mut record));
     Ok(record.commit(result))

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use hindsight_abi::call::{Output, Plan};
+use hindsight_abi::call::{NOT_BEGUN, Output, Plan};
 use hindsight_abi::fast_path::{Actions, MODELLED_WORDS, MOST_FUTEXES};
 use hindsight_abi::layout::{ACTIONS, BEGUN};
 use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
 use super::{Recorder, Stop};
 use crate::error::VmmError;
+use crate::helper::arg;
 use crate::helper::real::timestamp;
 
 /// A shorter slice is taken to have had a core all the time.
@@ -27,6 +28,8 @@ pub struct FastPath {
     pub actions: Option<Box<Actions<u64>>>,
     /// The files that the kernel makes up are as ready as they should be.
     pub may_poll: bool,
+    /// The kernel must see each poll that is going to wait.
+    pub is_in_herd: bool,
     /// A bit for each descriptor that the kernel must see being used. The last stands for all higher ones too.
     pub modelled: [u64; MODELLED_WORDS],
     pub is_cwd_modelled: bool,
@@ -45,6 +48,10 @@ pub struct Ran {
     pub signals: SignalChanges,
     /// How many waiters it has woken, for each of [`FastPath::futexes`].
     pub woken: [u32; MOST_FUTEXES],
+    /// Whether the first of its calls that read or accept has given `EAGAIN`, if it has made one.
+    pub first_input_failed: Option<bool>,
+    /// It has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
+    pub has_used_exclusive: bool,
     /// The call that it has stopped at, if the host has been given that already.
     pub begun: Option<BegunCall>,
 }
@@ -93,6 +100,8 @@ impl Recorder {
         let shared = helper.shared().clone();
         let (settings, calls) = (&shared.settings().calls, &shared.control().calls);
         calls.waited.set(0);
+        calls.first_input.set(NOT_BEGUN);
+        calls.has_used_exclusive.set(0);
         calls.woken.iter().for_each(|count| count.set(0));
         let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
         let has_actions = given.is_some_and(|it| it.actions.is_some());
@@ -109,6 +118,7 @@ impl Recorder {
             (&settings.may_mask, given.mask.is_some().into()),
             (&settings.may_act, has_actions.into()),
             (&settings.may_poll, given.may_poll.into()),
+            (&settings.is_in_herd, given.is_in_herd.into()),
             (&settings.is_cwd_modelled, given.is_cwd_modelled.into()),
             (&settings.descriptor_end, end),
             (&settings.descriptor_limit, limit),
@@ -200,6 +210,10 @@ impl Recorder {
             ticks,
             signals: self.signal_changes(thread, usage)?,
             woken: calls.woken.each_ref().map(|it| it.get()),
+            first_input_failed: Some(calls.first_input.get())
+                .filter(|&result| result != NOT_BEGUN)
+                .map(|result| result == arg(-libc::EAGAIN)),
+            has_used_exclusive: calls.has_used_exclusive.get() != 0,
             begun,
         })
     }

@@ -28,7 +28,8 @@ impl Recorder {
             || tasks.any(|(first, second)| first.shares_table(second))
     }
 
-    fn are_connected(&self, first: SpaceId, second: SpaceId) -> bool {
+    /// Whether their threads are in one group, whatever descriptors those have.
+    pub fn are_connected(&self, first: SpaceId, second: SpaceId) -> bool {
         let shares = |first, second| {
             self.leases.reaches(first, second) || self.leases.reaches(second, first)
         };

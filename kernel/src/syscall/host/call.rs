@@ -117,6 +117,9 @@ impl HostCall {
 
     fn end(self, task: &mut Task, attempt: Attempt) -> SysResult {
         let end = task.host()?.finish_call()?;
+        if self.shape.wait == Wait::Poll && end.result != 0 && !is_error(end.result) {
+            task.note_poll_woken(self.started);
+        }
         self.go_on(task, Some((attempt, end)))
     }
 
@@ -266,6 +269,9 @@ impl HostCall {
     }
 
     fn conclude(mut self, task: &mut Task, result: u64) -> SysResult {
+        if self.shape.wait == Wait::Input {
+            task.note_input(result == Errno::EAGAIN.as_result());
+        }
         task.host()?.trim_scratch()?;
         self.paths.let_go(task)?;
         let value = match descriptors::take_outcome(task, &mut self, answer(result)) {

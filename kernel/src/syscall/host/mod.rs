@@ -13,6 +13,7 @@ pub mod net;
 mod outputs;
 pub mod paths;
 mod planner;
+pub mod polls;
 
 use hindsight_abi::call::{Arg, Outcome, Shape, Wait, int};
 use hindsight_vmm::{BegunCall, RawSyscall, ShapeRow};
@@ -32,7 +33,7 @@ pub mod words {
     pub use hindsight_abi::call::Wait::{Input, Often, Output, Poll, Rarely};
     use hindsight_abi::call::{Arg, Follow};
 
-    pub use super::{Host, descriptors, identity, ipc, net, paths};
+    pub use super::{Host, descriptors, identity, ipc, net, paths, polls};
 
     /// A path whose last link is followed, and one whose last link is itself what is meant.
     pub const PATH: Arg = Path(Follow::Always);

@@ -21,12 +21,13 @@ use crate::world::{Anonymous, EpollEvent};
 syscalls! {
     epoll_create => sys_epoll_create, host(of(&[]).giving(Descriptor));
     epoll_create1 => sys_epoll_create1, host(of(&[]).giving(Descriptor));
-    epoll_ctl => sys_epoll_ctl, host(of(&[Fd, Value, Fd, In(Fixed(12))]));
+    epoll_ctl => sys_epoll_ctl, host(of(&[Fd, Value, Fd, In(Fixed(12))]).or(polls::epoll_ctl));
     epoll_wait => sys_epoll_wait, class(Waits),
-        host(of(&[Fd, Out(Items(2, 12)), Value, Millis]).waiting(Poll));
+        host(of(&[Fd, Out(Items(2, 12)), Value, Millis]).waiting(Poll).or(polls::wait));
     epoll_pwait => sys_epoll_pwait, class(Waits),
-        host(of(&[Fd, Out(Items(2, 12)), Value, Millis, Mask]).waiting(Poll));
-    epoll_pwait2 => sys_epoll_pwait2, host(of(&[Fd, Out(Items(2, 12)), Value, Timeout, Mask]).waiting(Poll));
+        host(of(&[Fd, Out(Items(2, 12)), Value, Millis, Mask]).waiting(Poll).or(polls::wait));
+    epoll_pwait2 => sys_epoll_pwait2,
+        host(of(&[Fd, Out(Items(2, 12)), Value, Timeout, Mask]).waiting(Poll).or(polls::wait));
 }
 
 /// The most events that one call returns. The rest stay ready for the next.
@@ -72,7 +73,7 @@ impl PollCall for EpollWait {
         let room = writable_len(task, self.out, self.capacity * EVENT_LEN)? / EVENT_LEN;
         if room != 0 {
             let mut events = vec![EpollEvent::default(); room];
-            let count = task.model()?.epoll_take(self.epoll.handle(), &mut events)?;
+            let count = task.world().epoll_take(self.epoll.handle(), &mut events)?;
             if count != 0 {
                 task.write_bytes(self.out, events[..count].as_bytes())?;
                 return Ok(Ok(count));

@@ -11,8 +11,10 @@ use crate::time::Timespec;
 use crate::user::UserPtr;
 
 syscalls! {
-    poll => sys_poll, class(Waits), host(of(&[PollList, Value, Millis]).waiting(Poll));
-    ppoll => sys_ppoll, class(Waits), host(of(&[PollList, Value, Remaining, Mask]).waiting(Poll));
+    poll => sys_poll, class(Waits),
+        host(of(&[PollList, Value, Millis]).waiting(Poll).or(polls::wait));
+    ppoll => sys_ppoll, class(Waits),
+        host(of(&[PollList, Value, Remaining, Mask]).waiting(Poll).or(polls::wait));
 }
 
 /// Linux's default `fs.nr_open`, for a guest whose own limit is higher still.
@@ -40,7 +42,8 @@ impl PollCall for Poll {
             match task.file(entry.fd) {
                 Ok(file) => watched.add(file, entry.events),
                 Err(_) if entry.fd < 0 => {}
-                Err(_) => entry.ready = libc::POLLNVAL,
+                Err(Errno::EBADF) => entry.ready = libc::POLLNVAL,
+                Err(errno) => return Err(errno.into()),
             }
         }
         watched.look(task);

@@ -12,9 +12,10 @@ use crate::time::{Timespec, Timeval};
 use crate::user::UserPtr;
 
 syscalls! {
-    select => sys_select, class(Waits), host(of(&[FdCount, SET, SET, SET, Remaining]).waiting(Poll));
+    select => sys_select, class(Waits),
+        host(of(&[FdCount, SET, SET, SET, Remaining]).waiting(Poll).or(polls::wait));
     pselect6 => sys_pselect6, class(Waits),
-        host(of(&[FdCount, SET, SET, SET, Remaining, Mask]).waiting(Poll));
+        host(of(&[FdCount, SET, SET, SET, Remaining, Mask]).waiting(Poll).or(polls::wait));
 }
 
 /// For each of the three sets, the event that it asks for and those that satisfy it.
