@@ -41,6 +41,8 @@ pub struct CallSettings {
     pub may_act: Word32,
     /// The files that the kernel makes up are as ready as they should be.
     pub may_poll: Word32,
+    /// The kernel must see each poll that is going to wait.
+    pub is_in_herd: Word32,
     /// The kernel must see every call that names or makes a descriptor from this one on.
     pub descriptor_limit: Word32,
     /// No descriptor of the guest's is as high as this.
@@ -114,6 +116,10 @@ pub struct Calls {
     pub wanted_scratch: Word,
     /// How many waiters the run has woken, for each of [`CallSettings::futexes`].
     pub woken: [Word32; MOST_FUTEXES],
+    /// The result of the slice's first call that reads or accepts, or [`crate::call::NOT_BEGUN`].
+    pub first_input: Word,
+    /// The slice has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
+    pub has_used_exclusive: Word32,
     /// While recording: the position up to which the VMM has read the ring.
     pub tail: AtomicU64,
     /// Set while a call in a VM waits for the host side.
@@ -158,6 +164,21 @@ pub struct FileClass {
     pub kind_and_hash: Word32,
 }
 
+impl FileClass {
+    /// The entry in which the descriptor's class is kept.
+    #[inline]
+    pub fn entry<const N: usize>(classes: &[Self; N], descriptor: u32) -> &Self {
+        &classes[descriptor as usize % N]
+    }
+
+    /// Its `kind_and_hash`, if it is about this descriptor in this epoch.
+    #[inline]
+    pub fn get(&self, epoch: u64, descriptor: u32) -> Option<u32> {
+        let is_valid = self.epoch.get() == epoch && self.descriptor.get() == descriptor;
+        is_valid.then(|| self.kind_and_hash.get())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
     /// A regular file or a block device. It never waits, and it may be mapped.
@@ -183,6 +204,13 @@ impl FileKind {
             12 => Self::Socket,
             _ => Self::Other,
         }
+    }
+
+    /// From [`FileClass::kind_and_hash`].
+    #[inline]
+    pub fn from_class(class: u32) -> Self {
+        let kinds = [Self::Stored, Self::Ready, Self::Socket];
+        kinds.into_iter().find(|&it| it as u32 == class & 0xffff).unwrap_or(Self::Other)
     }
 
     #[inline]

@@ -117,6 +117,9 @@ impl HostCall {
 
     fn end(self, task: &mut Task, attempt: Attempt) -> SysResult {
         let end = task.host()?.finish_call()?;
+        if self.shape.wait == Wait::Poll && end.result != 0 && !is_error(end.result) {
+            task.note_poll_woken(self.started);
+        }
         self.go_on(task, Some((attempt, end)))
     }
 
@@ -151,12 +154,10 @@ impl HostCall {
 
     /// That of the descriptor that it reads or writes.
     fn kind(&self, task: &Task) -> SysResult<FileKind> {
-        let status = matches!(self.shape.wait, Wait::Input | Wait::Output)
-            .then(|| descriptors::status(task, self.call.args[0]));
-        Ok(status
-            .transpose()?
-            .flatten()
-            .map_or(FileKind::Other, |it| FileKind::of(it.mode, it.special_device)))
+        match self.shape.wait {
+            Wait::Input | Wait::Output => descriptors::kind(task, self.call.args[0]),
+            _ => Ok(FileKind::Other),
+        }
     }
 
     /// A poll does not wait if its mask has let a signal through. And a signalfd is right only for the
@@ -268,6 +269,9 @@ impl HostCall {
     }
 
     fn conclude(mut self, task: &mut Task, result: u64) -> SysResult {
+        if self.shape.wait == Wait::Input {
+            task.note_input(result == Errno::EAGAIN.as_result());
+        }
         task.host()?.trim_scratch()?;
         self.paths.let_go(task)?;
         let value = match descriptors::take_outcome(task, &mut self, answer(result)) {
