@@ -26,21 +26,23 @@ declare -A programs=(
     [git]='git -C repository grep -c --threads=4 -e 1 HEAD'
     [git-repack]='git -C repository repack -adfq --threads=2'
     [bash]='bash loop.sh'
-    [redis]='redis-server redis.conf'
+    [redis]='./redis-server redis.conf'
     [g++]='g++ -O1 -S -o /dev/null small.cpp'
-    [threads.cpp]='./threads 200'
+    [threads.cpp]='./threads 100'
     [rayon]='build/release/concurrent rayon 1000000'
     [tokio]='build/release/concurrent tokio 300'
 )
 
 prepare() {
-    awk 'BEGIN { for (i = 1; i < 900000; i++) print (s = (s + i) * 16807 % 2147483647) % 100003, i % 977 }' >text
+    awk 'BEGIN { for (i = 1; i < 500000; i++) print (s = (s + i) * 16807 % 2147483647) % 100003, i % 977 }' >text
     cp "$here"/../overhead/programs/work.{py,pl,lua} "$here/threads.py" .
     sed 's/:size/100000/' "$here/../overhead/programs/work.sql" >work.sql
     # shellcheck disable=SC2016
     echo 'for ((i = 0; i < 30000; i++)); do a[i % 99]=${a[i % 7]:0:9}$i; done; echo "$(echo "${a[5]}" | rev)"' >loop.sh
     printf '#include <map>\n#include <string>\nint f(std::map<std::string, int> &m) { return m["a"]++; }\n' >small.cpp
     printf 'port 0\nunixsocket redis.socket\nappendonly yes\nlazyfree-lazy-user-flush yes\nloglevel warning\n' >redis.conf
+    # It is the server under another name, and its package starts no service.
+    ln -sf "$(command -v redis-check-rdb)" redis-server
     g++ -std=c++17 -O2 -g -pthread "$here/threads.cpp" -o threads
     cargo build -q --locked --release --manifest-path "$here/concurrent/Cargo.toml" --target-dir build
     git init -q repository
@@ -50,7 +52,7 @@ prepare() {
 
 drive_redis() {
     until redis-cli -s redis.socket ping >/dev/null 2>&1; do sleep 0.1; done
-    redis-benchmark -s redis.socket -q -n 30000 -r 10000 -P 20 -t set,get,lpush,sadd,zadd >/dev/null
+    redis-benchmark -s redis.socket -q -n 10000 -r 10000 -P 20 -t set,get,lpush,sadd,zadd >/dev/null
     redis-cli -s redis.socket flushall >/dev/null
     redis-cli -s redis.socket shutdown nosave
 }

@@ -2,20 +2,21 @@
 
 use std::rc::Rc;
 
-use hindsight_replay_log::{Event, Recording};
+use hindsight_replay_log::{Cause, Effect, Event, Recording};
 use hindsight_vmm::{Moment, Replay, ReplayOptions, RunLimit, Stepping, TracePlan, Turn, Watched};
 
 use crate::ToolError;
 
 /// About as many records lie between two landmarks, and so must be traced again to find one.
 const BETWEEN_LANDMARKS: u64 = 1 << 18;
+const SHORTEST_BATCH: u64 = 1 << 14;
 
 pub trait Tool {
     /// The next [records](hindsight_abi::trace::Record) of one thread, of which the first has the number `first`. The
     /// thread may be running on, so its registers and memory are out of bounds. Its mappings are as they were.
     fn take(&mut self, replay: &Replay, turn: &Turn, first: u64, records: &[[u64; 2]]);
 
-    /// The event's thread has arrived, and all its records have been taken.
+    /// The thread of an event that is more than a preemption has arrived, and all its records have been taken.
     fn before(&mut self, _replay: &Replay, _event: &Event) -> Result<(), ToolError> {
         Ok(())
     }
@@ -34,6 +35,8 @@ pub struct Tracer {
     pending: Option<Turn>,
     /// The number of the next record that a run appends. The first is 1.
     next: u64,
+    /// What that was when a tool last had to catch up.
+    flushed: u64,
     /// Some such numbers, each with the moment at which it was the next.
     landmarks: Vec<(u64, Moment)>,
 }
@@ -49,6 +52,13 @@ fn limit(until: Moment) -> RunLimit {
     }
 }
 
+fn is_only_preemption(event: &Event) -> bool {
+    let is_fact = |effect: &Effect| {
+        matches!(effect, Effect::Clock { .. } | Effect::Anchor(_) | Effect::Digest { .. })
+    };
+    event.cause == Cause::Preempt && event.effects.iter().all(is_fact)
+}
+
 impl Tracer {
     pub fn open(
         recording: &Recording,
@@ -57,7 +67,15 @@ impl Tracer {
     ) -> Result<Self, ToolError> {
         let replay = Replay::open_for_tool(recording, options, plan.clone())?;
         let landmarks = vec![(1, replay.moment())];
-        Ok(Self { replay, plan, records: Vec::new(), pending: None, next: 1, landmarks })
+        Ok(Self {
+            replay,
+            plan,
+            records: Vec::new(),
+            pending: None,
+            next: 1,
+            flushed: 1,
+            landmarks,
+        })
     }
 
     pub fn replay(&self) -> &Replay {
@@ -96,6 +114,11 @@ impl Tracer {
                 return Ok(false);
             }
             if self.replay.check_arrival(&turn)? {
+                // A preemption tells a tool nothing, so it can take the last records while the next thread runs.
+                if self.replay.next_event().is_some_and(is_only_preemption) {
+                    self.replay.apply_next(false)?;
+                    continue;
+                }
                 self.flush(tool);
                 self.replay
                     .next_event()
@@ -109,6 +132,9 @@ impl Tracer {
                 self.landmarks.push((self.next, turn.moment));
             }
             let (pending, next) = (self.pending.replace(turn), self.next);
+            // Nothing runs beside the first batch after an event, or the last before the next. So they are short where
+            // events are frequent.
+            let room = ((next - self.flushed) / 8).max(SHORTEST_BATCH);
             let mut meanwhile = |replay: &Replay, records: &[[u64; 2]]| {
                 let first = next - records.len() as u64;
                 pending.iter().for_each(|turn| tool.take(replay, turn, first, records));
@@ -116,7 +142,7 @@ impl Tracer {
             self.replay.run_traced(
                 &turn,
                 &limit(until),
-                u64::MAX,
+                room,
                 &mut self.records,
                 &mut meanwhile,
             )?;
@@ -127,6 +153,7 @@ impl Tracer {
     }
 
     fn flush(&mut self, tool: &mut impl Tool) {
+        self.flushed = self.next;
         if let Some(turn) = self.pending.take() {
             tool.take(&self.replay, &turn, self.next - self.records.len() as u64, &self.records);
         }

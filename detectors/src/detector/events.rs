@@ -37,13 +37,9 @@ impl Detector {
         if self.common.plan.wanted.races && self.latest >= MOST_RECORDS {
             return Err(ToolError::TooLong(MOST_RECORDS));
         }
-        let (rsp, latest, shape_of) =
-            (replay.registers(event.thread)?.rsp, self.latest, self.shape_of);
+        let (rsp, shape_of) = (replay.registers(event.thread)?.rsp, self.shape_of);
         if let Some(mut running) = self.running(replay, event.thread) {
             running.thread.rsp = rsp;
-            if running.common.plan.wanted.races {
-                running.common.races.note_progress(running.thread.slot, latest);
-            }
             if let Cause::Syscall { number, args } = event.cause {
                 running.enter_syscall(
                     event,
@@ -331,7 +327,9 @@ impl Running<'_> {
         let is_call = matches!(event.cause, Cause::Syscall { .. } | Cause::SyscallEnd);
         let Some(call) = self.thread.syscall.filter(|_| is_call) else { return };
         if call.number == libc::SYS_rt_sigreturn {
-            return self.thread.calls.leave_handler(rsp.unwrap_or(0));
+            // The call is made again if a signal has come before it began.
+            let resumed = rsp.filter(|&rsp| rsp != self.thread.rsp);
+            return resumed.into_iter().for_each(|rsp| self.thread.calls.leave_handler(rsp));
         }
         let result = event.effects.iter().rev().find_map(|effect| match effect {
             Effect::Registers { thread, values } if *thread == event.thread => {

@@ -30,14 +30,26 @@ impl Running<'_> {
             (false, true) => self.take_for::<false, true>(first, records),
             (false, false) => self.take_for::<false, false>(first, records),
         }
+        if self.common.plan.wanted.races && !records.is_empty() {
+            self.common.races.note_progress(self.thread.slot, first + records.len() as u64 - 1);
+        }
     }
 
     fn take_for<const HEAP: bool, const RACES: bool>(&mut self, first: u64, records: &[[u64; 2]]) {
         let (mut scope, mut position) = (self.thread.calls.scope(), 0);
+        // Up to here the heap has no objection.
+        let mut sound_end = if HEAP { 0 } else { records.len() };
         loop {
-            if HEAP && !RACES {
-                position +=
-                    self.space.heap.count_sound(records.get(position..).unwrap_or_default());
+            if HEAP && sound_end < position {
+                sound_end = position
+                    + self.space.heap.count_sound(records.get(position..).unwrap_or_default());
+            }
+            if RACES && scope <= Scope::Custom {
+                let (races, by) = self.races();
+                let sound = records.get(position..sound_end).unwrap_or_default();
+                position += races.take_repeats(&by, first + position as u64, sound);
+            } else if HEAP {
+                position = sound_end;
             }
             let Some(record) = records.get(position).copied().map(Record) else { return };
             let number = first + position as u64;
@@ -172,13 +184,20 @@ impl Running<'_> {
     }
 
     /// Checks a buffer of a function or a system call against the heap.
+    #[inline]
     pub fn check_buffer(&mut self, rip: u64, access: &Access<'_>) {
+        if self.common.plan.wanted.heap
+            && self.space.heap.first_bad(span(access.address, access.len)).is_some()
+        {
+            self.bad_buffer(rip, access);
+        }
+    }
+
+    #[cold]
+    fn bad_buffer(&mut self, rip: u64, access: &Access<'_>) {
         let (is_checked, range) =
             (self.thread.calls.scope() == Scope::Checked, span(access.address, access.len));
-        while self.common.plan.wanted.heap
-            && is_checked
-            && let Some(bad) = self.space.heap.first_bad(range.clone())
-        {
+        while is_checked && let Some(bad) = self.space.heap.first_bad(range.clone()) {
             let is_library =
                 self.caller_zone().is_custom_library || self.zone(rip).is_custom_library;
             if self.zone(rip).is_loader || self.is_in_allocator() {
@@ -267,7 +286,9 @@ impl Running<'_> {
                     let access =
                         Access { address: start, len, is_write: is_written, record: number, by };
                     self.check_buffer(record.rip(), &access);
-                    self.share_buffer(record.rip(), &access, self.caller_atomicity());
+                    if plan.wanted.races {
+                        self.share_buffer(record.rip(), &access, self.caller_atomicity());
+                    }
                 }
                 call.scope = Scope::Bytes;
             }

@@ -14,13 +14,13 @@ mod threads;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hindsight_abi::trace::Atomicity;
+use hindsight_abi::trace::{Atomicity, Kind, Record};
 use hindsight_vmm::{Replay, SpaceId};
 
 use self::channels::Channels;
 pub use self::channels::Syscall;
 pub use self::clock::Slot;
-use self::shadow::{Cell, Location, Owner, Shadow, Use, Word};
+use self::shadow::{Cell, Location, Owner, Repeats, Shadow, Use, Word};
 pub use self::shadow::{MOST_RECORDS, View};
 pub use self::sharing::shares_memory;
 use self::sync::SyncObject;
@@ -59,6 +59,33 @@ pub struct Touch {
 }
 
 impl Races {
+    /// Takes the first records for as long as they are accesses that only [repeat](Repeats) others, and says how many
+    /// those are. Most of the time goes here.
+    #[inline(never)]
+    pub fn take_repeats(&mut self, by: &Accessing<'_>, first: u64, records: &[[u64; 2]]) -> usize {
+        let Some(mut known) = self.shadow.known_to(by.view) else { return 0 };
+        let repeats = Repeats::new(by.slot, self.threads.all[by.slot].released);
+        let mut is_repeat = |record: Record, number| {
+            let (address, len) = (record.value(), record.detail());
+            match record.atomicity() {
+                _ if !record.is_access() => false,
+                Atomicity::Library => true,
+                Atomicity::Atomic => false,
+                _ if len.wrapping_sub(1) >= 8 - address % 8 => false,
+                _ => known.word(address).is_some_and(|word| {
+                    let (bytes, is_store) =
+                        (u8::MAX >> (8 - len) << (address % 8), record.kind() != Kind::Load);
+                    word.is_none_or(|word| repeats.renew(word, bytes, is_store, number))
+                }),
+            }
+        };
+        records
+            .iter()
+            .zip(first..)
+            .take_while(|&(&record, number)| is_repeat(Record(record), number))
+            .count()
+    }
+
     #[inline(always)]
     pub fn access(
         &mut self,
@@ -164,36 +191,18 @@ impl Threads {
     /// Checks an access to some bytes of a word, and enters it there.
     #[inline(always)]
     fn touch(&mut self, word: &mut Word, bytes: u8, slot: Slot, touch: Touch) -> Option<Conflict> {
-        let thread = &self.all[slot];
-        let new = Cell::new(
-            touch.record,
-            slot,
-            if touch.is_store { Use::Write } else { Use::Read },
-            bytes,
-        );
-        // Most accesses conflict with nothing, and only bring a cell of their own thread's up to date.
-        let (mut matters, mut is_full, mut same, mut like) =
-            (touch.atomicity == Atomicity::Atomic, true, 0_u8, 0_u8);
-        for (bit, cell) in [1, 2, 4, 8].into_iter().zip(*word) {
-            let is_unordered =
-                (cell.slot() != slot) & (cell.record() > thread.clock.get(cell.slot()));
-            let conflicts = is_unordered & (touch.is_store | (cell.how() != Use::Read));
-            matters |= (cell.bytes() & bytes != 0) & (conflicts | (cell.how() == Use::AtomicWrite));
-            is_full &= cell.bytes() != 0;
-            same |= bit * u8::from(cell.is_like(new) & (cell.bytes() == bytes));
-            like |= bit * u8::from(cell.is_like(new) & (cell.record() > thread.released));
-        }
-        let found = if same == 0 && is_full { like } else { same };
-        if matters || found == 0 || touch.is_store && thread.overwritten.is_some() {
-            return self.touch_fully(word, bytes, slot, touch);
-        }
-        let cell = &mut word[found.trailing_zeros() as usize % 4];
-        *cell = cell.renewed(touch.record).with(bytes);
-        None
+        let is_repeat = touch.atomicity != Atomicity::Atomic
+            && Repeats::new(slot, self.all[slot].released).renew(
+                word,
+                bytes,
+                touch.is_store,
+                touch.record,
+            );
+        if is_repeat { None } else { self.touch_anew(word, bytes, slot, touch) }
     }
 
     #[inline(never)]
-    fn touch_fully(
+    fn touch_anew(
         &mut self,
         word: &mut Word,
         bytes: u8,

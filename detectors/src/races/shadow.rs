@@ -19,15 +19,18 @@ const UNWATCHED: usize = usize::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     Read,
+    AtomicWrite,
     Write,
     /// A write of what the thread has just read.
     Update,
-    AtomicWrite,
 }
 
 /// An access to some of a word's bytes, or 0. A later one is greater.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cell(u64);
+
+/// The bits of a cell below its record.
+const REST: u64 = (1 << 22) - 1;
 
 pub type Word = [Cell; 4];
 type Page = [Word; 512];
@@ -52,9 +55,9 @@ impl Cell {
     pub fn how(self) -> Use {
         match self.0 >> 8 & 3 {
             0 => Use::Read,
-            1 => Use::Write,
-            2 => Use::Update,
-            _ => Use::AtomicWrite,
+            1 => Use::AtomicWrite,
+            2 => Use::Write,
+            _ => Use::Update,
         }
     }
 
@@ -77,15 +80,43 @@ impl Cell {
             & ((self.how() == other.how()) | is_write(self) & is_write(other))
     }
 
-    /// The same access, made again.
-    #[inline]
-    pub fn renewed(self, record: u64) -> Self {
-        Self(record << 22 | self.0 & ((1 << 22) - 1))
-    }
-
     #[inline]
     pub fn with(self, bytes: u8) -> Self {
         Self(self.0 | u64::from(bytes))
+    }
+}
+
+/// Tells the accesses that a thread has made before, with no release since. Whatever races with one of those has raced with
+/// the earlier one, so it only brings that up to date.
+#[derive(Clone, Copy)]
+pub struct Repeats {
+    slot: u64,
+    /// No cell from after the release is as small.
+    released: u64,
+}
+
+impl Repeats {
+    #[inline]
+    pub fn new(slot: Slot, released: u64) -> Self {
+        Self { slot: Cell::new(0, slot, Use::Read, 0).0, released: released << 22 | REST }
+    }
+
+    #[inline(always)]
+    pub fn renew(self, word: &mut Word, bytes: u8, is_store: bool, record: u64) -> bool {
+        // Text is taken a byte at a time, so an access to one byte may be part of a wider cell.
+        let compared = if bytes & bytes.wrapping_sub(1) == 0 { bytes } else { u8::MAX };
+        let (how, either) = if is_store { ((Use::Write as u64) << 8, 1 << 8) } else { (0, 0) };
+        let (wanted, mask) =
+            (self.slot | how | u64::from(bytes), REST & !0xff & !either | u64::from(compared));
+        let is_same =
+            |cell: Cell| usize::from((cell.0 & mask == wanted) & (cell.0 > self.released));
+        let found = is_same(word[0])
+            | is_same(word[1]) << 1
+            | is_same(word[2]) << 2
+            | is_same(word[3]) << 3;
+        word.get_mut(found.trailing_zeros() as usize)
+            .map(|cell| cell.0 = record << 22 | cell.0 & REST)
+            .is_some()
     }
 }
 
@@ -141,7 +172,28 @@ impl Default for Shadow {
     }
 }
 
+/// The pages that one space's TLB has.
+pub struct KnownPages<'a> {
+    tlb: &'a Tlb,
+    pages: &'a mut [Box<Page>],
+}
+
+impl KnownPages<'_> {
+    /// `None` if its page must be looked up, and `Some(None)` if that is not watched.
+    #[inline(always)]
+    pub fn word(&mut self, address: u64) -> Option<Option<&mut Word>> {
+        let page = self.pages.get_mut(self.tlb.get(address / PAGE_SIZE)?);
+        Some(page.map(|page| &mut page[index(address % PAGE_SIZE / 8)]))
+    }
+}
+
 impl Shadow {
+    #[inline]
+    pub fn known_to<'a>(&'a mut self, view: &'a View) -> Option<KnownPages<'a>> {
+        (view.generation == self.generation)
+            .then(|| KnownPages { tlb: &view.tlb, pages: &mut self.pages })
+    }
+
     /// The words from `address` to the end of its page, unless that is not watched.
     #[inline(always)]
     pub fn words(

@@ -10,9 +10,9 @@ use crate::ToolError;
 
 pub struct Thread {
     pub clock: Clock,
-    /// Its last record, as of its last event.
+    /// Its last record, as of the end of a batch.
     pub latest: u64,
-    /// The record of its last release.
+    /// The last of its records that another thread may be ordered after.
     pub released: u64,
     /// The record of a load that may be half of a lost update, and the other thread's update that it read.
     pub overwritten: Option<(u64, Cell)>,
@@ -45,6 +45,7 @@ impl Threads {
         if let Ok([own, others]) = self.all.get_disjoint_mut([slot, other]) {
             own.clock.join_until(&others.clock, record);
             own.clock.raise(other, record);
+            others.released = others.released.max(record);
         }
     }
 
@@ -102,7 +103,7 @@ impl Races {
         Ok(reused.map_or(threads.all.len() - 1, |it| it.0))
     }
 
-    /// The thread has come to an event, and all records so far have been taken.
+    /// This is the last of the thread's records so far.
     pub fn note_progress(&mut self, slot: Slot, record: u64) {
         self.threads.all[slot].latest = record;
     }

@@ -146,6 +146,12 @@ impl Assembler {
         self.on_memory(size, &[0xff], 1, memory, &[]);
     }
 
+    /// `prefetchw [memory]`, which never faults, and is a NOP where it is not implemented.
+    #[inline(always)]
+    pub fn prefetch_for_write(&mut self, memory: Mem) {
+        self.on_memory(Size::Dword, &[0x0f, 0x0d], 1, memory, &[]);
+    }
+
     pub fn rdfsbase(&mut self, register: Register) {
         self.code.push(0xf3);
         encoding::with_register(&mut self.code, Size::Qword, &[0x0f, 0xae], 0, register);

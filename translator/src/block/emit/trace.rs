@@ -52,6 +52,8 @@ impl Emitter<'_> {
         if self.borrowed.replace(*scratch).is_none() {
             linkage::spill(&mut self.out.hot, Spilled::Pair(cursor, temporary));
             self.out.hot.load(cursor, Slot::UndoCursor);
+            // The tool's core has read these lines last.
+            self.out.hot.prefetch_for_write(Mem::Offset(cursor, 2048));
         }
         self.recovery_point(rip, Phase::Undo, Spilled::NONE);
         let (hot, mut offset) = (&mut self.out.hot, 0);
