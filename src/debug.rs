@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use hindsight_analysis::{Detection, FailureDetails, open_timeline};
@@ -59,16 +60,17 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
     };
     let failure = arrive(&mut timeline, place, pid, &search)?;
 
+    let (gdb, failure) = (arguments.settings.gdb.as_path(), failure.as_ref());
     match listener {
         Some(listener) if arguments.print_launch_json => {
             let program = hindsight_gdb_bridge::program_file(&mut timeline, &search)?;
             let (address, is_latest) = (listener.address(), arguments.recording.is_latest());
             let json =
-                launch_json::compose(recording.path(), &program, &search, address, is_latest)?;
+                launch_json::compose(recording.path(), (gdb, &program), &search, address, is_latest)?;
             terminal::answer(format!("{json:#}\n"))?;
         }
-        Some(listener) => await_debugger(&mut timeline, &search, failure.as_ref(), listener)?,
-        None => start_gdb(&mut timeline, &search, failure.as_ref(), &arguments.gdb_arguments)?,
+        Some(listener) => await_debugger(&mut timeline, &search, failure, gdb, listener)?,
+        None => start_gdb(&mut timeline, &search, failure, (gdb, &arguments.gdb_arguments))?,
     }
     Ok(Status::Passed)
 }
@@ -131,10 +133,10 @@ pub fn start_gdb(
     timeline: &mut Timeline,
     search: &Search,
     failure: Option<&FailureDetails>,
-    arguments: &[OsString],
+    gdb: (&Path, &[OsString]),
 ) -> Result<()> {
     let commands = &mut Commands::new(search, failure);
-    let status = hindsight_gdb_bridge::run_gdb(timeline, search, commands, arguments)?;
+    let status = hindsight_gdb_bridge::run_gdb(timeline, search, commands, gdb)?;
     ensure!(status.success(), "gdb ended with {status}");
     Ok(())
 }
@@ -152,13 +154,15 @@ pub fn await_debugger(
     timeline: &mut Timeline,
     search: &Search,
     failure: Option<&FailureDetails>,
+    gdb: &Path,
     listener: Listener,
 ) -> Result<()> {
     let heading = format!("hindsight: {WAITING} on {}; connect with one of", listener.address());
     let line = |words: Vec<String>| {
         words.iter().fold("   ".to_owned(), |line, word| line + " " + &shell_word(word.as_bytes()))
     };
-    Ok(listener.serve(timeline, search, &mut Commands::new(search, failure), &mut |commands| {
+    Ok(listener.serve(timeline, search, &mut Commands::new(search, failure), &mut |mut commands| {
+        commands[0][0] = gdb.to_string_lossy().into_owned();
         terminal::say_lines([heading.clone()].into_iter().chain(commands.map(line)));
     })?)
 }

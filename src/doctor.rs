@@ -86,7 +86,7 @@ fn try_gdb(trial: &Trial, platform: Option<PlatformKind>) -> String {
             return format!("unavailable, and `hindsight debug` needs it: {error}; install gdb");
         }
     };
-    if gdb_lacks_xml() {
+    if gdb_lacks_xml("gdb".as_ref()) {
         return format!("unusable: {version}: {}", BridgeError::GdbWithoutXml);
     }
     match platform.map(|platform| trial.debug(platform)) {

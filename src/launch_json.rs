@@ -19,7 +19,7 @@ const SERVER_TIMEOUT_MILLISECONDS: u32 = 24 * 60 * 60 * 1000;
 /// Serves what this very command would, at `address`.
 pub fn compose(
     recording: &Path,
-    program: &ProgramFile,
+    (gdb, program): (&Path, &ProgramFile),
     search: &Search,
     address: SocketAddr,
     is_latest: bool,
@@ -39,6 +39,8 @@ pub fn compose(
     let reload = program.split.iter().map(|path| gdb_word(&format!("target:{path}")));
     let reload = reload.map(|path| command(format!("-file-exec-and-symbols {path}")));
     let name = recording.file_name().unwrap_or_default().to_string_lossy();
+    // The extension has a working directory of its own.
+    let gdb = if gdb.components().count() > 1 { std::path::absolute(gdb)? } else { gdb.into() };
     Ok(json!({
         "version": "0.2.0",
         "configurations": [{
@@ -48,7 +50,7 @@ pub fn compose(
             "program": text(&program.stored)?,
             "cwd": text(&std::env::current_dir()?)?,
             "MIMode": "gdb",
-            "miDebuggerPath": "gdb",
+            "miDebuggerPath": text(&gdb)?,
             "miDebuggerServerAddress": address.to_string(),
             "debugServerPath": text(&std::env::current_exe()?)?,
             "debugServerArgs": words.join(" "),

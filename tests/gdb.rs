@@ -9,6 +9,7 @@ mod gdb {
     mod front_ends;
     mod guide;
     mod interface;
+    mod own_setup;
     mod places;
     mod reverse;
     mod sessions;

@@ -10,9 +10,6 @@ use crate::execution::Execution;
 use crate::inferior::Inferior;
 use crate::stop::{Reason, Request, Stop};
 
-/// Defines the commands in gdb.
-pub const GDB_COMMANDS: &str = include_str!("commands.gdb");
-
 /// Whoever knows the commands, and the words for what a replay finds. Its text must be fit for a terminal.
 pub trait Guide {
     /// The failure at which the replay has just paused.

@@ -38,9 +38,9 @@ pub fn run_gdb(
     timeline: &mut Timeline,
     search: &Search,
     guide: &mut dyn Guide,
-    gdb_arguments: &[OsString],
+    (program, gdb_arguments): (&Path, &[OsString]),
 ) -> Result<ExitStatus, BridgeError> {
-    if gdb_lacks_xml() {
+    if gdb_lacks_xml(program) {
         return Err(BridgeError::GdbWithoutXml);
     }
     let links = Links::new()?;
@@ -48,9 +48,9 @@ pub fn run_gdb(
     let listener = UnixListener::bind(&socket).map_err(BridgeError::Connection)?;
     let inferior = Inferior::new(timeline, links.files(search))?;
 
-    let spawned = gdb_command(&links, search, &socket).args(gdb_arguments).spawn();
+    let spawned = gdb_command(program, &links, search, &socket).args(gdb_arguments).spawn();
     let mut gdb = spawned.map_err(|error| match error.kind() {
-        ErrorKind::NotFound => BridgeError::GdbMissing,
+        ErrorKind::NotFound => BridgeError::GdbMissing(program.into()),
         _ => BridgeError::Gdb(error),
     })?;
     let _keys = IgnoredKeys::new();
@@ -64,9 +64,9 @@ pub fn run_gdb(
     served.and(status)
 }
 
-/// Whether the gdb on the PATH says that it was built without its XML parser.
-pub fn gdb_lacks_xml() -> bool {
-    let output = Command::new("gdb").arg("--configuration").output();
+/// Whether that gdb says that it was built without its XML parser.
+pub fn gdb_lacks_xml(program: &Path) -> bool {
+    let output = Command::new(program).arg("--configuration").output();
     output.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("--without-expat"))
 }
 
@@ -184,8 +184,8 @@ fn private_directory() -> io::Result<TempDir> {
         .tempdir_in(parent)
 }
 
-fn gdb_command(links: &Links, search: &Search, socket: &Path) -> Command {
-    let mut command = Command::new("gdb");
+fn gdb_command(program: &Path, links: &Links, search: &Search, socket: &Path) -> Command {
+    let mut command = Command::new(program);
     command.arg("-quiet");
     let settings = links.gdb_settings(search);
     for setting in settings.iter().map(String::as_str).chain(SETTINGS) {

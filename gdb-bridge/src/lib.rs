@@ -23,6 +23,7 @@ mod launch;
 mod lldb;
 mod module_ids;
 mod registers;
+mod script;
 mod session;
 mod settings;
 mod signals;
@@ -35,10 +36,12 @@ mod traps;
 mod wire;
 
 use std::io;
+use std::path::PathBuf;
 
-pub use errand::{GDB_COMMANDS, Guide};
+pub use errand::Guide;
 use hindsight_vmm::ReplayError;
 pub use launch::{Listener, ProgramFile, gdb_lacks_xml, program_file, run_gdb};
+pub use script::GDB_COMMANDS;
 pub use settings::{gdb_settings, gdb_word};
 
 #[derive(Debug, thiserror::Error)]
@@ -46,8 +49,8 @@ pub enum BridgeError {
     /// The replay diverged, or the recording is damaged.
     #[error(transparent)]
     Replay(#[from] ReplayError),
-    #[error("gdb is not installed, or is not on PATH")]
-    GdbMissing,
+    #[error("{} is not installed, or is not on PATH", .0.display())]
+    GdbMissing(PathBuf),
     #[error(
         "this gdb was built without XML support, and cannot read a replay's registers or libraries; \
          install your distribution's full gdb package, or build gdb with --with-expat"

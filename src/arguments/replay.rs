@@ -81,6 +81,9 @@ pub struct ReplaySettings {
         value_parser = clap::value_parser!(u64).range(1..),
     )]
     assert_limit: u64,
+    /// The gdb to run: a path, or a name to look for on PATH
+    #[arg(long, value_name = "PROGRAM", default_value = "gdb")]
+    pub gdb: PathBuf,
     #[command(flatten)]
     pub checks: super::CheckArguments,
     #[command(flatten)]

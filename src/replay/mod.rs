@@ -323,11 +323,12 @@ impl Request<'_> {
                 None => return Ok(()),
             },
         };
+        let gdb = &self.arguments.settings.gdb;
         if matches!(choice, OnFailure::Gdb) {
-            return debug::start_gdb(&mut timeline, search, details.as_ref(), &[]);
+            return debug::start_gdb(&mut timeline, search, details.as_ref(), (gdb, &[]));
         }
         let listener = debug::bind((Ipv4Addr::LOCALHOST, 0).into())?;
-        debug::await_debugger(&mut timeline, search, details.as_ref(), listener)
+        debug::await_debugger(&mut timeline, search, details.as_ref(), gdb, listener)
     }
 }
 
