@@ -116,6 +116,7 @@ fn arrive(
             let failure = traveller.go_to_failure_in(pid, number)?;
             Some(traveller.go_to_blame(failure)?)
         }
+        (Place::Start, Some(pid)) => traveller.go_to_program(pid).map(|()| None)?,
         _ => traveller.go(place)?,
     };
     terminal::say_lines(

@@ -1,9 +1,9 @@
-//! What `when`, `goto`, `checkpoint`, `restart`, `failures` and `blame` do in gdb.
+//! What `when`, `goto`, `process`, `checkpoint`, `restart`, `failures` and `blame` do in gdb.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use hindsight_analysis::{AnalysisError, Catalog, FailureDetails};
 use hindsight_gdb_bridge::Guide;
 use hindsight_symbols::Search;
@@ -16,14 +16,14 @@ use crate::text::{self, printable};
 use crate::travel::Traveller;
 
 const USAGE: &str =
-    "the commands are when, checkpoint, goto WHERE, restart [N], failures and blame [N]";
+    "the commands are when, checkpoint, goto WHERE, process PID, restart [N], failures and blame [N]";
 
 const MOST_REPEATS: usize = 10;
 
 pub struct Commands<'a> {
     search: &'a Search,
     catalog: OnceCell<Catalog>,
-    checkpoints: Vec<Moment>,
+    checkpoints: Vec<(Moment, Option<Pid>)>,
     /// The failure that was last visited.
     failure: Option<(Moment, Failure)>,
     /// What the running command has to say, even if it then fails.
@@ -42,20 +42,24 @@ impl<'a> Commands<'a> {
         }
     }
 
-    fn travel(&mut self, traveller: &mut Traveller, command: &str, pid: Pid) -> Result<()> {
+    fn travel(&mut self, traveller: &mut Traveller, command: &str) -> Result<()> {
         let details = match command.split_whitespace().collect::<Vec<_>>()[..] {
             ["failures"] => return self.list_failures(traveller),
-            ["goto", place] => traveller.go(place.parse()?)?,
+            ["goto", place] => place.parse().and_then(|it| traveller.aim_at(it).go(it))?,
             ["goto"] => bail!("goto needs a place: try `help goto`"),
-            ["blame", number] => traveller.go(format!("blame:{number}").parse()?)?,
+            ["blame", number] => traveller.leave_process().go(format!("blame:{number}").parse()?)?,
             ["blame"] => match self.failure.clone() {
                 Some((moment, failure)) => {
-                    traveller.seek(moment)?;
+                    traveller.leave_process().seek(moment)?;
                     let details = FailureDetails::gather(traveller.timeline, failure, self.search)?;
                     Some(traveller.go_to_blame(details)?)
                 }
-                None => traveller.go(Place::Blame(1))?,
+                None => traveller.leave_process().go(Place::Blame(1))?,
             },
+            ["process", pid] => {
+                let pid = pid.parse().ok().context("process needs a pid: try `help process`")?;
+                traveller.go_to_process(Pid(pid)).map(|()| None)?
+            }
             ["restart"] => self.restart(traveller, Some(self.checkpoints.len()))?,
             ["restart", number] => self.restart(traveller, number.parse().ok())?,
             _ => bail!("{USAGE}"),
@@ -68,17 +72,8 @@ impl<'a> Commands<'a> {
             self.lines.extend(blame_lines(&details.entry(text::describe_writer), false));
             self.failure = Some((details.moment, details.failure));
         }
-        let timeline = &traveller.timeline;
-        let (moment, running) = (timeline.moment(), timeline.current_thread().map(|it| it.pid));
-        let elsewhere = running.filter(|&running| running != pid).map(|other| {
-            format!(
-                "process {other} runs at {moment}; to see it, use debug --pid {other} --at {moment}"
-            )
-        });
-        self.lines.extend(elsewhere);
-        let exists = timeline.threads().iter().any(|thread| thread.pid == pid);
-        ensure!(exists, "process {pid} does not exist at that moment");
-        self.lines.push(when(timeline));
+        traveller.settle_process()?;
+        self.lines.push(when(traveller.timeline));
         Ok(())
     }
 
@@ -87,8 +82,11 @@ impl<'a> Commands<'a> {
         traveller: &mut Traveller,
         number: Option<usize>,
     ) -> Result<Option<FailureDetails>> {
-        let moment = number.and_then(|number| self.checkpoints.get(number.checked_sub(1)?));
-        traveller.go(Place::Moment(*moment.context("there is no such checkpoint")?))
+        let kept = number.and_then(|number| self.checkpoints.get(number.checked_sub(1)?));
+        let &(moment, pid) = kept.context("there is no such checkpoint")?;
+        traveller.leave_process().go(Place::Moment(moment))?;
+        pid.into_iter().for_each(|pid| traveller.choose_process(pid));
+        Ok(None)
     }
 
     fn list_failures(&mut self, traveller: &mut Traveller) -> Result<()> {
@@ -139,12 +137,12 @@ impl Guide for Commands<'_> {
             "when" => when(timeline),
             "checkpoint" => match timeline.checkpoint() {
                 Ok(()) => {
-                    self.checkpoints.push(timeline.moment());
+                    self.checkpoints.push((timeline.moment(), timeline.followed()));
                     format!("checkpoint {} is {}", self.checkpoints.len(), when(timeline))
                 }
                 Err(error) => printable(error.to_string()),
             },
-            "goto" | "restart" | "failures" | "blame" => return None,
+            "goto" | "process" | "restart" | "failures" | "blame" => return None,
             _ => USAGE.to_owned(),
         })
     }
@@ -159,9 +157,10 @@ impl Guide for Commands<'_> {
         let bookmark = timeline.bookmark()?;
         let mut traveller =
             Traveller { timeline, search: self.search, pid: Some(pid), interrupted };
-        let travelled = self.travel(&mut traveller, command, pid);
+        let travelled = self.travel(&mut traveller, command);
         let mut lines = std::mem::take(&mut self.lines);
         if let Err(error) = travelled {
+            timeline.follow(pid);
             timeline.return_to(&bookmark)?;
             match error.downcast::<ReplayError>() {
                 Ok(error) => return Err(error),
@@ -177,7 +176,8 @@ impl Guide for Commands<'_> {
 }
 
 fn when(timeline: &Timeline) -> String {
-    format!("at moment {} ({})", timeline.moment(), text::time(timeline.clock()))
+    let process = timeline.followed().map(|pid| format!(" in process {pid}")).unwrap_or_default();
+    format!("at moment {} ({}){process}", timeline.moment(), text::time(timeline.clock()))
 }
 
 fn headline(failure: &Failure, source: &str, moment: Moment) -> Vec<String> {

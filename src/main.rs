@@ -23,6 +23,7 @@ mod ls;
 mod manual;
 mod pack;
 mod place;
+mod process_choice;
 mod ps;
 mod record;
 mod replay;

@@ -61,7 +61,12 @@ impl Traveller<'_> {
     /// The first instruction of the process.
     fn go_to_start(&mut self) -> Result<()> {
         let Some(pid) = self.pid else { return self.seek(Moment::after(0)) };
-        self.seek(birth(self.timeline.recording(), pid)?)?;
+        self.go_to_first_instruction(pid, birth(self.timeline.recording(), pid)?)
+    }
+
+    /// The first that the process executes from that moment on.
+    pub fn go_to_first_instruction(&mut self, pid: Pid, from: Moment) -> Result<()> {
+        self.seek(from)?;
         loop {
             match self.resume(Resume::UntilProcess(pid))? {
                 StopReason::Stepped => return Ok(()),

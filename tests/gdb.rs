@@ -11,6 +11,7 @@ mod gdb {
     mod interface;
     mod own_setup;
     mod places;
+    mod processes;
     mod reverse;
     mod sessions;
     mod state;

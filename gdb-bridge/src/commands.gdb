@@ -9,20 +9,53 @@ end
 # A watchpoint keeps a copy of what it watches.
 set max-value-size 268435456
 
+# A replay shows one process at a time.
+set detach-on-fork on
+with confirm off -- define set hookpost-detach-on-fork
+  set detach-on-fork on
+  echo hindsight: gdb shows one process at a time, so detach-on-fork stays on; see `help process`\n
+end
+
+with confirm off -- define hindsight-continue
+  with print inferior-events off -- with follow-fork-mode child -- continue
+end
+document hindsight-continue
+Part of hindsight-travel. A move to another process comes as a fork.
+end
+
+with confirm off -- define hindsight-go-on
+  if $_thread
+    with language c -- set $_hindsight_is_under_way = $r11 == 0x68696e6473696768
+    if $_hindsight_is_under_way
+      hindsight-continue
+    end
+  end
+end
+document hindsight-go-on
+Part of hindsight-travel. It goes on if a catchpoint has stopped gdb on the way.
+end
+
 with confirm off -- define hindsight-travel
-  continue
+  with language c -- set $_hindsight_left = $_inferior
+  hindsight-continue
+  hindsight-go-on
+  hindsight-go-on
+  with language c -- set $_hindsight_has_left = $_hindsight_left != $_inferior
+  if $_hindsight_has_left
+    with print inferior-events off -- remove-inferiors $_hindsight_left
+  end
   # This makes gdb read the values of watchpoints afresh.
   with solib-search-path -- echo
 end
 document hindsight-travel
-Part of Hindsight's goto, blame, failures and restart.
+Part of Hindsight's goto, process, blame, failures and restart.
 end
 
 with confirm off -- define when
   monitor when
 end
 document when
-Show the present moment, and its time.
+Show the present moment, its time and the process.
 end
 
 with confirm off -- define goto
@@ -37,6 +70,22 @@ end
 document goto
 Go to a place in the recording, ignoring breakpoints.
 Usage: goto start|end|failure[:N]|blame[:N]|time:HH:MM:SS|MOMENT
+end
+
+with confirm off -- define process
+  dont-repeat
+  if $argc
+    monitor plan process $arg0
+    hindsight-travel
+  else
+    monitor when
+  end
+end
+document process
+Show another process, with the same breakpoints. "hindsight ps" lists them.
+Usage: process PID
+The moment stays if the process exists now. Otherwise this goes on to the start of its
+program, or back to its end.
 end
 
 with confirm off -- define checkpoint

@@ -98,7 +98,7 @@ fn signal_info(inferior: &Inferior, tid: Pid) -> Vec<u8> {
 fn threads(inferior: &Inferior) -> String {
     let mut list = "<threads>".to_owned();
     for thread in inferior.threads() {
-        let (pid, tid, name) = (thread.pid.0, thread.tid.0, xml(&thread.name));
+        let (pid, tid, name) = (inferior.shown_pid.0, thread.tid.0, xml(&thread.name));
         let _ = write!(list, r#"<thread id="p{pid:x}.{tid:x}" name="{name}"/>"#);
     }
     list + "</threads>"

@@ -4,7 +4,7 @@
 //! command that moves the replay is only noted, as an errand, and the next `continue` runs it.
 
 use hindsight_timeline::Timeline;
-use hindsight_vmm::{Failure, Pid, ReplayError};
+use hindsight_vmm::{Failure, Pid, ReplayError, ThreadInfo};
 
 use crate::execution::Execution;
 use crate::inferior::Inferior;
@@ -18,7 +18,8 @@ pub trait Guide {
     /// The output of a command, or `None` if it is an errand.
     fn answer(&mut self, timeline: &mut Timeline, command: &str) -> Option<String>;
 
-    /// Runs an errand, and gives its output. It ends at a moment when the process exists.
+    /// Runs an errand, and gives its output. It ends at a moment when the process that the timeline then
+    /// follows exists, which need not be `pid`.
     fn run(
         &mut self,
         timeline: &mut Timeline,
@@ -26,6 +27,14 @@ pub trait Guide {
         pid: Pid,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<String, ReplayError>;
+}
+
+/// The events by which gdb learns of the program and the process at the end of an errand.
+pub(crate) struct News {
+    /// The last is told first.
+    reasons: Vec<Reason>,
+    /// The thread that seems to have them. gdb knows it, though it may be of the process that was left.
+    messenger: ThreadInfo,
 }
 
 impl Execution<'_> {
@@ -36,29 +45,55 @@ impl Execution<'_> {
         (command, request): (&str, &Request),
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Stop {
-        let libraries = inferior.library_places();
-        match self.guide.run(inferior.timeline, command, inferior.pid, interrupted) {
+        let (libraries, old_pid) = (inferior.library_places(), inferior.pid);
+        let resumed = request.named.iter().find_map(|&tid| inferior.thread(tid));
+        let old_thread = resumed.or_else(|| inferior.leading_thread());
+        match self.guide.run(inferior.timeline, command, old_pid, interrupted) {
             Ok(output) => self.messages.push(output),
             Err(error) => self.break_down(error),
         }
         self.held = None;
-        let Some(thread) = inferior.leading_thread() else { return inferior.stop(Reason::Gone) };
+        let pid = inferior.timeline.followed().unwrap_or(old_pid);
+        let Some(thread) = inferior.leading_thread_of(pid) else {
+            return inferior.stop(Reason::Gone);
+        };
+        let is_copy =
+            pid != old_pid && !inferior.is_lldb && inferior.has_same_program(thread.space);
+        let is_exec = thread.space != inferior.space && !is_copy;
+        if is_exec {
+            inferior.load_program(thread.space);
+        }
+        inferior.enter(&thread);
+
         let is_audible = |&tid: &Pid| request.locked && inferior.thread(tid).is_some();
         let tid = request.named.iter().copied().find(is_audible).unwrap_or(thread.tid);
         let stop = Stop { tid, reason: Reason::Announced };
-        let reason = if thread.space != inferior.space {
-            inferior.load_program(thread.space);
-            Reason::Exec
-        } else if libraries != inferior.library_places() {
-            Reason::Libraries
-        } else {
-            return stop;
-        };
         if inferior.is_lldb {
-            return if reason == Reason::Exec { Stop { tid, reason } } else { stop };
+            return if is_exec { Stop { tid, reason: Reason::Exec } } else { stop };
         }
-        inferior.show_nowhere(tid);
-        self.held = Some((stop, request.backward));
-        Stop { tid, reason }
+        let mut reasons = Vec::new();
+        if pid != old_pid && pid != inferior.shown_pid && inferior.forks.are_heard {
+            reasons.push(Reason::Fork(pid));
+        }
+        if is_exec {
+            reasons.push(Reason::Exec);
+        } else if libraries != inferior.library_places() {
+            reasons.push(Reason::Libraries);
+        }
+        if reasons.is_empty() {
+            return stop;
+        }
+        let messenger = old_thread.filter(|_| pid != old_pid).or_else(|| inferior.thread(tid));
+        let messenger = ThreadInfo { pid, ..messenger.unwrap_or(thread) };
+        (self.held, self.news) = (Some((stop, request.backward)), Some(News { reasons, messenger }));
+        self.next_news(inferior).unwrap_or(stop)
+    }
+
+    /// The next event that gdb has not heard of an errand.
+    pub fn next_news(&mut self, inferior: &mut Inferior) -> Option<Stop> {
+        let News { reasons, messenger } = self.news.as_mut()?;
+        let reason = reasons.pop()?;
+        inferior.show_under_way(messenger.clone());
+        Some(Stop { tid: messenger.tid, reason })
     }
 }

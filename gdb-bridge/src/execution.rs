@@ -8,6 +8,7 @@ use hindsight_timeline::{Hit, Observer, ReplaySession, Resume, Reverse, StopReas
 use hindsight_vmm::{ReplayError, ThreadId, UserAddr};
 
 use crate::Guide;
+use crate::errand::News;
 use crate::inferior::Inferior;
 use crate::stop::{Reason, Request, Stop};
 use crate::text::printable;
@@ -19,6 +20,8 @@ pub(crate) struct Execution<'a> {
     pub guide: &'a mut dyn Guide,
     /// A stop that gdb is yet to hear of, and whether the replay was going backward.
     pub held: Option<(Stop, bool)>,
+    /// What gdb must hear of an errand before that.
+    pub news: Option<News>,
     /// Lines for the user, to be sent before the stop.
     pub messages: Vec<String>,
     /// The first divergence or damage that the replay met.
@@ -50,7 +53,7 @@ impl Observer for Sieve<'_> {
 
 impl<'a> Execution<'a> {
     pub fn new(guide: &'a mut dyn Guide) -> Self {
-        Self { guide, held: None, messages: Vec::new(), error: None }
+        Self { guide, held: None, news: None, messages: Vec::new(), error: None }
     }
 
     pub fn run(
@@ -62,6 +65,7 @@ impl<'a> Execution<'a> {
         if let Some((stop, backward)) = self.held.take()
             && backward == request.backward
             && request.allows(stop.tid)
+            && (stop.reason != Reason::Stepped || request.steps(stop.tid))
         {
             return stop;
         }
@@ -159,16 +163,40 @@ impl<'a> Execution<'a> {
             StopReason::SyscallReturn(number) => Reason::SyscallReturn(number),
             StopReason::Signal(signal) => Reason::Signal(signal),
             StopReason::Exec => {
-                inferior.load_program(current?.space);
+                // gdb knows the program if it came to the process just here.
+                let space = current.filter(|it| it.space != inferior.space)?.space;
+                inferior.load_program(space);
                 Reason::Exec
             }
+            StopReason::Fork(child) => {
+                // gdb steps again after a fork, though the step is done.
+                let tid = current.as_ref().filter(|it| Some(it.id) == stepped).map(|it| it.tid);
+                self.held = tid.map(|tid| (Stop { tid, reason: Reason::Stepped }, false));
+                Reason::Fork(child)
+            }
+            StopReason::FirstMoment => match timeline.cross_exec(stepped, sieve) {
+                Ok(true) => {
+                    inferior.load_program(inferior.leading_thread()?.space);
+                    // gdb forgets a step at an exec, and would run on.
+                    self.held = stepped.map(|_| (inferior.stop(Reason::Announced), true));
+                    Reason::Exec
+                }
+                Ok(false) => {
+                    self.messages.push(edge(inferior, request));
+                    end
+                }
+                Err(error) => {
+                    self.break_down(error);
+                    end
+                }
+            },
             StopReason::Failure(failure) => {
                 self.messages.push(self.guide.describe(timeline, &failure));
                 Reason::Announced
             }
             StopReason::Interrupted => Reason::Interrupted,
             StopReason::Arrived => return None,
-            StopReason::FirstMoment | StopReason::LastMoment | StopReason::End => {
+            StopReason::LastMoment | StopReason::End => {
                 self.messages.push(edge(inferior, request));
                 end
             }
@@ -197,7 +225,7 @@ fn edge(inferior: &Inferior, request: &Request) -> String {
     match (request.backward, &request.step) {
         (true, Some((tid, _))) if tid != pid => format!("thread {tid} starts here"),
         (true, _) if timeline.moment().event == 0 => "the recording starts here".to_owned(),
-        (true, _) => format!("process {pid} starts to run this program here"),
+        (true, _) => format!("process {pid} starts here"),
         _ if timeline.threads().iter().any(|thread| thread.pid != *pid) => {
             format!("the recording of process {pid} ends here")
         }

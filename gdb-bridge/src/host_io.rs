@@ -20,7 +20,7 @@ pub(crate) type OpenFiles = BTreeMap<u32, File>;
 
 impl Target<'_> {
     fn is_memory_map(&self, name: &[u8]) -> bool {
-        let pid = self.inferior.pid;
+        let pid = self.inferior.shown_pid;
         let names = [format!("/proc/{pid}/maps"), format!("/proc/{pid}/task/{pid}/maps")];
         names.iter().any(|each| each.as_bytes() == name)
     }

@@ -10,12 +10,15 @@ use hindsight_vmm::{ObjectId, Pid, SpaceId, ThreadInfo, UserAddr};
 use crate::BridgeError;
 use crate::debuggee::{Debuggee, Mapped, Object};
 use crate::files::Files;
+use crate::forks::Forks;
 use crate::module_ids::ModuleIds;
 use crate::registers::RegisterFile;
 use crate::stop::{Reason, Stop};
 use crate::traps::Traps;
 
 const NOWHERE: u64 = 1;
+/// In `r11`, it tells `hindsight-go-on` in commands.gdb that an errand is not over.
+const UNDER_WAY: u64 = 0x6869_6e64_7369_6768;
 
 pub(crate) struct Library {
     pub path: String,
@@ -31,9 +34,13 @@ pub(crate) struct Inferior<'a> {
     pub timeline: &'a mut Timeline,
     pub files: Files,
     pub pid: Pid,
+    /// The id by which the debugger knows the process. See [`crate::forks`].
+    pub shown_pid: Pid,
+    pub forks: Forks,
     pub space: SpaceId,
     /// The published path of the program.
     pub program: String,
+    object: Option<ObjectId>,
     auxv: Vec<(u64, u64)>,
     /// The debugger has been told of an exec, which may stand for a move to another program.
     has_execed: bool,
@@ -59,8 +66,11 @@ impl<'a> Inferior<'a> {
             timeline,
             files,
             pid: thread.pid,
+            shown_pid: thread.pid,
+            forks: Forks::default(),
             space: thread.space,
             program: String::new(),
+            object: None,
             auxv: Vec::new(),
             has_execed: false,
             stand_in: None,
@@ -85,7 +95,7 @@ impl<'a> Inferior<'a> {
         let Some(executable) = self.timeline.executable(space) else { return };
         let object = &executable.object;
         self.program = self.files.publish(object, &object.name).unwrap_or_default();
-        self.auxv = executable.auxv;
+        (self.object, self.auxv) = (Some(object.id), executable.auxv);
 
         // gdb looks for the dynamic loader under the path that the program gives, links and all.
         let interpreter = self.layout(object).and_then(|layout| layout.interpreter.clone());
@@ -93,6 +103,26 @@ impl<'a> Inferior<'a> {
         if let (Some(interpreter), Some(loader)) = (interpreter, loader) {
             self.files.publish(&loader, &interpreter);
         }
+    }
+
+    /// Whether `space` has this program at these addresses, as a fork does.
+    pub fn has_same_program(&self, space: SpaceId) -> bool {
+        let program = self.timeline.program(space);
+        program.is_some_and(|it| Some(it.object) == self.object && it.auxv == self.auxv)
+    }
+
+    /// Turns to the thread's process, which has the same program.
+    pub fn enter(&mut self, thread: &ThreadInfo) {
+        self.traps.carry(self.timeline, self.space, thread.space);
+        self.timeline.follow(thread.pid);
+        (self.pid, self.space) = (thread.pid, thread.space);
+    }
+
+    /// The thread of a process that paused, or failing that its oldest.
+    pub fn leading_thread_of(&self, pid: Pid) -> Option<ThreadInfo> {
+        let is_own = |thread: &ThreadInfo| thread.pid == pid;
+        let oldest = || self.timeline.threads().into_iter().filter(is_own).min_by_key(|it| it.id);
+        self.timeline.current_thread().filter(is_own).or_else(oldest)
     }
 
     /// The threads, oldest first.
@@ -133,6 +163,15 @@ impl<'a> Inferior<'a> {
         if let Some((_, registers)) = &mut self.stand_in {
             registers.general.rip = NOWHERE;
         }
+    }
+
+    /// The same in the middle of an errand, for a thread that need not exist.
+    pub fn show_under_way(&mut self, thread: ThreadInfo) {
+        let registers = self.leading_thread().and_then(|it| self.registers(it.tid));
+        self.stand_in = registers.map(|mut registers| {
+            (registers.general.rip, registers.general.r11) = (NOWHERE, UNDER_WAY);
+            (thread, registers)
+        });
     }
 
     /// A stop of the thread that paused if it is this process's, and otherwise of any that is.

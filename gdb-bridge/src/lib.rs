@@ -15,6 +15,7 @@ mod documents;
 mod errand;
 mod execution;
 mod files;
+mod forks;
 mod heartbeat;
 mod host_io;
 mod inferior;

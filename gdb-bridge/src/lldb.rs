@@ -24,7 +24,7 @@ pub(crate) fn answer(
     let machine = || format!("triple:{};ostype:linux;endian:little;ptrsize:8;", hex(TRIPLE));
     let reply = match str::from_utf8(packet).ok()? {
         "qHostInfo" => machine(),
-        "qProcessInfo" => format!("pid:{:x};{}", inferior.pid.0, machine()),
+        "qProcessInfo" => format!("pid:{:x};{}", inferior.shown_pid.0, machine()),
         other => match other.strip_prefix("qMemoryRegionInfo:") {
             Some(addr) => region(inferior, UserAddr(u64::from_str_radix(addr, 16).ok()?)),
             None => {

@@ -11,7 +11,7 @@ use crate::stub::{Answer, Stub};
 use crate::target::{Target, to_gdb};
 use crate::text::{hex, thread_id, unhex};
 use crate::wire::{self, Wire};
-use crate::{BridgeError, Guide, lldb, module_ids, thread_locals, traps};
+use crate::{BridgeError, Guide, forks, lldb, module_ids, thread_locals, traps};
 
 const FEATURES: &str = ";exec-events+;ReverseContinue+;ReverseStep+";
 /// How much of a message goes in one packet.
@@ -96,7 +96,7 @@ impl Session<'_, '_> {
         Ok(match text {
             "?" => self.remember_stop(self.target.inferior.stop(Reason::Stepped).tid, answer),
             _ if text.starts_with("qSupported") => {
-                append(answer, &[documents::FEATURES, traps::FEATURES, FEATURES].concat())
+                append(answer, &[documents::FEATURES, traps::FEATURES, forks::FEATURES, FEATURES].concat())
             }
             _ => answer,
         })
@@ -110,6 +110,9 @@ impl Session<'_, '_> {
         }
         if lldb::is_greeting(packet) {
             (inferior.is_lldb, inferior.files.shows_links) = (true, true);
+        }
+        if let Some(reply) = forks::answer(packet, inferior) {
+            return Some(reply);
         }
         if let Some(digits) = packet.strip_prefix(b"G") {
             let bytes = str::from_utf8(digits).ok().and_then(unhex);
@@ -170,6 +173,7 @@ impl Session<'_, '_> {
         let field = match reason {
             Reason::Exec if inferior.is_lldb => "reason:exec;".to_owned(),
             Reason::Exec => format!("exec:{};", hex(inferior.program.as_bytes())),
+            Reason::Fork(child) => inferior.forks.announce(inferior.leading_thread_of(child)),
             Reason::Announced | Reason::EndOfHistory { .. } if inferior.is_lldb => {
                 lldb::explanation(last_message.lines().next().unwrap_or_default())
             }
@@ -188,6 +192,9 @@ impl Session<'_, '_> {
         let Target { inferior, request, diversion, .. } = &mut self.target;
         let (execution, interrupted) = (&mut self.execution, &mut || self.wire.interrupted());
         let was_shown_nowhere = inferior.stand_in.take().is_some();
+        if let Some(stop) = execution.next_news(inferior) {
+            return Ok(stop);
+        }
         if let Some(command) = &self.errand {
             // No other thread could be reported while gdb is getting past a breakpoint.
             if let Some(tid) = request.lone_step().filter(|_| !was_shown_nowhere) {
@@ -235,6 +242,7 @@ impl Session<'_, '_> {
                     reply.extend(Reason::Libraries.field().bytes());
                 }
             }
+            self.target.inferior.forks.is_looking_away = false;
             (self.selected, self.last_stop) = (tid, (tid, reply.clone()));
         }
         answer

@@ -26,6 +26,10 @@ impl Request {
         self.step.as_ref().filter(|_| self.locked).map(|&(tid, _)| tid)
     }
 
+    pub fn steps(&self, tid: Pid) -> bool {
+        self.step.as_ref().is_some_and(|step| step.0 == tid)
+    }
+
     /// Whether gdb can bear to hear of the thread.
     pub fn allows(&self, tid: Pid) -> bool {
         !self.locked || self.named.contains(&tid)
@@ -45,6 +49,8 @@ pub(crate) enum Reason {
     /// A message says why.
     Announced,
     Exec,
+    /// The thread has made this process.
+    Fork(Pid),
     /// gdb reads the list of libraries again, and resumes.
     Libraries,
     /// The replay can go no further this way, and the program can still be looked at.
@@ -72,7 +78,7 @@ impl Reason {
         }
     }
 
-    /// Its field in a stop reply, unless that is an exec's.
+    /// Its field in a stop reply, unless that is an exec's or a fork's.
     pub fn field(self) -> String {
         match self {
             Self::Breakpoint(BreakpointKind::Software) => "swbreak:;".to_owned(),

@@ -215,6 +215,6 @@ impl ExtendedMode for Target<'_> {
 
 impl CurrentActivePid for Target<'_> {
     fn current_active_pid(&mut self) -> Result<Tid, Infallible> {
-        Ok(to_gdb(self.inferior.pid))
+        Ok(to_gdb(self.inferior.shown_pid))
     }
 }

@@ -44,6 +44,11 @@ pub(crate) fn thread_id(text: &str) -> Option<Pid> {
     i32::from_str_radix(text.rsplit('.').next()?, 16).ok().filter(|&tid| tid > 0).map(Pid)
 }
 
+/// The process in `pPID.TID`, unless that stands for any or for all.
+pub(crate) fn process_id(text: &str) -> Option<Pid> {
+    thread_id(text.strip_prefix('p')?.split('.').next()?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -97,6 +97,19 @@ impl Traps {
         self.watches.drain(..).for_each(|watch| replay.set_watch(watch, false));
     }
 
+    /// Moves them to a space that has the same program.
+    pub fn carry(&mut self, replay: &mut ReplaySession, from: SpaceId, to: SpaceId) {
+        for &(addr, _) in self.breakpoints.keys() {
+            let _ = replay.set_breakpoint(from, addr, false);
+            let _ = replay.set_breakpoint(to, addr, true);
+        }
+        for watch in &mut self.watches {
+            replay.set_watch(*watch, false);
+            watch.space = to;
+            replay.set_watch(*watch, true);
+        }
+    }
+
     pub fn kind_at(&self, addr: UserAddr) -> Option<BreakpointKind> {
         KINDS.into_iter().find(|&kind| self.breakpoints.contains_key(&(addr, kind)))
     }

@@ -85,12 +85,11 @@ fn the_added_commands_move_through_the_recording() {
 }
 
 #[test]
-fn goto_crosses_an_exec_and_names_another_process() {
+fn goto_crosses_an_exec_and_blame_changes_the_process() {
     let ledger = build("ledger.c", &[]);
     let script: Script = &[
         ("break main", &[]),
         ("reverse-continue", &["Breakpoint 1, main ()"]),
-        ("reverse-continue", &["starts to run this program here"]),
         ("goto start", &["is executing new program"]),
         ("continue", &["Breakpoint 1, main (argc=2"]),
         ("goto failure", &["is executing new program", "withdraw ("]),
@@ -100,7 +99,8 @@ fn goto_crosses_an_exec_and_names_another_process() {
 
     let recording = culprits("process").record(platform());
     let store = line("culprits.c", "one too many");
-    converse(&recording, &["--at", "failure"], &[("blame", &[&store, "use debug --pid"])]);
+    let script: Script = &[("blame", &[&store]), ("frame", &["#0", &store, "one too many"])];
+    converse(&recording, &["--at", "failure"], script);
 }
 
 #[test]

@@ -86,10 +86,10 @@ fn any_process_can_be_debugged() {
         lacks(&session(&pids[1], "start", first), "assertion failed");
         let second: Script = &[
             ("break report", &[]),
-            ("continue", &["is executing new program", "Breakpoint 1, report (generation=2)"]),
+            ("continue", &["Breakpoint 1, report (generation=2)"]),
             ("continue", &["assertion failed"]),
         ];
-        session(&pids[2], "start", second);
+        lacks(&session(&pids[2], "start", second), "is executing new program");
         session(&pids[2], "failure", &[("print generation", &["$1 = 2"])]);
         let parent: Script = &[
             ("break report", &[]),

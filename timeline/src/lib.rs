@@ -9,6 +9,7 @@
 mod checkpoints;
 mod disk;
 mod diversion;
+mod exec;
 mod failures;
 mod reverse;
 mod seek;

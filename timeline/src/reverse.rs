@@ -32,7 +32,7 @@ pub enum Scan {
 }
 
 /// Is asked as often, and is never obeyed.
-struct Patient<'a>(&'a mut dyn Observer);
+pub(crate) struct Patient<'a>(pub &'a mut dyn Observer);
 
 impl Observer for Patient<'_> {
     fn interrupted(&mut self) -> bool {

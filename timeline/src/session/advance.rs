@@ -1,6 +1,6 @@
 //! Driving the replay a turn at a time, and deciding where a debugger sees it stop.
 
-use hindsight_replay_log::{Cause, Effect, Moment, ThreadId};
+use hindsight_replay_log::{Cause, Effect, Event, Moment, ThreadId};
 use hindsight_vmm::{Mark, Passed, ReplayError, RunLimit, Stepping, Turn};
 
 use super::breakpoints::{Hit, Writer, watched};
@@ -200,6 +200,14 @@ impl ReplaySession {
         {
             self.history.reported.stepped = Some(event.thread);
         }
-        Ok(hit.map(StopReason::Watch))
+        Ok(hit.map(StopReason::Watch).or_else(|| self.fork_in(&event)))
+    }
+
+    fn fork_in(&self, event: &Event) -> Option<StopReason> {
+        let maker = self.thread(event.thread).filter(|_| self.armed.forks)?.pid;
+        event.effects.iter().find_map(|effect| match *effect {
+            Effect::StartProcess { pid, .. } if self.follows(maker) => Some(StopReason::Fork(pid)),
+            _ => None,
+        })
     }
 }

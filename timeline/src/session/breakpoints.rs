@@ -59,6 +59,8 @@ pub struct BreakpointSet {
     pub watches: Vec<Watch>,
     /// Every entry to a system call, and every return from one.
     pub syscalls: bool,
+    /// Every new process that the followed one makes.
+    pub forks: bool,
 }
 
 /// Watched bytes, as addresses of some space or offsets of some object.
@@ -127,7 +129,10 @@ impl ReplaySession {
         addr: UserAddr,
         enabled: bool,
     ) -> Result<(), VmmError> {
-        self.regions(space)?;
+        // One can be cleared when its space is no more, as that may be back after a move.
+        if enabled {
+            self.regions(space)?;
+        }
         let (addresses, breakpoint) = (&mut self.breakpoints.addresses, (space, addr.0));
         if enabled {
             addresses.insert(breakpoint)
@@ -144,6 +149,10 @@ impl ReplaySession {
 
     pub fn catch_syscalls(&mut self, enabled: bool) {
         self.breakpoints.syscalls = enabled;
+    }
+
+    pub fn catch_forks(&mut self, enabled: bool) {
+        self.breakpoints.forks = enabled;
     }
 
     pub fn breakpoints(&self) -> &BreakpointSet {

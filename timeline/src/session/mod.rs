@@ -96,7 +96,14 @@ impl ReplaySession {
     /// Makes the end of this process a [`StopReason::LastMoment`]. The breakpoints, signals, failures
     /// and new programs of other processes no longer stop the session.
     pub fn follow(&mut self, pid: Pid) {
-        self.followed = Some(pid);
+        if self.followed.replace(pid) != Some(pid) && self.is_at_last_moment() {
+            // It may have been the last only of another process.
+            self.history.reported.of_next_event = EventReport::Cause;
+        }
+    }
+
+    pub fn unfollow(&mut self) {
+        self.followed = None;
     }
 
     pub fn followed(&self) -> Option<Pid> {

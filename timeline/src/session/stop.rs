@@ -35,6 +35,8 @@ pub enum StopReason {
     FirstMoment,
     /// The current thread is at the first instruction of a new program. Breakpoints are gone.
     Exec,
+    /// The followed process has just made this one, which has not run. Only going forward stops for it.
+    Fork(Pid),
     /// The last event is next: this is the last moment at which the program can be looked at.
     LastMoment,
     Interrupted,
