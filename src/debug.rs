@@ -126,6 +126,7 @@ fn arrive(
         let exists = timeline.threads().iter().any(|thread| thread.pid == pid);
         ensure!(exists, "process {pid} does not exist at moment {}", timeline.moment());
     }
+    timeline.save_if_slow(&mut || false)?;
     Ok(failure)
 }
 

@@ -73,6 +73,7 @@ impl<'a> Commands<'a> {
             self.failure = Some((details.moment, details.failure));
         }
         traveller.settle_process()?;
+        traveller.timeline.save_if_slow(&mut traveller.interrupted)?;
         self.lines.push(when(traveller.timeline));
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod attachments;
+mod blame_progress;
 mod cflags;
 mod confine;
 mod console;

@@ -11,6 +11,7 @@ use hindsight_symbols::Search;
 use hindsight_timeline::{Observer, ReplaySession, Resume, StopReason, Timeline};
 use hindsight_vmm::{ExitStatus, FailureKind, Moment, Pid};
 
+use crate::blame_progress::BlameProgress;
 use crate::place::{self, Place};
 
 /// Nothing that a debugger has set stops a traveller.
@@ -113,9 +114,11 @@ impl Traveller<'_> {
     /// From the failure, at which the timeline stands, to just before its likeliest cause.
     pub fn go_to_blame(&mut self, mut failure: FailureDetails) -> Result<FailureDetails> {
         ensure!(failure.failure.kind == FailureKind::False, "only a false assertion has blame");
-        if !failure.find_blame(self.timeline, self.search, &mut Deaf(self.interrupted))? {
+        let mut progress = BlameProgress::new(self.timeline, self.interrupted);
+        if !failure.find_blame(self.timeline, self.search, &mut progress)? {
             check(StopReason::Interrupted)?;
         }
+        drop(progress);
         let likeliest = failure.likeliest_cause();
         self.seek(likeliest.context("nothing wrote the memory that the assertion read")?)?;
         Ok(failure)

@@ -141,6 +141,32 @@ fn the_end_is_that_of_the_process_that_crashed() {
 }
 
 #[test]
+fn an_end_that_was_slow_to_reach_opens_from_disk_and_blame_shows_progress() {
+    let programs = [build("distant.c", &["-O1"]), build("signals.c", &[])];
+    let shell = Program::new("sh").args(["-c", r#""$0"; "$1"; true"#]);
+    let recording = shell.args(programs.iter().map(Program::path)).record(platform());
+    let open = || {
+        let mut command = debug_command(&recording, platform(), "end", &["when", "frame"]);
+        let outcome = run(command.env("HINDSIGHT_LOG", "hindsight_timeline::disk=debug"));
+        shows(outcome.expect_code(0), &["is killed here by SIGSEGV", "#0", "the crash"]);
+        let when = outcome.stdout.lines().find(|line| line.contains("at moment")).unwrap();
+        (when.to_owned(), outcome.stdout.contains("loaded=Ok"))
+    };
+    let (when, is_from_disk) = open();
+    assert!(!is_from_disk);
+    assert_eq!(open(), (when, true));
+
+    let recording = build("ledger.c", &[]).record(platform());
+    let path = recording.path().display();
+    let debug = format!("'{}' debug '{path}' --at blame -- -nx -batch", harness::HINDSIGHT);
+    let mut terminal = Command::new("script");
+    terminal.args(["--quiet", "--return", "--command", &debug, "/dev/null"]).env("TERM", "dumb");
+    let outcome = run(terminal.env_remove("DEBUGINFOD_URLS"));
+    shows(outcome.expect_code(0), &["searching for blame: 0%", "\r\x1b[K", "assertion failed"]);
+    lacks(&converse(&recording, &["--at", "blame"], &[]), "searching for blame");
+}
+
+#[test]
 fn a_debugger_that_comes_early_is_kept_waiting() {
     let recording = build("slow.c", &[]).record(platform());
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();

@@ -15,6 +15,7 @@ mod reverse;
 mod seek;
 mod session;
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::time::Instant;
@@ -81,6 +82,7 @@ pub struct Timeline {
     name_of: Box<dyn Fn(Site) -> String>,
     /// Moments that follow each other, as the last search backward found them.
     trail: Vec<Mark>,
+    scan_gauge: Rc<Cell<u64>>,
     diversion: Option<Diversion>,
 }
 
@@ -118,6 +120,7 @@ impl Timeline {
             failures,
             name_of,
             trail: Vec::new(),
+            scan_gauge: Rc::default(),
             diversion: None,
         })
     }
@@ -229,6 +232,7 @@ impl Timeline {
             let next = aim.filter(|_| distance > NEAR).map(|aim| aim - distance / CLOSING_IN);
             let leg = RunPlan { work: next.map_or(plan.work, |next| next.min(plan.work)), ..plan };
             let (due, mut is_interrupted) = (self.checkpoints.due(), false);
+            let (began, work_before) = (Instant::now(), self.session.work());
             let stop = self.session.advance(&leg, &mut || {
                 is_interrupted = observer.interrupted();
                 is_interrupted || Instant::now() >= due
@@ -239,6 +243,10 @@ impl Timeline {
                 continue;
             }
             let work = self.session.work();
+            // Breakpoints and watches slow a replay that the next debugger would make without them.
+            if !plan.observes {
+                self.disk.note_replay(began.elapsed(), work.saturating_sub(work_before));
+            }
             if stop != StopReason::Interrupted || is_interrupted || work >= plan.work {
                 break stop;
             }

@@ -1,5 +1,8 @@
 //! Running backward: replaying one stretch after another, latest first, to find the last stop.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use hindsight_replay_log::{Moment, ThreadId};
 use hindsight_vmm::{Mark, ReplayError};
 
@@ -168,7 +171,12 @@ impl Timeline {
         self.scan_before(end, floor, (None, closes_in), observer)
     }
 
-    /// The same, and the session's trail gets the last instructions of the thread that it `trails`.
+    /// Shows the work at the start of the stretch that a search backward last began, for an observer to read.
+    pub fn scan_gauge(&self) -> Rc<Cell<u64>> {
+        self.scan_gauge.clone()
+    }
+
+    /// [`Self::scan_back`], and the session's trail gets the last instructions of the thread that it `trails`.
     fn scan_before(
         &mut self,
         end: Mark,
@@ -187,6 +195,7 @@ impl Timeline {
         if start.moment >= end.moment {
             return Ok(Scan::Floor);
         }
+        self.scan_gauge.set(start.work);
         self.session.take_trail();
         let plan = RunPlan { observes: true, trails, ..RunPlan::quietly_to(end.moment) };
         loop {

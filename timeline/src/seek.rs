@@ -6,9 +6,6 @@ use hindsight_vmm::{Mark, ReplayError};
 use crate::session::{History, RunPlan, StopReason};
 use crate::{Observer, Timeline};
 
-/// A checkpoint on disk is loaded only if it saves more work than this.
-const WORTH_LOADING: u64 = 1 << 25;
-
 /// Says which checkpoints may be used.
 pub type Filter<'a> = &'a dyn Fn(&History) -> bool;
 
@@ -66,6 +63,32 @@ impl Timeline {
         }
     }
 
+    /// If this moment took long to reach, leaves a checkpoint on disk from which it does not.
+    pub fn save_if_slow(&mut self, observer: &mut dyn Observer) -> Result<(), ReplayError> {
+        let here = self.session.mark();
+        // With no checkpoint on the way there is no room for one, and all would be replayed again.
+        let has_room = self.checkpoints.latest(here.moment, &|_| true).mark.work > 0;
+        if !has_room || !self.disk.is_slow_to_reach(here) {
+            return Ok(());
+        }
+        // None can be taken at an event, where a program ends, so the last stretch is replayed again. The
+        // checkpoint is of use in finding a process's end only if the process is in it.
+        let birth = self.followed().and_then(|pid| self.history().births.get(&pid).copied());
+        let (bookmark, birth) = (self.bookmark()?, Moment::after(birth.unwrap_or(0)));
+        self.restore_before(here.moment, &|_| true, observer)?;
+        let is_unborn = self.session.moment() < birth;
+        if is_unborn && self.go_quietly(birth, None, observer)? {
+            self.checkpoints.take(&mut self.session, false);
+        }
+        if self.go_quietly(here.moment, Some(here.work), observer)? {
+            let nearest = self.checkpoints.latest(here.moment, &|_| true);
+            if self.disk.latest(here.moment, &|_| true) < Some(nearest.mark) {
+                self.disk.save(&nearest, &mut || _ = observer.interrupted());
+            }
+        }
+        self.return_to(&bookmark)
+    }
+
     /// Goes to a moment that is known to exist. Says false if it is interrupted.
     pub fn go_to(&mut self, mark: Mark, observer: &mut dyn Observer) -> Result<bool, ReplayError> {
         self.prepare_for(mark.moment, &|_| true, observer)?;
@@ -98,10 +121,7 @@ impl Timeline {
     ) -> Result<(), ReplayError> {
         let here = self.session.mark();
         let is_nearer = self.checkpoints.latest(target, filter).mark > here
-            || self
-                .disk
-                .latest(target, filter)
-                .is_some_and(|mark| mark.work > here.work + WORTH_LOADING);
+            || self.disk.shortcut(here, target, filter).is_some();
         if here.moment > target
             || is_nearer
             || !filter(self.history())
@@ -121,9 +141,7 @@ impl Timeline {
         observer: &mut dyn Observer,
     ) -> Result<(), ReplayError> {
         let checkpoint = self.checkpoints.latest(target, filter);
-        while let Some(mark) = self.disk.latest(target, filter)
-            && mark.work > checkpoint.mark.work + WORTH_LOADING
-        {
+        while let Some(mark) = self.disk.shortcut(checkpoint.mark, target, filter) {
             if self.disk.load(mark, &mut self.session, &mut || _ = observer.interrupted()) {
                 self.session.forget_stops();
                 self.checkpoints.take(&mut self.session, false);

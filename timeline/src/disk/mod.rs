@@ -4,11 +4,13 @@
 //! damaged, or belongs to another recording or release is passed over.
 
 mod load;
+mod pace;
 mod save;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use hindsight_cache::{Compression, Folder, Frame, MOST_FRAME_BYTES, unique_name, user_cache};
 use hindsight_replay_log::{CHECKPOINTS, Moment, Recording};
@@ -17,6 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
+use self::pace::Pace;
 use self::save::Saver;
 use crate::seek::Filter;
 use crate::session::{Checkpoint, History, ReplaySession};
@@ -24,14 +27,21 @@ use crate::session::{Checkpoint, History, ReplaySession};
 const PAGE: usize = 4096;
 const SUFFIX: &str = ".checkpoint";
 /// Changes whenever what is written here does.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 /// A tenth of a second of replay, or so: no checkpoint is saved nearer than this to another.
 const NEAR: u64 = 1 << 25;
+const NEAR_TIME: Duration = Duration::from_millis(100);
+/// A place that took this much to reach is saved for the next debugger.
+const SLOW: u64 = 4 * NEAR;
+const SLOW_TIME: Duration = Duration::from_millis(400);
 /// Periodic ones are at least this far apart, and a share of the way so far.
 const LEAST_GAP: u64 = 1 << 29;
 const GAP_SHARE: u64 = 64;
 /// Keeps saving to a few hundredths of the time.
 const GAP_PER_PAGE: u64 = 50_000;
+/// Where little work takes long, they go by time: at least this, and so many times what the last took to save.
+const LEAST_TIME_GAP: Duration = Duration::from_secs(4);
+const TIME_GAP_PER_SAVE: u32 = 30;
 
 /// The last frame of a checkpoint's file.
 #[derive(Serialize, Deserialize)]
@@ -40,6 +50,8 @@ struct Head {
     position: Position,
     history: History,
     manifest: Frame,
+    /// It is loaded only if that spares more work than this.
+    worth: u64,
 }
 
 /// How to make the machine again.
@@ -70,6 +82,8 @@ pub struct Disk {
     folders: Vec<Folder>,
     entries: BTreeMap<Moment, Entry>,
     saver: Saver,
+    pace: Pace,
+    time_gap: Duration,
     /// Not after an error, nor with checks whose model a checkpoint would lack.
     saves: bool,
 }
@@ -103,6 +117,8 @@ impl Disk {
             folders,
             entries,
             saver: Saver::default(),
+            pace: Pace::default(),
+            time_gap: LEAST_TIME_GAP,
             saves: !checks.is_some_and(|checks| checks.keep_state),
         }
     }
@@ -110,6 +126,25 @@ impl Disk {
     pub fn latest(&self, target: Moment, filter: Filter<'_>) -> Option<Mark> {
         let mut heads = self.entries.range(..=target).rev().map(|(_, entry)| &entry.head);
         heads.find(|head| filter(&head.history)).map(|head| head.mark)
+    }
+
+    /// The same, among those that are quicker to load than to reach from `from`.
+    pub fn shortcut(&self, from: Mark, target: Moment, filter: Filter<'_>) -> Option<Mark> {
+        let heads = self.entries.range(..=target).rev().map(|(_, entry)| &entry.head);
+        heads
+            .take_while(|head| head.mark.work > from.work)
+            .find(|head| head.mark.work - from.work > head.worth && filter(&head.history))
+            .map(|head| head.mark)
+    }
+
+    pub fn note_replay(&mut self, time: Duration, work: u64) {
+        self.pace.add(time, work);
+    }
+
+    /// Whether it takes long to get there from the last checkpoint, and one could be saved.
+    pub fn is_slow_to_reach(&self, mark: Mark) -> bool {
+        let distance = self.distance(mark);
+        self.saves && (distance >= SLOW || self.pace.time_of(distance) >= SLOW_TIME)
     }
 
     /// The work from the last checkpoint, or from the start.
@@ -129,7 +164,10 @@ impl Disk {
         let gap = LEAST_GAP
             .max(checkpoint.mark.work / GAP_SHARE)
             .max(self.saver.last_pages * GAP_PER_PAGE);
-        if self.distance(checkpoint.mark) >= gap {
+        let distance = self.distance(checkpoint.mark);
+        let is_late =
+            distance >= checkpoint.mark.work / GAP_SHARE && self.pace.time_of(distance) >= self.time_gap;
+        if distance >= gap || is_late {
             self.save(checkpoint, heartbeat);
         }
     }
@@ -137,7 +175,11 @@ impl Disk {
     pub fn save(&mut self, checkpoint: &Checkpoint, heartbeat: Heartbeat<'_>) {
         let Some(folder) = self.writable().filter(|_| self.saves) else { return };
         let name = format!("{}-{}{SUFFIX}", checkpoint.mark.moment.event, unique_name());
-        match self.saver.save(&self.folders[folder], &name, checkpoint, heartbeat) {
+        let worth = std::mem::take(&mut self.pace).work_in(NEAR_TIME).unwrap_or(NEAR).min(NEAR);
+        let began = Instant::now();
+        let saved = self.saver.save(&self.folders[folder], &name, (checkpoint, worth), heartbeat);
+        self.time_gap = LEAST_TIME_GAP.max(TIME_GAP_PER_SAVE * began.elapsed());
+        match saved {
             Ok(head) => {
                 drop(self.entries.insert(checkpoint.mark.moment, Entry { folder, name, head }))
             }

@@ -34,7 +34,7 @@ impl Saver {
         &mut self,
         folder: &Folder,
         name: &str,
-        checkpoint: &Checkpoint,
+        (checkpoint, worth): (&Checkpoint, u64),
         heartbeat: Heartbeat<'_>,
     ) -> io::Result<Head> {
         let (pages, known, pending) = Default::default();
@@ -49,7 +49,7 @@ impl Saver {
         let files = self.files.iter().cloned().chain([name.to_owned()]).collect();
         let manifest = Manifest { recipe, files, pages };
         let (position, history) = (snapshot.position().clone(), history.clone());
-        let head = Head { mark: *mark, position, history, manifest: file.value(&manifest)? };
+        let head = Head { mark: *mark, position, history, manifest: file.value(&manifest)?, worth };
         let last = file.value(&head)?;
         file.finish(last)?;
         *self = Self { files: manifest.files, known, last_pages: manifest.pages.len() as u64 };
