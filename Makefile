@@ -20,7 +20,8 @@ test:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	scripts/check-fuzz.sh
 	scripts/check-scripts.sh
-	cargo test --workspace --locked --no-fail-fast
+	scripts/check-python.sh
+	scripts/run-tests.sh
 
 bench:
 	@scripts/dependencies.sh bench
@@ -31,6 +32,10 @@ bench:
 recipes:
 	@scripts/dependencies.sh recipes
 	cargo test --locked --test ci recipes -- --include-ignored
+
+page:
+	@scripts/dependencies.sh page
+	cargo test --locked --test causes page -- --include-ignored
 
 slurm: build
 	@scripts/dependencies.sh slurm
@@ -83,6 +88,6 @@ fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
-.PHONY: build demo test bench recipes slurm determinism gallery anchors scale
+.PHONY: build demo test bench recipes page slurm determinism gallery anchors scale
 .PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

@@ -54,6 +54,7 @@ find_missing() {
         need curl has curl
         need sqlite3 has sqlite3
         need python3 test -x /usr/bin/python3
+        need python3-venv /usr/bin/python3 -c 'import ensurepip' 2>/dev/null
     fi
     if [[ $target == slurm ]]; then
         PATH=$PATH:/usr/sbin
@@ -63,6 +64,7 @@ find_missing() {
         need slurm-client has sbatch
         need iproute2 has ip
     fi
+    if [[ $target == page ]]; then need chromium has "${CHROMIUM:-chromium}"; fi
     if [[ $target == soak ]]; then need procps has ps; fi
     if [[ $target == package ]]; then
         need gdb has gdb
@@ -145,7 +147,7 @@ install_missing() {
 }
 
 target=${1:-}
-targets='build|demo|test|bench|recipes|slurm|package|soak|qemu|fuzz'
+targets='build|demo|test|bench|recipes|page|slurm|package|soak|qemu|fuzz'
 [[ $target =~ ^($targets)$ ]] || fail "usage: dependencies.sh $targets"
 [[ $(uname -sm) == 'Linux x86_64' ]] || fail "Hindsight runs on x86-64 Linux, not on $(uname -sm)."
 check_rust

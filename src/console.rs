@@ -7,33 +7,51 @@ use std::rc::Rc;
 use anyhow::Result;
 use hindsight_vmm::{Console, Moment, Pid, Stream};
 
+use crate::report::page::Transcript;
 use crate::terminal::{self, Unbuffered};
 use crate::text::{self, printable};
 
 /// A replay's view of the standard streams.
 struct StreamConsole {
     streams: StandardStreams,
-    /// The recorded time of the text that comes next.
+    next: Provenance,
+}
+
+/// When some text was written, and by what if that was the program.
+#[derive(Clone, Copy, Default)]
+struct Provenance {
     unix_nanos: u64,
+    origin: Option<(Pid, Moment)>,
+}
+
+/// What each line is to start with.
+#[derive(Clone, Copy, Default)]
+pub struct Prefixes {
+    pub timestamps: bool,
+    pub origins: bool,
 }
 
 impl Console for StreamConsole {
     fn clock(&mut self, unix_nanos: u64) {
-        self.unix_nanos = unix_nanos;
+        self.next.unix_nanos = unix_nanos;
+    }
+
+    fn origin(&mut self, pid: Pid, moment: Moment) {
+        self.next.origin = Some((pid, moment));
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.streams.write(stream, bytes, self.unix_nanos);
+        self.streams.write(stream, bytes, self.next);
     }
 
     fn assertion_output(&mut self, bytes: &[u8]) {
-        self.output(Stream::Stderr, bytes);
+        self.streams.write(Stream::Stderr, bytes, Provenance { origin: None, ..self.next });
     }
 
     fn assertion_log(&mut self, moment: Moment, tid: Pid, text: &[u8]) {
         let lines = text.strip_suffix(b"\n").unwrap_or(text).split(|&byte| byte == b'\n');
         let lines = lines.map(|line| format!("[{moment} thread {tid}] {}\n", printable(line)));
-        self.output(Stream::Stderr, lines.collect::<String>().as_bytes());
+        self.assertion_output(lines.collect::<String>().as_bytes());
     }
 }
 
@@ -42,7 +60,8 @@ impl Console for StreamConsole {
 pub struct StandardStreams(Rc<RefCell<State>>);
 
 struct State {
-    timestamps: bool,
+    prefixes: Prefixes,
+    transcript: Option<Transcript>,
     stdout_error: Option<io::Error>,
     /// For stdout and stderr.
     is_terminal: [bool; 2],
@@ -53,11 +72,12 @@ struct State {
 }
 
 impl StandardStreams {
-    pub fn new(timestamps: bool) -> Self {
+    pub fn new(prefixes: Prefixes) -> Self {
         let is_terminal = [io::stdout().is_terminal(), io::stderr().is_terminal()];
         let file = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
         let state = State {
-            timestamps,
+            prefixes,
+            transcript: None,
             stdout_error: None,
             is_terminal,
             is_within_line: [false; 2],
@@ -68,17 +88,30 @@ impl StandardStreams {
     }
 
     pub fn console(&self) -> Box<dyn Console> {
-        Box::new(StreamConsole { streams: self.clone(), unix_nanos: 0 })
+        Box::new(StreamConsole { streams: self.clone(), next: Provenance::default() })
     }
 
-    fn write(&self, stream: Stream, bytes: &[u8], unix_nanos: u64) {
+    /// Keeps the program's output from now on.
+    pub fn start_transcript(&self) {
+        self.0.borrow_mut().transcript = Some(Transcript::default());
+    }
+
+    pub fn take_transcript(&self) -> Transcript {
+        self.0.borrow_mut().transcript.take().unwrap_or_default()
+    }
+
+    fn write(&self, stream: Stream, bytes: &[u8], provenance: Provenance) {
         let (state, index) = (&mut *self.0.borrow_mut(), usize::from(stream == Stream::Stderr));
         let Some(&last) = bytes.last() else { return };
         if state.is_terminal[index] {
             state.erase_status_line();
         }
         let is_within_line = std::mem::replace(&mut state.is_within_line[index], last != b'\n');
-        let stamped = state.timestamps.then(|| stamp(bytes, unix_nanos, is_within_line));
+        if let Some((transcript, origin)) = state.transcript.as_mut().zip(provenance.origin) {
+            transcript.add(stream, origin, bytes);
+        }
+        let stamped =
+            state.prefixes.text(provenance).map(|prefix| stamp(bytes, &prefix, is_within_line));
         let bytes = stamped.as_deref().unwrap_or(bytes);
         match stream {
             Stream::Stdout if state.stdout_error.is_some() => {}
@@ -127,8 +160,17 @@ fn to_stderr(bytes: &[u8]) {
     let _ = Unbuffered(io::stderr()).write_all(bytes);
 }
 
-fn stamp(bytes: &[u8], unix_nanos: u64, is_within_line: bool) -> Vec<u8> {
-    let (prefix, mut stamped) = (format!("[{}] ", text::time(unix_nanos)), Vec::new());
+impl Prefixes {
+    fn text(self, Provenance { unix_nanos, origin }: Provenance) -> Option<String> {
+        let time = self.timestamps.then(|| format!("[{}] ", text::time(unix_nanos)));
+        let origin =
+            origin.filter(|_| self.origins).map(|(pid, moment)| format!("[{pid} {moment}] "));
+        time.into_iter().chain(origin).reduce(|time, origin| time + &origin)
+    }
+}
+
+fn stamp(bytes: &[u8], prefix: &str, is_within_line: bool) -> Vec<u8> {
+    let mut stamped = Vec::new();
     for (index, line) in bytes.split_inclusive(|&byte| byte == b'\n').enumerate() {
         if index > 0 || !is_within_line {
             stamped.extend(prefix.as_bytes());

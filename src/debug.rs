@@ -12,10 +12,10 @@ use hindsight_timeline::{Purpose, Timeline};
 use hindsight_vmm::{Console, Pid, Silence};
 
 use crate::arguments::DebugArguments;
-use crate::console::StandardStreams;
+use crate::console::{Prefixes, StandardStreams};
 use crate::gdb_commands::Commands;
 use crate::place::Place;
-use crate::report::diagnostic;
+use crate::report::{crash, diagnostic};
 use crate::status::Status;
 use crate::text::{describe_writer, shell_word};
 use crate::travel::{self, Traveller};
@@ -51,12 +51,12 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
     }
     let console: Box<dyn Console> = match arguments.print_launch_json {
         true => Box::new(Silence),
-        false => StandardStreams::new(false).console(),
+        false => StandardStreams::new(Prefixes::default()).console(),
     };
     let mut timeline = open_timeline(&recording, options, console, Purpose::Debugging)?;
     let place = match &detection {
-        Some(detection) => among_findings(&mut timeline, detection, arguments.at, pid, &search)?,
-        None => arguments.at,
+        Some(detection) => among_findings(&mut timeline, detection, &arguments.at, pid, &search)?,
+        None => arguments.at.clone(),
     };
     let failure = arrive(&mut timeline, place, pid, &search)?;
 
@@ -65,8 +65,13 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
         Some(listener) if arguments.print_launch_json => {
             let program = hindsight_gdb_bridge::program_file(&mut timeline, &search)?;
             let (address, is_latest) = (listener.address(), arguments.recording.is_latest());
-            let json =
-                launch_json::compose(recording.path(), (gdb, &program), &search, address, is_latest)?;
+            let json = launch_json::compose(
+                recording.path(),
+                (gdb, &program),
+                &search,
+                address,
+                is_latest,
+            )?;
             terminal::answer(format!("{json:#}\n"))?;
         }
         Some(listener) => await_debugger(&mut timeline, &search, failure, gdb, listener)?,
@@ -79,16 +84,16 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
 fn among_findings(
     timeline: &mut Timeline,
     detection: &Detection,
-    place: Place,
+    place: &Place,
     pid: Option<Pid>,
     search: &Search,
 ) -> Result<Place> {
-    let (Place::Failure(number) | Place::Blame(number)) = place else { return Ok(place) };
+    let (Place::Failure(number) | Place::Blame(number)) = *place else { return Ok(place.clone()) };
     let traveller = &mut Traveller { timeline, search, pid, interrupted: &mut || false };
     let (found, finding) = travel::number_among_findings(traveller, detection, number)?;
     terminal::say_lines(finding.iter().flat_map(diagnostic::lines));
-    match (place, found) {
-        (Place::Blame(_), Place::Failure(number)) => Ok(Place::Blame(number)),
+    match (place, &found) {
+        (Place::Blame(_), &Place::Failure(number)) => Ok(Place::Blame(number)),
         (Place::Blame(_), _) => {
             bail!("only a false assertion has blame; use --at with one of the moments above")
         }
@@ -110,14 +115,18 @@ fn arrive(
     }
     pid.into_iter().for_each(|pid| timeline.follow(pid));
     let mut traveller = Traveller { timeline, search, pid, interrupted: &mut || false };
-    let failure = match (place, pid) {
-        (Place::Failure(number), Some(pid)) => Some(traveller.go_to_failure_in(pid, number)?),
-        (Place::Blame(number), Some(pid)) => {
+    let failure = match (&place, pid) {
+        (&Place::Failure(number), Some(pid)) => Some(traveller.go_to_failure_in(pid, number)?),
+        (&Place::Blame(number), Some(pid)) => {
             let failure = traveller.go_to_failure_in(pid, number)?;
             Some(traveller.go_to_blame(failure)?)
         }
         (Place::Start, Some(pid)) => traveller.go_to_program(pid).map(|()| None)?,
-        _ => traveller.go(place)?,
+        (&Place::Crash(number), _) => {
+            terminal::say_lines(crash::lines(&traveller.go_to_crash(number)?));
+            None
+        }
+        _ => traveller.go(&place)?,
     };
     terminal::say_lines(
         failure.iter().flat_map(|it| diagnostic::lines(&it.entry(describe_writer))),
@@ -163,8 +172,13 @@ pub fn await_debugger(
     let line = |words: Vec<String>| {
         words.iter().fold("   ".to_owned(), |line, word| line + " " + &shell_word(word.as_bytes()))
     };
-    Ok(listener.serve(timeline, search, &mut Commands::new(search, failure), &mut |mut commands| {
-        commands[0][0] = gdb.to_string_lossy().into_owned();
-        terminal::say_lines([heading.clone()].into_iter().chain(commands.map(line)));
-    })?)
+    Ok(listener.serve(
+        timeline,
+        search,
+        &mut Commands::new(search, failure),
+        &mut |mut commands| {
+            commands[0][0] = gdb.to_string_lossy().into_owned();
+            terminal::say_lines([heading.clone()].into_iter().chain(commands.map(line)));
+        },
+    )?)
 }

@@ -1,22 +1,22 @@
-//! What `when`, `goto`, `process`, `checkpoint`, `restart`, `failures` and `blame` do in gdb.
+//! What `when`, `goto`, `process`, `checkpoint`, `restart`, `failures`, `blame` and `origin` do in gdb.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use hindsight_analysis::{AnalysisError, Catalog, FailureDetails};
+use hindsight_analysis::{AnalysisError, Catalog, FailureDetails, origin};
 use hindsight_gdb_bridge::Guide;
 use hindsight_symbols::Search;
 use hindsight_timeline::Timeline;
-use hindsight_vmm::{Failure, Moment, Pid, ReplayError, Site};
+use hindsight_vmm::{Failure, Moment, Pid, ReplayError, Site, Storage};
 
 use crate::place::Place;
+use crate::report::crash;
 use crate::report::diagnostic::{blame_lines, verdict};
 use crate::text::{self, printable};
 use crate::travel::Traveller;
 
-const USAGE: &str =
-    "the commands are when, checkpoint, goto WHERE, process PID, restart [N], failures and blame [N]";
+const USAGE: &str = "the commands are when, checkpoint, goto WHERE, process PID, restart [N], failures, blame [N] and origin EXPRESSION";
 
 const MOST_REPEATS: usize = 10;
 
@@ -45,16 +45,26 @@ impl<'a> Commands<'a> {
     fn travel(&mut self, traveller: &mut Traveller, command: &str) -> Result<()> {
         let details = match command.split_whitespace().collect::<Vec<_>>()[..] {
             ["failures"] => return self.list_failures(traveller),
-            ["goto", place] => place.parse().and_then(|it| traveller.aim_at(it).go(it))?,
+            ["origin", ref words @ ..] => return self.list_origin(traveller, words),
             ["goto"] => bail!("goto needs a place: try `help goto`"),
-            ["blame", number] => traveller.leave_process().go(format!("blame:{number}").parse()?)?,
+            ["goto", ..] => match unquoted(&command["goto".len()..]).parse()? {
+                Place::Crash(number) => {
+                    self.lines
+                        .extend(crash::headlines(&traveller.leave_process().go_to_crash(number)?));
+                    None
+                }
+                place => traveller.aim_at(&place).go(&place)?,
+            },
+            ["blame", number] => {
+                traveller.leave_process().go(&format!("blame:{number}").parse()?)?
+            }
             ["blame"] => match self.failure.clone() {
                 Some((moment, failure)) => {
                     traveller.leave_process().seek(moment)?;
                     let details = FailureDetails::gather(traveller.timeline, failure, self.search)?;
                     Some(traveller.go_to_blame(details)?)
                 }
-                None => traveller.leave_process().go(Place::Blame(1))?,
+                None => traveller.leave_process().go(&Place::Blame(1))?,
             },
             ["process", pid] => {
                 let pid = pid.parse().ok().context("process needs a pid: try `help process`")?;
@@ -85,9 +95,55 @@ impl<'a> Commands<'a> {
     ) -> Result<Option<FailureDetails>> {
         let kept = number.and_then(|number| self.checkpoints.get(number.checked_sub(1)?));
         let &(moment, pid) = kept.context("there is no such checkpoint")?;
-        traveller.leave_process().go(Place::Moment(moment))?;
+        traveller.leave_process().go(&Place::Moment(moment))?;
         pid.into_iter().for_each(|pid| traveller.choose_process(pid));
         Ok(None)
+    }
+
+    /// `origin.py` has found where the value is.
+    fn list_origin(&mut self, traveller: &mut Traveller, words: &[&str]) -> Result<()> {
+        let (tid, storage) = match *words {
+            [tid, "register", number] => {
+                (tid, Storage::General(number.parse().ok().filter(|&it| it < 16).context(USAGE)?))
+            }
+            [tid, "vector", number, len] => (
+                tid,
+                Storage::Vector {
+                    number: number.parse().ok().filter(|&it| it < 16).context(USAGE)?,
+                    offset: 0,
+                    len: len.parse::<u64>()?.clamp(1, 8),
+                },
+            ),
+            [tid, "memory", address, len] => (
+                tid,
+                Storage::Memory { address: address.parse()?, len: len.parse::<u64>()?.max(1) },
+            ),
+            _ => bail!("{USAGE}"),
+        };
+        let (tid, timeline) = (Pid(tid.parse()?), &mut *traveller.timeline);
+        let thread = timeline
+            .threads()
+            .iter()
+            .find(|it| it.tid == tid)
+            .cloned()
+            .context("there is no such thread")?;
+        let hops = origin(
+            timeline,
+            (&thread, &[storage]),
+            (self.search, text::describe_writer),
+            &mut traveller.interrupted,
+        )?;
+        match &hops.context("interrupted")?[..] {
+            [] => self
+                .lines
+                .push("nothing has written that value since its memory was mapped".to_owned()),
+            hops => {
+                self.lines
+                    .push("that value came this way; `goto MOMENT` goes to any step".to_owned());
+                self.lines.extend(crash::origin_lines(hops));
+            }
+        }
+        Ok(())
     }
 
     fn list_failures(&mut self, traveller: &mut Traveller) -> Result<()> {
@@ -143,7 +199,7 @@ impl Guide for Commands<'_> {
                 }
                 Err(error) => printable(error.to_string()),
             },
-            "goto" | "process" | "restart" | "failures" | "blame" => return None,
+            "goto" | "process" | "restart" | "failures" | "blame" | "origin" => return None,
             _ => USAGE.to_owned(),
         })
     }
@@ -174,6 +230,21 @@ impl Guide for Commands<'_> {
         }
         Ok(join(lines))
     }
+}
+
+/// gdb leaves the quotes around an argument, or around a place's pattern.
+fn unquoted(place: &str) -> String {
+    let bare = |text: &'_ str| {
+        ['"', '\'']
+            .iter()
+            .find_map(|&quote| text.strip_prefix(quote)?.strip_suffix(quote))
+            .unwrap_or(text)
+            .to_owned()
+    };
+    let place = bare(place.trim());
+    place
+        .strip_prefix("output:")
+        .map_or(place.clone(), |pattern| format!("output:{}", bare(pattern)))
 }
 
 fn when(timeline: &Timeline) -> String {

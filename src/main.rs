@@ -33,6 +33,7 @@ mod rm;
 mod run;
 mod signal_exit;
 mod status;
+mod symptoms;
 mod terminal;
 mod text;
 mod timeout;

@@ -4,18 +4,18 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hindsight_analysis::Regex;
 use hindsight_replay_log::{ClockSpan, Recording};
 use hindsight_vmm::{Moment, UserAddr};
 
 use crate::text;
 
-const FORMS: &str =
-    "start, end, failure[:N], blame[:N], time:HH:MM:SS or a moment such as 91:94:0x40115a";
+const FORMS: &str = "start, end, failure[:N], blame[:N], crash[:N], output:REGEX, time:HH:MM:SS or a moment such as 91:94:0x40115a";
 const SECOND: u64 = 1_000_000_000;
 const DAY: u64 = 24 * 60 * 60 * SECOND;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
     Start,
     End,
@@ -23,6 +23,10 @@ pub enum Place {
     Failure(usize),
     /// The likeliest cause of that failure.
     Blame(usize),
+    /// The original fault of that crash, counted from 1 as the report lists them.
+    Crash(usize),
+    /// Where the first line that matches this regular expression was written.
+    Output(String),
     Time(Time),
     /// One without a `rip` stands for the first moment with that event and those ticks.
     Moment(Moment),
@@ -41,7 +45,7 @@ impl FromStr for Place {
 
     fn from_str(text: &str) -> Result<Self> {
         let number = |digits: Option<&str>| match digits.map_or(Ok(1), str::parse) {
-            Ok(0) | Err(_) => bail!("failures are numbered from 1"),
+            Ok(0) | Err(_) => bail!("failures and crashes are numbered from 1"),
             Ok(number) => Ok(number),
         };
         let (word, rest) =
@@ -51,6 +55,11 @@ impl FromStr for Place {
             ("end", None) => Self::End,
             ("failure", _) => Self::Failure(number(rest)?),
             ("blame", _) => Self::Blame(number(rest)?),
+            ("crash", _) => Self::Crash(number(rest)?),
+            ("output", None | Some("")) => bail!("output: needs a regular expression after it"),
+            ("output", Some(pattern)) => {
+                regex(pattern).map(|_| Self::Output(pattern.to_owned()))?
+            }
             ("time", _) => Self::Time(rest.and_then(parse_time).context(
                 "a time is HH:MM:SS, HH:MM:SS.FRACTION or YYYY-MM-DDTHH:MM:SSZ, in UTC",
             )?),
@@ -66,6 +75,10 @@ impl fmt::Display for Time {
             Self::UnixNanos(nanos) => f.write_str(&text::time(nanos)),
         }
     }
+}
+
+pub fn regex(pattern: &str) -> Result<Regex> {
+    Regex::new(pattern).map_err(|error| anyhow!("{pattern} is not a regular expression: {error}"))
 }
 
 fn parse_time(text: &str) -> Option<Time> {
@@ -134,6 +147,8 @@ mod tests {
             ("end", Place::End),
             ("failure", Place::Failure(1)),
             ("blame:12", Place::Blame(12)),
+            ("crash:2", Place::Crash(2)),
+            ("output:a: b+", Place::Output("a: b+".to_owned())),
             ("time:00:01:02", Place::Time(Time::OfDay(62 * SECOND))),
             ("time:00:00:01.5", Place::Time(Time::OfDay(SECOND * 3 / 2))),
             ("time:1970-01-02T00:00:00.000Z", Place::Time(Time::UnixNanos(DAY))),
@@ -146,7 +161,10 @@ mod tests {
             assert_eq!(text.parse::<Place>().unwrap(), place);
         }
         let times = ["time", "time:25:00:00", "time:1:2", "time:01:00:00.5+02:00", "time:é"];
-        for text in ["", "end:1", "failure:0", "blame:", "1:2:3", "1:2:0x3:4"].iter().chain(&times)
+        for text in
+            ["", "end:1", "failure:0", "blame:", "output:", "output:(", "1:2:3", "1:2:0x3:4"]
+                .iter()
+                .chain(&times)
         {
             assert!(text.parse::<Place>().is_err(), "{text}");
         }

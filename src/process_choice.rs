@@ -22,7 +22,7 @@ impl Traveller<'_> {
     }
 
     /// Only the start and the end are those of the present process.
-    pub fn aim_at(&mut self, place: Place) -> &mut Self {
+    pub fn aim_at(&mut self, place: &Place) -> &mut Self {
         if matches!(place, Place::Start | Place::End) { self } else { self.leave_process() }
     }
 

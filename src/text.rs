@@ -2,11 +2,13 @@
 
 use std::fmt::Write;
 
-use hindsight_analysis::WriterText;
 pub use hindsight_analysis::report::{code_and_signal, time};
+use hindsight_analysis::{Vocabulary, WriterText};
 use hindsight_kernel::{describe_syscall, signal_name};
 use hindsight_timeline::Writer;
 use hindsight_vmm::ExitStatus;
+
+pub const VOCABULARY: Vocabulary = Vocabulary { writer: describe_writer, signal: signal_name };
 
 /// One line with nothing in it that a terminal would act on.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {

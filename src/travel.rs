@@ -37,8 +37,8 @@ pub struct Traveller<'a> {
 
 impl Traveller<'_> {
     /// Gives the failure, if the place belongs to one. After an error the timeline may be anywhere.
-    pub fn go(&mut self, place: Place) -> Result<Option<FailureDetails>> {
-        match place {
+    pub fn go(&mut self, place: &Place) -> Result<Option<FailureDetails>> {
+        match *place {
             Place::Start => self.go_to_start()?,
             Place::End => self.seek(Moment::END)?,
             Place::Failure(number) => return self.go_to_failure(number).map(Some),
@@ -46,6 +46,8 @@ impl Traveller<'_> {
                 let failure = self.go_to_failure(number)?;
                 return self.go_to_blame(failure).map(Some);
             }
+            Place::Crash(number) => drop(self.go_to_crash(number)?),
+            Place::Output(ref pattern) => self.go_to_output(pattern)?,
             Place::Time(time) => self.seek(place::moment_at(self.timeline.recording(), time)?)?,
             Place::Moment(moment) => {
                 self.seek(moment)?;

@@ -251,7 +251,7 @@ fn first_writer(case: &str, level: &str, platform: &str) -> (Writer, bool) {
         (moment, before, counts)
     );
     assert!(!blame.is_empty(), "{case} {level}");
-    (blame[0].by, (scribble..scribble + 24).contains(&blame[0].moment.rip.0))
+    (blame[0].write.by, (scribble..scribble + 24).contains(&blame[0].write.moment.rip.0))
 }
 
 #[test]

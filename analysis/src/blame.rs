@@ -2,51 +2,36 @@
 //!
 //! The assertion is evaluated again with its loads traced, and so is the last evaluation of the same
 //! site. A byte that both read, with the same value, is unlikely to be the cause. Of the others, the
-//! one read last is the likeliest, since a check ends when it finds something wrong.
+//! one read last is the likeliest, since a check ends when it finds something wrong. Each suspect's last write is then
+//! undone, and the assertion is evaluated once more. Those after which it holds come first.
 
-use std::collections::BTreeSet;
+use hindsight_replay_log::{AddrRange, Moment, SpaceId, Ticks, UserAddr};
+use hindsight_timeline::{BreakpointSet, Observer, Scan, StopReason, Timeline, Writer};
+use hindsight_vmm::{CHECK_ZONE, Mark, Reads, ReplayError};
 
-use hindsight_replay_log::{AddrRange, Moment, SpaceId, UserAddr};
-use hindsight_timeline::{BreakpointSet, Observer, ReplaySession, Scan, StopReason, Timeline};
-use hindsight_timeline::{Watch, WatchKind, Writer};
-use hindsight_vmm::{CHECK_ZONE, Mark, Reads, ReplayError, ThreadInfo};
+use crate::writers::{Search, Witness, Write, birth_of, last_writers};
 
-const MOST_SUSPECTS: usize = 4;
+/// How many loads are tested, and how many writes are named.
+const MOST_SUSPECTS: usize = 12;
+const MOST_NAMED: usize = 4;
+/// A function may keep data this far below `rsp`, and a body's own frames lie within so much below that.
+const RED_ZONE: u64 = 128;
+const BODY_STACK: u64 = 1 << 16;
+/// With a write undone, a body may take this many ticks, and as many again for each that it took to fail.
+const TRIAL_TICKS: (u64, u64) = (1 << 24, 64);
+/// The most bytes that a trial puts back.
+const MOST_UNDONE: u64 = 1 << 16;
+/// So many instructions are looked at before a store that has changed nothing.
+const MOST_OVERLAPPING: usize = 8;
 /// How far back to look for the site's last evaluation.
 const LOOK_BACK: u64 = 1 << 31;
-/// How far to look for the other writers, beyond the likeliest.
-const LOOK_BEYOND: u64 = 1 << 26;
 /// The stack protector's value, from `fs_base`.
 const CANARY: std::ops::Range<u64> = 0x28..0x30;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Blame {
-    pub range: AddrRange,
-    /// Just before the write.
-    pub moment: Moment,
-    pub thread: ThreadInfo,
-    pub by: Writer,
-}
-
-/// Wants breakpoints and watches only, and remembers the threads that make them.
-struct Witness<'a> {
-    observer: &'a mut dyn Observer,
-    threads: Vec<ThreadInfo>,
-}
-
-impl Observer for Witness<'_> {
-    fn interrupted(&mut self) -> bool {
-        self.observer.interrupted()
-    }
-
-    fn wants(&mut self, session: &mut ReplaySession, stop: &StopReason) -> bool {
-        if let StopReason::Watch(hit) = stop
-            && self.threads.iter().all(|known| known.id != hit.thread)
-        {
-            self.threads.extend(session.thread(hit.thread).cloned());
-        }
-        matches!(stop, StopReason::Breakpoint | StopReason::Watch(_))
-    }
+    pub write: Write,
+    /// The assertion holds with that write undone.
+    pub is_confirmed: bool,
 }
 
 /// Parts of an address space, each in order.
@@ -62,21 +47,20 @@ fn contains(ranges: &[AddrRange], address: UserAddr) -> bool {
     ranges.get(index).is_some_and(|range| range.contains(address))
 }
 
-/// `None` stands for an interruption.
-type Search<T> = Result<Option<T>, ReplayError>;
-
 /// The last writers of what an assertion read, likeliest first. The timeline stands at its
 /// [`StopReason::Failure`], and is left there. `None` if it is interrupted.
 pub fn blame(timeline: &mut Timeline, observer: &mut dyn Observer) -> Search<Vec<Blame>> {
-    timeline
-        .excursion(|timeline| find_blame(timeline, &mut Witness { observer, threads: Vec::new() }))
+    timeline.excursion(|timeline| find_blame(timeline, &mut Witness::new(observer)))
 }
 
 fn find_blame(timeline: &mut Timeline, witness: &mut Witness<'_>) -> Search<Vec<Blame>> {
     let (failure, Some(thread)) = (timeline.mark(), timeline.current_thread()) else {
         return Ok(Some(Vec::new()));
     };
-    let fs_base = timeline.registers(thread.id).map_err(ReplayError::Machine)?.fs_base;
+    let registers = timeline.registers(thread.id).map_err(ReplayError::Machine)?;
+    let (fs_base, top) = (registers.fs_base, registers.rsp.saturating_sub(RED_ZONE));
+    let stack = timeline.regions(thread.space).map_err(ReplayError::Machine)?.find(UserAddr(top));
+    let dead = top.saturating_sub(BODY_STACK).max(stack.map_or(top, |it| it.range.start.0))..top;
     let Layout { data, loader } = layout(timeline, thread.space)?;
     let floor = birth_of(timeline, thread.space);
     let check = timeline.checks_passed();
@@ -87,7 +71,9 @@ fn find_blame(timeline: &mut Timeline, witness: &mut Witness<'_>) -> Search<Vec<
     };
 
     let is_data = |address: u64| {
-        contains(&data, UserAddr(address)) && !CANARY.contains(&address.wrapping_sub(fs_base))
+        contains(&data, UserAddr(address))
+            && !CANARY.contains(&address.wrapping_sub(fs_base))
+            && !dead.contains(&address)
     };
     let is_new = |address, byte| earlier.checked.byte(address) != Some(byte);
     let checked =
@@ -106,11 +92,120 @@ fn find_blame(timeline: &mut Timeline, witness: &mut Witness<'_>) -> Search<Vec<
             suspects.into_iter().take(MOST_SUSPECTS).collect()
         }
     };
-    let mut blame = last_writers(timeline, thread.space, &suspects, failure, floor, witness)?;
+    let Some(writes) = last_writers(timeline, thread.space, &suspects, failure, witness)? else {
+        return Ok(None);
+    };
+    timeline.replace_breakpoints(BreakpointSet::default());
+    let limit = Ticks(reads.ticks.saturating_mul(TRIAL_TICKS.1).saturating_add(TRIAL_TICKS.0));
+    let Some(mut blame) = test(timeline, writes, (failure, thread.space, check), limit, witness)?
+    else {
+        return Ok(None);
+    };
     // What the loader wrote, such as `stderr`, is as the program was built.
-    let is_loaders = |blame: &Blame| contains(&loader, blame.moment.rip);
-    blame.iter_mut().for_each(|blame| blame.sort_by_key(is_loaders));
-    Ok(blame)
+    blame.sort_by_key(|it| (contains(&loader, it.write.moment.rip), !it.is_confirmed));
+    let mut moments = std::collections::BTreeSet::new();
+    blame.retain(|it| moments.insert(it.write.moment));
+    blame.truncate(MOST_NAMED);
+    Ok(Some(blame))
+}
+
+/// Undoes each write by itself, in all the suspects that it was the last to write.
+fn test(
+    timeline: &mut Timeline,
+    mut writes: Vec<Write>,
+    (failure, space, check): (Mark, SpaceId, u16),
+    limit: Ticks,
+    witness: &mut Witness<'_>,
+) -> Search<Vec<Blame>> {
+    if !writes.is_empty() && !timeline.go_to(failure, witness)? {
+        return Ok(None);
+    }
+    let mut order: Vec<usize> = (0..writes.len()).collect();
+    order.sort_by_key(|&index| writes[index].moment);
+    let mut old = vec![Vec::new(); writes.len()];
+    let now: Vec<_> = writes.iter().map(|write| bytes_of(timeline, space, write)).collect();
+    for index in order {
+        let Some(bytes) = replaced(timeline, space, &mut writes[index], &now[index], witness)?
+        else {
+            return Ok(None);
+        };
+        old[index] = bytes;
+    }
+    if !writes.is_empty() && !timeline.go_to(failure, witness)? {
+        return Ok(None);
+    }
+    let (mut blame, mut likeliest, mut latest) = (Vec::new(), None, None::<usize>);
+    for (index, write) in writes.iter().enumerate() {
+        let parts = writes
+            .iter()
+            .zip(&old)
+            .filter(|(other, bytes)| other.moment == write.moment && !bytes.is_empty());
+        let changes: Vec<_> = parts.map(|(other, bytes)| (other.range.start, &bytes[..])).collect();
+        let mut trial = |traces| timeline.try_assertion((space, &changes), check, limit, traces);
+        let is_confirmed = trial(false)?.is_some();
+        if is_confirmed {
+            // Of the values that a check compares, the last to change has broken it. An index that has moved on to a bad
+            // element is not one of those: with that undone, the element is not read.
+            let first = *likeliest.get_or_insert(write.range.start.0);
+            let is_later = latest.is_some_and(|it| writes[it].moment < write.moment);
+            if latest.is_none()
+                || is_later && trial(true)?.is_some_and(|it| it.checked.byte(first).is_some())
+            {
+                latest = Some(index);
+            }
+        }
+        blame.push(Blame { write: write.clone(), is_confirmed });
+    }
+    latest.into_iter().for_each(|index| blame[..=index].rotate_right(1));
+    Ok(Some(blame))
+}
+
+fn bytes_of(timeline: &Timeline, space: SpaceId, Write { range, thread, .. }: &Write) -> Vec<u8> {
+    // Before a fork, the memory is the parent's.
+    let owner = if timeline.regions(space).is_ok() { space } else { thread.space };
+    let mut bytes = vec![0; usize::try_from(range.len().min(MOST_UNDONE)).expect("it is short")];
+    let len = timeline.read(owner, range.start, &mut bytes).unwrap_or(0);
+    bytes.truncate(len);
+    bytes
+}
+
+/// What the memory held before the write. The stores of `memset` and `memcpy` overlap, so one that has changed nothing gives way
+/// to one just before it that has.
+fn replaced(
+    timeline: &mut Timeline,
+    space: SpaceId,
+    write: &mut Write,
+    now: &[u8],
+    witness: &mut Witness<'_>,
+) -> Search<Vec<u8>> {
+    if timeline.seek(write.moment, witness)? == StopReason::Interrupted {
+        return Ok(None);
+    }
+    let bytes = bytes_of(timeline, space, write);
+    if bytes != now || write.by != Writer::Instruction {
+        return Ok(Some(bytes));
+    }
+    let Some(states) = timeline.states_before(timeline.mark(), write.thread.id, 2, witness)? else {
+        return Ok(None);
+    };
+    let (event, here) = (write.moment.event, write.moment);
+    for state in states
+        .iter()
+        .rev()
+        .filter(|it| it.mark.moment != here)
+        .take(MOST_OVERLAPPING)
+        .take_while(|it| it.mark.moment.event == event)
+    {
+        if !timeline.go_to(state.mark, witness)? {
+            return Ok(None);
+        }
+        let earlier = bytes_of(timeline, space, write);
+        if earlier != now {
+            write.moment = state.mark.moment;
+            return Ok(Some(earlier));
+        }
+    }
+    Ok(Some(bytes))
 }
 
 fn layout(timeline: &Timeline, space: SpaceId) -> Result<Layout, ReplayError> {
@@ -127,10 +222,6 @@ fn layout(timeline: &Timeline, space: SpaceId) -> Result<Layout, ReplayError> {
         }
     }
     Ok(layout)
-}
-
-fn birth_of(timeline: &Timeline, space: SpaceId) -> Moment {
-    Moment::after(timeline.origin(space).map_or(0, |origin| origin.event))
 }
 
 /// What the site read when it was last evaluated, which is nothing if it never was.
@@ -161,70 +252,4 @@ fn last_evaluation(
         }
     }
     Ok(Some(Reads::default()))
-}
-
-/// What a forked process has not written, its parent may have.
-fn last_writers(
-    timeline: &mut Timeline,
-    mut space: SpaceId,
-    suspects: &[AddrRange],
-    mut end: Mark,
-    mut floor: Moment,
-    witness: &mut Witness<'_>,
-) -> Search<Vec<Blame>> {
-    let (mut found, mut horizon) = (vec![None; suspects.len()], 0);
-    // A forged log can use an id again, and so make a space its own ancestor.
-    let mut searched = BTreeSet::from([space]);
-    while found.contains(&None) && end.work >= horizon {
-        let missing = suspects.iter().zip(&found).filter(|(_, found)| found.is_none());
-        let watches = missing.map(|(&range, _)| Watch { space, range, kind: WatchKind::Write });
-        timeline.replace_breakpoints(BreakpointSet {
-            watches: watches.collect(),
-            ..BreakpointSet::default()
-        });
-        let stops = match timeline.scan_back(end, floor, false, witness)? {
-            Scan::Stretch { start, stops } => {
-                end = start;
-                stops
-            }
-            Scan::Interrupted => return Ok(None),
-            Scan::Floor => {
-                if !timeline.go_to(end, witness)? {
-                    return Ok(None);
-                }
-                let origin = timeline.origin(space);
-                let parent = origin.and_then(|origin| origin.parent);
-                let Some(parent) = parent.filter(|&it| searched.insert(it)) else { break };
-                (space, floor) = (parent, birth_of(timeline, parent));
-                continue;
-            }
-        };
-        for (mark, stop) in stops.into_iter().rev() {
-            let (StopReason::Watch(hit), true) = (stop, mark.work >= horizon) else { continue };
-            let Some(thread) = witness.threads.iter().find(|thread| thread.id == hit.thread) else {
-                continue;
-            };
-            for (index, &range) in suspects.iter().enumerate() {
-                if found[index].is_none()
-                    && hit.others.iter().chain([&hit.watch]).any(|it| it.range == range)
-                {
-                    found[index] = Some(Blame {
-                        range,
-                        moment: hit.moment,
-                        thread: thread.clone(),
-                        by: hit.by,
-                    });
-                    horizon =
-                        if index == 0 { mark.work.saturating_sub(LOOK_BEYOND) } else { horizon };
-                }
-            }
-        }
-    }
-    let mut blame: Vec<Blame> = Vec::new();
-    for writer in found.into_iter().flatten() {
-        if blame.iter().all(|known| known.moment != writer.moment) {
-            blame.push(writer);
-        }
-    }
-    Ok(Some(blame))
 }

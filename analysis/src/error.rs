@@ -33,6 +33,8 @@ pub enum AnalysisError {
     NoThreadAtFailure,
     #[error("the assertion that failed at {0} does not fail again")]
     FailureNotRepeated(Moment),
+    #[error("interrupted")]
+    Interrupted,
     #[error("cannot start a thread")]
     StartThread(#[source] io::Error),
     #[error("cannot start a job")]

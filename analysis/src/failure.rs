@@ -57,11 +57,11 @@ impl FailureDetails {
         let (bookmark, mut symbols) = (timeline.bookmark()?, Symbols::new(search.clone()));
         let count = writers.len();
         for writer in writers {
-            if timeline.seek(writer.moment, observer)? == StopReason::Interrupted {
+            if timeline.seek(writer.write.moment, observer)? == StopReason::Interrupted {
                 break;
             }
-            let scene = scene(timeline, &mut symbols, &writer.thread)?;
-            let scene = Scene { moment: writer.moment.to_string(), ..scene };
+            let scene = scene(timeline, &mut symbols, &writer.write.thread)?;
+            let scene = Scene { moment: writer.write.moment.to_string(), ..scene };
             self.blame.push((writer, scene));
         }
         timeline.return_to(&bookmark)?;
@@ -70,18 +70,19 @@ impl FailureDetails {
 
     /// The moment just before the write that most likely made the assertion false.
     pub fn likeliest_cause(&self) -> Option<Moment> {
-        self.blame.first().map(|(blame, _)| blame.moment)
+        self.blame.first().map(|(blame, _)| blame.write.moment)
     }
 
     /// As a report has it, apart from the id of its site.
     pub fn entry(&self, describe: DescribeWriter) -> report::Failure {
         let blame_entry = |(blame, scene): &(Blame, Scene)| {
-            let (WriterText { syscall, by }, range) = (describe(blame.by), blame.range);
+            let (WriterText { syscall, by }, range) = (describe(blame.write.by), blame.write.range);
             report::Blame {
                 address: range.start.to_string(),
                 size: range.len(),
                 syscall,
                 by,
+                confirmed: blame.is_confirmed,
                 scene: scene.clone(),
             }
         };
@@ -113,7 +114,7 @@ fn lossy(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
-fn scene(replay: &Replay, symbols: &mut Symbols, thread: &ThreadInfo) -> Result<Scene> {
+pub(crate) fn scene(replay: &Replay, symbols: &mut Symbols, thread: &ThreadInfo) -> Result<Scene> {
     let (mappings, registers) = (mappings(replay, thread.space)?, replay.registers(thread.id)?);
     let read = |at, buf: &mut [u8]| replay.read(thread.space, at, buf);
     Ok(scene_with(replay, thread, backtrace(symbols, &mappings, &registers, read)))

@@ -60,16 +60,17 @@ end
 
 with confirm off -- define goto
   dont-repeat
-  if $argc
-    monitor plan goto $arg0
-  else
-    monitor plan goto
+  monitor plan goto
+  with language c -- set $_hindsight_word = 0
+  while $_hindsight_word < $argc
+    eval "monitor word $arg%d", $_hindsight_word
+    with language c -- set $_hindsight_word++
   end
   hindsight-travel
 end
 document goto
 Go to a place in the recording, ignoring breakpoints.
-Usage: goto start|end|failure[:N]|blame[:N]|time:HH:MM:SS|MOMENT
+Usage: goto start|end|failure[:N]|blame[:N]|crash[:N]|output:REGEX|time:HH:MM:SS|MOMENT
 end
 
 with confirm off -- define process

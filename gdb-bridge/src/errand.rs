@@ -85,7 +85,8 @@ impl Execution<'_> {
         }
         let messenger = old_thread.filter(|_| pid != old_pid).or_else(|| inferior.thread(tid));
         let messenger = ThreadInfo { pid, ..messenger.unwrap_or(thread) };
-        (self.held, self.news) = (Some((stop, request.backward)), Some(News { reasons, messenger }));
+        (self.held, self.news) =
+            (Some((stop, request.backward)), Some(News { reasons, messenger }));
         self.next_news(inferior).unwrap_or(stop)
     }
 

@@ -13,5 +13,6 @@ pub const GDB_COMMANDS: &str = concat!(
     python!("_hindsight_hooks = {}\nexec(r'''", include_str!("hooks.py"), "''', _hindsight_hooks)"),
     include_str!("commands.gdb"),
     python!("exec(r'''", include_str!("printers.py"), "''', {})"),
+    python!("exec(r'''", include_str!("origin.py"), "''', {})"),
     python!("globals().pop('_hindsight_hooks')['merge']()"),
 );

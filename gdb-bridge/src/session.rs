@@ -95,9 +95,10 @@ impl Session<'_, '_> {
         let answer = self.stub.ask(&mut self.target, packet)?;
         Ok(match text {
             "?" => self.remember_stop(self.target.inferior.stop(Reason::Stepped).tid, answer),
-            _ if text.starts_with("qSupported") => {
-                append(answer, &[documents::FEATURES, traps::FEATURES, forks::FEATURES, FEATURES].concat())
-            }
+            _ if text.starts_with("qSupported") => append(
+                answer,
+                &[documents::FEATURES, traps::FEATURES, forks::FEATURES, FEATURES].concat(),
+            ),
             _ => answer,
         })
     }
@@ -129,6 +130,9 @@ impl Session<'_, '_> {
         let Target { inferior, diversion, .. } = &mut self.target;
         if command == "undo" {
             diversion.undo_calls(inferior).unwrap_or_else(|error| self.execution.break_down(error));
+        } else if let (Some(word), Some(errand)) = (command.strip_prefix("word "), &mut self.errand)
+        {
+            errand.extend([" ", word]);
         } else if let Some(command) = command.strip_prefix("plan ") {
             self.errand = Some(command.to_owned());
         } else {

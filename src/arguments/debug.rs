@@ -14,7 +14,8 @@ use crate::place::Place;
 pub struct DebugArguments {
     #[command(flatten)]
     pub recording: RecordingChoice,
-    /// Where gdb opens: start, end, failure[:N], blame[:N], time:HH:MM:SS (in UTC) or a moment
+    /// Where gdb opens: start, end, failure[:N], blame[:N], crash[:N], output:REGEX, time:HH:MM:SS (in
+    /// UTC) or a moment
     #[arg(long, value_name = "WHERE", default_value = "start")]
     pub at: Place,
     /// The process to debug [default: the one that runs, fails or crashes there]

@@ -2,12 +2,14 @@
 
 use clap::Args;
 
-use super::RecordingChoice;
+use super::{PlatformChoice, RecordingChoice};
 
 #[derive(Args)]
 pub struct DumpArguments {
     #[command(flatten)]
     pub recording: RecordingChoice,
+    #[command(flatten)]
+    pub platform: PlatformChoice,
     /// Print each event's effects below it
     #[arg(long)]
     pub effects: bool,

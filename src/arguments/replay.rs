@@ -27,6 +27,9 @@ pub struct ReplayArguments {
     /// Write the result to this file as JUnit XML
     #[arg(long, value_name = "FILE.xml")]
     pub junit: Option<PathBuf>,
+    /// Write the result to this file as a page, with the program's output
+    #[arg(long, value_name = "FILE.html")]
+    pub html: Option<PathBuf>,
     /// Write the lines and functions that ran to this file, in lcov's format
     #[arg(long, value_name = "FILE.info")]
     pub coverage: Option<PathBuf>,
@@ -40,7 +43,11 @@ pub struct ReplayArguments {
     /// Start each line of output with the time at which it was recorded
     #[arg(long)]
     pub timestamps: bool,
-    /// Print and evaluate nothing before this: failure[:N], blame[:N], time:HH:MM:SS or a moment
+    /// Start each line of output with its process and the moment at which it was written
+    #[arg(long)]
+    pub origins: bool,
+    /// Print and evaluate nothing before this: failure[:N], blame[:N], crash[:N], output:REGEX,
+    /// time:HH:MM:SS or a moment
     #[arg(long, value_name = "WHERE", default_value = "start")]
     pub from: Place,
     /// Print and evaluate nothing after this, which is written as for --from

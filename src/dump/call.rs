@@ -4,6 +4,7 @@ use hindsight_kernel::{describe_syscall, errno_name};
 use hindsight_replay_log::{Effect, Event, Register};
 
 use super::blocking::Sequel;
+use super::payload::Shown;
 use crate::text::quoted;
 
 /// Results from minus this to -1 are errors.
@@ -13,9 +14,14 @@ const MAX_DECIMAL_ARGUMENT: u64 = 0xffff;
 /// Results are never flags, and may be process ids.
 const MAX_DECIMAL_RESULT: u64 = 0xff_ffff;
 
-pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel) -> String {
+pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel, shown: Shown) -> String {
     let count = describe_syscall(call).map_or(args.len(), |info| info.arguments);
-    let arguments: Vec<_> = args.iter().take(count).map(|&value| argument(event, value)).collect();
+    let arguments: Vec<_> = args
+        .into_iter()
+        .zip(shown)
+        .take(count)
+        .map(|(value, shown)| shown.unwrap_or_else(|| argument(event, value)))
+        .collect();
     let begun = format!("{}({}", name(call), arguments.join(", "));
     match (sequel, result(event)) {
         (Sequel::Resumed, _) | (Sequel::Nothing, None) => format!("{begun} <unfinished ...>"),
@@ -23,10 +29,11 @@ pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel) -> String
     }
 }
 
-pub fn resumed(event: &Event, call: u64) -> String {
+pub fn resumed(event: &Event, call: u64, shown: Shown) -> String {
+    let shown: String = shown.into_iter().flatten().map(|it| format!(" {it}")).collect();
     let restarts = new_value(event, Register::Rip).is_some();
     let unchanged = || if restarts { "? (to be restarted)".to_owned() } else { call.to_string() };
-    format!("<... {} resumed>) = {}", name(call), result(event).unwrap_or_else(unchanged))
+    format!("<... {} resumed>{shown}) = {}", name(call), result(event).unwrap_or_else(unchanged))
 }
 
 fn name(call: u64) -> String {
@@ -61,7 +68,7 @@ fn result(event: &Event) -> Option<String> {
     })
 }
 
-fn new_value(event: &Event, wanted: Register) -> Option<u64> {
+pub fn new_value(event: &Event, wanted: Register) -> Option<u64> {
     event.effects.iter().rev().find_map(|effect| match effect {
         Effect::Registers { thread, values } if *thread == event.thread => {
             values.iter().rfind(|(register, _)| *register == wanted).map(|&(_, value)| value)

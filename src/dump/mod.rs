@@ -1,33 +1,39 @@
-//! `hindsight dump`: a line for each event in the style of strace, from the log alone.
+//! `hindsight dump`: a line for each event in the style of strace.
 
 mod blocking;
 mod call;
+mod payload;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hindsight_kernel::signal_name;
 use hindsight_replay_log::{
-    Cause, Effect, Event, Exception, ExitStatus, Instruction, Pid, ThreadId,
+    Cause, Effect, Event, Exception, ExitStatus, Instruction, Pid, Register, ThreadId,
 };
 
 use crate::arguments::DumpArguments;
+use crate::confine::confine;
 use crate::status::Status;
 use crate::terminal::{self, Unbuffered};
 use crate::text::{self, shell_word};
 use blocking::Lookahead;
+use payload::Payloads;
 
 /// Where the text of an effect is cut off. One can hold a mebibyte of bytes.
 const LONGEST_EFFECT: usize = 256;
 
 pub fn run(arguments: &DumpArguments) -> Result<Status> {
     let recording = arguments.recording.open()?;
+    let platform = arguments.platform.resolve()?;
+    confine(&["/dev/kvm".into()]).context("cannot confine the replay")?;
     let command: Vec<_> = recording.header().command.iter().map(|word| shell_word(word)).collect();
     let mut printer = Printer {
         command: command.join(" "),
         shows_effects: arguments.effects,
         lookahead: Lookahead::new(recording.events()?),
+        payloads: Payloads::new(&recording, platform),
         threads: BTreeMap::new(),
     };
     let mut out = BufWriter::new(Unbuffered(io::stdout()));
@@ -45,7 +51,8 @@ pub fn run(arguments: &DumpArguments) -> Result<Status> {
     Ok(Status::Passed)
 }
 
-struct Printer {
+struct Printer<'a> {
+    payloads: Payloads<'a>,
     command: String,
     shows_effects: bool,
     lookahead: Lookahead,
@@ -55,18 +62,19 @@ struct Printer {
 #[derive(Default)]
 struct Thread {
     tid: Pid,
-    /// The number of its latest system call.
-    call: u64,
+    pid: Pid,
+    /// The number and the arguments of its latest system call.
+    call: (u64, [u64; 6]),
 }
 
-impl Printer {
+impl Printer<'_> {
     fn print(&mut self, out: &mut impl Write, number: u64, event: &Event) -> io::Result<()> {
         let mut tid = self.threads.get(&event.thread).map(|thread| thread.tid);
         let mut lines = vec![self.describe(number, event)];
         for effect in &event.effects {
             match *effect {
-                Effect::CreateThread { thread, tid: created, .. } => {
-                    self.threads.insert(thread, Thread { tid: created, call: 0 });
+                Effect::CreateThread { thread, pid, tid: created, .. } => {
+                    self.threads.insert(thread, Thread { tid: created, pid, ..Thread::default() });
                     tid.get_or_insert(created);
                 }
                 Effect::StartProcess { pid, .. } if number != 0 => {
@@ -97,16 +105,26 @@ impl Printer {
 
     fn describe(&mut self, number: u64, event: &Event) -> String {
         let thread = self.threads.get_mut(&event.thread);
+        let (pid, latest) = thread.as_ref().map(|it| (it.pid, it.call)).unwrap_or_default();
+        let result = call::new_value(event, Register::Rax);
         let happening = match event.cause {
             Cause::Syscall { number: call, args } => {
                 if let Some(thread) = thread {
-                    thread.call = call;
+                    thread.call = (call, args);
                 }
                 let sequel = self.lookahead.sequel(number, event.thread);
-                return call::entry(event, call, args, sequel);
+                let shown = self.payloads.describe(
+                    (number, event),
+                    pid,
+                    (call, args),
+                    result.or(Some(call)),
+                );
+                return call::entry(event, call, args, sequel, shown);
             }
             Cause::SyscallEnd => {
-                return call::resumed(event, thread.map_or(0, |thread| thread.call));
+                let shown =
+                    self.payloads.describe((number, event), pid, latest, result.or(Some(latest.0)));
+                return call::resumed(event, latest.0, shown);
             }
             Cause::Start => return format!("+++ started {} +++", self.command),
             Cause::Signal(signal) => signal_name(signal),

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hindsight_analysis::report::{Counts, Failure, Report, ShardNote, Task};
+use hindsight_analysis::report::{Counts, Crash, Failure, Report, ShardNote, Task};
 use hindsight_analysis::{
     Conclusion, Detection, Evaluation, Listener, Settings, Shard, open_timeline,
 };
@@ -23,9 +23,9 @@ use self::progress::Progress;
 use self::store::Store;
 use crate::arguments::{OnFailure, ReplayArguments, ShardChoice};
 use crate::confine::confine;
-use crate::console::StandardStreams;
+use crate::console::{Prefixes, StandardStreams};
 use crate::place::{self, Place};
-use crate::report::{DebugCommand, Outputs, diagnostic, summarise};
+use crate::report::{DebugCommand, Outputs, crash, diagnostic, page, summarise};
 use crate::status::Status;
 use crate::travel::{self, Traveller};
 use crate::{
@@ -76,6 +76,11 @@ impl Listener for Presenter<'_> {
         self.progress.iter_mut().for_each(|progress| progress.begin_pass(purpose));
     }
 
+    fn crash(&mut self, it: &Crash) {
+        self.streams.make_way();
+        terminal::say_lines(crash::lines(it));
+    }
+
     fn finding(&mut self, failure: &Failure) {
         self.streams.make_way();
         terminal::say_lines(diagnostic::lines(failure));
@@ -93,8 +98,8 @@ impl Listener for Presenter<'_> {
 
 pub fn run(arguments: &ReplayArguments) -> Result<Status> {
     let path = arguments.recording.resolve();
-    let files =
-        [arguments.report.as_deref(), arguments.junit.as_deref(), arguments.coverage.as_deref()];
+    let files = [&arguments.report, &arguments.junit, &arguments.coverage, &arguments.html]
+        .map(Option::as_deref);
     let inputs = path.iter().chain(arguments.settings.detectors.inputs()).cloned();
     let outputs = Outputs::create(files, &inputs.collect::<Vec<_>>(), arguments.resume)?;
     let resolve = || {
@@ -111,7 +116,9 @@ pub fn run(arguments: &ReplayArguments) -> Result<Status> {
         let mut report = request.blank_report();
         if !report.note_error(error.as_ref()) {
             request.outputs.remove_if_empty();
-        } else if let Err(error) = request.outputs.write(&report, true) {
+        } else if let Err(error) =
+            request.outputs.write(&report, true).and(request.write_page(&report, None))
+        {
             terminal::say_error(&error);
         }
     });
@@ -166,12 +173,16 @@ impl Request<'_> {
             shard: self.shard,
             jobs: self.arguments.jobs.into(),
             is_strict: self.arguments.strict,
-            describe_writer: text::describe_writer,
+            vocabulary: text::VOCABULARY,
             detection: self.detection.as_ref(),
             wants_coverage: self.outputs.coverage.is_some(),
             is_interrupted: &is_signalled,
         };
-        let streams = StandardStreams::new(self.arguments.timestamps);
+        let streams = StandardStreams::new(Prefixes {
+            timestamps: self.arguments.timestamps,
+            origins: self.arguments.origins,
+        });
+        self.outputs.html.iter().for_each(|_| streams.start_transcript());
         let store = Store::new(&self.outputs, self.arguments.report.as_deref(), &task, self.shard);
         let mut presenter = Presenter { streams: streams.clone(), progress: None, store };
         let evaluation = Evaluation::open(settings, &presenter)?;
@@ -182,7 +193,7 @@ impl Request<'_> {
         let conclusion = evaluation.run(report, &mut presenter);
         streams.make_way();
         let mut conclusion = conclusion?;
-        let status = self.conclude(&mut conclusion, &task, &presenter);
+        let status = self.conclude(&recording, &mut conclusion, &task, &presenter);
         if !is_signalled() {
             interrupt::release_signals();
             self.hand_over(conclusion, &search).unwrap_or_else(|error| terminal::say_error(&error));
@@ -192,13 +203,17 @@ impl Request<'_> {
 
     fn task(&self, recording: &Recording, options: ReplayOptions, search: &Search) -> Result<Task> {
         let ReplayOptions { assertions, assertion_limit, checks, .. } = options;
-        let locate = |place, is_end| match place {
+        let locate = |place: &Place, is_end| match *place {
             Place::Start => Ok(Moment::after(0)),
             Place::End => Ok(Moment::END),
             Place::Moment(moment) => Ok(moment),
             Place::Time(time) => before_event(recording, place::moment_at(recording, time)?.event),
-            Place::Failure(_) | Place::Blame(_) => {
-                ensure!(assertions, "a failure cannot be found with --no-asserts");
+            Place::Failure(_) | Place::Blame(_) | Place::Crash(_) | Place::Output(_) => {
+                let needs_assertions = matches!(place, Place::Failure(_) | Place::Blame(_));
+                ensure!(
+                    assertions || !needs_assertions,
+                    "a failure cannot be found with --no-asserts"
+                );
                 let timeline =
                     &mut open_timeline(recording, options, Box::new(Silence), Purpose::Replaying)?;
                 Traveller { timeline, search, pid: None, interrupted: &mut || false }.go(place)?;
@@ -206,8 +221,8 @@ impl Request<'_> {
                 Ok(if is_end { timeline.moment().just_after() } else { timeline.moment() })
             }
         };
-        let from = locate(self.arguments.from, false).context("--from")?;
-        let to = locate(self.arguments.to, true).context("--to")?;
+        let from = locate(&self.arguments.from, false).context("--from")?;
+        let to = locate(&self.arguments.to, true).context("--to")?;
         ensure!(from < to, "--from must come before --to");
         Ok(Task {
             release: env!("CARGO_PKG_VERSION").to_owned(),
@@ -258,29 +273,44 @@ impl Request<'_> {
     /// Writes the report and the summary.
     fn conclude(
         &self,
+        recording: &Recording,
         conclusion: &mut Conclusion,
         task: &Task,
         presenter: &Presenter<'_>,
     ) -> Status {
         let Conclusion { report, trouble, damage, coverage, .. } = conclusion;
         let mut troubles = Vec::from_iter(trouble.take().map(anyhow::Error::from));
+        let mut command = DebugCommand::new(self.path, task, self.debug_options());
+        command.is_numbered &= self.shard.is_none_or(|shard| shard.index == 1);
+        let run = page::Run {
+            recording,
+            task,
+            command: &command,
+            transcript: presenter.streams.take_transcript(),
+        };
         let written = [
             presenter.store.save(report, true),
             presenter.streams.check(),
             self.write_coverage(coverage.as_deref()),
+            self.write_page(report, Some(run)),
         ];
         troubles.extend(written.into_iter().filter_map(Result::err));
         troubles.iter().for_each(terminal::say_error);
 
         damage.iter().for_each(terminal::warn);
-        let mut command = DebugCommand::new(self.path, task, self.debug_options());
-        command.is_numbered &= self.shard.is_none_or(|shard| shard.index == 1);
         summarise(report, task, &command);
         // Trouble with the report or the output hides no worse news, but is never a pass.
         match report.result.into() {
             Status::Passed | Status::Incomplete if !troubles.is_empty() => Status::CannotStart,
             status => status,
         }
+    }
+
+    fn write_page(&self, report: &Report, run: Option<page::Run<'_>>) -> Result<()> {
+        self.outputs
+            .html
+            .as_ref()
+            .map_or(Ok(()), |output| output.write(&page::to_html(report, run), true))
     }
 
     /// There is none if the replay has not finished.

@@ -8,6 +8,9 @@ use crate::text::{self, printable};
 
 /// How much of a writer's backtrace is shown: the likeliest one's, and any other's.
 const FRAMES_SHOWN: [usize; 2] = [12, 3];
+/// Of any backtrace, and of the runtime's frames in a row.
+const MOST_FRAMES: usize = 40;
+const FEWEST_FOLDED: usize = 3;
 const MOST_COLUMNS: usize = 200;
 
 pub fn verdict(kind: FailureKind) -> &'static str {
@@ -63,13 +66,20 @@ pub fn opening_lines(failure: &Failure) -> Vec<String> {
 
 pub fn blame_lines(failure: &Failure, with_source: bool) -> Vec<String> {
     let mut lines = Vec::new();
-    for (index, Blame { address, size, by, scene, .. }) in failure.blame.iter().enumerate() {
+    // Beside a confirmed write, guesses are only in the JSON.
+    let is_sure = failure.blame.first().is_some_and(|it| it.confirmed);
+    let shown = failure.blame.iter().filter(|it| it.confirmed || !is_sure);
+    for (index, Blame { address, size, by, scene, confirmed, .. }) in shown.enumerate() {
         let label = if index == 0 { "blame   " } else { "or else " };
         let size = if *size == 1 { "byte".into() } else { format!("{size} bytes") };
         let by = by.as_ref().map(|cause| format!(", by {cause}")).unwrap_or_default();
         lines.push(format!("  {label} the last write to the {size} at {address}{by}"));
+        lines.push(match confirmed {
+            true => "    confirmed: the assertion holds with that write undone".to_owned(),
+            false => "    a guess: the assertion still fails with that write undone".to_owned(),
+        });
         if with_source && index == 0 {
-            lines.extend(scene.backtrace.iter().find_map(own_source).unwrap_or_default());
+            lines.extend(source_lines(scene));
         }
         lines.extend(scene_lines(scene, FRAMES_SHOWN[index.min(1)]));
     }
@@ -90,12 +100,38 @@ pub fn lines(failure: &Failure) -> Vec<String> {
     [opening_lines(failure), blame_lines(failure, true), related].concat()
 }
 
-fn scene_lines(scene: &Scene, most_frames: usize) -> Vec<String> {
+pub(super) fn scene_lines(scene: &Scene, most_frames: usize) -> Vec<String> {
     let Scene { moment, time, pid, tid, thread, backtrace } = scene;
     let thread = format!("thread {tid} {} of process {pid}", text::quoted(thread.as_bytes()));
-    let frames = backtrace.iter().take(most_frames).enumerate();
-    let frames = frames.map(|(depth, frame)| frame_line(frame, depth));
+    let frames = folded(backtrace).into_iter().take(most_frames);
     [format!("    at moment {moment} ({time}) in {thread}")].into_iter().chain(frames).collect()
+}
+
+/// A run of the runtime's frames takes one line, apart from the one that the program has called.
+fn folded(backtrace: &[Frame]) -> Vec<String> {
+    let (mut lines, mut depth) = (Vec::new(), 0);
+    let has_own = backtrace.iter().any(|frame| !frame.is_runtime());
+    for run in backtrace.chunk_by(|a, b| a.is_runtime() == b.is_runtime()) {
+        let is_called = depth == 0 && run.len() < backtrace.len();
+        let hidden = run.len() - usize::from(is_called);
+        let hidden =
+            if has_own && run[0].is_runtime() && hidden >= FEWEST_FOLDED { hidden } else { 0 };
+        lines.extend(
+            (hidden > 0).then(|| format!("        {hidden} frames of the runtime and libraries")),
+        );
+        lines.extend(
+            run.iter().zip(depth..).skip(hidden).map(|(frame, depth)| frame_line(frame, depth)),
+        );
+        depth += run.len();
+    }
+    if lines.len() > MOST_FRAMES {
+        let left_out = lines.len() - MOST_FRAMES;
+        lines.splice(
+            MOST_FRAMES / 2..MOST_FRAMES / 2 + left_out,
+            [format!("        {left_out} more lines, which --report has")],
+        );
+    }
+    lines
 }
 
 /// A frame's line in a backtrace.
@@ -103,7 +139,7 @@ pub fn frame_line(frame: &Frame, depth: usize) -> String {
     format!("    #{depth:<2} {}", describe(frame))
 }
 
-fn describe(frame: &Frame) -> String {
+pub(super) fn describe(frame: &Frame) -> String {
     let function = frame.function.as_ref().unwrap_or(&frame.address);
     match (&frame.file, frame.line, &frame.module) {
         (Some(file), Some(line), _) => format!("{function} at {file}:{line}"),
@@ -112,11 +148,13 @@ fn describe(frame: &Frame) -> String {
     }
 }
 
-/// The call of `memcpy` says more than a system header's wrapper for it.
-fn own_source(frame: &Frame) -> Option<Vec<String>> {
-    let is_system = |file: &&String| file.starts_with("/usr/") && file.contains("/include/");
-    let (file, line) = (frame.file.as_ref().filter(|file| !is_system(file))?, frame.line?);
-    Some([vec![format!("    --> {file}:{line}")], excerpt(file, line, "")?].concat())
+/// The call of `memcpy` says more than the library's source, or a header's wrapper for it.
+pub(super) fn source_lines(scene: &Scene) -> Vec<String> {
+    let quote = |frame: &Frame| {
+        let (file, line) = (frame.file.as_ref()?, frame.line?);
+        Some([vec![format!("    --> {file}:{line}")], excerpt(file, line, "")?].concat())
+    };
+    scene.backtrace.iter().filter(|frame| !frame.is_runtime()).find_map(quote).unwrap_or_default()
 }
 
 /// The line, underlined and labelled.

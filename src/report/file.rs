@@ -1,4 +1,4 @@
-//! The files of `--report`, `--junit` and `--coverage`.
+//! The files of `--report`, `--junit`, `--html` and `--coverage`.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -20,13 +20,14 @@ pub struct Outputs {
     json: Option<Output>,
     junit: Option<Output>,
     pub coverage: Option<Output>,
+    pub html: Option<Output>,
 }
 
 impl Outputs {
     /// Refuses to overwrite any of `inputs`, which are recordings or reports. `is_resumed` leaves an
     /// unfinished JSON report as it is.
     pub fn create(
-        [json, junit, coverage]: [Option<&Path>; 3],
+        [json, junit, coverage, html]: [Option<&Path>; 4],
         inputs: &[PathBuf],
         is_resumed: bool,
     ) -> Result<Self> {
@@ -42,11 +43,12 @@ impl Outputs {
             path.map(|path| Output::create(path, &taken, true)).transpose()
         };
         let junit = after(&json, junit)?;
-        Ok(Self { coverage: after(&junit, coverage)?, json, junit })
+        let coverage = after(&junit, coverage)?;
+        Ok(Self { html: after(&coverage, html)?, json, junit, coverage })
     }
 
     fn all(&self) -> impl Iterator<Item = &Output> {
-        [&self.json, &self.junit, &self.coverage].into_iter().flatten()
+        [&self.json, &self.junit, &self.coverage, &self.html].into_iter().flatten()
     }
 
     /// Whether the JSON can be read back.

@@ -1,10 +1,10 @@
-//! `--junit`: a test case for the replay as a whole, one for each site, and one for each finding.
+//! `--junit`: a test case for the replay as a whole, one for each site, and one for each finding or crash.
 
 use anyhow::Result;
 use hindsight_analysis::report::{Failure, Report, Site, SiteKind, Verdict};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::diagnostic;
+use super::{crash, diagnostic};
 use crate::text::printable;
 
 /// XML 1.0 has no way to write these two, nor the control characters.
@@ -34,6 +34,19 @@ pub fn to_junit(report: &Report) -> Result<String> {
         let mut case =
             TestCase::new(text(&name), failed(finding, format!("times: {}", finding.count)));
         case.set_classname(text(finding.file.as_deref().unwrap_or("hindsight")));
+        suite.add_test_case(case);
+    }
+    for (number, it) in (1..).zip(&report.crashes) {
+        let mut status = TestCaseStatus::non_success(NonSuccessKind::Error);
+        status.set_type(crash::verdict(it.kind));
+        status.set_description(
+            crash::lines(it).iter().map(|line| text(line) + "\n").collect::<String>(),
+        );
+        let mut case = TestCase::new(
+            format!("crash:{number}"),
+            with_message(status, &format!("{}: {}", crash::title(it), it.message)),
+        );
+        case.set_classname("hindsight");
         suite.add_test_case(case);
     }
     let mut document = quick_junit::Report::new("hindsight");

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hindsight_analysis::Shard;
 use hindsight_analysis::report::{Merged, Report, ShardNote, merge};
 
-use super::{DebugCommand, Outputs, diagnostic, read_report, summarise, to_json};
+use super::{DebugCommand, Outputs, crash, diagnostic, read_report, summarise, to_json};
 use crate::arguments::MergeArguments;
 use crate::status::Status;
 use crate::terminal;
@@ -15,7 +15,7 @@ use crate::terminal;
 const MOST_NAMED: usize = 20;
 
 pub fn run(arguments: &MergeArguments) -> Result<Status> {
-    let paths = [arguments.report.as_deref(), arguments.junit.as_deref(), None];
+    let paths = [arguments.report.as_deref(), arguments.junit.as_deref(), None, None];
     for path in paths.into_iter().flatten() {
         let is_shard = path.is_file() && read_report(path).is_ok_and(|it| it.shard.is_some());
         ensure!(!is_shard, "that would overwrite {}, a shard's report", path.display());
@@ -42,6 +42,7 @@ pub fn run(arguments: &MergeArguments) -> Result<Status> {
     }
 
     report.failures.iter().for_each(|failure| terminal::say_lines(diagnostic::lines(failure)));
+    report.crashes.iter().for_each(|it| terminal::say_lines(crash::lines(it)));
     let mut command = DebugCommand::new(Path::new(&note.path), &note.task, note.debug_options);
     // To number the failures, a debugger would evaluate every assertion again.
     command.is_numbered = false;

@@ -5,11 +5,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hindsight_analysis::report::{
-    Counts, Detected, Failure, Report, Site, SiteKind, Task, Verdict, assertions,
+    Counts, Detected, Failure, MOST_CRASHES, Report, Scene, Site, SiteKind, Task, Verdict,
+    assertions,
 };
 use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, Moment};
 
-use super::diagnostic;
+use super::{crash, diagnostic};
 use crate::terminal;
 use crate::text::{self, shell_word};
 
@@ -38,15 +39,32 @@ impl DebugCommand {
         Self { start, options, is_numbered: task.from == Moment::after(0) }
     }
 
-    fn at(&self, number: usize, failure: &Failure) -> String {
-        let place = match number {
-            _ if !self.is_numbered || failure.kind.is_finding() => {
-                shell_word(failure.scene.moment.as_bytes())
-            }
-            1 => "failure".to_owned(),
-            _ => format!("failure:{number}"),
-        };
-        format!("{} --at {place}{}", self.start, self.options)
+    /// What stands before and after the place.
+    pub fn parts(&self) -> [String; 2] {
+        [format!("{} --at ", self.start), self.options.clone()]
+    }
+
+    pub fn at_moment(&self, scene: &Scene) -> String {
+        self.parts().join(&shell_word(scene.moment.as_bytes()))
+    }
+
+    /// Each failure with its command.
+    pub fn for_failures<'a>(
+        &self,
+        report: &'a Report,
+    ) -> impl Iterator<Item = (&'a Failure, String)> {
+        let mut number = 0;
+        report.failures.iter().map(move |failure| {
+            number += usize::from(!failure.kind.is_finding());
+            let command = match number {
+                _ if !self.is_numbered || failure.kind.is_finding() => {
+                    self.at_moment(&failure.scene)
+                }
+                1 => self.parts().join("failure"),
+                _ => self.parts().join(&format!("failure:{number}")),
+            };
+            (failure, command)
+        })
     }
 }
 
@@ -72,9 +90,7 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
         Some(error) => terminal::say(error),
         None => terminal::say(conclusion(report, task)),
     }
-    let mut number = 0;
-    for failure in &report.failures {
-        number += usize::from(!failure.kind.is_finding());
+    for (failure, command) in command.for_failures(report) {
         let site = report.sites.iter().find(|site| site.id == failure.site);
         let heading = match (site, failure.count) {
             (_, count) if failure.kind.is_finding() => {
@@ -87,12 +103,15 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
             }
             _ => String::new(),
         };
-        let command = format!("    {}", command.at(number, failure));
-        terminal::say_lines([format!("  {heading}to open gdb there"), command]);
+        terminal::say_lines([format!("  {heading}to open gdb there"), format!("    {command}")]);
+    }
+    for it in &report.crashes {
+        let command = format!("    {}", command.at_moment(&it.scene));
+        terminal::say_lines([format!("  {}; to open gdb there", crash::title(it)), command]);
     }
 }
 
-fn conclusion(report: &Report, task: &Task) -> String {
+pub(super) fn conclusion(report: &Report, task: &Task) -> String {
     let Counts { evaluated, failed, skipped } = report.assertions;
     let mut line =
         report.shard.as_ref().map_or("replay".into(), |it| format!("shard {}", it.shard));
@@ -115,6 +134,12 @@ fn conclusion(report: &Report, task: &Task) -> String {
     if let Some(detected) = &report.detected {
         line += &format!("; {}", detected_words(report, detected, task));
     }
+    line += &match report.crashes.len() {
+        0 => String::new(),
+        1 => "; 1 crash".to_owned(),
+        MOST_CRASHES => format!("; {MOST_CRASHES} crashes or more"),
+        count => format!("; {count} crashes"),
+    };
     if let Some(status) = report.ending() {
         line += &format!("; the program {}", text::ending(status));
     }

@@ -1,9 +1,11 @@
-//! The transcript in `docs/debugging.md`, in which `…` stands for any text within a line.
+//! The transcripts in `docs/debugging.md`, in which `…` stands for any text within a line.
 
 use crate::*;
 
-fn block<'a>(guide: &'a str, language: &str) -> &'a str {
-    guide.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap()
+/// Each with the text before it.
+fn blocks<'a>(guide: &'a str, language: &str) -> Vec<(&'a str, &'a str)> {
+    let parts: Vec<_> = guide.split(&format!("```{language}\n")).collect();
+    parts.windows(2).map(|pair| (pair[0], pair[1].split("```").next().unwrap())).collect()
 }
 
 fn matches(pattern: &str, line: &str) -> bool {
@@ -33,10 +35,18 @@ fn lines(text: &str) -> Vec<String> {
 }
 
 #[test]
-fn the_transcript_is_true() {
+fn the_transcripts_are_true() {
     let (guide, work) = (fs::read_to_string(checkout("docs/debugging.md")).unwrap(), scratch());
-    fs::write(work.path().join("badge.c"), block(&guide, "c")).unwrap();
-    let transcript = block(&guide, "console");
+    for (before, source) in [blocks(&guide, "c"), blocks(&guide, "rust")].concat() {
+        let name = before.rsplit("This `").next().unwrap().split('`').next().unwrap();
+        fs::write(work.path().join(name), source).unwrap();
+    }
+    let transcripts = blocks(&guide, "console");
+    assert_eq!(transcripts.len(), 4);
+    transcripts.into_iter().for_each(|(_, transcript)| check(transcript, &work));
+}
+
+fn check(transcript: &str, work: &tempfile::TempDir) {
     let mut gdb = "-- -nx -batch".to_owned();
     for command in transcript.lines().filter_map(|line| line.strip_prefix("(gdb) ")) {
         gdb += &format!(" -ex 'echo (gdb) {command}\\n' -ex '{command}'");
@@ -44,12 +54,12 @@ fn the_transcript_is_true() {
     let mut script = "exec 2>&1\n".to_owned();
     for command in transcript.lines().filter_map(|line| line.strip_prefix("$ ")) {
         let more = if command.starts_with("hindsight debug") { gdb.as_str() } else { "" };
-        script += &format!("echo '$ {command}'\n{command} {more}\n");
+        script += &format!("cat <<'END'\n$ {command}\nEND\n{command} {more}\n");
     }
     let binaries = std::path::Path::new(harness::HINDSIGHT).parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     let mut shell = Command::new("sh");
-    shell.args(["-c", &script]).current_dir(&work).env("PATH", path).env_remove("DEBUGINFOD_URLS");
+    shell.args(["-c", &script]).current_dir(work).env("PATH", path).env_remove("DEBUGINFOD_URLS");
     let outcome =
         run(shell.env("XDG_DATA_HOME", work.path()).env("HINDSIGHT_PLATFORM", platform()));
     assert!(all_match(&lines(transcript), &lines(&outcome.expect_code(0).stdout)), "{outcome}");

@@ -6,6 +6,8 @@ use hindsight_replay_log::{Moment, Pid, Stream};
 pub trait Console {
     /// The recorded time of the text that follows.
     fn clock(&mut self, _unix_nanos: u64) {}
+    /// The process that has written the output that follows, and the moment of its call.
+    fn origin(&mut self, _pid: Pid, _moment: Moment) {}
     /// The recorded program's output.
     fn output(&mut self, stream: Stream, bytes: &[u8]);
     /// What an assertion wrote to descriptor 1 or 2.

@@ -41,6 +41,7 @@ pub use hindsight_translator::{
 pub use hindsight_translator::{
     Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target,
 };
+pub use hindsight_translator::{Decoded, Flow, Storage};
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
@@ -51,7 +52,9 @@ pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };
-pub use replay::{PageAddress, Passed, PassedCalls, Recipe, ReplaySnapshot};
+pub use replay::{
+    PageAddress, Passed, PassedCalls, Recipe, ReplaySnapshot, Written, descriptor_written,
+};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally, TracePlan};
 
 /// [`PAGE_SIZE`] as an index.

@@ -9,6 +9,7 @@ use hindsight_vmm::{Moment, Tallies};
 
 use super::job::{Ending, Stretch};
 use super::{Listener, Settings};
+use crate::crashes::MOST_ALARMS;
 use crate::error::{AnalysisError, Result};
 use crate::report::{self, Counts, Detected, Report, Unfinished};
 use crate::{Catalog, FailureDetails};
@@ -33,9 +34,16 @@ impl<'a> ReportBuilder<'a> {
     /// `report` is blank, or is an unfinished one of the same task.
     pub fn new(mut report: Report, settings: Settings<'a>) -> Self {
         let task = settings.task.clone();
-        let fresh = Unfinished { reached: task.from, task, examining: None, first: None };
+        let fresh = Unfinished {
+            reached: task.from,
+            task,
+            examining: None,
+            first: None,
+            alarms: BTreeSet::new(),
+        };
         let state = report.unfinished.take().unwrap_or(fresh);
-        // The detectors start afresh.
+        // The passes after that of the assertions start afresh.
+        report.crashes.clear();
         report.failures.retain(|failure| !failure.kind.is_finding());
         report.detected = None;
         let catalog = Catalog::new(settings.recording, settings.options.checks);
@@ -65,7 +73,10 @@ impl<'a> ReportBuilder<'a> {
 
     /// Says whether the replay is over. A site's first failure is left [unexamined](Self::unexamined).
     pub fn add_stretch(&mut self, stretch: Stretch, timeline: &mut Timeline) -> Result<bool> {
-        let Stretch { reached, work, digest, tallies, ending } = stretch;
+        let Stretch { reached, work, digest, tallies, alarms, ending } = stretch;
+        self.state
+            .alarms
+            .extend(alarms.into_iter().take(MOST_ALARMS.saturating_sub(self.state.alarms.len())));
         tallies.into_iter().for_each(|(site, it)| *self.tallies.entry(site).or_default() += it);
         let from = std::mem::replace(&mut self.state.reached, reached);
         (self.work, self.report.digest) = (Some(work), digest.to_string());
@@ -116,13 +127,23 @@ impl<'a> ReportBuilder<'a> {
     fn list(&mut self, found: &Found, details: &FailureDetails) -> &report::Failure {
         let (site, failures) = (self.catalog.site(found.site).id, &mut self.report.failures);
         failures.retain(|known| known.site != site);
-        failures.push(report::Failure { site, ..details.entry(self.settings.describe_writer) });
+        failures.push(report::Failure { site, ..details.entry(self.settings.vocabulary.writer) });
         &failures[failures.len() - 1]
     }
 
     /// Whether it is to stop at a failure, and has met one.
     pub fn is_cut_short(&self) -> bool {
         !self.state.task.keep_going && self.report.has_failed_assertion()
+    }
+
+    pub fn alarms(&self) -> &BTreeSet<u64> {
+        &self.state.alarms
+    }
+
+    /// Gives them as the report has them.
+    pub fn add_crashes(&mut self, crashes: Vec<report::Crash>) -> &[report::Crash] {
+        self.report.add_crashes(crashes);
+        &self.report.crashes
     }
 
     /// Gives those that the report takes.

@@ -1,5 +1,6 @@
 //! One timeline, evaluating a stretch at a time.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use hindsight_replay_log::Recording;
@@ -23,6 +24,8 @@ pub struct Stretch {
     pub work: u64,
     pub digest: Digest,
     pub tallies: Tallies,
+    /// The events whose text may tell of a crash.
+    pub alarms: BTreeSet<u64>,
     pub ending: Ending,
 }
 
@@ -47,7 +50,8 @@ impl Job {
         options: ReplayOptions,
         console: Box<dyn Console>,
     ) -> Result<Self> {
-        let timeline = open_timeline(recording, options, console, Purpose::Replaying)?;
+        let mut timeline = open_timeline(recording, options, console, Purpose::Replaying)?;
+        timeline.watch_text(crate::crashes::raises_alarm);
         Ok(Self { timeline, reached: Moment::after(0) })
     }
 
@@ -77,6 +81,9 @@ impl Job {
     /// Goes on toward `until` for a short while.
     pub fn evaluate(&mut self, until: Moment) -> Stretch {
         let before = self.timeline.tallies();
+        // Seeking passes events too.
+        self.timeline.take_noted_events();
+        let passed = self.timeline.moment().event;
         let ending = self.advance(until).unwrap_or_else(Ending::Error);
         self.reached = match &ending {
             Ending::Paused | Ending::Error(_) => self.timeline.moment().max(self.reached),
@@ -89,7 +96,9 @@ impl Job {
             (now != then).then(|| (site, since(then, now)))
         });
         let (work, digest) = (self.timeline.work(), self.timeline.digest());
-        Stretch { reached: self.reached, work, digest, tallies: tallies.collect(), ending }
+        let mut alarms = self.timeline.take_noted_events();
+        alarms.retain(|&event| passed < event && event <= self.timeline.moment().event);
+        Stretch { reached: self.reached, work, digest, tallies: tallies.collect(), alarms, ending }
     }
 
     fn advance(&mut self, until: Moment) -> Result<Ending> {

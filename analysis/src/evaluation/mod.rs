@@ -27,7 +27,7 @@ use self::job::Job;
 use self::partition::Partition;
 use crate::error::{AnalysisError, Result};
 use crate::report::{self, Counts, Report, Task, Verdict};
-use crate::{Catalog, DescribeWriter, Detection, FailureDetails, Shard};
+use crate::{Catalog, Detection, FailureDetails, Shard, Vocabulary};
 
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
@@ -39,7 +39,7 @@ pub struct Settings<'a> {
     pub jobs: usize,
     /// Whether gaps in what was evaluated are failures too.
     pub is_strict: bool,
-    pub describe_writer: DescribeWriter,
+    pub vocabulary: Vocabulary,
     pub detection: Option<&'a Detection>,
     pub wants_coverage: bool,
     /// Is asked often. Once it says true, the evaluation ends with an unfinished report.
@@ -62,6 +62,9 @@ pub trait Listener {
 
     /// The assertions are done, and the recording is being replayed again for this purpose.
     fn begin_pass(&mut self, purpose: &str);
+
+    /// A crash of the recorded program.
+    fn crash(&mut self, crash: &report::Crash);
 
     /// What a detector has found.
     fn finding(&mut self, failure: &report::Failure);
@@ -137,8 +140,11 @@ impl<'a> Evaluation<'a> {
                 .spawn_scoped(scope, read)
                 .map_err(AnalysisError::StartThread)?;
             let to = driver.narrow_to_shard()?;
-            let mut run =
-                |to| Ok(driver.run(&mut job, to)? && driver.run_tools(&mut job, &mut coverage)?);
+            let mut run = |to| {
+                Ok(driver.run(&mut job, to)?
+                    && driver.find_crashes()?
+                    && driver.run_tools(&mut job, &mut coverage)?)
+            };
             Ok::<_, AnalysisError>(to.map_or(Ok(false), &mut run))
         })?;
         job.timeline.save_failures();

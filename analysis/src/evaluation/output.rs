@@ -10,7 +10,7 @@ pub struct Output {
 }
 
 enum Source {
-    Program(Stream),
+    Program(Stream, (Pid, Moment)),
     Assertion,
     Log(Moment, Pid),
 }
@@ -23,7 +23,10 @@ impl Output {
     pub fn write_to(&self, console: &mut dyn Console) {
         console.clock(self.unix_nanos);
         match self.source {
-            Source::Program(stream) => console.output(stream, &self.bytes),
+            Source::Program(stream, (pid, moment)) => {
+                console.origin(pid, moment);
+                console.output(stream, &self.bytes);
+            }
             Source::Assertion => console.assertion_output(&self.bytes),
             Source::Log(moment, tid) => console.assertion_log(moment, tid, &self.bytes),
         }
@@ -33,12 +36,13 @@ impl Output {
 /// A console that hands each call to a function.
 pub struct Relay<F> {
     send: F,
+    origin: (Pid, Moment),
     unix_nanos: u64,
 }
 
 impl<F: Fn(Output)> Relay<F> {
     pub fn new(send: F) -> Self {
-        Self { send, unix_nanos: 0 }
+        Self { send, origin: (Pid::default(), Moment::after(0)), unix_nanos: 0 }
     }
 
     fn relay(&self, source: Source, bytes: &[u8]) {
@@ -52,7 +56,11 @@ impl<F: Fn(Output)> Console for Relay<F> {
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.relay(Source::Program(stream), bytes);
+        self.relay(Source::Program(stream, self.origin), bytes);
+    }
+
+    fn origin(&mut self, pid: Pid, moment: Moment) {
+        self.origin = (pid, moment);
     }
 
     fn assertion_output(&mut self, bytes: &[u8]) {

@@ -32,6 +32,7 @@ pub struct Partition {
     pub files: BTreeSet<FileHash>,
     /// An end of the span that the recording does not have.
     pub missing: Option<Moment>,
+    pub may_have_crash: bool,
 }
 
 impl Partition {
@@ -73,6 +74,7 @@ impl Partition {
         }
         let files = indexer.iter().flat_map(|indexer| indexer.index().files());
         partition.files = files.filter(|file| file.is_code).map(|file| file.hash).collect();
+        partition.may_have_crash = indexer.as_ref().is_some_and(|it| it.index().may_have_crash());
         let absent = ends.iter().zip([from, to]).filter(|(end, _)| end.is_none() && is_whole);
         let mut absent = absent.map(|(_, moment)| moment);
         partition.missing = absent.find(|moment| ![Moment::after(0), Moment::END].contains(moment));

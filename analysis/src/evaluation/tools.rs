@@ -1,4 +1,4 @@
-//! The passes that follow the assertions: the detectors, and coverage.
+//! The passes that follow the assertions: crashes, the detectors, and coverage.
 //!
 //! A detector must see a process from its start. So it is one job's work, and the last shard's.
 
@@ -10,9 +10,25 @@ use super::Settings;
 use super::driver::Driver;
 use super::job::{Job, STRETCH};
 use crate::error::Result;
-use crate::{ToolRun, coverage};
+use crate::{CrashSearch, ToolRun, coverage};
 
 impl Driver<'_, '_> {
+    /// Says whether it finished.
+    pub fn find_crashes(&mut self) -> Result<bool> {
+        let Settings {
+            recording, options, search, vocabulary, task, shard, is_interrupted, ..
+        } = self.settings;
+        let partition = self.partition.wait();
+        if !partition.may_have_crash && self.builder.alarms().is_empty() {
+            return Ok(true);
+        }
+        let span = partition.cuts_of(shard)[0].moment..self.builder.reached().min(task.to);
+        let crashes = CrashSearch { recording, options, search, vocabulary, is_interrupted }
+            .among(span, self.builder.alarms())?;
+        self.builder.add_crashes(crashes).iter().for_each(|crash| self.listener.crash(crash));
+        Ok(!is_interrupted())
+    }
+
     /// Says whether it finished.
     pub fn run_tools(&mut self, job: &mut Job, covered: &mut Option<String>) -> Result<bool> {
         let Settings { task, shard, detection, wants_coverage, .. } = self.settings;

@@ -50,11 +50,8 @@ impl Suppressions {
         let bytes =
             std::fs::read(path).map_err(|error| SuppressionError::Read(path.into(), error))?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        self.add(&text).map_err(|(line, reason)| SuppressionError::Syntax {
-            path: path.into(),
-            line,
-            reason,
-        })
+        self.add(&text.replace("\r\n", "\n").replace('\r', "\n"))
+            .map_err(|(line, reason)| SuppressionError::Syntax { path: path.into(), line, reason })
     }
 
     fn add(&mut self, text: &str) -> Result<(), (usize, &'static str)> {

@@ -55,8 +55,39 @@ impl Frame {
         let has = |text: &Option<String>, parts: &[&str]| {
             text.as_ref().is_some_and(|text| parts.iter().any(|it| text.contains(it)))
         };
-        has(&self.module, &["/libc.so", "/ld-", "/libstdc++", "/libc++", "/libgcc", "/libjemalloc"])
-            || has(&self.file, &["/usr/include/", "/usr/lib/", "/rustc/", "/rust/deps/"])
+        self.function.as_deref() == Some("_start")
+            || has(
+                &self.module,
+                &[
+                    "/libc.so",
+                    "/ld-",
+                    "/libstdc++",
+                    "/libc++",
+                    "/libgcc",
+                    "/libjemalloc",
+                    "/libasan",
+                    "/libubsan",
+                    "/libtsan",
+                ],
+            )
+            || has(
+                &self.file,
+                &[
+                    "/usr/include/",
+                    "/usr/lib/",
+                    "/rustc/",
+                    "/rust/deps/",
+                    "/.cargo/registry/",
+                    "/src/runtime/",
+                ],
+            )
+    }
+}
+
+impl Scene {
+    /// The innermost that is the program's own, or else the innermost.
+    pub fn own_frame(&self) -> Option<&Frame> {
+        self.backtrace.iter().find(|frame| !frame.is_runtime()).or(self.backtrace.first())
     }
 }
 

@@ -29,7 +29,7 @@ pub fn merge(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Mer
             }
             continue;
         }
-        let Report { mut failures, sites, .. } = std::mem::replace(&mut whole, shard);
+        let Report { mut failures, crashes, sites, .. } = std::mem::replace(&mut whole, shard);
         for failure in std::mem::take(&mut whole.failures) {
             if failures.iter().all(|known| known.site != failure.site) {
                 failures.push(failure);
@@ -37,6 +37,7 @@ pub fn merge(shards: Vec<Report>, keeps_going: bool, mut is_strict: bool) -> Mer
         }
         whole.failures = failures;
         whole.add_sites(sites);
+        whole.add_crashes(crashes);
         is_cut_short = whole.error.is_some() || !keeps_going && !whole.failures.is_empty();
     }
     whole.complete = is_complete;

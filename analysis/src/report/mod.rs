@@ -3,16 +3,18 @@
 //! It is all that `--resume` and `merge` read, so it holds nothing that depends on how the work was
 //! divided, apart from `shard` and `unfinished`, which a whole report lacks.
 
+mod crashes;
 mod detected;
 mod merge;
 mod verdict;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hindsight_timeline::Found;
 use hindsight_vmm::{ExitStatus, Moment, Tally};
 use serde::{Deserialize, Serialize};
 
+pub use self::crashes::{Crash, CrashKind, Hop, MOST_CRASHES, MOST_ORIGINS};
 pub use self::detected::{Detected, Related, Role};
 pub use self::merge::{Merged, merge};
 pub use self::verdict::Verdict;
@@ -30,6 +32,8 @@ pub struct Report {
     pub assertions: Counts,
     pub sometimes: Vec<Sometimes>,
     pub failures: Vec<Failure>,
+    #[serde(default)]
+    pub crashes: Vec<Crash>,
     pub sites: Vec<Site>,
     /// It is there once the detectors have run.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -123,6 +127,9 @@ pub struct Blame {
     pub syscall: Option<String>,
     /// What wrote, unless it was an instruction.
     pub by: Option<String>,
+    /// The assertion holds with that write undone.
+    #[serde(default)]
+    pub confirmed: bool,
     #[serde(flatten)]
     pub scene: Scene,
 }
@@ -223,6 +230,9 @@ pub struct Unfinished {
     /// The first failure, if it was.
     #[serde(default, deserialize_with = "crate::json::integers")]
     pub first: Option<Found>,
+    /// The events so far whose text may tell of a crash.
+    #[serde(default)]
+    pub alarms: BTreeSet<u64>,
 }
 
 impl From<hindsight_vmm::FailureKind> for FailureKind {

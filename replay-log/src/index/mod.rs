@@ -24,6 +24,7 @@ pub struct Index {
     /// It grows with the log, so it is kept only for those who ask.
     processes: Option<ProcessTable>,
     first_crash: Option<Crash>,
+    has_crash_signal: bool,
     trailer: Option<Trailer>,
 }
 
@@ -83,6 +84,11 @@ impl Index {
         self.first_crash
     }
 
+    /// Whether a thread has taken a signal that would be a crash if it had no handler, or a process has crashed.
+    pub fn may_have_crash(&self) -> bool {
+        self.has_crash_signal || self.first_crash.is_some()
+    }
+
     fn add(&mut self, event: &Event) {
         for effect in &event.effects {
             match *effect {
@@ -99,6 +105,8 @@ impl Index {
             }
         }
         self.first_crash = self.first_crash.or_else(|| Crash::in_event(event));
+        self.has_crash_signal |=
+            matches!(event.cause, crate::Cause::Signal(it) if Crash::is_signal(it));
         self.count(event.ticks);
     }
 

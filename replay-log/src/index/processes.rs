@@ -60,7 +60,11 @@ impl Crash {
     /// `None` if that ending is no crash.
     pub fn new(pid: Pid, status: ExitStatus) -> Option<Self> {
         let ExitStatus::Killed(signal) = status else { return None };
-        CRASH_SIGNALS.contains(&signal.into()).then_some(Self { pid, signal })
+        Self::is_signal(signal).then_some(Self { pid, signal })
+    }
+
+    pub fn is_signal(signal: u8) -> bool {
+        CRASH_SIGNALS.contains(&signal.into())
     }
 
     /// The first crash among the event's effects.

@@ -190,14 +190,19 @@ pub fn finish(
         .mailbox
         .vmm_rewinds
         .set(space.memory.may_copy_changeable_pages().into());
-    undo.reads.iter_mut().for_each(Reads::close);
+    let ticks =
+        context.limit.0.saturating_add(1).saturating_sub(space.memory.shared().slots().fuel.get());
+    if let Some(reads) = &mut undo.reads {
+        reads.close();
+        (reads.has_held, reads.ticks) =
+            (matches!(verdict, Verdict::Held | Verdict::Happened), ticks);
+    }
     context.reads = undo.reads;
     if counts && context.reads.is_none() {
-        let fuel = space.memory.shared().slots().fuel.get();
         let tally = Tally {
             evaluated: 1,
             happened: (verdict == Verdict::Happened).into(),
-            ticks: context.limit.0.saturating_add(1).saturating_sub(fuel),
+            ticks,
             failed: fails.into(),
             skipped: (verdict == Verdict::Skipped).into(),
         };

@@ -42,6 +42,9 @@ pub struct Reads {
     is_closed: bool,
     /// The memory that `VASSERT_AT` names.
     pub named: Option<AddrRange>,
+    pub has_held: bool,
+    /// Those that it took.
+    pub ticks: u64,
 }
 
 impl Reads {

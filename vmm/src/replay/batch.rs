@@ -52,7 +52,8 @@ impl Batch {
             + pieces.iter().map(|piece| piece_len(piece.bytes.len())).sum::<usize>();
         let writes = pieces.iter().any(|piece| piece.kind == PieceKind::Write);
         let fits = self.bytes.len() < FULL && len <= FULL && call.ticks.estimate().0 <= MOST_TICKS;
-        let is_ordinary = call.next.0 == call.rip.0.wrapping_add(SYSCALL_LEN);
+        let is_ordinary = call.next.0 == call.rip.0.wrapping_add(SYSCALL_LEN)
+            && !super::text::writes_errors(call.number, &call.args);
         let belongs = call.thread == self.thread && (!writes || self.suits(call.space));
         if !(fits && is_ordinary && belongs) {
             return false;

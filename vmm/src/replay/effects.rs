@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hindsight_replay_log::{
-    AddrRange, Cause, Content, Digest, Effect, Event, FileHash, ObjectId, SpaceId, Stream,
+    AddrRange, Cause, Content, Digest, Effect, Event, FileHash, Moment, ObjectId, SpaceId, Stream,
 };
 
 use super::error::{outside_write, quoted};
@@ -27,10 +27,16 @@ impl Replay {
         tracing::trace!(number, thread = %event.thread, cause = ?event.cause, "applying");
         let failed = |error: VmmError| ReplayError::at(number, error);
         let mut inherited = None;
+        self.watch_errors(number, event);
         for effect in &event.effects {
+            if let Effect::Output { .. } | Effect::OutputBytes { .. } = effect {
+                let moment = event.moment(number).unwrap_or(Moment::after(number));
+                let pid = self.thread(event.thread).map(|thread| thread.pid).unwrap_or_default();
+                self.console.origin(pid, moment);
+            }
             match *effect {
                 Effect::Output { stream, space, range, checksum: None } if prints => {
-                    self.print_unchecked(stream, space, range).map_err(failed)?
+                    self.print_unchecked(number, stream, space, range).map_err(failed)?
                 }
                 Effect::Output { stream, space, range, checksum: Some(recorded) } => {
                     let bytes = self.output(space, range).map_err(failed)?;
@@ -39,6 +45,7 @@ impl Replay {
                         let expected = format!("output with the checksum {recorded:016x}");
                         return Err(self.mismatch(expected, format!("it is {actual:016x}"), event));
                     }
+                    self.text_watch.look_at(number, &bytes);
                     if prints {
                         self.console.output(stream, &bytes);
                     }
@@ -46,8 +53,11 @@ impl Replay {
                 Effect::ObjectDigest { object, offset, len, digest } => self
                     .check_object(object, offset..offset.saturating_add(len), digest, event)
                     .map_err(failed)??,
-                Effect::OutputBytes { stream, ref bytes } if prints => {
-                    self.console.output(stream, bytes)
+                Effect::OutputBytes { stream, ref bytes } => {
+                    self.text_watch.look_at(number, bytes);
+                    if prints {
+                        self.console.output(stream, bytes);
+                    }
                 }
                 Effect::Digest { space, digest } | Effect::EndSpace { space, digest } => {
                     let omitted =
@@ -127,6 +137,7 @@ impl Replay {
 
     fn print_unchecked(
         &mut self,
+        number: u64,
         stream: Stream,
         space: SpaceId,
         range: AddrRange,
@@ -134,6 +145,7 @@ impl Replay {
         for start in (range.start.0..range.end.0).step_by(index(BATCH)) {
             let piece = AddrRange::new(start, range.end.0.min(start.saturating_add(BATCH)));
             let bytes = self.output(space, piece)?;
+            self.text_watch.look_at(number, &bytes);
             self.console.output(stream, &bytes);
         }
         Ok(())

@@ -60,17 +60,34 @@ impl Replay {
     /// Evaluates an assertion at which the current thread stands, to learn what it reads: the check
     /// that follows the first `checks_passed`, or else the site. The replay must then be restored.
     pub fn trace_assertion(&mut self, checks_passed: u16) -> Result<Reads, ReplayError> {
-        self.trace(checks_passed).map_err(|error| self.failed(error))
+        let limit = Ticks(self.options.assertion_limit.0.saturating_mul(TRACING_SLACK));
+        self.evaluate_again(checks_passed, Probe::BodyLoads, limit)
+            .map_err(|error| self.failed(error))
     }
 
-    fn trace(&mut self, next: u16) -> Result<Reads, VmmError> {
+    /// Evaluates that assertion within `limit`, with memory as it is now. The replay must then be restored.
+    pub fn retry_assertion(
+        &mut self,
+        checks_passed: u16,
+        limit: Ticks,
+        traces: bool,
+    ) -> Result<Reads, VmmError> {
+        let mut reads = self.evaluate_again(
+            checks_passed,
+            if traces { Probe::BodyLoads } else { Probe::None },
+            limit,
+        )?;
+        reads.close();
+        Ok(reads)
+    }
+
+    fn evaluate_again(&mut self, next: u16, probe: Probe, limit: Ticks) -> Result<Reads, VmmError> {
         let thread = self.position.current;
-        self.machine.ready(thread)?.0.memory.watch(Probe::BodyLoads, &[]);
+        self.machine.ready(thread)?.0.memory.watch(probe, &[]);
         (self.position.stage, self.position.at_tick) = (Stage::Running, false);
         self.with_context(thread, false, None, |machine, context| {
             context.checks = CheckProgress { next, is_reported: false };
-            context.reads = Some(Reads::default());
-            context.limit = Ticks(context.limit.0.saturating_mul(TRACING_SLACK));
+            (context.reads, context.limit) = (Some(Reads::default()), limit);
             let mode = RunMode::Step { instructions: 1, before: None, may_tick: true };
             machine.run(thread, mode, Some(context))?;
             Ok(context.reads.take().unwrap_or_default())

@@ -18,6 +18,7 @@ mod position;
 mod ring;
 mod snapshot;
 mod stride;
+mod text;
 mod trace;
 
 use std::collections::BTreeMap;
@@ -41,6 +42,8 @@ pub use self::ring::PassedCalls;
 use self::ring::RingContent;
 pub use self::snapshot::ReplaySnapshot;
 use self::stride::Stride;
+use self::text::TextWatch;
+pub use self::text::{Written, descriptor_written};
 use crate::assertion::Failure;
 use crate::checks::Checks;
 use crate::console::Console;
@@ -71,6 +74,7 @@ pub struct Replay {
     stride: Stride,
     ring: RingContent,
     overlap: Overlap,
+    text_watch: TextWatch,
     /// The ticks of the anchors that have been found, by the event before each.
     anchors: BTreeMap<u64, u64>,
     /// It has come to an event whose thread ran directly.
@@ -122,6 +126,7 @@ impl Replay {
             stride: Stride::default(),
             ring: RingContent::default(),
             overlap: Overlap::default(),
+            text_watch: TextWatch::default(),
             anchors: BTreeMap::new(),
             has_met_uncounted: false,
             exit_status: None,

@@ -54,13 +54,22 @@ pub enum Passed<'a> {
     Event { event: &'a Event, has_run: bool },
 }
 
-type Output = Vec<(Stream, Vec<u8>)>;
+/// What the event of one task has printed, with its process and moment.
+#[derive(Default)]
+struct Output {
+    origin: Option<(Pid, Moment)>,
+    pieces: Vec<(Stream, Vec<u8>)>,
+}
 
 struct Buffer(Rc<RefCell<Output>>);
 
 impl Console for Buffer {
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.0.borrow_mut().push((stream, bytes.to_vec()));
+        self.0.borrow_mut().pieces.push((stream, bytes.to_vec()));
+    }
+
+    fn origin(&mut self, pid: Pid, moment: Moment) {
+        self.0.borrow_mut().origin = Some((pid, moment));
     }
 
     fn assertion_output(&mut self, _: &[u8]) {}
@@ -202,10 +211,14 @@ impl Replay {
                         .event
                         .iter()
                         .for_each(|event| pass(Passed::Event { event, has_run }));
-                    if !output.is_empty() {
+                    if let Some((pid, moment)) = output.origin {
                         self.console.clock(clock);
+                        self.console.origin(pid, moment);
                     }
-                    output.iter().for_each(|(stream, bytes)| self.console.output(*stream, bytes));
+                    output
+                        .pieces
+                        .iter()
+                        .for_each(|(stream, bytes)| self.console.output(*stream, bytes));
                 }
             }
         }
