@@ -14,7 +14,7 @@ const BETWEEN_LINES: Duration = Duration::from_millis(200);
 /// Erases its line when it is dropped.
 pub struct BlameProgress<'a> {
     interrupted: &'a mut dyn FnMut() -> bool,
-    /// The work at the failure, and at the start of the stretch that is being searched.
+    /// The work at the failure, and how much of it has not been searched.
     failure: u64,
     reached: Rc<Cell<u64>>,
     began: Instant,

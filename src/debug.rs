@@ -65,8 +65,13 @@ pub fn run(arguments: &DebugArguments) -> Result<Status> {
         Some(listener) if arguments.print_launch_json => {
             let program = hindsight_gdb_bridge::program_file(&mut timeline, &search)?;
             let (address, is_latest) = (listener.address(), arguments.recording.is_latest());
-            let json =
-                launch_json::compose(recording.path(), (gdb, &program), &search, address, is_latest)?;
+            let json = launch_json::compose(
+                recording.path(),
+                (gdb, &program),
+                &search,
+                address,
+                is_latest,
+            )?;
             terminal::answer(format!("{json:#}\n"))?;
         }
         Some(listener) => await_debugger(&mut timeline, &search, failure, gdb, listener)?,
@@ -163,8 +168,13 @@ pub fn await_debugger(
     let line = |words: Vec<String>| {
         words.iter().fold("   ".to_owned(), |line, word| line + " " + &shell_word(word.as_bytes()))
     };
-    Ok(listener.serve(timeline, search, &mut Commands::new(search, failure), &mut |mut commands| {
-        commands[0][0] = gdb.to_string_lossy().into_owned();
-        terminal::say_lines([heading.clone()].into_iter().chain(commands.map(line)));
-    })?)
+    Ok(listener.serve(
+        timeline,
+        search,
+        &mut Commands::new(search, failure),
+        &mut |mut commands| {
+            commands[0][0] = gdb.to_string_lossy().into_owned();
+            terminal::say_lines([heading.clone()].into_iter().chain(commands.map(line)));
+        },
+    )?)
 }

@@ -15,8 +15,7 @@ use crate::report::diagnostic::{blame_lines, verdict};
 use crate::text::{self, printable};
 use crate::travel::Traveller;
 
-const USAGE: &str =
-    "the commands are when, checkpoint, goto WHERE, process PID, restart [N], failures and blame [N]";
+const USAGE: &str = "the commands are when, checkpoint, goto WHERE, process PID, restart [N], failures and blame [N]";
 
 const MOST_REPEATS: usize = 10;
 

@@ -25,8 +25,9 @@ end
 
 with confirm off -- define hindsight-go-on
   if $_thread
-    with language c -- set $_hindsight_is_under_way = $r11 == 0x68696e6473696768
-    if $_hindsight_is_under_way
+    # Unlike a comparison, this is written the same in every language.
+    if $r11 - 1751740004
+    else
       hindsight-continue
     end
   end
@@ -35,15 +36,20 @@ document hindsight-go-on
 Part of hindsight-travel. It goes on if a catchpoint has stopped gdb on the way.
 end
 
-with confirm off -- define hindsight-travel
-  with language c -- set $_hindsight_left = $_inferior
+with confirm off -- define hindsight-travel-from
   hindsight-continue
   hindsight-go-on
   hindsight-go-on
-  with language c -- set $_hindsight_has_left = $_hindsight_left != $_inferior
-  if $_hindsight_has_left
-    with print inferior-events off -- remove-inferiors $_hindsight_left
+  if $_inferior - $arg0
+    eval "with print inferior-events off -- remove-inferiors %d-%d", $arg0, $_inferior - 1
   end
+end
+document hindsight-travel-from
+Part of hindsight-travel. It removes the inferiors that gdb leaves, from the given one on.
+end
+
+with confirm off -- define hindsight-travel
+  eval "hindsight-travel-from %d", $_inferior
   # This makes gdb read the values of watchpoints afresh.
   with solib-search-path -- echo
 end

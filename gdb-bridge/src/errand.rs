@@ -42,13 +42,15 @@ impl Execution<'_> {
     pub fn run_errand(
         &mut self,
         inferior: &mut Inferior,
-        (command, request): (&str, &Request),
+        (command, asker, request): (&str, Pid, &Request),
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Stop {
         let (libraries, old_pid) = (inferior.library_places(), inferior.pid);
         let resumed = request.named.iter().find_map(|&tid| inferior.thread(tid));
         let old_thread = resumed.or_else(|| inferior.leading_thread());
-        match self.guide.run(inferior.timeline, command, old_pid, interrupted) {
+        // If gdb stood at a fork, it has just gone to the child, as it does for every errand.
+        inferior.timeline.follow(asker);
+        match self.guide.run(inferior.timeline, command, asker, interrupted) {
             Ok(output) => self.messages.push(output),
             Err(error) => self.break_down(error),
         }
@@ -85,7 +87,8 @@ impl Execution<'_> {
         }
         let messenger = old_thread.filter(|_| pid != old_pid).or_else(|| inferior.thread(tid));
         let messenger = ThreadInfo { pid, ..messenger.unwrap_or(thread) };
-        (self.held, self.news) = (Some((stop, request.backward)), Some(News { reasons, messenger }));
+        (self.held, self.news) =
+            (Some((stop, request.backward)), Some(News { reasons, messenger }));
         self.next_news(inferior).unwrap_or(stop)
     }
 

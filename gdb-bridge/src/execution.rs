@@ -168,6 +168,8 @@ impl<'a> Execution<'a> {
                 inferior.load_program(space);
                 Reason::Exec
             }
+            // gdb may know the parent under that id.
+            StopReason::Fork(child) if child == inferior.shown_pid => return None,
             StopReason::Fork(child) => {
                 // gdb steps again after a fork, though the step is done.
                 let tid = current.as_ref().filter(|it| Some(it.id) == stepped).map(|it| it.tid);

@@ -16,7 +16,7 @@ pub(crate) struct Forks {
     /// Whether the debugger can be told of forks.
     pub are_heard: bool,
     /// The child that it has been told of, until it chooses.
-    child: Option<ThreadInfo>,
+    pub child: Option<ThreadInfo>,
     /// It has selected a process that is not the inferior.
     pub is_looking_away: bool,
 }
@@ -28,6 +28,17 @@ impl Forks {
         let field = |it: &ThreadInfo| format!("fork:p{:x}.{:x};", it.pid.0, it.tid.0);
         self.child.as_ref().map(field).unwrap_or_default()
     }
+}
+
+/// Call at each resume. Gives a line for the user if gdb has kept both processes, which a replay cannot show.
+pub(crate) fn check_choice(inferior: &mut Inferior) -> Option<String> {
+    let child = inferior.forks.child.take()?.pid;
+    inferior.forks.are_heard = false;
+    inferior.timeline.catch_forks(false);
+    Some(format!(
+        "detach-on-fork is off, but one process is shown at a time; \
+         do not use the inferior of process {child}; no more forks are reported"
+    ))
 }
 
 /// Sees every packet, and gives the reply to one that is about the process that gdb leaves.
@@ -46,6 +57,9 @@ pub(crate) fn answer(packet: &[u8], inferior: &mut Inferior) -> Option<Vec<u8>> 
     } else if let Some(digits) = text.strip_prefix("D;").or_else(|| text.strip_prefix("vKill;")) {
         let (left, child) = (i32::from_str_radix(digits, 16).ok()?, inferior.forks.child.take()?);
         if Pid(left) != child.pid {
+            if child.pid == inferior.pid {
+                inferior.rename_vdso();
+            }
             inferior.enter(&child);
             (inferior.shown_pid, inferior.stand_in) = (child.pid, None);
             inferior.forks.is_looking_away = false;

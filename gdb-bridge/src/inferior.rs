@@ -18,7 +18,7 @@ use crate::traps::Traps;
 
 const NOWHERE: u64 = 1;
 /// In `r11`, it tells `hindsight-go-on` in commands.gdb that an errand is not over.
-const UNDER_WAY: u64 = 0x6869_6e64_7369_6768;
+const UNDER_WAY: u64 = 1_751_740_004;
 
 pub(crate) struct Library {
     pub path: String,
@@ -44,6 +44,8 @@ pub(crate) struct Inferior<'a> {
     auxv: Vec<(u64, u64)>,
     /// The debugger has been told of an exec, which may stand for a move to another program.
     has_execed: bool,
+    /// See [`Self::rename_vdso`].
+    is_vdso_renamed: bool,
     /// What gdb sees of a thread until it resumes, which it is about to do. The thread may have ended.
     pub stand_in: Option<(ThreadInfo, RegisterFile)>,
     /// The thread that has stopped for a system call, and the call's number.
@@ -73,6 +75,7 @@ impl<'a> Inferior<'a> {
             object: None,
             auxv: Vec::new(),
             has_execed: false,
+            is_vdso_renamed: false,
             stand_in: None,
             syscall: None,
             is_lldb: false,
@@ -149,7 +152,8 @@ impl<'a> Inferior<'a> {
         if let Some((_, registers)) = self.stand_in.as_ref().filter(|each| each.0.tid == tid) {
             return Some(registers.clone());
         }
-        let thread = self.thread(tid)?.id;
+        let child = || self.forks.child.clone().filter(|child| child.tid == tid);
+        let thread = self.thread(tid).or_else(child)?.id;
         Some(RegisterFile {
             general: self.timeline.registers(thread).ok()?,
             vector: self.timeline.vector_state(thread).unwrap_or_default(),
@@ -193,16 +197,27 @@ impl<'a> Inferior<'a> {
         let entry = self.auxiliary(libc::AT_ENTRY);
         let vdso = self.auxiliary(libc::AT_SYSINFO_EHDR).filter(|_| !self.lists_vdso());
         let known_to_gdb = [entry, vdso].map(|addr| Some(self.object_at(addr?)?.id));
+        let renamed = self.auxiliary(libc::AT_SYSINFO_EHDR).filter(|_| self.is_vdso_renamed);
+        let renamed = renamed.and_then(|addr| Some(self.object_at(addr)?.id));
         let mut libraries = BTreeMap::new();
         for mapped in self.mappings() {
             if let Some(id) = mapped.source.as_ref().map(|(object, _)| object.id)
                 && !known_to_gdb.contains(&Some(id))
-                && let Some(library) = self.describe(mapped).filter(|it| it.dynamic != 0)
+                && let Some(mut library) = self.describe(mapped).filter(|it| it.dynamic != 0)
             {
+                if renamed == Some(id) {
+                    library.path.insert_str(0, "/.");
+                }
                 libraries.insert((id, library.bias), library);
             }
         }
         libraries.into_values().collect()
+    }
+
+    /// Makes gdb load a library anew. Until it does, gdb 13 does not count the child of a fork as a user of
+    /// the program's file, and closes that when the parent's inferior is removed.
+    pub fn rename_vdso(&mut self) {
+        (self.has_execed, self.is_vdso_renamed) = (true, !self.is_vdso_renamed);
     }
 
     /// gdb reads the vDSO from memory, but only for its first program, and lldb knows no file that the

@@ -8,6 +8,7 @@ import io
 import os
 import re
 import sys
+import types
 
 import gdb
 
@@ -16,6 +17,8 @@ CXX_TYPE = re.compile(r"std::|__gnu_cxx::")
 PYTHON_FILE = re.compile(r"(?:lib)?python([0-9]\.[0-9]{1,2})[a-z]*(\.so.*)?$")
 
 tried = set()
+# Rust's printers fail on some types of C, so they are shown only Rust's.
+rust = types.SimpleNamespace(pretty_printers=[])
 
 
 def installed(program):
@@ -67,7 +70,7 @@ def load_rust():
     sys.path.append(matches([os.fsdecode(sysroot).strip() + "/lib/rustlib/etc"])[0])
     import gdb_lookup
 
-    gdb_lookup.register_printers(gdb)
+    gdb_lookup.register_printers(rust)
 
 
 def load_python(version):
@@ -110,15 +113,17 @@ def on_file(event):
 class OnValue:
     """Sees the values that no printer takes. A static library has no file to be known by."""
 
-    name, enabled, subprinters = "hindsight-loader", True, None
+    name, enabled, subprinters = "hindsight", True, None
 
     def __call__(self, value):
         kind = value.type.strip_typedefs()
         if kind.code == gdb.TYPE_CODE_REF:
             kind = kind.target().strip_typedefs()
         tag = kind.tag or ""
-        load = load_rust if RUST_TYPE.match(tag) else load_cxx if CXX_TYPE.match(tag) else None
-        return gdb.default_visualizer(value) if load and once(load) else None
+        if RUST_TYPE.match(tag):
+            once(load_rust)
+            return rust.pretty_printers[0](value) if rust.pretty_printers else None
+        return gdb.default_visualizer(value) if CXX_TYPE.match(tag) and once(load_cxx) else None
 
 
 gdb.events.new_objfile.connect(on_file)

@@ -7,11 +7,12 @@ macro_rules! python {
     };
 }
 
-/// Defines Hindsight's commands and hooks in gdb, beside the user's hooks, and sets up pretty-printers.
-/// Each Python file gets a namespace of its own.
+/// Defines Hindsight's commands and hooks in gdb, beside the user's hooks, sets up pretty-printers, and
+/// keeps breakpoints through other programs. Each Python file gets a namespace of its own.
 pub const GDB_COMMANDS: &str = concat!(
     python!("_hindsight_hooks = {}\nexec(r'''", include_str!("hooks.py"), "''', _hindsight_hooks)"),
     include_str!("commands.gdb"),
     python!("exec(r'''", include_str!("printers.py"), "''', {})"),
+    python!("exec(r'''", include_str!("breakpoints.py"), "''', {})"),
     python!("globals().pop('_hindsight_hooks')['merge']()"),
 );

@@ -27,8 +27,8 @@ struct Session<'a, 'b> {
     selected: Pid,
     /// The only thread that `bc` and `bs` are to move, if there is one.
     alone: Option<Pid>,
-    /// What the next `continue` does instead.
-    errand: Option<String>,
+    /// What the next `continue` does instead, and the process that was shown when it was asked for.
+    errand: Option<(String, Pid)>,
     /// The thread of the latest stop, and the reply that reported it.
     last_stop: (Pid, Vec<u8>),
     /// The libraries that were loaded when lldb was last told to read their list.
@@ -95,9 +95,10 @@ impl Session<'_, '_> {
         let answer = self.stub.ask(&mut self.target, packet)?;
         Ok(match text {
             "?" => self.remember_stop(self.target.inferior.stop(Reason::Stepped).tid, answer),
-            _ if text.starts_with("qSupported") => {
-                append(answer, &[documents::FEATURES, traps::FEATURES, forks::FEATURES, FEATURES].concat())
-            }
+            _ if text.starts_with("qSupported") => append(
+                answer,
+                &[documents::FEATURES, traps::FEATURES, forks::FEATURES, FEATURES].concat(),
+            ),
             _ => answer,
         })
     }
@@ -130,10 +131,10 @@ impl Session<'_, '_> {
         if command == "undo" {
             diversion.undo_calls(inferior).unwrap_or_else(|error| self.execution.break_down(error));
         } else if let Some(command) = command.strip_prefix("plan ") {
-            self.errand = Some(command.to_owned());
+            self.errand = Some((command.to_owned(), inferior.pid));
         } else {
             let output = self.execution.guide.answer(inferior.timeline, command);
-            self.errand = output.is_none().then(|| command.to_owned());
+            self.errand = output.is_none().then(|| (command.to_owned(), inferior.pid));
             self.execution.messages.push(output.unwrap_or("`continue` will do that".to_owned()));
         }
         self.send_messages().map(drop)
@@ -192,16 +193,17 @@ impl Session<'_, '_> {
         let Target { inferior, request, diversion, .. } = &mut self.target;
         let (execution, interrupted) = (&mut self.execution, &mut || self.wire.interrupted());
         let was_shown_nowhere = inferior.stand_in.take().is_some();
+        execution.messages.extend(forks::check_choice(inferior));
         if let Some(stop) = execution.next_news(inferior) {
             return Ok(stop);
         }
-        if let Some(command) = &self.errand {
+        if let Some((command, pid)) = &self.errand {
             // No other thread could be reported while gdb is getting past a breakpoint.
             if let Some(tid) = request.lone_step().filter(|_| !was_shown_nowhere) {
                 inferior.show_nowhere(tid);
                 return Ok(Stop { tid, reason: Reason::Stepped });
             }
-            let stop = execution.run_errand(inferior, (command, request), interrupted);
+            let stop = execution.run_errand(inferior, (command, *pid, request), interrupted);
             self.errand = None;
             return Ok(stop);
         }

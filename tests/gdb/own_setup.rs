@@ -53,3 +53,17 @@ fn the_chosen_gdb_has_printers_and_keeps_the_users_hooks() {
     shows(run(replay.args(["--on-failure", "gdb", "--gdb"]).arg(&gdb)).expect_code(1), &["my own"]);
     refuses(&recording, &["--gdb", "no-such-gdb"], "no-such-gdb is not installed");
 }
+
+#[test]
+fn rusts_printers_load_at_the_first_value() {
+    let directory = scratch();
+    let program = directory.path().join("containers");
+    let source = checkout("tests/guests/gdb/containers.rs");
+    run(Command::new("rustc").arg("-g").arg(source).arg("-o").arg(&program)).expect_code(0);
+    let script: Script = &[
+        ("frame function containers::main", &[]),
+        ("print primes", &["$1 = Vec(size=3) = {2, 3, 5}"]),
+    ];
+    let outcome = converse(&Program::new(program).record(platform()), &["--at", "end"], script);
+    lacks(&outcome, "Python");
+}

@@ -162,7 +162,10 @@ fn an_end_that_was_slow_to_reach_opens_from_disk_and_blame_shows_progress() {
     let mut terminal = Command::new("script");
     terminal.args(["--quiet", "--return", "--command", &debug, "/dev/null"]).env("TERM", "dumb");
     let outcome = run(terminal.env_remove("DEBUGINFOD_URLS"));
-    shows(outcome.expect_code(0), &["searching for blame: 0%", "\r\x1b[K", "assertion failed"]);
+    shows(
+        outcome.expect_code(0),
+        &["searching for blame: ", "% of the way back", "\r\x1b[K", "assertion failed"],
+    );
     lacks(&converse(&recording, &["--at", "blame"], &[]), "searching for blame");
 }
 

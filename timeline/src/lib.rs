@@ -16,7 +16,7 @@ mod seek;
 mod session;
 
 use std::cell::Cell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -82,6 +82,8 @@ pub struct Timeline {
     name_of: Box<dyn Fn(Site) -> String>,
     /// Moments that follow each other, as the last search backward found them.
     trail: Vec<Mark>,
+    /// The work of the stretch that such a search last began.
+    scanned: Range<u64>,
     scan_gauge: Rc<Cell<u64>>,
     diversion: Option<Diversion>,
 }
@@ -120,6 +122,7 @@ impl Timeline {
             failures,
             name_of,
             trail: Vec::new(),
+            scanned: 0..0,
             scan_gauge: Rc::default(),
             diversion: None,
         })
@@ -243,8 +246,11 @@ impl Timeline {
                 continue;
             }
             let work = self.session.work();
-            // Breakpoints and watches slow a replay that the next debugger would make without them.
-            if !plan.observes {
+            if plan.observes {
+                self.scan_gauge
+                    .set(self.scanned.end.saturating_sub(work).saturating_add(self.scanned.start));
+            } else {
+                // Breakpoints and watches would make replay seem slower than it is.
                 self.disk.note_replay(began.elapsed(), work.saturating_sub(work_before));
             }
             if stop != StopReason::Interrupted || is_interrupted || work >= plan.work {

@@ -171,7 +171,7 @@ impl Timeline {
         self.scan_before(end, floor, (None, closes_in), observer)
     }
 
-    /// Shows the work at the start of the stretch that a search backward last began, for an observer to read.
+    /// Shows an observer how much work a search backward has left, if it goes on to the very start.
     pub fn scan_gauge(&self) -> Rc<Cell<u64>> {
         self.scan_gauge.clone()
     }
@@ -195,7 +195,8 @@ impl Timeline {
         if start.moment >= end.moment {
             return Ok(Scan::Floor);
         }
-        self.scan_gauge.set(start.work);
+        self.scanned = start.work..end.work;
+        self.scan_gauge.set(end.work);
         self.session.take_trail();
         let plan = RunPlan { observes: true, trails, ..RunPlan::quietly_to(end.moment) };
         loop {

@@ -165,8 +165,8 @@ impl Disk {
             .max(checkpoint.mark.work / GAP_SHARE)
             .max(self.saver.last_pages * GAP_PER_PAGE);
         let distance = self.distance(checkpoint.mark);
-        let is_late =
-            distance >= checkpoint.mark.work / GAP_SHARE && self.pace.time_of(distance) >= self.time_gap;
+        let is_late = distance >= checkpoint.mark.work / GAP_SHARE
+            && self.pace.time_of(distance) >= self.time_gap;
         if distance >= gap || is_late {
             self.save(checkpoint, heartbeat);
         }
