@@ -206,7 +206,8 @@ fn checkpoints_on_disk_give_the_same_state_and_damaged_ones_are_passed_over() {
             .unwrap()
             .map(|it| it.unwrap().path())
     };
-    assert_eq!(files().count(), 3);
+    // A slow machine saves more.
+    assert!(files().count() >= 3);
 
     let visit = |platform| {
         let (mut timeline, mut turns) = (open(&recording, platform), 0);

@@ -42,13 +42,15 @@ impl Execution<'_> {
     pub fn run_errand(
         &mut self,
         inferior: &mut Inferior,
-        (command, request): (&str, &Request),
+        (command, asker, request): (&str, Pid, &Request),
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Stop {
         let (libraries, old_pid) = (inferior.library_places(), inferior.pid);
         let resumed = request.named.iter().find_map(|&tid| inferior.thread(tid));
         let old_thread = resumed.or_else(|| inferior.leading_thread());
-        match self.guide.run(inferior.timeline, command, old_pid, interrupted) {
+        // If gdb stood at a fork, it has just gone to the child, as it does for every errand.
+        inferior.timeline.follow(asker);
+        match self.guide.run(inferior.timeline, command, asker, interrupted) {
             Ok(output) => self.messages.push(output),
             Err(error) => self.break_down(error),
         }

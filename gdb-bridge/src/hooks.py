@@ -1,11 +1,12 @@
 # Keeps the user's hooks. gdb has one of each, so defining Hindsight's replaces those of a gdbinit.
 
 import re
+from typing import Dict
 
 import gdb
 
 
-def hooks():
+def hooks() -> Dict[str, str]:
     """The body of each hook, by name."""
     listed = gdb.execute("show user", to_string=True)
     parts = re.split(r'(?m)^User command "(.*)":\n', listed)
@@ -13,7 +14,7 @@ def hooks():
     return {name: body for name, body in commands if re.search(r"(^| )hook(post)?-", name)}
 
 
-def merge():
+def merge() -> None:
     """Hindsight's part runs next to the command, so that it cannot be skipped or undone."""
     for name, ours in hooks().items():
         theirs = own.get(name, ours)

@@ -8,6 +8,8 @@ import io
 import os
 import re
 import sys
+import types
+from typing import Any, Callable, List, Set
 
 import gdb
 
@@ -15,26 +17,28 @@ RUST_TYPE = re.compile(r"&|alloc::|core::|std::(collections|ffi|path)::")
 CXX_TYPE = re.compile(r"std::|__gnu_cxx::")
 PYTHON_FILE = re.compile(r"(?:lib)?python([0-9]\.[0-9]{1,2})[a-z]*(\.so.*)?$")
 
-tried = set()
+tried: Set[object] = set()
+# Rust's printers fail on some types of C, so they are shown only Rust's.
+rust = types.SimpleNamespace(pretty_printers=[])
 
 
-def installed(program):
+def installed(program: str) -> List[str]:
     """The real paths of the programs of that name on PATH."""
     paths = [os.path.join(directory, program) for directory in os.get_exec_path()]
     return [os.path.realpath(it) for it in paths if os.path.isabs(it) and os.access(it, os.X_OK)]
 
 
-def prefixes(program):
+def prefixes(program: str) -> List[str]:
     return [os.path.dirname(os.path.dirname(path)) for path in installed(program)]
 
 
-def matches(patterns):
+def matches(patterns: List[str]) -> List[str]:
     import glob
 
     return [path for it in patterns if os.path.isabs(it) for path in sorted(glob.glob(it))[::-1]]
 
 
-def run_first(patterns):
+def run_first(patterns: List[str]) -> None:
     """Runs the first of the scripts that works. Go's would announce itself."""
     for path in matches(patterns):
         with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
@@ -43,15 +47,15 @@ def run_first(patterns):
             return
 
 
-def load_cxx():
+def load_cxx() -> None:
     homes = [it + "/share/gcc*/python/libstdcxx" for it in prefixes("g++") + ["/usr"]]
     sys.path.extend(os.path.dirname(home) for home in matches(homes)[:1])
-    from libstdcxx.v6 import register_libstdcxx_printers
+    from libstdcxx.v6 import register_libstdcxx_printers  # type: ignore[import-not-found]
 
     register_libstdcxx_printers(None)
 
 
-def load_rust():
+def load_rust() -> None:
     import subprocess
 
     # rustup goes by the name that it is run under, and by files in the working directory.
@@ -65,12 +69,12 @@ def load_rust():
         timeout=10,
     )
     sys.path.append(matches([os.fsdecode(sysroot).strip() + "/lib/rustlib/etc"])[0])
-    import gdb_lookup
+    import gdb_lookup  # type: ignore[import-not-found]
 
-    gdb_lookup.register_printers(gdb)
+    gdb_lookup.register_printers(rust)
 
 
-def load_python(version):
+def load_python(version: str) -> None:
     name = "python" + version
     pyenv = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
     patterns = [path + "-gdb.py" for path in installed(name)]
@@ -79,12 +83,12 @@ def load_python(version):
     run_first(patterns + ["%s/versions/*/bin/%s-gdb.py" % (pyenv, name)])
 
 
-def load_go():
+def load_go() -> None:
     roots = [it for it in [os.environ.get("GOROOT")] if it] + prefixes("go")
     run_first([root + "/src/runtime/runtime-gdb.py" for root in roots])
 
 
-def once(load, *arguments):
+def once(load: Callable[..., None], *arguments: str) -> bool:
     """Says whether this was the first try. Printers that are missing or broken are done without."""
     if (load, arguments) in tried:
         return False
@@ -94,7 +98,7 @@ def once(load, *arguments):
     return True
 
 
-def on_file(event):
+def on_file(event: Any) -> None:
     with contextlib.suppress(Exception):
         name = os.path.basename(event.new_objfile.username)
         python = PYTHON_FILE.match(name)
@@ -110,15 +114,17 @@ def on_file(event):
 class OnValue:
     """Sees the values that no printer takes. A static library has no file to be known by."""
 
-    name, enabled, subprinters = "hindsight-loader", True, None
+    name, enabled, subprinters = "hindsight", True, None
 
-    def __call__(self, value):
+    def __call__(self, value: gdb.Value) -> Any:
         kind = value.type.strip_typedefs()
         if kind.code == gdb.TYPE_CODE_REF:
             kind = kind.target().strip_typedefs()
         tag = kind.tag or ""
-        load = load_rust if RUST_TYPE.match(tag) else load_cxx if CXX_TYPE.match(tag) else None
-        return gdb.default_visualizer(value) if load and once(load) else None
+        if RUST_TYPE.match(tag):
+            once(load_rust)
+            return rust.pretty_printers[0](value) if rust.pretty_printers else None
+        return gdb.default_visualizer(value) if CXX_TYPE.match(tag) and once(load_cxx) else None
 
 
 gdb.events.new_objfile.connect(on_file)

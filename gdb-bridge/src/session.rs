@@ -27,8 +27,8 @@ struct Session<'a, 'b> {
     selected: Pid,
     /// The only thread that `bc` and `bs` are to move, if there is one.
     alone: Option<Pid>,
-    /// What the next `continue` does instead.
-    errand: Option<String>,
+    /// What the next `continue` does instead, and the process that was shown when it was asked for.
+    errand: Option<(String, Pid)>,
     /// The thread of the latest stop, and the reply that reported it.
     last_stop: (Pid, Vec<u8>),
     /// The libraries that were loaded when lldb was last told to read their list.
@@ -130,14 +130,15 @@ impl Session<'_, '_> {
         let Target { inferior, diversion, .. } = &mut self.target;
         if command == "undo" {
             diversion.undo_calls(inferior).unwrap_or_else(|error| self.execution.break_down(error));
-        } else if let (Some(word), Some(errand)) = (command.strip_prefix("word "), &mut self.errand)
+        } else if let (Some(word), Some((errand, _))) =
+            (command.strip_prefix("word "), &mut self.errand)
         {
             errand.extend([" ", word]);
         } else if let Some(command) = command.strip_prefix("plan ") {
-            self.errand = Some(command.to_owned());
+            self.errand = Some((command.to_owned(), inferior.pid));
         } else {
             let output = self.execution.guide.answer(inferior.timeline, command);
-            self.errand = output.is_none().then(|| command.to_owned());
+            self.errand = output.is_none().then(|| (command.to_owned(), inferior.pid));
             self.execution.messages.push(output.unwrap_or("`continue` will do that".to_owned()));
         }
         self.send_messages().map(drop)
@@ -196,16 +197,17 @@ impl Session<'_, '_> {
         let Target { inferior, request, diversion, .. } = &mut self.target;
         let (execution, interrupted) = (&mut self.execution, &mut || self.wire.interrupted());
         let was_shown_nowhere = inferior.stand_in.take().is_some();
+        execution.messages.extend(forks::check_choice(inferior));
         if let Some(stop) = execution.next_news(inferior) {
             return Ok(stop);
         }
-        if let Some(command) = &self.errand {
+        if let Some((command, pid)) = &self.errand {
             // No other thread could be reported while gdb is getting past a breakpoint.
             if let Some(tid) = request.lone_step().filter(|_| !was_shown_nowhere) {
                 inferior.show_nowhere(tid);
                 return Ok(Stop { tid, reason: Reason::Stepped });
             }
-            let stop = execution.run_errand(inferior, (command, request), interrupted);
+            let stop = execution.run_errand(inferior, (command, *pid, request), interrupted);
             self.errand = None;
             return Ok(stop);
         }
