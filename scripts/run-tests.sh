@@ -3,7 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests=(cargo test --workspace --locked --no-fail-fast)
+# The runtime is built only for a guest.
+tests=(cargo test --workspace --exclude hindsight-runtime --exclude hindsight-gate --locked --no-fail-fast)
 "${tests[@]}" --no-run
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT

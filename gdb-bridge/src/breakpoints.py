@@ -31,7 +31,7 @@ def on_resume(_event: object) -> None:
 def on_file(event: "gdb.NewObjFileEvent") -> None:
     """gdb sets breakpoints again just after it has read a new program."""
     file = event.new_objfile
-    if moving is not None and file.filename == file.progspace.filename:
+    if moving is not None and file.progspace and file.filename == file.progspace.filename:
         note_losses()
         while lost:
             it = lost.pop()

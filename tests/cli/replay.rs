@@ -33,6 +33,7 @@ fn a_pass_is_reported_in_full() {
         "assertions": { "evaluated": 3, "failed": 0, "skipped": 0 },
         "sometimes": [],
         "failures": [],
+        "crashes": [],
     });
     assert_eq!(report, expected);
 }
