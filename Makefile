@@ -21,7 +21,7 @@ test:
 	scripts/check-fuzz.sh
 	scripts/check-scripts.sh
 	scripts/check-python.sh
-	scripts/run-tests.sh
+	cargo test --workspace --locked --no-fail-fast
 
 bench:
 	@scripts/dependencies.sh bench

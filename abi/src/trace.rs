@@ -23,7 +23,7 @@ pub enum Kind {
     /// The first element of a `rep` instruction. Its operands are the count and [`FORWARD`], or not.
     RepeatedLoad,
     RepeatedStore,
-    /// The value is `rsp` before the call.
+    /// The value is `rsp` before the call. The detail is 1 if a register has chosen the target.
     Call,
     /// The value is `rsp`, and the operand is `rax`.
     Return,

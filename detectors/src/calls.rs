@@ -5,7 +5,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use hindsight_abi::trace::Atomicity;
+use hindsight_abi::trace::{Atomicity, Record};
 use rustc_hash::FxHasher;
 
 /// Handlers that never return leave their contexts behind.
@@ -19,6 +19,8 @@ pub struct Frame {
     /// That of the call.
     pub rip: u64,
     pub atomicity: Atomicity,
+    /// It has gone through a pointer to a function.
+    pub is_computed: bool,
 }
 
 /// How much of what happens in a call goes unchecked.
@@ -60,11 +62,12 @@ pub struct CallStack {
 
 impl CallStack {
     #[inline]
-    pub fn call(&mut self, rsp: u64, rip: u64, atomicity: Atomicity) {
-        let slot = rsp.wrapping_sub(8);
+    pub fn call(&mut self, record: Record) {
+        let (slot, rip, atomicity) =
+            (record.value().wrapping_sub(8), record.rip(), record.atomicity());
         self.drop_frames(slot);
         if self.now.frames.len() < MOST_FRAMES {
-            self.now.frames.push(Frame { slot, rip, atomicity });
+            self.now.frames.push(Frame { slot, rip, atomicity, is_computed: record.detail() != 0 });
         }
     }
 

@@ -40,6 +40,10 @@ pub enum Meaning {
     Bytes(Bytes),
     Sync(Sync),
     Exit,
+    /// `_exit`.
+    ExitAtOnce,
+    /// It registers a handler for `exit`.
+    AtExit,
 }
 
 /// What a function of strings touches. `n` is argument 2.
@@ -113,7 +117,7 @@ const DELETE_FORMS: [&str; 6] = [
 const SYNC: [(Sync, &str); 11] = [
     (Sync::Init, "pthread_mutex_init pthread_rwlock_init pthread_barrier_init sem_init"),
     (Sync::Lock, "pthread_mutex_lock pthread_mutex_trylock pthread_mutex_timedlock pthread_mutex_clocklock \
-        pthread_spin_lock pthread_spin_trylock sem_wait sem_trywait sem_timedwait sem_clockwait ftrylockfile \
+        pthread_spin_lock pthread_spin_trylock sem_wait sem_trywait sem_timedwait sem_clockwait sem_getvalue ftrylockfile \
         mtx_lock mtx_trylock mtx_timedlock"),
     (Sync::Unlock, "pthread_mutex_unlock pthread_spin_unlock sem_post funlockfile mtx_unlock"),
     (Sync::LockStream, "flockfile"),
@@ -196,6 +200,10 @@ impl Hooks {
                 .for_each(|name| hooks.add(name, Owner::Libc, Meaning::Sync(sync)));
         }
         hooks.add("exit", Owner::Libc, Meaning::Exit);
+        hooks.add("_exit", Owner::Libc, Meaning::ExitAtOnce);
+        for name in ["__cxa_atexit", "on_exit"].into_iter().filter(|_| has_sync) {
+            hooks.add(name, Owner::Libc, Meaning::AtExit);
+        }
         custom.iter().for_each(|it| hooks.add_allocator(Owner::Custom, it.clone(), Family::Malloc));
         debug_assert!(hooks.0.len() <= Record::MOST_DETAIL.into());
         Ok(hooks)
@@ -249,7 +257,7 @@ impl Hooks {
         let registers = match meaning {
             Meaning::Allocator(signature, _) => &ARGUMENTS[..signature.arguments()],
             Meaning::UsableSize => &ARGUMENTS[..1],
-            Meaning::Operator(_) => &[],
+            Meaning::Operator(_) | Meaning::ExitAtOnce | Meaning::AtExit => &[],
             Meaning::Bytes(_) => &ARGUMENTS[..3],
             Meaning::Sync(_) => &ARGUMENTS[..2],
             Meaning::Exit => &CALLEE_SAVED,

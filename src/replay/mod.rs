@@ -313,15 +313,15 @@ impl Request<'_> {
             .map_or(Ok(()), |output| output.write(&page::to_html(report, run), true))
     }
 
-    /// There is none if the replay has not finished.
+    /// There is none if the replay has not finished. lcov refuses an empty file, so a shard with no lines leaves none.
     fn write_coverage(&self, text: Option<&str>) -> Result<()> {
         let Some(output) = &self.outputs.coverage else { return Ok(()) };
-        if let Some(text) = text.filter(|text| !text.is_empty() || self.shard.is_some()) {
+        if let Some(text) = text.filter(|text| !text.is_empty()) {
             return output.write(text, true);
         }
         output.remove_if_empty();
         ensure!(
-            text.is_none(),
+            text.is_none() || self.shard.is_some(),
             "there is no coverage, as no code that ran has debug information; build it with -g"
         );
         Ok(())

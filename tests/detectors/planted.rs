@@ -94,6 +94,7 @@ planted! {
     races_in_cpp => "races.cpp",
     races_in_rust => "races.rs",
     heap_errors_behind_unusual_instructions_and_signals => "corners.c",
+    bugs_in_the_lives_of_threads => "threads.c",
 }
 
 const IN_C: [&str; 3] = ["heap.c", "leaks.c", "races.c"];
@@ -153,4 +154,13 @@ fn with_no_debug_information_a_lost_update_is_found_and_no_atomic_is_blamed() {
     let racy =
         replay(&program.args(["global_counter", "bug"]).record(platform()), "--detect races");
     assert_eq!(kinds(&racy.report), ["data-race"]);
+}
+
+#[test]
+fn a_tail_call_hides_no_race_and_a_static_heaps_top_no_leak() {
+    let recording = build("last_call.c", &["-O2", "-static"]).record(platform());
+    assert_eq!(
+        kinds(&replay(&recording, "--detect all --keep-going").report),
+        ["data-race", "leak"]
+    );
 }

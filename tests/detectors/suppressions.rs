@@ -26,6 +26,9 @@ const SAVED: &str = "\
    a count that may be low
    drd,Helgrind:Race
    src:tags.c:21
+   obj:/usr/libexec/valgrind/vgpreload_helgrind-amd64-linux.so
+   fun:start_thread
+   fun:clone
 }
 {
    none of these is the use after free

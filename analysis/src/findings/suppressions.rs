@@ -171,7 +171,9 @@ impl Pattern {
     fn parse(line: &str) -> Option<Self> {
         Some(match line.split_once(':').map(|(word, rest)| (word, rest.trim())) {
             None if line == "..." => Self::AnyFrames,
-            Some(("fun", name)) => Self::Function(WildMatch::new(name)),
+            Some(("fun", name)) => {
+                Self::Function(WildMatch::new(name.split('@').next().unwrap_or(name)))
+            }
             Some(("obj", path)) => Self::Object(WildMatch::new(path)),
             Some(("src", place)) => match place
                 .rsplit_once(':')
@@ -192,8 +194,8 @@ impl Pattern {
             Self::Function(pattern) => {
                 pattern.matches(symbol)
                     || frame.function.as_ref().is_some_and(|function| pattern.matches(function))
-                    || symbol == "memcpy"
-                        && ["memmove", "memcpy@@GLIBC_2.14"].iter().any(|it| pattern.matches(it))
+                    || is_replaced && symbol == "free" && pattern.to_string().starts_with("_Zd")
+                    || is_in_libc(frame) && root(symbol) == root(&pattern.to_string())
                     || symbol.starts_with("__libc_start_") && pattern.matches("(below main)")
             }
             Self::Object(pattern) => {
@@ -209,11 +211,36 @@ impl Pattern {
     }
 }
 
+fn is_in_libc(frame: &Frame) -> bool {
+    frame.module.as_ref().is_some_and(|it| memchr::memmem::find(it, b"/libc.so").is_some())
+}
+
+/// What the C library's names for one function have in common.
+fn root(name: &str) -> &str {
+    let prefixes = ["__GI_", "_IO_new_", "_IO_", "__libc_"];
+    match prefixes
+        .iter()
+        .fold(name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name))
+        .trim_start_matches('_')
+    {
+        "clone3" => "clone",
+        "memmove" => "memcpy",
+        name => name,
+    }
+}
+
 /// Whether the patterns match the start of the stack.
 fn matches(patterns: &[Pattern], stack: &[Frame], is_replaced: bool) -> bool {
     // How many frames the patterns so far can have taken.
     let mut taken = vec![0];
-    for pattern in patterns {
+    // Helgrind has frames of its own among the program's.
+    let is_valgrinds = |it: &&Pattern| {
+        matches!(it, Pattern::Object(path) if path.to_string().contains("vgpreload"))
+            || matches!(it, Pattern::Function(name) if *name == WildMatch::new("mythread_wrapper"))
+    };
+    for pattern in
+        patterns.iter().take(1).chain(patterns.iter().skip(1).filter(|it| !is_valgrinds(it)))
+    {
         taken = match (pattern, taken.first()) {
             (Pattern::AnyFrames, Some(&least)) => (least..=stack.len()).collect(),
             _ => {

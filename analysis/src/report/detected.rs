@@ -74,6 +74,7 @@ impl Frame {
                 &self.file,
                 &[
                     "/usr/include/",
+                    "/include/c++/",
                     "/usr/lib/",
                     "/rustc/",
                     "/rust/deps/",

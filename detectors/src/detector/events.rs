@@ -5,18 +5,22 @@ use std::ops::Range;
 use hindsight_abi::call::int;
 use hindsight_abi::trace::Atomicity;
 use hindsight_replay_log::{Cause, Effect, Event, Register};
-use hindsight_vmm::{AddrRange, PAGE_SIZE, Protection, Replay, SpaceId, ThreadId, UserAddr};
+use hindsight_vmm::{
+    AddrRange, PAGE_SIZE, Protection, Registers, Replay, SpaceId, ThreadId, UserAddr,
+};
 
 use super::running::Running;
 use super::{Detector, Space, Thread, Unchecked};
 use crate::finding::{Access, Accessor, Finding, Problem, Source};
 use crate::heap::Roots;
-use crate::hooks::Buffer;
+use crate::hooks::{Buffer, Meaning, Sync};
 use crate::races::{MOST_RECORDS, Syscall};
 use crate::{ToolError, syscalls};
 
 /// A function may keep data this far below `rsp`.
 const RED_ZONE: u64 = 128;
+/// The part of a control block that has its thread's argument and result. Before it is the pointer to the DTV, which is kept.
+const THREAD_BLOCK: Range<u64> = 16..0x900;
 const BY_SYSCALL: Option<(Accessor, &str)> = Some((Accessor::Syscall, "a system call"));
 
 fn numbers(range: AddrRange) -> Range<u64> {
@@ -37,9 +41,15 @@ impl Detector {
         if self.common.plan.wanted.races && self.latest >= MOST_RECORDS {
             return Err(ToolError::TooLong(MOST_RECORDS));
         }
-        let (rsp, shape_of) = (replay.registers(event.thread)?.rsp, self.shape_of);
+        let (Registers { rsp, fs_base, .. }, shape_of) =
+            (replay.registers(event.thread)?, self.shape_of);
         if let Some(mut running) = self.running(replay, event.thread) {
             running.thread.rsp = rsp;
+            if std::mem::replace(&mut running.thread.fs_base, fs_base) != fs_base
+                && running.common.plan.wanted.races
+            {
+                running.common.races.name_thread(running.thread.slot, fs_base);
+            }
             if let Cause::Syscall { number, args } = event.cause {
                 running.enter_syscall(
                     event,
@@ -127,6 +137,7 @@ impl Detector {
             it.layout.interpreter.is_none()
                 && !it.has_allocator
                 && !it.is_loader
+                && !it.has_libc
                 && !it.has_foreign_allocator
         });
         self.unchecked.extend(lacking.map(|file| Unchecked::NoAllocator(file.name.clone())));
@@ -150,13 +161,26 @@ impl Detector {
         let (Some(info), Ok(registers)) = (replay.thread(id), replay.registers(id)) else {
             return Ok(());
         };
-        let mut thread = Thread { space: info.space, rsp: registers.rsp, ..Thread::default() };
+        let mut thread = Thread {
+            space: info.space,
+            rsp: registers.rsp,
+            fs_base: registers.fs_base,
+            is_first: info.tid == info.pid,
+            ..Thread::default()
+        };
         let is_sibling = |other: &ThreadId| {
             replay.thread(*other).is_some_and(|it| (it.space, it.pid) == (info.space, info.pid))
         };
         let space = self.spaces.entry(info.space).or_default();
         let stack = stack_start(replay, info.space, registers.rsp);
-        space.dead_stacks.retain(|dead| Some(dead.start) != stack);
+        let own = stack.map(|start| {
+            start
+                ..=registers
+                    .fs_base
+                    .clamp(registers.rsp, registers.rsp.saturating_add(1 << 24))
+                    .saturating_add(THREAD_BLOCK.start)
+        });
+        space.dead_stacks.retain(|dead| own.as_ref().is_none_or(|own| !own.contains(&dead.start)));
         if self.common.plan.wanted.races {
             thread.slot = self.common.races.start_thread(
                 creator,
@@ -173,6 +197,7 @@ impl Detector {
                 space.view.is_threaded = true;
                 space.view.flush();
                 let bare = self.program(replay, info.space).filter(|file| !file.knows_atomicity());
+                self.spaces.entry(info.space).or_default().knows_atomicity = bare.is_none();
                 self.unchecked.extend(bare.map(|file| Unchecked::NoLines(file.name.clone())));
             }
         }
@@ -195,7 +220,9 @@ impl Detector {
     }
 
     fn end_thread(&mut self, replay: &Replay, id: ThreadId) {
-        let Some(Thread { space, slot, rsp, .. }) = self.threads.remove(&id) else { return };
+        let Some(Thread { space, slot, rsp, fs_base, .. }) = self.threads.remove(&id) else {
+            return;
+        };
         if self.common.plan.wanted.races {
             self.common.races.end_thread(slot);
         }
@@ -204,7 +231,20 @@ impl Detector {
         let is_borrowed =
             |it: &Thread| it.space == space && stack_start(replay, space, it.rsp) == start;
         if let Some(start) = start.filter(|_| !self.threads.values().any(is_borrowed)) {
-            self.spaces.entry(space).or_default().dead_stacks.push(start..rsp);
+            // glibc keeps the stack for another thread. Its top has the thread-local variables, and then the control block.
+            let end = replay
+                .regions(space)
+                .ok()
+                .and_then(|all| all.find(UserAddr(rsp)))
+                .map_or(rsp, |it| it.range.end.0);
+            let dead = &mut self.spaces.entry(space).or_default().dead_stacks;
+            match (rsp..end).contains(&fs_base) {
+                true => dead.extend([
+                    start..fs_base,
+                    fs_base + THREAD_BLOCK.start..end.min(fs_base + THREAD_BLOCK.end),
+                ]),
+                false => dead.push(start..rsp),
+            }
         }
     }
 
@@ -235,7 +275,7 @@ impl Detector {
                 .object(object)
                 .ok()
                 .and_then(|it| self.common.plan.file(&it))
-                .is_some_and(|file| file.is_shared_libc)
+                .is_some_and(|file| file.has_libc)
         };
         roots.libc = objects.filter(is_libc).collect();
         for leak in space.heap.find_leaks(replay, id, &roots)? {
@@ -318,6 +358,15 @@ impl Running<'_> {
         let is_signal =
             event.effects.iter().any(|effect| matches!(effect, Effect::SignalInfo { .. }));
         if is_signal && rsp.is_some_and(|rsp| rsp != self.thread.rsp) {
+            let hooks = &self.common.plan.hooks.0;
+            let wait = self
+                .thread
+                .calls
+                .open_calls()
+                .last()
+                .filter(|it| matches!(hooks[it.function].meaning, Meaning::Sync(Sync::Wait)));
+            self.thread.interrupted_wait =
+                wait.map(|it| it.operands).or(self.thread.interrupted_wait);
             self.thread.calls.enter_handler(self.thread.rsp);
             self.thread.syscall = None;
             if has_races {
@@ -327,6 +376,7 @@ impl Running<'_> {
         let is_call = matches!(event.cause, Cause::Syscall { .. } | Cause::SyscallEnd);
         let Some(call) = self.thread.syscall.filter(|_| is_call) else { return };
         if call.number == libc::SYS_rt_sigreturn {
+            self.thread.interrupted_wait = None;
             // The call is made again if a signal has come before it began.
             let resumed = rsp.filter(|&rsp| rsp != self.thread.rsp);
             return resumed.into_iter().for_each(|rsp| self.thread.calls.leave_handler(rsp));

@@ -40,6 +40,10 @@ struct Thread {
     syscall: Option<Syscall>,
     /// Its `rsp` at its last event.
     rsp: u64,
+    fs_base: u64,
+    is_first: bool,
+    /// The operands of a wait on a condition variable that a signal's handler has interrupted, and may cancel.
+    interrupted_wait: Option<[u64; 6]>,
     /// Its `rsp` and the registers that its callers kept, when it called `exit`.
     exiting: Option<(u64, [u64; 6])>,
 }
@@ -48,8 +52,10 @@ struct Thread {
 struct Space {
     heap: Heap,
     view: View,
-    /// The stacks of threads that have ended, up to their last frames.
+    /// The stacks of threads that have ended, with their thread-local variables.
     dead_stacks: Vec<Range<u64>>,
+    /// Its program has threads and debug information.
+    knows_atomicity: bool,
 }
 
 /// What all threads share.

@@ -7,7 +7,7 @@ use super::{Common, Space, Thread};
 use crate::calls::{OpenCall, Scope};
 use crate::finding::{Access, Accessor, Source};
 use crate::heap::{Block, Heap};
-use crate::hooks::{Buffer, Family, Function, Meaning, Owner};
+use crate::hooks::{Buffer, Family, Function, Meaning, Owner, Sync};
 use crate::plan::{Zone, place_of};
 use crate::races::{Accessing, Conflict, Races, Touch};
 use crate::{Signature, index, span};
@@ -62,7 +62,12 @@ impl Running<'_> {
             match record.kind() {
                 Kind::Call => {
                     self.close_calls(value.wrapping_sub(8), None, number);
-                    self.thread.calls.call(value, record.rip(), record.atomicity());
+                    self.thread.calls.call(record);
+                    // Cancellation takes the mutex again, somewhere on its way to the program's handlers.
+                    if RACES && let Some(operands) = self.thread.interrupted_wait {
+                        let (races, by) = self.races();
+                        races.leave_sync(&by, Sync::Wait, &operands, None, number);
+                    }
                 }
                 Kind::Return => {
                     self.close_calls(
@@ -225,11 +230,18 @@ impl Running<'_> {
         }
     }
 
-    /// That of the line which has made the innermost call.
+    /// That of the line which has made the innermost call. A function that a library has called through a pointer may have
+    /// ended with a jump. The C library calls its own that way too, but not from the root of a thread.
     pub fn caller_atomicity(&self) -> Atomicity {
-        match self.thread.calls.callers().next().map(|frame| frame.atomicity) {
-            Some(Atomicity::Atomic) | None => Atomicity::Unknown,
-            Some(atomicity) => atomicity,
+        let Some(frame) = self.thread.calls.callers().next() else { return Atomicity::Unknown };
+        let is_programs = frame.is_computed && self.space.knows_atomicity;
+        match frame.atomicity {
+            Atomicity::Unknown if is_programs => Atomicity::Plain,
+            Atomicity::Library if is_programs && self.thread.calls.callers().nth(2).is_none() => {
+                Atomicity::Plain
+            }
+            Atomicity::Atomic => Atomicity::Unknown,
+            atomicity => atomicity,
         }
     }
 
@@ -293,13 +305,23 @@ impl Running<'_> {
                 call.scope = Scope::Bytes;
             }
             Meaning::Sync(sync) => {
+                self.thread.interrupted_wait.take_if(|_| *sync == Sync::Unlock);
                 let (races, by) = self.races();
                 races.enter_sync(&by, *sync, &operands, number);
             }
             Meaning::Exit => {
                 self.thread.exiting.get_or_insert((call.slot, operands));
+                if plan.wanted.races {
+                    // The C library calls it for the last thread that ends.
+                    let is_last = !self.thread.is_first && self.caller_zone().is_libc;
+                    self.common.races.exit(self.thread.slot, is_last);
+                }
                 return;
             }
+            Meaning::AtExit => return self.common.races.register_exit(self.thread.slot, number),
+            // A handler of `exit` that calls it still has its frame.
+            Meaning::ExitAtOnce if self.caller_zone().is_libc => return,
+            Meaning::ExitAtOnce => return self.thread.exiting = None,
         }
         self.thread.calls.open(call);
     }

@@ -24,7 +24,7 @@ pub struct Roots {
     pub registers: Vec<u64>,
     /// The parts of stacks that no frame has.
     pub dead: Vec<Range<u64>>,
-    /// The shared C library, whose data points to the header after a block.
+    /// The files that have the C library, whose data points to the header after a block.
     pub libc: Vec<ObjectId>,
 }
 

@@ -3,9 +3,14 @@
 //! C++ and Rust have theirs in files of their libraries, which the table of lines names. C has them in the program's own
 //! lines, so there the source is read.
 
+use std::collections::BTreeSet;
+
 use hindsight_abi::trace::Atomicity;
 use hindsight_symbols::{LineTable, SourceMap, read_source};
 use rustc_hash::FxHashSet;
+
+/// A header is looked for in so many.
+const MOST_DIRECTORIES: usize = 64;
 
 enum Source {
     Whole(Atomicity),
@@ -18,8 +23,10 @@ enum Source {
 /// Gives the addresses at which the answer changes.
 pub fn classify(table: &LineTable, map: &SourceMap) -> Vec<(u64, Atomicity)> {
     let sources: Vec<Source> = table.files.iter().map(|path| source(path, map)).collect();
+    let headers = included_headers(&table.files, map);
     let texts = sources
         .iter()
+        .chain(&headers)
         .filter_map(|it| if let Source::Text(lines) = it { Some(&lines[..]) } else { None });
     let macros = atomic_macros(&texts.collect::<Vec<_>>());
     let mut changes: Vec<(u64, Atomicity)> = Vec::new();
@@ -29,7 +36,12 @@ pub fn classify(table: &LineTable, map: &SourceMap) -> Vec<(u64, Atomicity)> {
             Some((&Source::Whole(atomicity), _)) => atomicity,
             Some((Source::Missing, _)) if row.has_atomic_types => Atomicity::Unknown,
             Some((Source::Text(lines), line))
-                if lines.get(line as usize - 1).is_some_and(|text| is_atomic(text, &macros)) =>
+                if lines.get(line as usize - 1).is_some_and(|text| is_atomic(text, &macros))
+                    || lines
+                        .iter()
+                        .take(line as usize)
+                        .skip((line as usize).saturating_sub(2))
+                        .any(|text| is_atomic_pragma(text)) =>
             {
                 Atomicity::Atomic
             }
@@ -41,6 +53,50 @@ pub fn classify(table: &LineTable, map: &SourceMap) -> Vec<(u64, Atomicity)> {
         }
     }
     changes
+}
+
+/// The headers that these files include in quotes and that have given no code, as far as they lie beside any of the files.
+fn included_headers(files: &[String], map: &SourceMap) -> Vec<Source> {
+    let mut pending: Vec<String> = files
+        .iter()
+        .filter(|it| !it.starts_with("/usr/") && !it.ends_with(".rs"))
+        .cloned()
+        .collect();
+    let directory =
+        |path: &str| path.rsplit_once('/').map_or(String::new(), |it| format!("{}/", it.0));
+    let directories: BTreeSet<String> = pending.iter().map(|path| directory(path)).collect();
+    let mut names: FxHashSet<String> =
+        pending.iter().filter_map(|it| Some(it.rsplit('/').next()?.to_owned())).collect();
+    let mut headers = Vec::new();
+    while let Some(path) = pending.pop() {
+        let text = read_source(&map.apply(&path)).unwrap_or_default();
+        for line in String::from_utf8_lossy(&text).lines() {
+            let included = line
+                .trim_start()
+                .strip_prefix('#')
+                .and_then(|it| it.trim_start().strip_prefix("include")?.split('"').nth(1));
+            let Some(name) = included.filter(|&name| names.insert(name.to_owned())) else {
+                continue;
+            };
+            let paths = [directory(&path)]
+                .into_iter()
+                .chain(directories.iter().take(MOST_DIRECTORIES).cloned())
+                .map(|it| it + name);
+            if let Some((path, header)) = paths
+                .map(|it| (it.clone(), source(&it, map)))
+                .find(|it| matches!(it.1, Source::Text(_)))
+            {
+                pending.push(path);
+                headers.push(header);
+            }
+        }
+    }
+    headers
+}
+
+fn is_atomic_pragma(line: &str) -> bool {
+    line.trim_start().starts_with('#')
+        && words(line).map(|it| it.0).take(3).eq(["pragma", "omp", "atomic"])
 }
 
 fn source(path: &str, map: &SourceMap) -> Source {
@@ -97,12 +153,25 @@ fn words(line: &str) -> impl Iterator<Item = (&str, bool)> {
 }
 
 fn is_atomic(line: &str, macros: &FxHashSet<&str>) -> bool {
-    const STARTS: [&str; 5] = ["__ATOMIC_", "memory_order", "__sync_", "smp_load_", "smp_store_"];
-    words(line).any(|(word, is_called)| {
+    const STARTS: [&str; 3] = ["__sync_", "smp_load_", "smp_store_"];
+    const DENIALS: [&str; 4] = ["nonatomic", "non_atomic", "not_atomic", "__verifier_"];
+    // An addition is a locked instruction, which shows by itself. What else its line does is plain.
+    let is_addition = |word: &str| {
+        let operation = ["atomic_", "__atomic_", "__sync_"]
+            .iter()
+            .find_map(|it| word.strip_prefix(it))
+            .unwrap_or_default();
+        operation.contains("fetch") && (operation.contains("add") || operation.contains("sub"))
+    };
+    let has_addition = words(line).any(|(word, _)| is_addition(word));
+    words(line).filter(|it| !is_addition(it.0)).any(|(word, is_called)| {
+        let says_so =
+            |name: String| name.contains("atomic") && !DENIALS.iter().any(|it| name.contains(it));
         STARTS.iter().any(|start| word.starts_with(start))
+            || !has_addition && (word.starts_with("__ATOMIC_") || word.starts_with("memory_order"))
             || macros.contains(word)
             || is_called
-                && (word.to_ascii_lowercase().contains("atomic")
+                && (says_so(word.to_ascii_lowercase())
                     || ["READ_ONCE", "WRITE_ONCE", "ACCESS_ONCE"].contains(&word))
     })
 }

@@ -28,7 +28,8 @@ pub struct FilePlan {
     /// It replaces `new` or `delete`, so nothing says which function a block came from.
     pub replaces_operators: bool,
     pub is_loader: bool,
-    pub is_shared_libc: bool,
+    /// It is the C library, or has it linked in with symbols.
+    pub has_libc: bool,
     libc: Range<u64>,
     allocator: Vec<Range<u64>>,
     is_custom_library: bool,
@@ -91,9 +92,11 @@ impl FilePlan {
         };
         let jemalloc =
             JEMALLOC_PREFIXES.into_iter().find(|it| symbols.has(&format!("{it}mallocx")));
-        let defines_operators =
-            hooks.0.iter().any(|it| it.owner == Owner::Operators && symbols.has(&it.name));
-        let has_real_operators = symbols.has("_ZSt15get_new_handlerv");
+        let defines_new =
+            hooks.0.iter().any(|it| it.name.starts_with("_Zn") && symbols.has(&it.name));
+        // A static program may have taken only `delete` from the C++ library.
+        let has_real_operators =
+            symbols.has("_ZSt15get_new_handlerv") || !defines_new && jemalloc.is_none();
         let has_allocator = jemalloc.is_some() || libc.is_some() && symbols.has("malloc");
         let is_library = is_named(&["libjemalloc"]);
         let mut plan = Self {
@@ -103,7 +106,7 @@ impl FilePlan {
                 && ["malloc", "free"]
                     .iter()
                     .all(|name| symbols.named(name).iter().any(|it| it.is_global)),
-            replaces_operators: defines_operators && !has_real_operators && jemalloc.is_none(),
+            replaces_operators: !has_real_operators && jemalloc.is_none(),
             allocator: match has_allocator {
                 true if is_library => vec![EVERYTHING],
                 true => allocator_code::find(&binary.functions, is_shared_libc),
@@ -119,7 +122,7 @@ impl FilePlan {
             stores_results: Vec::new(),
             is_custom_library: false,
             is_loader,
-            is_shared_libc,
+            has_libc: libc.is_some(),
             name: full_name.clone(),
         };
 

@@ -171,7 +171,10 @@ impl Races {
             Some(channel) if call.is_receiving() => {
                 [&channel.borrow(), &*unknown].iter().for_each(|it| threads.acquire(slot, it))
             }
-            None if call.is_receiving() => threads.acquire(slot, any),
+            // It may be a signalfd.
+            None if call.is_receiving() => {
+                [any, other].into_iter().for_each(|it| threads.acquire(slot, it))
+            }
             _ if call.shape.is_some_and(|shape| shape.wait == Wait::Poll) && result != 0 => {
                 threads.acquire(slot, any)
             }

@@ -65,7 +65,10 @@ impl Races {
                 threads.all[slot].waiting = Some(Waiting::Round(object.round.clone()));
             }
             Sync::Once if object.is_done => {}
-            Sync::Once => object.callers.get_or_insert_default().push(slot),
+            Sync::Once => {
+                object.callers.get_or_insert_default().push(slot);
+                threads.acquire(slot, &object.clock);
+            }
             _ => threads.release(slot, record, &mut object.clock),
         }
     }
@@ -115,6 +118,8 @@ impl Races {
                     .for_each(|caller| threads.release(caller, record, &mut object.clock));
                 object.is_done = true;
             }
+            // The routine has thrown, and the next caller runs it again.
+            Sync::Once if result.is_none() => threads.release(slot, record, &mut object.clock),
             _ => {}
         }
         threads.acquire(slot, &object.clock);

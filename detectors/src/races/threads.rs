@@ -26,6 +26,8 @@ pub struct Thread {
 #[derive(Default)]
 pub struct Threads {
     pub all: Vec<Thread>,
+    /// What came before any handler for `exit` was registered.
+    registered: Clock,
 }
 
 impl Threads {
@@ -106,6 +108,25 @@ impl Races {
     /// This is the last of the thread's records so far.
     pub fn note_progress(&mut self, slot: Slot, record: u64) {
         self.threads.all[slot].latest = record;
+    }
+
+    /// The first thread of a program has none until the C library has set it up.
+    pub fn name_thread(&mut self, slot: Slot, handle: u64) {
+        self.threads.all[slot].handle.1 = handle;
+    }
+
+    pub fn register_exit(&mut self, slot: Slot, record: u64) {
+        let mut registered = std::mem::take(&mut self.threads.registered);
+        self.threads.release(slot, record, &mut registered);
+        self.threads.registered = registered;
+    }
+
+    /// The thread has called `exit`. `is_last` says that all the others of its process are done.
+    pub fn exit(&mut self, slot: Slot, is_last: bool) {
+        let Threads { all, registered } = &mut self.threads;
+        all[slot].clock.join(registered);
+        let pid = all[slot].pid;
+        self.threads.acquire_all(slot, |other| is_last && other.pid == pid);
     }
 
     pub fn end_thread(&mut self, slot: Slot) {

@@ -99,7 +99,11 @@ impl Traced {
         }
         match op.class {
             _ if !tracing.calls => {}
-            Class::Call | Class::IndirectCall => traced.add(Kind::Call, 0, Value::Register(RSP)),
+            Class::Call | Class::IndirectCall => {
+                let is_computed =
+                    op.class == Class::IndirectCall && !op.instruction.is_ip_rel_memory_operand();
+                traced.add(Kind::Call, is_computed.into(), Value::Register(RSP));
+            }
             Class::Return => {
                 traced.add(Kind::Return, 0, Value::Register(RSP));
                 traced.add(Kind::Operand, 0, Value::Register(RAX));
@@ -140,10 +144,17 @@ impl Traced {
         let is_fixed = (memory.base(), memory.index()) == (Register::None, Register::None);
         let is_implied = instruction.is_stack_instruction()
             && (memory.base() == RSP || instruction.op_kinds().all(|it| it != OpKind::Memory));
-        if is_implied || instruction.code() == Code::Leaveq || matches!(memory.segment(), FS | GS) {
+        if is_implied || instruction.code() == Code::Leaveq || memory.segment() == GS {
             return;
         }
         let regular = is_regular(instruction, memory);
+        // Thread-local variables are no part of the heap, but other threads can be given their addresses. They lie below the
+        // thread's control block.
+        let is_control =
+            is_fixed && !(i64::from(i32::MIN)..0).contains(&memory.displacement().cast_signed());
+        if memory.segment() == FS && (tracing.accesses != Accesses::All || is_control || !regular) {
+            return;
+        }
         if tracing.stored_values && instruction.code() == Code::Mov_rm64_r64 && regular {
             self.add(Kind::Stored, 0, Value::Address(*memory));
             self.add(Kind::Operand, 0, Value::Register(instruction.op1_register()));

@@ -156,7 +156,15 @@ fn note_direction(code: &mut Assembler) {
 
 /// A register that holds the address: the operand's own, or else `temporary`.
 fn address_of(code: &mut Assembler, memory: &UsedMemory, temporary: Register) -> Register {
-    match (memory.base(), memory.index(), memory.displacement()) {
+    let mut base = memory.base();
+    if memory.segment() == Register::FS {
+        code.rdfsbase(temporary);
+        if base != Register::None {
+            code.lea(temporary, Mem::Sum(base, temporary));
+        }
+        base = temporary;
+    }
+    match (base, memory.index(), memory.displacement()) {
         (Register::None, Register::None, address) => code.mov_imm(temporary, address),
         (base, Register::None, 0) => return base,
         (base, index, displacement) => {
