@@ -23,6 +23,9 @@ test:
 	scripts/check-python.sh
 	cargo test --workspace --locked --no-fail-fast
 
+test-all:
+	HINDSIGHT_TEST_ALL=1 $(MAKE) test
+
 bench:
 	@scripts/dependencies.sh bench
 	cargo bench --locked --bench overhead --bench time_travel --bench jobs
@@ -88,6 +91,6 @@ fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
-.PHONY: build demo test bench recipes page slurm determinism gallery anchors scale
+.PHONY: build demo test test-all bench recipes page slurm determinism gallery anchors scale
 .PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

@@ -43,9 +43,12 @@ fn line(source: &str, marker: &str) -> String {
     format!("{source}:{}", text.lines().position(|line| line.contains(marker)).unwrap() + 1)
 }
 
-/// A recording on each platform. The program is deleted, unless it has a clone.
+/// A recording on each platform of the sample. The program is deleted, unless it has a clone.
 fn record(program: Program) -> Vec<(&'static str, Recording)> {
-    platforms().into_iter().map(|platform| (platform, program.record(platform))).collect()
+    harness::sample(platforms())
+        .into_iter()
+        .map(|platform| (platform, program.record(platform)))
+        .collect()
 }
 
 /// Runs `command` in batch mode with these gdb commands, and with stderr joined to stdout.
@@ -72,7 +75,7 @@ fn converse(recording: &Recording, options: &[&str], script: Script) -> Outcome 
     outcome
 }
 
-/// Records the program on each platform, deletes it, and runs the script.
+/// Records the program, deletes it, and runs the script.
 #[track_caller]
 fn debug(program: Program, at: &str, script: Script) -> Vec<Outcome> {
     let mut outcomes = Vec::new();

@@ -146,7 +146,7 @@ fn steps_back_retrace_the_steps_forward() {
 #[test]
 fn going_back_meets_the_pauses_of_going_forward() {
     let recording = busy("3000");
-    for platform in platforms() {
+    for platform in harness::sample(platforms()) {
         let mut timeline = open(&recording, platform);
         let first = timeline.current_thread().unwrap();
         timeline.follow(first.pid);

@@ -116,6 +116,9 @@ pub(super) fn conclusion(report: &Report, task: &Task) -> String {
     let mut line =
         report.shard.as_ref().map_or("replay".into(), |it| format!("shard {}", it.shard));
     line += &match (&report.unfinished, report.result) {
+        (Some(unfinished), _) if unfinished.reached == Moment::END => {
+            " interrupted after its assertions: ".to_owned()
+        }
         (Some(unfinished), _) => format!(" interrupted at {}: ", unfinished.reached),
         (_, Verdict::Passed) => " passed: ".to_owned(),
         (_, Verdict::Incomplete) => " incomplete, with no failure: ".to_owned(),

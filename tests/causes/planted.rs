@@ -32,29 +32,28 @@ fn missed(name: &str, level: &str, platform: &str) -> (Vec<String>, Outcome) {
 }
 
 #[track_caller]
-fn check(name: &str, known_misses: &[&str]) {
-    for (level, platform) in ["0", "2"].into_iter().zip(platforms().into_iter().cycle()) {
+fn check(name: &str) {
+    for (level, platform) in
+        harness::sample(["0", "2"].into_iter().zip(platforms().into_iter().cycle()))
+    {
         let (missed, outcome) = missed(name, level, platform);
-        assert!(
-            missed.iter().all(|it| known_misses.contains(&it.as_str())),
-            "{missed:?} in {outcome}"
-        );
+        assert!(missed.is_empty(), "{missed:?} in {outcome}");
     }
 }
 
 #[test]
 fn in_c() {
-    check("planted.c", &[]);
+    check("planted.c");
 }
 
 #[test]
 fn in_cpp() {
-    check("planted.cpp", &[]);
+    check("planted.cpp");
 }
 
 #[test]
 fn in_rust() {
-    check("planted.rs", &[]);
+    check("planted.rs");
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn levels() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 fn at_both_levels(name: &str) {
-    for (level, platform) in levels() {
+    for (level, platform) in harness::sample(levels()) {
         if !name.ends_with(".rs") {
             check(name, &build(name, &[&format!("-O{level}")]), platform, &[]);
             continue;

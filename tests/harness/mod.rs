@@ -104,3 +104,14 @@ pub fn platforms() -> Vec<&'static str> {
     });
     PLATFORMS.clone()
 }
+
+/// One of the ways in which a test could run, always the same for that test. `make test-all` runs them all.
+pub fn sample<T>(ways: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut ways = Vec::from_iter(ways);
+    if std::env::var_os("HINDSIGHT_TEST_ALL").is_some() {
+        return ways;
+    }
+    let name: usize =
+        std::thread::current().name().unwrap_or_default().bytes().map(usize::from).sum();
+    vec![ways.swap_remove(name % ways.len())]
+}

@@ -16,7 +16,7 @@ fn jobs_change_nothing(platform: &str, recording: &Recording, options: &str) {
 #[test]
 fn jobs_give_the_output_and_the_report_of_one() {
     let recording = shop("120 30000 break");
-    for platform in platforms() {
+    for platform in harness::sample(platforms()) {
         jobs_change_nothing(platform, &recording, "--keep-going --timestamps");
     }
     for options in ["", "--no-asserts", "--keep-going --from 150 --to 300 --shard 2/3"] {
