@@ -117,8 +117,19 @@ static void report(siginfo_t *info, mcontext_t *context) {
     transfer(SYS_write, 1, output, 8 * (end - output));
 }
 
-static void start_case(mcontext_t *context) {
-    if (started++ == header.cases) call(SYS_exit_group, 0, 0, 0, 0, 0);
+__attribute__((naked)) static void succeed(void) { __asm__("mov $231, %eax; xor %edi, %edi; syscall"); }
+
+/* To exit within the handler of a fault would be a crash. */
+static void finish(ucontext_t *user) {
+    copy(user->uc_mcontext.gregs, before.registers, sizeof before.registers);
+    user->uc_mcontext.gregs[REG_RIP] = (long)succeed;
+    user->uc_mcontext.gregs[REG_EFL] = 0;
+    user->uc_sigmask.__val[0] = -1;
+}
+
+static void start_case(ucontext_t *user) {
+    mcontext_t *context = &user->uc_mcontext;
+    if (started++ == header.cases) return finish(user);
     transfer(SYS_read, 0, &before, sizeof before);
     copy(context->gregs, before.registers, sizeof before.registers);
     __asm__ volatile("wrfsbase %0; wrgsbase %1" ::"r"(before.fs_base), "r"(before.gs_base));
@@ -144,7 +155,7 @@ static void handle(int signal, siginfo_t *info, ucontext_t *user) {
     if (traced && (uint64_t)context->gregs[REG_RIP] == before.registers[REG_RIP])
         return read_vector((uint8_t *)context->fpregs);
     if (started) report(info, context);
-    if (!traced) start_case(context);
+    if (!traced) start_case(user);
 }
 
 /* Each page of data has other neighbours, so that running off its ends gives each kind of fault. */
