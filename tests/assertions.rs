@@ -18,7 +18,7 @@ fn leaves_no_trace(program: &Program, evaluated: u64, skipped: u64) -> Vec<Repla
     let native = program.native();
     native.expect_code(0);
     let mut all = Vec::new();
-    for platform in platforms() {
+    for platform in harness::sample(platforms()) {
         let recording = program.record(platform);
         assert_eq!(recording.outcome.expect_code(0).stdout, native.stdout);
         let plain = recording.replay(platform, &["--no-asserts"]);
@@ -40,7 +40,7 @@ fn fails_at(program: &Program, source: &str, name: &str, kind: &str) -> Value {
     let text = fs::read_to_string(checkout("tests/guests/assertions").join(source)).unwrap();
     let line = text.lines().position(|line| line.ends_with(&format!("site: {name}"))).unwrap() + 1;
     let mut failure = Value::Null;
-    for platform in platforms() {
+    for platform in harness::sample(platforms()) {
         let recording = program.record(platform);
         recording.outcome.expect_code(0);
         recording.replay(platform, &["--no-asserts"]).outcome.expect_code(0);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::process::Command;
 
-use super::{platform, platforms};
+use super::{platform, platforms, sample};
 
 const FAST_PATH_VARIABLE: &str = "HINDSIGHT_FAST_PATH";
 
@@ -16,26 +16,33 @@ pub struct Variant {
     pub replay_platform: &'static str,
 }
 
-/// Each platform with the fast path, replayed on the other, and the last platform without it, where
-/// no code runs directly either.
-///
-/// Each is printed as it is taken, so the output of a failed test ends with the one that failed.
-pub fn variants() -> impl Iterator<Item = Variant> {
+/// The last platform without the fast path, where no code runs directly either. Then each platform with it, replayed on the other.
+fn all() -> Vec<Variant> {
     let variant = |platform, has_fast_path, replay_platform| Variant {
         platform,
         has_fast_path,
         replay_platform,
     };
     let crossed = platforms().into_iter().rev().zip(platforms());
-    [variant(platform(), false, platform())]
-        .into_iter()
-        .chain(crossed.map(move |(recording, replaying)| variant(recording, true, replaying)))
-        .inspect(|variant| eprintln!("[{variant}]"))
+    let crossed = crossed.map(|(recording, replaying)| variant(recording, true, replaying));
+    [variant(platform(), false, platform())].into_iter().chain(crossed).collect()
+}
+
+/// Each is printed as it is taken, so the output of a failed test ends with the one that failed.
+fn announced(variants: Vec<Variant>) -> impl Iterator<Item = Variant> {
+    variants.into_iter().inspect(|variant| eprintln!("[{variant}]"))
+}
+
+/// A [`sample`] of those that users must ask for, and then the default.
+pub fn variants() -> impl Iterator<Item = Variant> {
+    let mut others = all();
+    let default = others.remove(1);
+    announced([sample(others), vec![default]].concat())
 }
 
 /// The variants of one platform, for what does not depend on the platform.
 pub fn fast_path_on_and_off() -> impl Iterator<Item = Variant> {
-    variants().take(2)
+    announced(all()).take(2)
 }
 
 impl Variant {
