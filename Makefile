@@ -18,13 +18,13 @@ test:
 	@scripts/dependencies.sh test
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	scripts/check-fuzz.sh
 	scripts/check-scripts.sh
 	scripts/check-python.sh
 	cargo test --workspace --locked --no-fail-fast
 
 test-all:
 	HINDSIGHT_TEST_ALL=1 $(MAKE) test
+	scripts/check-fuzz.sh
 
 bench:
 	@scripts/dependencies.sh bench
