@@ -17,7 +17,7 @@ impl Traveller<'_> {
         let (recording, options) = (self.timeline.recording(), self.timeline.options());
         let interrupted = RefCell::new(&mut *self.interrupted);
         let is_interrupted = &|| interrupted.borrow_mut()();
-        let mut crashes = CrashSearch {
+        let (mut crashes, error) = CrashSearch {
             recording,
             options,
             search: self.search,
@@ -26,6 +26,9 @@ impl Traveller<'_> {
         }
         .all()?;
         crashes.retain(|crash| self.pid.is_none_or(|pid| pid.0 == crash.scene.pid));
+        if let Some(error) = error.filter(|_| number > crashes.len()) {
+            return Err(error.into());
+        }
         let scope = self.pid.map_or("this recording".to_owned(), |pid| format!("process {pid}"));
         ensure!(!crashes.is_empty(), "nothing crashes in {scope}");
         ensure!(

@@ -95,7 +95,7 @@ pub const DATA: Range<u64> = MEMBERS.start..TASKS.end;
 pub const SHARED: Range<u64> = DATA.start..PLATFORM.end;
 
 /// The part that every helper maps for reading only.
-pub const READ_ONLY: Range<u64> = MEMBERS.start..COPIED.end + 2 * PAGE;
+pub const READ_ONLY: Range<u64> = MEMBERS.start..CONDITIONS.end;
 /// A byte for each unit of the cache, which is not zero if the space may run the unit.
 pub const MEMBERS: Range<u64> = span(RUNTIME.start + 2 * MIB, 8 * KIB);
 pub const SETTINGS: Place<Settings> = Place::at(MEMBERS.end);
@@ -107,6 +107,8 @@ pub const SCRATCH: Range<u64> = span(ANCHOR.address() + PAGE, PAGE);
 /// Bytes on their way to guest memory.
 pub const COPIED: Range<u64> = span(SCRATCH.end, 4 * PAGE);
 pub const BATCH: Place<Batch> = Place::at(COPIED.end);
+/// The [entries](crate::condition::entry) for the conditions of breakpoints.
+pub const CONDITIONS: Range<u64> = span(COPIED.end + 2 * PAGE, PAGE);
 
 /// The two maps of watched memory, which only code with a probe reads.
 pub const WATCH_DATA: Range<u64> = WATCH_MAP..WIDE_WATCH_MAP + 68 * KIB;
@@ -218,7 +220,7 @@ const _: () = assert!(
         && READ_ONLY.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
         && CONTROL.range().end < HOST_STACK.start
-        && BATCH.range().end <= READ_ONLY.end
+        && BATCH.range().end <= CONDITIONS.start
         && SHAPES + (MOST_SHAPES * size_of::<Shape>()) as u64 <= BELL.address()
         && BELL.range().end <= BOARD_FILE.end
         && BODY_DATA.end < CALL_DATA.start

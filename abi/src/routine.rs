@@ -132,4 +132,6 @@ pub enum Answered {
     Xsave,
     Xsavec,
     Xrstor,
+    /// No instruction, but a breakpoint before one. It is passed if its [condition](crate::condition) is false.
+    Breakpoint,
 }

@@ -180,7 +180,14 @@ document hindsight-name-thread
 Tell Hindsight which thread is selected, as the packet for a step backward does not.
 end
 
+# conditions.py replaces it.
+with confirm off -- define hindsight-conditions
+end
+
 # The reverse commands run these too.
+with confirm off -- define hook-continue
+  hindsight-conditions
+end
 with confirm off -- define hook-step
   hindsight-name-thread
 end

@@ -15,5 +15,6 @@ pub const GDB_COMMANDS: &str = concat!(
     python!("exec(r'''", include_str!("printers.py"), "''', {})"),
     python!("exec(r'''", include_str!("origin.py"), "''', {})"),
     python!("exec(r'''", include_str!("breakpoints.py"), "''', {})"),
+    python!("exec(r'''", include_str!("conditions.py"), "''', {})"),
     python!("globals().pop('_hindsight_hooks')['merge']()"),
 );

@@ -4,11 +4,13 @@
 //! gdbstub would drop conditions and has no list of passed signals, so the packets are read here.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use hindsight_abi::condition::Subject;
 use hindsight_timeline::{ReplaySession, StopReason, Watch, WatchKind};
 use hindsight_vmm::{AddrRange, Registers, SpaceId, ThreadId, UserAddr};
 
-use crate::agent::{Condition, Subject};
+use crate::agent::Condition;
 use crate::debuggee::Debuggee;
 use crate::{registers, signals};
 
@@ -30,6 +32,8 @@ const WATCH_KINDS: [WatchKind; 3] = [WatchKind::Write, WatchKind::Read, WatchKin
 #[derive(Default)]
 pub(crate) struct Traps {
     breakpoints: BTreeMap<(UserAddr, BreakpointKind), Condition>,
+    /// From `conditions.py`: those that gdb would keep to itself.
+    own_conditions: BTreeMap<UserAddr, Condition>,
     /// lldb may set the same one twice.
     watches: Vec<Watch>,
     /// While calls are caught, an empty list stands for all.
@@ -52,6 +56,8 @@ impl Traps {
         } else if let Some(list) = text.strip_prefix("QCatchSyscalls:") {
             replay.catch_syscalls(list.starts_with('1'));
             numbers(list.split(';').skip(1)).map(|numbers| self.syscalls = numbers)
+        } else if let Some(list) = text.strip_prefix("QHindsightConditions:") {
+            self.replace_own_conditions(list, replay, space)
         } else {
             let list = text.strip_prefix("QPassSignals:")?;
             numbers(list.split(';')).map(|numbers| self.passed_signals = numbers)
@@ -76,7 +82,7 @@ impl Traps {
                 true => self.breakpoints.insert((addr, kind), Condition::parse(conditions)?),
                 false => self.breakpoints.remove(&(addr, kind)),
             };
-            return replay.set_breakpoint(space, addr, self.kind_at(addr).is_some()).ok();
+            return self.arm(replay, space, addr);
         }
         let (range, kind) = (AddrRange::at(addr, len)?, WATCH_KINDS[kind - KINDS.len()]);
         let watch = Watch { space, range, kind };
@@ -89,11 +95,50 @@ impl Traps {
         Some(())
     }
 
+    /// `list` has an `ADDRESS;Xlength,bytes` for each, with colons between.
+    fn replace_own_conditions(
+        &mut self,
+        list: &str,
+        replay: &mut ReplaySession,
+        space: SpaceId,
+    ) -> Option<()> {
+        let parse = |item: &str| {
+            let (addr, condition) = item.split_once(';')?;
+            Some((UserAddr(u64::from_str_radix(addr, 16).ok()?), Condition::parse(condition)?))
+        };
+        let new = list.split_terminator(':').map(parse).collect::<Option<_>>()?;
+        let old = std::mem::replace(&mut self.own_conditions, new);
+        old.keys()
+            .chain(self.own_conditions.keys())
+            .try_for_each(|&addr| self.arm(replay, space, addr))
+    }
+
+    /// That of each breakpoint at the address.
+    fn conditions_at(&self, addr: UserAddr) -> impl Iterator<Item = &Condition> {
+        let sent = KINDS.iter().filter_map(move |&kind| self.breakpoints.get(&(addr, kind)));
+        sent.map(move |it| self.own_conditions.get(&addr).unwrap_or(it))
+    }
+
+    /// Tells the replay what is at the address now.
+    fn arm(&self, replay: &mut ReplaySession, space: SpaceId, addr: UserAddr) -> Option<()> {
+        let is_set = self.kind_at(addr).is_some();
+        replay.set_breakpoint(space, addr, is_set).ok()?;
+        if is_set && self.conditions_at(addr).all(|it| !it.0.is_empty()) {
+            replay.set_condition(
+                space,
+                addr,
+                self.conditions_at(addr).flat_map(|it| it.0.clone()).collect(),
+            );
+        }
+        Some(())
+    }
+
     /// Drops those that name addresses. The space may live on, as that of a vfork child's parent.
     pub fn clear(&mut self, replay: &mut ReplaySession, space: SpaceId) {
         for (addr, _) in std::mem::take(&mut self.breakpoints).into_keys() {
             let _ = replay.set_breakpoint(space, addr, false);
         }
+        self.own_conditions.clear();
         self.watches.drain(..).for_each(|watch| replay.set_watch(watch, false));
     }
 
@@ -101,7 +146,7 @@ impl Traps {
     pub fn carry(&mut self, replay: &mut ReplaySession, from: SpaceId, to: SpaceId) {
         for &(addr, _) in self.breakpoints.keys() {
             let _ = replay.set_breakpoint(from, addr, false);
-            let _ = replay.set_breakpoint(to, addr, true);
+            self.arm(replay, to, addr);
         }
         for watch in &mut self.watches {
             replay.set_watch(*watch, false);
@@ -118,9 +163,8 @@ impl Traps {
     pub fn is_hit(&self, replay: &mut ReplaySession, space: SpaceId, thread: ThreadId) -> bool {
         let Ok(registers) = replay.registers(thread) else { return false };
         let addr = UserAddr(registers.rip);
-        let mut stopped = Stopped { replay, space, registers };
-        let mut conditions = KINDS.iter().filter_map(|&kind| self.breakpoints.get(&(addr, kind)));
-        conditions.any(|condition| condition.holds(&mut stopped))
+        let mut stopped = Stopped { replay, space, thread, registers };
+        self.conditions_at(addr).any(|condition| condition.holds(&mut stopped))
     }
 
     /// Whether a pause of `thread`, which runs in `space`, is one that the debugger asked for.
@@ -152,6 +196,7 @@ fn numbers<'a>(fields: impl Iterator<Item = &'a str>) -> Option<Vec<u64>> {
 struct Stopped<'a> {
     replay: &'a mut ReplaySession,
     space: SpaceId,
+    thread: ThreadId,
     registers: Registers,
 }
 
@@ -160,7 +205,16 @@ impl Subject for Stopped<'_> {
         registers::by_number(&self.registers, number)
     }
 
-    fn read(&mut self, addr: u64, buf: &mut [u8]) -> bool {
-        self.replay.read_all(self.space, addr, buf)
+    fn vector(&mut self, number: u8) -> Option<u64> {
+        const XMM_REGISTERS: Range<usize> = 160..416;
+        let image = self.replay.vector_state(self.thread).ok()?;
+        let register = image.get(XMM_REGISTERS)?.chunks(16).nth(number.into())?;
+        register.first_chunk().copied().map(u64::from_le_bytes)
+    }
+
+    fn load(&mut self, address: u64, len: u8) -> Option<u64> {
+        let mut bytes = [0; 8];
+        let is_read = self.replay.read_all(self.space, address, &mut bytes[..len.into()]);
+        is_read.then(|| u64::from_le_bytes(bytes))
     }
 }

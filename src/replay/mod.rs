@@ -16,12 +16,13 @@ use hindsight_analysis::{
 };
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
-use hindsight_timeline::Purpose;
+use hindsight_timeline::{Observer, Purpose, Timeline};
 use hindsight_vmm::{Console, Digest, Moment, ReplayOptions, Silence};
 
 use self::progress::Progress;
 use self::store::Store;
 use crate::arguments::{OnFailure, ReplayArguments, ShardChoice};
+use crate::blame_progress::BlameProgress;
 use crate::confine::confine;
 use crate::console::{Prefixes, StandardStreams};
 use crate::place::{self, Place};
@@ -60,6 +61,17 @@ impl Listener for Presenter<'_> {
     fn failure_found(&mut self, failure: &Failure) {
         self.streams.make_way();
         terminal::say_lines(diagnostic::opening_lines(failure));
+    }
+
+    fn blame_observer<'a>(
+        &self,
+        timeline: &Timeline,
+        interrupted: &'a mut dyn FnMut() -> bool,
+    ) -> Box<dyn Observer + 'a> {
+        match self.progress {
+            Some(_) => Box::new(BlameProgress::new(timeline, interrupted)),
+            None => Box::new(interrupted),
+        }
     }
 
     fn blame_found(&mut self, failure: &Failure) {

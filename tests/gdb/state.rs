@@ -91,10 +91,10 @@ fn conditions_are_evaluated_without_waking_gdb() {
         ("continue", &["Breakpoint 1, visit", "=1500)"]),
         ("continue", &["Breakpoint 2, visit", "=2500)"]),
         ("set debug remote off", &[]),
-        // gdb keeps a condition in floating point to itself, and one that fails stops the program.
         ("break visit if round * 0.5 == 1255.0", &[]),
         ("continue", &["Breakpoint 3, visit", "=2510)"]),
         ("delete", &[]),
+        // One that fails stops the program.
         ("break visit if *(int *)0 == round", &[]),
         ("continue", &["Cannot access memory", "Breakpoint 4, visit", "=2511)"]),
     ];
@@ -102,6 +102,37 @@ fn conditions_are_evaluated_without_waking_gdb() {
         for outcome in debug(build("visits.c", flags), "start", script) {
             let stops = outcome.stdout.matches("Packet received: T05").count();
             assert!((2..20).contains(&stops), "{stops} stops in {outcome}");
+        }
+    }
+}
+
+#[test]
+fn conditions_on_floating_point_do_not_wake_gdb_either() {
+    let script: Script = &[
+        ("break move if step > 200.25 && !(body->mass < 0)", &[]),
+        ("set debug remote on", &[]),
+        ("continue", &["Breakpoint 1, move", "=401)"]),
+        ("condition 1 body->place[1] - step * 2 >= 1e5 || round < 0", &[]),
+        ("continue", &["Breakpoint 1, move", "=635)"]),
+        ("condition 1 body->mass == 100.1f", &[]),
+        ("continue", &["Breakpoint 1, move", "=1001)"]),
+        ("condition 1 total != total", &[]),
+        ("continue", &["Breakpoint 1, move", "=2001)"]),
+        ("condition 1 (double)round / -4 == -0.75", &[]),
+        ("reverse-continue", &["Breakpoint 1, move", "=3)"]),
+        ("condition 1 round < 2.5", &[]),
+        ("reverse-continue", &["Breakpoint 1, move", "=2)"]),
+        ("set debug remote off", &[]),
+        // Another breakpoint at the address is not hidden, and neither is one of gdb's own.
+        ("up", &[]),
+        ("advance move", &["move", "=3)"]),
+        ("break move", &[]),
+        ("continue", &["Breakpoint 2, move", "=4)"]),
+    ];
+    for flags in [&[][..], &["-O2"]] {
+        for outcome in debug(build("bodies.c", flags), "start", script) {
+            let stops = outcome.stdout.matches("Packet received: T05").count();
+            assert!((5..40).contains(&stops), "{stops} stops in {outcome}");
         }
     }
 }

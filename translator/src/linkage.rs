@@ -14,8 +14,8 @@ use iced_x86::Register::{self, RAX, RCX};
 use crate::assembler::{Assembler, Mem};
 use crate::exit::{Mode, Spilled};
 
-/// The length of the code that [`leave`] writes.
-pub const LEAVE_LEN: u64 = 15;
+/// The length of the code that [`syscall`] writes.
+pub const SYSCALL_SITE_LEN: u64 = 25 + offset_of!(SyscallSite, resume) as u64;
 
 impl From<Slot> for Mem {
     #[inline(always)]

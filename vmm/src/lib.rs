@@ -48,7 +48,7 @@ pub use platform::{PlatformKind, Probe};
 pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
-pub use replay::{Divergence, Replay, ReplayError, ReplayOptions};
+pub use replay::{Conditions, Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };

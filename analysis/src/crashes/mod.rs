@@ -12,7 +12,7 @@ use std::ops::Range;
 use hindsight_replay_log::{Event, Recording};
 use hindsight_symbols::{Search, Symbols};
 use hindsight_timeline::{Purpose, StopReason, Timeline};
-use hindsight_vmm::{Moment, ReplayOptions, Silence, ThreadInfo};
+use hindsight_vmm::{Moment, ReplayError, ReplayOptions, Silence, ThreadInfo};
 
 pub use self::announced::raises_alarm;
 use crate::DescribeWriter;
@@ -48,11 +48,21 @@ struct Examiner<'a> {
 impl CrashSearch<'_> {
     /// Those that come to light in the span, given the events there that have raised alarms.
     pub fn among(&self, span: Range<Moment>, alarms: &BTreeSet<u64>) -> Result<Vec<Crash>> {
+        self.examine(None, span, alarms)
+    }
+
+    fn examine(
+        &self,
+        timeline: Option<Timeline>,
+        span: Range<Moment>,
+        alarms: &BTreeSet<u64>,
+    ) -> Result<Vec<Crash>> {
         let deaths = signals::deaths(self.recording, span, self.is_interrupted);
         if deaths.is_empty() && alarms.is_empty() {
             return Ok(Vec::new());
         }
-        let (timeline, symbols) = (self.open()?, Symbols::new(self.search.clone()));
+        let (timeline, symbols) =
+            (timeline.map_or_else(|| self.open(), Ok)?, Symbols::new(self.search.clone()));
         let (mut examiner, mut crashes) =
             (Examiner { request: self, timeline, symbols }, Vec::new());
         for &event in alarms {
@@ -69,19 +79,24 @@ impl CrashSearch<'_> {
         Ok([crashes, by_signal].concat())
     }
 
-    /// All of them, as a report lists them. It replays the whole recording.
-    pub fn all(&self) -> Result<Vec<Crash>> {
+    /// All of them, as a report lists them, and the damage or divergence that has cut the search short. It replays the
+    /// whole recording.
+    pub fn all(&self) -> Result<(Vec<Crash>, Option<ReplayError>)> {
         let mut timeline = self.open()?;
         timeline.watch_text(raises_alarm);
-        // What comes before damage or a divergence is still worth a look.
-        while !matches!(
-            timeline.evaluate_until(Moment::END, &mut || (self.is_interrupted)()),
-            Ok(StopReason::End | StopReason::Interrupted) | Err(_)
-        ) {}
-        let alarms = timeline.take_noted_events().into_iter().take(MOST_ALARMS).collect();
-        let mut report = Report::default();
-        report.add_crashes(self.among(Moment::after(0)..Moment::END, &alarms)?);
-        Ok(report.crashes)
+        let (end, error) = loop {
+            match timeline.evaluate_until(Moment::END, &mut || (self.is_interrupted)()) {
+                Ok(StopReason::End) => break (Moment::END, None),
+                Ok(StopReason::Interrupted) => return Err(AnalysisError::Interrupted),
+                Ok(_) => {}
+                Err(error) => break (timeline.moment(), Some(error)),
+            }
+        };
+        let mut alarms = timeline.take_noted_events();
+        alarms = alarms.into_iter().filter(|&it| it <= end.event).take(MOST_ALARMS).collect();
+        let (mut report, timeline) = (Report::default(), error.is_none().then_some(timeline));
+        report.add_crashes(self.examine(timeline, Moment::after(0)..end, &alarms)?);
+        Ok((report.crashes, error))
     }
 
     fn open(&self) -> Result<Timeline> {

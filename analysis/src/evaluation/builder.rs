@@ -113,9 +113,12 @@ impl<'a> ReportBuilder<'a> {
             self.save(timeline, listener);
         }
         timeline.save_approach(&mut || is_interrupted());
-        if !details.find_blame(timeline, search, &mut || is_interrupted())? {
+        let interrupted = &mut || is_interrupted();
+        let mut observer = listener.blame_observer(timeline, interrupted);
+        if !details.find_blame(timeline, search, &mut *observer)? {
             return Ok(false);
         }
+        drop(observer);
         listener.blame_found(self.list(&found, &details));
         self.state.examining = None;
         if self.state.first.is_none() {

@@ -18,7 +18,7 @@ use std::sync::OnceLock;
 
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_symbols::Search;
-use hindsight_timeline::{Found, Purpose, Timeline};
+use hindsight_timeline::{Found, Observer, Purpose, Timeline};
 use hindsight_vmm::{Console, ReplayError, ReplayOptions};
 
 use self::builder::ReportBuilder;
@@ -53,6 +53,13 @@ pub trait Listener {
 
     /// The first failure of a site, before its blame is known.
     fn failure_found(&mut self, failure: &report::Failure);
+
+    /// Follows the search for its blame, which starts where `timeline` stands.
+    fn blame_observer<'a>(
+        &self,
+        timeline: &Timeline,
+        interrupted: &'a mut dyn FnMut() -> bool,
+    ) -> Box<dyn Observer + 'a>;
 
     /// The same failure, with its blame.
     fn blame_found(&mut self, failure: &report::Failure);

@@ -3,6 +3,7 @@
 //! Whatever is out of the ordinary leaves the cache as if there were no fast path, and before the call
 //! has had any effect. If that shows only afterwards, the call is detached, and the kernel finishes it.
 
+mod breakpoint;
 mod clock;
 mod files;
 mod host;
@@ -119,7 +120,11 @@ fn pass_instruction() {
 pub extern "C" fn syscall() -> ! {
     let mode = given().mode.get();
     if site_code().instruction >= Answered::Xsave as u8 {
-        if vector::transfer(site_code()).is_ok() {
+        let is_done = match site_code().instruction == Answered::Breakpoint as u8 {
+            true => breakpoint::is_passed(),
+            false => vector::transfer(site_code()).is_ok(),
+        };
+        if is_done {
             control().registers.rip.set(site() + offset_of!(SyscallSite, resume) as u64);
             entry::resume();
         }

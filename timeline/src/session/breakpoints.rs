@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use hindsight_replay_log::{
     AddrRange, Backing, Cause, Effect, Event, Moment, ObjectId, SpaceId, ThreadId, UserAddr,
 };
-use hindsight_vmm::{Access, Region, VmmError, Watched};
+use hindsight_vmm::{Access, Conditions, Region, VmmError, Watched};
 
 use super::ReplaySession;
 
@@ -56,6 +56,8 @@ pub struct Hit {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct BreakpointSet {
     pub addresses: BTreeSet<(SpaceId, u64)>,
+    /// They spare stops, but an observer must still test each stop that it gets.
+    pub conditions: Conditions,
     pub watches: Vec<Watch>,
     /// Every entry to a system call, and every return from one.
     pub syscalls: bool,
@@ -134,12 +136,18 @@ impl ReplaySession {
             self.regions(space)?;
         }
         let (addresses, breakpoint) = (&mut self.breakpoints.addresses, (space, addr.0));
+        self.breakpoints.conditions.remove(&breakpoint);
         if enabled {
             addresses.insert(breakpoint)
         } else {
             addresses.remove(&breakpoint)
         };
         Ok(())
+    }
+
+    /// It lasts until that breakpoint is next set or cleared.
+    pub fn set_condition(&mut self, space: SpaceId, addr: UserAddr, expressions: Vec<Vec<u8>>) {
+        self.breakpoints.conditions.insert((space, addr.0), expressions);
     }
 
     pub fn set_watch(&mut self, watch: Watch, enabled: bool) {
@@ -170,8 +178,7 @@ impl ReplaySession {
         let wanted = if observes { &self.breakpoints } else { &nothing };
         if *wanted != self.armed {
             self.armed = wanted.clone();
-            self.replay
-                .set_stop_addresses(self.armed.addresses.iter().map(|&(_, at)| at).collect());
+            self.replay.set_stops(&self.armed.addresses, &self.armed.conditions);
         }
     }
 

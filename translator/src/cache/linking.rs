@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use hindsight_abi::Routine;
+use hindsight_abi::Answered;
 use hindsight_abi::layout::COLD;
 
 use super::memory::CacheMemory;
@@ -42,7 +42,11 @@ impl<M: CacheMemory> CodeCache<M> {
         let block = jump.unwrap_or(self.hot_end);
         self.begin_output(block);
         if self.has_breakpoint(mode, rip) {
-            self.out.leave(Exit { mode, rip, kind: ExitKind::Breakpoint }, Routine::Exit);
+            self.out.syscall(
+                Exit { mode, rip, kind: ExitKind::Breakpoint },
+                Answered::Breakpoint,
+                0,
+            );
         }
         let end = self.units[unit].image().map_or(u64::MAX, |range| range.end);
         let extent = self.translate(code, mode, rip..end, self.units[unit].probe(), None)?;

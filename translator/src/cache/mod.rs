@@ -33,7 +33,7 @@ use crate::block::{BlockExtent, BlockTranslator, Probe, Request, Successor};
 use crate::cpu::VirtualCpu;
 use crate::exit::{Exit, Mode, Recovery};
 use crate::guest::{Fetched, GuestCode, Unfetchable};
-use crate::linkage::LEAVE_LEN;
+use crate::linkage::SYSCALL_SITE_LEN;
 use crate::output::Output;
 use crate::relay::Relay;
 
@@ -212,7 +212,7 @@ impl<M: CacheMemory> CodeCache<M> {
             view.prepare_table(Mode::Body);
         }
         let skips_exit = past_breakpoint && self.has_breakpoint(mode, rip);
-        Ok(if skips_exit { block + LEAVE_LEN } else { block })
+        Ok(if skips_exit { block + SYSCALL_SITE_LEN } else { block })
     }
 
     /// Lets the runtime find its own way into the cache, for a space that is to start outside it.

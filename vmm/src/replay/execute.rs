@@ -3,7 +3,6 @@
 //! A caller takes a [`Turn`], and in it either runs the thread a little or, once that has arrived,
 //! applies the event. [`Replay::resume`] is the simplest such caller.
 
-use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -176,11 +175,6 @@ impl Replay {
         Ok(is_there)
     }
 
-    /// A run stops before an instruction at any of these addresses, in every space.
-    pub fn set_stop_addresses(&mut self, addresses: BTreeSet<u64>) {
-        self.machine.set_breakpoints(addresses);
-    }
-
     /// Runs a thread that has not arrived, for a few milliseconds at most. If it passes calls, the turn
     /// is over.
     pub fn run(
@@ -262,6 +256,10 @@ impl Replay {
         let (space, objects, _) = self.machine.ready(thread)?;
         space.memory.watch(probe, &watched.ranges);
         space.memory.look_for(objects, self.cursor.peek().filter(|_| turn.goal.is_anchor()))?;
+        let conditions = self.conditions.of(turn.space);
+        if !conditions.is_empty() {
+            space.set_conditions(conditions)?;
+        }
         let runs_freely = matches!(mode, RunMode::Ticks(_)) && watched.ranges.is_empty();
         let span =
             (limit.passes_calls && runs_freely).then(|| self.call_span(turn, limit)).flatten();

@@ -17,6 +17,7 @@ mod overlap;
 mod position;
 mod ring;
 mod snapshot;
+mod stops;
 mod stride;
 mod text;
 mod trace;
@@ -41,6 +42,8 @@ pub use self::position::{Mark, Position};
 pub use self::ring::PassedCalls;
 use self::ring::RingContent;
 pub use self::snapshot::ReplaySnapshot;
+use self::stops::ConditionTables;
+pub use self::stops::Conditions;
 use self::stride::Stride;
 use self::text::TextWatch;
 pub use self::text::{Written, descriptor_written};
@@ -75,6 +78,7 @@ pub struct Replay {
     ring: RingContent,
     overlap: Overlap,
     text_watch: TextWatch,
+    conditions: ConditionTables,
     /// The ticks of the anchors that have been found, by the event before each.
     anchors: BTreeMap<u64, u64>,
     /// It has come to an event whose thread ran directly.
@@ -127,6 +131,7 @@ impl Replay {
             ring: RingContent::default(),
             overlap: Overlap::default(),
             text_watch: TextWatch::default(),
+            conditions: ConditionTables::default(),
             anchors: BTreeMap::new(),
             has_met_uncounted: false,
             exit_status: None,

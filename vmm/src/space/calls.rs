@@ -1,6 +1,7 @@
 //! Letting the runtime answer system calls by itself during a run, and giving it what it lacks for one.
 
 use hindsight_abi::fast_path::CallMode;
+use hindsight_abi::layout::CONDITIONS;
 
 use super::Space;
 use crate::error::VmmError;
@@ -22,6 +23,14 @@ impl Space {
         if mode == CallMode::Record {
             self.describe_scratch();
         }
+    }
+
+    /// Lets the next run pass the breakpoints whose conditions are false.
+    pub fn set_conditions(&self, table: &[u8]) -> Result<(), VmmError> {
+        let shared = self.memory.shared();
+        shared.write(CONDITIONS.start, table);
+        shared.settings().run.conditions_len.set(table.len() as u64);
+        self.memory.helper.map_body_data()
     }
 
     fn describe_scratch(&self) {

@@ -190,6 +190,7 @@ impl Space {
             exit => exit,
         };
         self.call_mode = CallMode::Exit;
+        self.memory.shared().settings().run.conditions_len.set(0);
         Ok((self.ticks_retired(run.budget)?, exit))
     }
 
@@ -277,7 +278,11 @@ impl Space {
                     return Ok(RunExit::Stepped { instructions: 0 });
                 }
                 (_, CacheExit::Exit(ExitKind::TicksSpent)) => return Ok(RunExit::TicksSpent),
-                (_, CacheExit::Exit(ExitKind::Breakpoint)) => return Ok(RunExit::Breakpoint),
+                (_, CacheExit::Exit(ExitKind::Breakpoint)) => {
+                    // Its condition may have lacked a window.
+                    self.supply_call(objects)?;
+                    return Ok(RunExit::Breakpoint);
+                }
                 (
                     _,
                     CacheExit::Exit(ExitKind::Watch)

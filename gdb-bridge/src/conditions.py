@@ -1,0 +1,262 @@
+# Compiles the conditions that have floating point, which gdb would evaluate itself at every hit.
+#
+# gdb still evaluates a condition wherever ours is not false, so whatever is not understood is left to it. It
+# compiles the integer parts and the addresses. abi/src/condition/mod.rs describes the result.
+#
+# They hold only during `continue`. Other commands put breakpoints of gdb's own at any address, unseen.
+
+import re
+import struct
+from typing import Dict, List, NamedTuple, Optional, Tuple
+
+import gdb
+
+NAMES = """float add sub mul div_signed div_unsigned rem_signed rem_unsigned lsh rsh_signed rsh_unsigned - - log_not
+bit_and bit_or bit_xor bit_not equal less_signed less_unsigned ext ref8 ref16 ref32 ref64 - - - - - if_goto goto
+const8 const16 const32 const64 reg end dup pop zero_ext swap - - - - - - pick rot""".split()
+OPERAND_SIZES = dict(ext=1, zero_ext=1, pick=1, const8=1, const16=2, const32=4, const64=8, reg=2, goto=2, if_goto=2)
+JUMPS = ("goto", "if_goto")
+XMM = range(40, 56)
+SIZES = {"float": 4, "f32": 4, "float32": 4, "double": 8, "f64": 8, "float64": 8}
+# From the loosest to the tightest.
+LEVELS = [["||"], ["&&"], ["==", "!="], ["<", ">", "<=", ">="], ["+", "-"], ["*", "/"]]
+LITERAL = r"(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?f?"
+TOKEN = re.compile(LITERAL + r"|[\w$]+|->|::|<<|>>|[<>=!]=|&&|\|\||\S")
+# Other languages have other literals and operators.
+SOURCE = re.compile(r"(?:^|/)([\w+-]+|[\w.+-]+\.(?:c|cc|cpp|cxx|c\+\+|C|h|hh|hpp|hxx|inl|ipp|tcc|rs|go))\Z")
+
+# An instruction's name and operand. That of a jump counts instructions from the next one. After `float` there is none.
+Code = List[Tuple[str, Optional[int]]]
+
+
+class Value(NamedTuple):
+    code: Code
+    # "signed", "unsigned", "bool", or the size of a floating type, which is held as a double.
+    kind: object
+
+
+class Unsupported(Exception):
+    pass
+
+
+def on_doubles(name: str) -> Code:
+    return [("float", None), (name, None)]
+
+
+def size_of(name: str, operand: Optional[int]) -> int:
+    return 1 if operand is None else 1 + OPERAND_SIZES[name]
+
+
+def assemble(code: Code) -> bytes:
+    offsets, result = [0], b""
+    for name, operand in code:
+        offsets.append(offsets[-1] + size_of(name, operand))
+    for index, (name, operand) in enumerate(code):
+        result += bytes([1 + NAMES.index(name)])
+        if operand is not None:
+            size = OPERAND_SIZES[name]
+            operand = offsets[index + 1 + operand] if name in JUMPS else operand % 256**size
+            result += operand.to_bytes(size, "big")
+    return result + bytes([1 + NAMES.index("end")])
+
+
+def as_double(value: Value) -> Code:
+    if value.kind in (4, 8):
+        return value.code
+    return value.code + on_doubles("ext" if value.kind == "signed" else "zero_ext")
+
+
+def converted(value: Value, size: int) -> Code:
+    return as_double(value) + (on_doubles("const32") if size == 4 and value.kind != 4 else [])
+
+
+def truth(value: Value) -> Code:
+    if value.kind in (4, 8):
+        return value.code + [("const8", 0)] + on_doubles("equal") + [("log_not", None)]
+    return value.code + [("log_not", None), ("log_not", None)]
+
+
+def binary(operator: str, left: Value, right: Value) -> Value:
+    negate: Code = [("log_not", None)]
+    if operator in ("||", "&&"):
+        rest = truth(right)
+        test = [("dup", None)] + (negate if operator == "&&" else []) + [("if_goto", len(rest) + 1), ("pop", None)]
+        return Value(truth(left) + test + rest, "bool")
+    sizes = [size for size in (4, 8) if size in (left.kind, right.kind)]
+    if not sizes:
+        raise Unsupported
+    both = converted(left, sizes[-1]) + converted(right, sizes[-1])
+    if operator in ("+", "-", "*", "/"):
+        name = {"+": "add", "-": "sub", "*": "mul", "/": "div_signed"}[operator]
+        return Value(converted(Value(both + on_doubles(name), 8), sizes[-1]), sizes[-1])
+    if operator in ("==", "!="):
+        return Value(both + on_doubles("equal") + (negate if operator == "!=" else []), "bool")
+    if operator[0] == ">":
+        both += [("swap", None)]
+    if len(operator) == 1:
+        return Value(both + on_doubles("less_signed"), "bool")
+    both += [("pick", 1), ("pick", 1)] + on_doubles("equal") + [("rot", None)]
+    return Value(both + on_doubles("less_signed") + [("bit_or", None)], "bool")
+
+
+def outermost(tokens: List[str]) -> List[int]:
+    """The places of the tokens that are in no brackets. Of a pair of those, only the first counts."""
+    depth, places = 0, []
+    for index, token in enumerate(tokens):
+        if depth == 0:
+            places.append(index)
+        depth += (token in ("(", "[")) - (token in (")", "]"))
+    return places
+
+
+def ends_operand(token: str) -> bool:
+    return re.search(r"[\w)\]]\.?$", token) is not None
+
+
+class Compiler:
+    def __init__(self, address: int, locations: List[str]) -> None:
+        """gdb takes no address for a scope, so one of the locations must stand for it."""
+        self.address = address
+        for self.location in locations:
+            try:
+                self.ask("maint agent-eval", "1")
+                return
+            except (Unsupported, gdb.error):
+                pass
+        raise Unsupported
+
+    def ask(self, command: str, text: str) -> str:
+        listings = gdb.execute("%s -at %s, %s" % (command, self.location, text), to_string=True)
+        for listing in listings.split("Scope: ")[1:]:
+            if int(listing.split()[0], 16) == self.address:
+                return listing
+        raise Unsupported
+
+    def by_gdb(self, text: str, command: str = "maint agent-eval") -> Code:
+        rows = re.findall(r"(?m)^ *(\d+)  (\w+) ?(-?\d+)?$", self.ask(command, text))
+        places = [int(row[0]) for row in rows]
+        code: Code = []
+        for index, (_, name, digits) in enumerate(rows[:-1]):
+            operand = int(digits) if digits else None
+            # gdb would take the bits of a double in a register for an integer.
+            if name not in NAMES or name == "reg" and int(digits) >= XMM.start:
+                raise gdb.error("not an integer")
+            code.append((name, places.index(int(digits)) - index - 1 if name in JUMPS else operand))
+        if not code:
+            raise Unsupported
+        return code
+
+    def expression(self, tokens: List[str]) -> Value:
+        text = " ".join(tokens)
+        # gdb would cut the fraction off a constant.
+        if not any(it in SIZES or re.fullmatch(LITERAL, it) for it in tokens):
+            try:
+                is_signed = self.by_gdb("(%s) < 0" % text)[-1] in (("less_signed", None), ("const8", 1))
+                return Value(self.by_gdb(text), "signed" if is_signed else "unsigned")
+            except gdb.error:
+                pass
+        places = outermost(tokens)
+        if any(re.fullmatch(r"[%&|^?=,@~'\"]|<<|>>|as", tokens[it]) for it in places):
+            raise Unsupported
+        is_cast = tokens[:1] + tokens[2:3] == ["(", ")"] and tokens[1] in ("float", "double")
+        infix = [it for it in places if it > 0 and ends_operand(tokens[it - 1]) and not (is_cast and it == 3)]
+        for level in LEVELS:
+            for at in reversed(infix):
+                if tokens[at] in level:
+                    return binary(tokens[at], self.expression(tokens[:at]), self.expression(tokens[at + 1 :]))
+        if is_cast:
+            return Value(converted(self.expression(tokens[3:]), SIZES[tokens[1]]), SIZES[tokens[1]])
+        if places == [0] and tokens[0] == "(":
+            return self.expression(tokens[1:-1])
+        if tokens[:1] in (["-"], ["!"]):
+            inner = self.expression(tokens[1:])
+            if tokens[0] == "-" and inner.kind in (4, 8):
+                return Value(inner.code + [("const64", 1 << 63), ("bit_xor", None)], inner.kind)
+            if tokens[0] == "!" and inner.kind == "bool":
+                return Value(inner.code + [("log_not", None)], "bool")
+            raise Unsupported
+        return self.literal(text) if re.fullmatch(LITERAL, text) else self.variable(text)
+
+    def literal(self, text: str) -> Value:
+        value = gdb.parse_and_eval(text)
+        return Value([("const64", struct.unpack("Q", struct.pack("d", float(value)))[0])], value.type.sizeof)
+
+    def variable(self, text: str) -> Value:
+        symbol = gdb.lookup_symbol(text, gdb.block_for_pc(self.address))[0] if text.isidentifier() else None
+        if symbol is not None and symbol.type is not None:
+            name = symbol.type.strip_typedefs().unqualified().name
+        else:
+            # Only this error tells the type that an expression has in another scope.
+            try:
+                self.ask("with language c -- maint agent-eval", text)
+                raise Unsupported
+            except gdb.error as error:
+                name = "".join(re.findall(r"Unsupported type code `(\w+)'", str(error)))
+        if name not in SIZES:
+            raise Unsupported
+        size = SIZES[name]
+        try:
+            code = self.by_gdb("&(%s)" % text, "with language c -- maint agent-eval") + [("ref%d" % (8 * size), None)]
+        except gdb.error:
+            code = [("const8", self.vector_register(text))] + on_doubles("reg")
+        return Value(code + (on_doubles("ref32") if size == 4 else []), size)
+
+    def vector_register(self, text: str) -> int:
+        """A variable is in a register if that is all that a tracepoint would collect for it."""
+        found = re.search(r"Reg mask:([ 0-9a-f]*)\n *0  end", self.ask("maint agent", text))
+        mask = int.from_bytes(bytes.fromhex(found.group(1)), "little") if found else 0
+        numbers = [number for number in range(XMM.stop) if mask >> number & 1]
+        if len(numbers) != 1 or numbers[0] not in XMM:
+            raise Unsupported
+        return numbers[0] - XMM.start
+
+
+compiled: Dict[Tuple[int, str], Optional[Code]] = {}
+are_sent = False
+
+
+def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
+    key = (address, owner.condition or "")
+    if owner.condition and key not in compiled:
+        compiled[key], place = None, gdb.find_pc_line(address)
+        source = SOURCE.search(place.symtab.filename) if place.symtab else None
+        if source:
+            own = (owner.location or "").replace("-qualified ", "")
+            locations = ["%s:%d" % (source.group(1), place.line), "%s:%s" % (source.group(1), own), own]
+            try:
+                compiled[key] = truth(Compiler(address, locations).expression(TOKEN.findall(owner.condition)))
+            except (Unsupported, gdb.error, RuntimeError, ValueError):
+                pass
+    return compiled.get(key)
+
+
+def send(items: List[str]) -> None:
+    global are_sent
+    if (items or are_sent) and gdb.selected_thread() is not None:
+        gdb.execute("maint packet QHindsightConditions:" + ":".join(items), to_string=True)
+    are_sent = bool(items)
+
+
+class SendConditions(gdb.Command):
+    """Part of continue. It has Hindsight evaluate conditions on floating point."""
+
+    def invoke(self, _argument: str, _from_tty: bool) -> None:
+        owners: Dict[int, List[gdb.Breakpoint]] = {}
+        for it in gdb.breakpoints():
+            # gdb has these from version 13 on.
+            for place in getattr(it, "locations", []) if it.enabled else []:
+                if place.enabled and place.address is not None:
+                    owners.setdefault(place.address, []).append(it)
+        items = []
+        for address, breakpoints in owners.items():
+            codes = [compile_at(address, it) for it in breakpoints]
+            if all(codes) and any(("float", None) in code for code in codes if code):
+                expressions = [assemble(code) for code in codes if code]
+                items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
+        send(items)
+
+
+SendConditions("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
+gdb.events.stop.connect(lambda _event: send([]))
+gdb.events.before_prompt.connect(lambda: send([]))
+gdb.events.new_objfile.connect(lambda _event: compiled.clear())
