@@ -50,6 +50,7 @@ find_missing() {
         need shellcheck has shellcheck
         need bsdutils has script
         need nano has nano
+        need openssh-client has ssh-keygen
         need lldb has lldb
         need curl has curl
         need sqlite3 has sqlite3

@@ -30,6 +30,11 @@ impl Attachments {
         place.as_deref().and_then(Path::to_str).is_some_and(|it| self.add(DEBUG, it, &file.path))
     }
 
+    /// The same for a file of split DWARF, which gdb looks for under this path.
+    pub fn add_split_file(&mut self, path: &str, found: &Path) -> bool {
+        self.add(DEBUG, path, found)
+    }
+
     /// The same for the file that was compiled as `compiled`.
     pub fn add_source(&mut self, compiled: &str, found: &Path) -> bool {
         let tree = if compiled.starts_with('/') { ABSOLUTE } else { RELATIVE };

@@ -68,6 +68,11 @@ pub fn next_in(directory: &Path, label: Option<&str>, program: &OsStr) -> Result
     number.map(named).with_context(|| format!("{} has no number left", directory.display()))
 }
 
+/// Has a finished recording share its stored files with the others in its folder.
+pub fn share_files(recording: &Path) {
+    hindsight_replay_log::share_files(recording).into_iter().for_each(crate::terminal::warn);
+}
+
 pub fn latest_recording() -> Result<PathBuf> {
     let directory = path()?;
     let latest = numbered_entries(&directory)?.into_iter().filter(|(_, path)| path.is_dir()).max();

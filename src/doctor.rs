@@ -19,6 +19,7 @@ use crate::status::Status;
 use crate::{data_directory, terminal};
 
 pub fn run(arguments: &DoctorArguments) -> Result<Status> {
+    arguments.identities.load()?;
     let release = format!("{}, recording format {FORMAT_VERSION}", env!("CARGO_PKG_VERSION"));
     let mut rows = vec![("hindsight", release)];
     let (trial, mut working, mut complaints) = (Trial::new()?, Vec::new(), String::new());

@@ -1,7 +1,7 @@
 //! `hindsight info`: a summary from the log alone.
 
 use anyhow::Result;
-use hindsight_replay_log::{Index, Recording};
+use hindsight_replay_log::{Ending, Index, Recording};
 use serde_json::{Value, json};
 
 use crate::arguments::InfoArguments;
@@ -45,13 +45,16 @@ impl Summary {
     /// The names are a public contract: add, but do not rename.
     fn json(&self) -> Value {
         let (header, index) = (self.recording.header(), &self.index);
-        let (exit_status, signal) = text::code_and_signal(index.trailer().map(|it| it.status));
+        let (exit_status, signal) =
+            text::code_and_signal(index.trailer().and_then(|it| it.ending.status()));
         let command = header.command.iter().map(|word| String::from_utf8_lossy(word));
         json!({
             "format": self.recording.format(),
             "command": command.collect::<Value>(),
             "platform": header.platform,
             "complete": index.trailer().is_some(),
+            "timed_out": matches!(index.trailer().map(|it| it.ending), Some(Ending::TimedOut(_))),
+            "from_snapshot": self.recording.events_dropped().is_some(),
             "exit_status": exit_status,
             "signal": signal,
             "events": index.events(),
@@ -66,6 +69,7 @@ impl Summary {
             "release": header.release,
             "directory": String::from_utf8_lossy(&header.directory),
             "started": self.started(),
+            "ended": index.clock().map(|clock| text::time(clock.latest)),
             "cpu": header.cpu,
         })
     }
@@ -73,10 +77,18 @@ impl Summary {
     fn text(&self) -> String {
         let (header, index) = (self.recording.header(), &self.index);
         let command: Vec<_> = header.command.iter().map(|word| shell_word(word)).collect();
-        let ending = match index.trailer() {
-            Some(trailer) => format!("the program {}", text::ending(trailer.status)),
+        let ending = match index.trailer().map(|it| (it.ending, it.ending.status())) {
+            Some((Ending::TimedOut(_), Some(status))) => {
+                format!("the program timed out, and {}", text::ending(status))
+            }
+            Some((_, Some(status))) => format!("the program {}", text::ending(status)),
+            Some((_, None)) => "it was saved while the program ran on".to_owned(),
             None => "unknown: the recording is incomplete".to_owned(),
         };
+        let snapshot = self
+            .recording
+            .events_dropped()
+            .map(|it| format!(", from a snapshot after {it} events"));
         terminal::table(&[
             ("recording", self.recording.origin().display().to_string()),
             (
@@ -86,7 +98,11 @@ impl Summary {
             ("label", self.recording.label().unwrap_or("none").to_owned()),
             ("command", command.join(" ")),
             ("directory", printable(&header.directory)),
-            ("started", self.started().unwrap_or_else(|| "unknown".to_owned())),
+            (
+                "started",
+                self.started().unwrap_or_else(|| "unknown".to_owned())
+                    + &snapshot.unwrap_or_default(),
+            ),
             ("ending", ending),
             ("platform", header.platform.clone()),
             ("cpu", format!("{} ({})", header.cpu.brand, header.cpu.vendor)),

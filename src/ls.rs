@@ -7,7 +7,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use hindsight_kernel::signal_name;
-use hindsight_replay_log::{ExitStatus, FILES, LOG, LogError, Outline, is_being_recorded};
+use hindsight_replay_log::{
+    Ending, FILES, LogError, Outline, is_being_recorded, is_log_part, is_pack,
+};
 use serde_json::{Value, json};
 
 use crate::arguments::LsArguments;
@@ -18,15 +20,10 @@ use crate::{data_directory, terminal};
 const MAX_COMMAND_CHARS: usize = 100;
 
 pub fn run(arguments: &LsArguments) -> Result<Status> {
-    let directory = arguments.directory.clone().map_or_else(data_directory::path, Ok)?;
-    let entries = std::path::absolute(&directory).and_then(fs::read_dir);
-    let entries: Vec<_> = match entries.and_then(Iterator::collect) {
-        Err(error) if error.kind() == ErrorKind::NotFound && arguments.directory.is_none() => {
-            Vec::new()
-        }
-        entries => entries.with_context(|| format!("cannot read {}", directory.display()))?,
-    };
-    let mut items: Vec<_> = entries.iter().filter_map(|entry| Item::read(entry.path())).collect();
+    arguments.identities.load()?;
+    let mut items = Vec::from_iter(
+        entries_of(arguments.directory.as_deref())?.into_iter().filter_map(Item::read),
+    );
     items.sort_by_cached_key(|item| (item.time(), item.path.clone()));
     if arguments.json {
         terminal::answer(hindsight_analysis::json::text(items.iter().map(Item::json).collect()))?;
@@ -34,6 +31,16 @@ pub fn run(arguments: &LsArguments) -> Result<Status> {
         terminal::answer(table(&items))?;
     }
     Ok(Status::Passed)
+}
+
+/// Those of the data directory, if none is named.
+pub fn entries_of(named: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let directory = named.map_or_else(data_directory::path, |it| Ok(it.into()))?;
+    let entries = std::path::absolute(&directory).and_then(fs::read_dir);
+    match entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()) {
+        Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot read {}", directory.display())),
+    }
 }
 
 struct Item {
@@ -50,7 +57,11 @@ impl Item {
         let state = match &read {
             Err(LogError::NotARecording { .. }) => return None,
             Err(_) if !path.exists() => return None,
-            Ok(Outline { status: Some(_), .. }) => "complete",
+            Ok(Outline { ending: Some(_), .. }) => "complete",
+            Err(LogError::Encrypted { .. } | LogError::WrongKey { .. }) if !is_pack(&path) => {
+                return None;
+            }
+            Err(LogError::Encrypted { .. } | LogError::WrongKey { .. }) => "encrypted",
             _ if is_being_recorded(&path) => "recording",
             Ok(_) => "incomplete",
             Err(error) if error.is_damage() => "damaged",
@@ -72,8 +83,8 @@ impl Item {
 
     /// The names are a public contract: add, but do not rename.
     fn json(&self) -> Value {
-        let Outline { command, label, started, status } = &self.outline;
-        let (exit_status, signal) = text::code_and_signal(*status);
+        let Outline { command, label, started, ending } = &self.outline;
+        let (exit_status, signal) = text::code_and_signal(ending.and_then(Ending::status));
         json!({
             "name": self.name(),
             "path": self.path.to_string_lossy(),
@@ -81,7 +92,8 @@ impl Item {
             "command": command.iter().map(|word| String::from_utf8_lossy(word)).collect::<Value>(),
             "started": started.map(text::time),
             "state": self.state,
-            "complete": status.is_some(),
+            "complete": ending.is_some(),
+            "timed_out": matches!(ending, Some(Ending::TimedOut(_))),
             "exit_status": exit_status,
             "signal": signal,
             "bytes": self.bytes,
@@ -91,10 +103,12 @@ impl Item {
     }
 
     fn row(&self) -> [String; 6] {
-        let Outline { command, label, started, status } = &self.outline;
-        let ended = match *status {
-            Some(ExitStatus::Exited(code)) => format!("exit {code}"),
-            Some(ExitStatus::Killed(signal)) => signal_name(signal).to_string(),
+        let Outline { command, label, started, ending } = &self.outline;
+        let ended = match *ending {
+            Some(Ending::Exited(code)) => format!("exit {code}"),
+            Some(Ending::Killed(signal)) => signal_name(signal).to_string(),
+            Some(Ending::TimedOut(_)) => "timed out".to_owned(),
+            Some(Ending::Saved) => "saved".to_owned(),
             None => self.state.to_owned(),
         };
         let mut command = command.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" ");
@@ -110,7 +124,12 @@ impl Item {
 /// Of a pack, or of a log and its stored files.
 fn size(path: &Path) -> u64 {
     let stored = fs::read_dir(path.join(FILES)).into_iter().flatten().flatten();
-    let parts = stored.map(|entry| entry.path()).chain([path.join(LOG), path.into()]);
+    let log = fs::read_dir(path)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|it| is_log_part(&it.file_name()));
+    let parts = stored.chain(log).map(|entry| entry.path()).chain([path.into()]);
     let files = parts.filter_map(|part| part.metadata().ok()).filter(fs::Metadata::is_file);
     files.fold(0, |sum, file| sum.saturating_add(file.len()))
 }

@@ -18,6 +18,7 @@ mod explore;
 mod gdb_commands;
 mod info;
 mod interrupt;
+mod keys;
 mod launch_json;
 mod logging;
 mod ls;
@@ -29,8 +30,10 @@ mod ps;
 mod record;
 mod replay;
 mod report;
+mod retention;
 mod rm;
 mod run;
+mod save;
 mod signal_exit;
 mod status;
 mod symptoms;
@@ -38,6 +41,7 @@ mod terminal;
 mod text;
 mod timeout;
 mod travel;
+mod vendor;
 mod verify;
 mod watchdog;
 
@@ -59,6 +63,7 @@ fn main() -> ExitCode {
         Verb::Run(arguments) => return run::run(&arguments),
         Verb::Explore(arguments) => explore::run(&arguments),
         Verb::Replay(arguments) => replay::run(&arguments),
+        Verb::Save(arguments) => save::run(&arguments),
         Verb::Merge(arguments) => report::merge::run(&arguments),
         Verb::Debug(arguments) => debug::run(&arguments),
         Verb::Info(arguments) => info::run(&arguments),
@@ -73,6 +78,7 @@ fn main() -> ExitCode {
         Verb::Completions { shell } => manual::completions(shell),
         Verb::Man => manual::man_page(),
         Verb::Cflags => cflags::run(),
+        Verb::Vendor { directory } => vendor::run(&directory),
     };
     let status = result.unwrap_or_else(|error| {
         terminal::say_error(&error);

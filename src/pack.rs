@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use hindsight_replay_log::{LogError, Outline, Recording, is_being_recorded, write_pack};
+use hindsight_replay_log::{LogError, Outline, Recording, Secret, is_being_recorded, write_pack};
 use hindsight_symbols::{SYSTEM_DEBUG_DIRECTORY, Search, SourceFile, Symbols};
 
 use crate::arguments::{PackArguments, UnpackArguments};
 use crate::attachments::{Attachments, search_in};
 use crate::status::Status;
-use crate::{terminal, text};
+use crate::{keys, terminal, text};
 
 /// Debug information can name any file, and one that is larger than this is no source.
 const MOST_SOURCE_BYTES: u64 = 256 << 20;
@@ -21,6 +21,7 @@ pub fn run(arguments: &PackArguments) -> Result<Status> {
     if output.symlink_metadata().is_ok() {
         return Err(LogError::Exists { path: output.clone() }.into());
     }
+    let recipients = keys::recipients(&arguments.encrypt_to)?;
     let was_running = is_being_recorded(&path);
     let recording = Recording::open(&path)?;
     let (index, read) = crate::verify::read_log(&recording);
@@ -34,7 +35,7 @@ pub fn run(arguments: &PackArguments) -> Result<Status> {
         }
     }
     let hashes: Vec<_> = index.files().iter().map(|file| file.hash).collect();
-    let bytes = write_pack(&recording, &hashes, &gathered.attachments.0, output)?;
+    let bytes = write_pack(&recording, &hashes, &gathered.attachments.0, &recipients, output)?;
 
     if was_running && !is_being_recorded(&path) {
         // It ended meanwhile, so the start of its log tells of an end that this pack lacks.
@@ -44,14 +45,32 @@ pub fn run(arguments: &PackArguments) -> Result<Status> {
     if index.trailer().is_none() {
         terminal::warn_incomplete();
     }
-    if let Some(started) = Outline::read(output)?.started {
+    if let Some(started) = Outline::of(&recording)?.started {
         gathered.warn_of_changes(UNIX_EPOCH + Duration::from_nanos(started));
     }
+    name_secrets(&recording.secrets(), output, !recipients.is_empty());
     gathered.summarise(arguments, bytes);
     Ok(Status::Passed)
 }
 
+fn name_secrets(secrets: &[Secret], pack: &Path, is_encrypted: bool) {
+    let heading = format!("{} holds what looks secret", pack.display());
+    match (secrets, is_encrypted) {
+        ([], _) => {}
+        (_, true) => terminal::say(format_args!("{heading}, for its recipients to read:")),
+        (_, false) => {
+            terminal::warn(format_args!("{heading}, and is not encrypted (see --encrypt-to):"))
+        }
+    }
+    terminal::say_lines(secrets.iter().map(|secret| match secret {
+        Secret::Variable(name) => format!("  the variable {name}"),
+        Secret::File(path) => format!("  the file {}", text::printable(path)),
+        Secret::Arguments(path) => format!("  the arguments of {}", text::printable(path)),
+    }));
+}
+
 pub fn unpack(arguments: &UnpackArguments) -> Result<Status> {
+    arguments.identities.load()?;
     match hindsight_replay_log::unpack(&arguments.pack, &arguments.output) {
         Ok(_) => Ok(Status::Passed),
         Err(error) if error.is_damage() && Recording::open(&arguments.output).is_ok() => {
@@ -74,7 +93,8 @@ struct Gathered {
 impl Gathered {
     /// Adds what belongs to the `stored` file, which the program knew as `name`.
     fn add(&mut self, arguments: &PackArguments, search: &Search, stored: &Path, name: &[u8]) {
-        let debug_files = search.debug_files(stored, name);
+        let (debug_files, mut symbols) =
+            (search.debug_files(stored, name), Symbols::new(search.clone()));
         // Distributions ship their libraries' debug files without the sources.
         let is_system = debug_files.iter().any(|it| it.path.starts_with(SYSTEM_DEBUG_DIRECTORY));
         if arguments.debug_info {
@@ -85,11 +105,18 @@ impl Gathered {
                     terminal::warn(format_args!("a pack has no name for {}", file.path.display()));
                 }
             }
+            for SourceFile { compiled, found } in symbols.split_files(stored, name) {
+                match found.filter(|it| self.attachments.add_split_file(&compiled, it)) {
+                    Some(found) => drop(self.debug_files.insert(found)),
+                    None => terminal::warn(format_args!(
+                        "{} is missing from the pack",
+                        text::printable(compiled)
+                    )),
+                }
+            }
         }
         if arguments.sources {
-            for SourceFile { compiled, found } in
-                Symbols::new(search.clone()).source_files(stored, name)
-            {
+            for SourceFile { compiled, found } in symbols.source_files(stored, name) {
                 match found.filter(|it| is_source(it) && self.attachments.add_source(&compiled, it))
                 {
                     Some(found) => self.sources.insert(found),

@@ -7,10 +7,14 @@ use hindsight_replay_log::{LogError, Recording};
 
 use crate::arguments::RmArguments;
 use crate::status::Status;
-use crate::{data_directory, terminal};
+use crate::{data_directory, retention, terminal};
 
 pub fn run(arguments: &RmArguments) -> Result<Status> {
+    arguments.identities.load()?;
     let paths = match &arguments.recordings[..] {
+        [] if arguments.older_than.is_some() || arguments.keep_size.is_some() => {
+            retention::expired(arguments)?
+        }
         [] => vec![data_directory::latest_recording()?],
         named => named.iter().map(|name| data_directory::locate(name)).collect(),
     };

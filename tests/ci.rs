@@ -3,11 +3,14 @@
 mod harness;
 
 mod ci {
+    mod folders;
     mod incomplete;
+    mod last;
     mod output;
     mod packs;
     mod recipes;
     mod record;
+    mod secrets;
     mod stored;
     mod stuck;
     mod survival;

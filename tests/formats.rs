@@ -166,6 +166,11 @@ impl Seen {
 fn frozen_recordings_hold_every_kind_of_event_and_effect() {
     let mut seen = Seen::default();
     let new = UNFROZEN.map(|(source, case)| guest(source).arg(case).record(platform()));
+    let service = |last: &str, words| {
+        guest("ci/service.c").args(words).record_option(last).record_option("--counted")
+    };
+    let windows = [service("--last=50ms", ["400", ""]), service("--last=1h", ["0", "compute"])];
+    let new = Vec::from_iter(new.into_iter().chain(windows.map(|it| it.record(platform()))));
     let frozen = FROZEN.iter().map(|it| path(it.name));
     for path in frozen.chain(new.iter().map(|it| it.path().into())) {
         for event in Recording::open(&path).unwrap().events().unwrap() {

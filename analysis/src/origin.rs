@@ -105,7 +105,7 @@ pub(crate) fn suspects(
     let regions = timeline.regions(thread.space).map_err(ReplayError::Machine)?;
     let object =
         regions.find(UserAddr(registers.rip)).and_then(|it| timeline.object(it.object()?.0).ok());
-    let is_libc = object.is_some_and(|it| memchr::memmem::find(it.name, b"/libc.so").is_some());
+    let is_libc = object.is_some_and(|it| hindsight_symbols::is_c_library(it.name));
     let (Some(address), true, Some(slot)) =
         (address, is_libc, AddrRange::at(UserAddr(registers.rsp), 8))
     else {

@@ -227,6 +227,12 @@ fn edge(inferior: &Inferior, request: &Request) -> String {
     match (request.backward, &request.step) {
         (true, Some((tid, _))) if tid != pid => format!("thread {tid} starts here"),
         (true, _) if timeline.moment().event == 0 => "the recording starts here".to_owned(),
+        (true, _)
+            if timeline.recording().events_dropped().is_some()
+                && timeline.origin(inferior.space).is_some_and(|it| it.event == 0) =>
+        {
+            format!("the recording of process {pid} starts here")
+        }
         (true, _) => format!("process {pid} starts here"),
         _ if timeline.threads().iter().any(|thread| thread.pid != *pid) => {
             format!("the recording of process {pid} ends here")

@@ -127,6 +127,7 @@ impl Driver for RealTime<'_> {
         if let Some(mut task) = last.and_then(|(tid, _)| kernel.task(tid)) {
             task.take_over_robust_locks()?;
         }
+        kernel.machine.snapshot_if_due()?;
         kernel.follow_host()?;
         kernel.follow_job(false)?;
         loop {

@@ -13,6 +13,21 @@ pub(crate) struct Batch {
     next_event: u64,
 }
 
+/// A place in the log that is being written.
+pub struct Barrier {
+    /// How many of each come before it.
+    pub events: u64,
+    pub(crate) chunks: u64,
+    heard: crossbeam_channel::Receiver<()>,
+}
+
+impl Barrier {
+    /// Returns once all that comes before it is in the log. Call it once.
+    pub fn wait(&self) -> Result<(), LogError> {
+        self.heard.recv().map_err(|_| LogError::Stopped)
+    }
+}
+
 impl Batch {
     pub fn new(records: RecordWriter, outbox: Outbox) -> Self {
         Self { records, outbox, next_event: 0 }
@@ -44,6 +59,15 @@ impl Batch {
     pub fn push_chunk(&mut self, kind: Kind, content: Vec<u8>) -> Result<(), LogError> {
         self.flush()?;
         self.outbox.send(Parcel::Chunk(Chunk { kind, first_event: self.next_event, content }))
+    }
+
+    /// Sends the events so far. If a segment follows, it has a writer of its own, so that it refers to nothing before it.
+    pub fn push_barrier(&mut self, next: Option<(u64, RecordWriter)>) -> Result<Barrier, LogError> {
+        self.flush()?;
+        let ((segment, records), (written, heard)) = (next.unzip(), crossbeam_channel::bounded(1));
+        records.into_iter().for_each(|records| self.records = records);
+        self.outbox.send(Parcel::Barrier { segment, written })?;
+        Ok(Barrier { events: self.next_event, chunks: self.outbox.next_chunk(), heard })
     }
 
     /// Sends the events so far, in at most two parcels.

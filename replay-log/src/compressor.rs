@@ -2,8 +2,6 @@
 //!
 //! Chunks stay in order because only the batch sends them, under its lock.
 
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -11,17 +9,17 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use crate::batch::{Batch, CallSink};
+use crate::Event;
+use crate::batch::{Barrier, Batch, CallSink};
 use crate::budget::Budget;
 use crate::chunk::{ChunkWriter, Kind};
-use crate::directory::Directory;
+use crate::directory::{Directory, segment_name};
 use crate::error::LogError;
 use crate::outbox::{Outbox, Parcel, TARGET_BYTES};
 use crate::pace::Pace;
 use crate::records::RecordWriter;
 use crate::references::{BULK_BYTES, RunWriter};
 use crate::signal_mask::spawn_with_signals_blocked;
-use crate::{Event, Writer};
 
 /// With this many parcels waiting, the recorder waits too. An empty queue must hold a flush.
 const QUEUE_PARCELS: usize = 8;
@@ -32,6 +30,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(crate) struct Compressor {
     shared: Arc<Shared>,
+    files: Arc<Directory>,
     /// `None` once it has been joined.
     thread: Option<JoinHandle<Result<(), LogError>>>,
 }
@@ -44,27 +43,25 @@ struct Shared {
 
 pub(crate) struct Log {
     pub chunks: ChunkWriter,
-    /// Another descriptor of its file, whose closing tells whether all was written.
-    pub file: File,
-    pub path: PathBuf,
+    pub root: Arc<Directory>,
 }
 
 impl Compressor {
     pub fn start(log: Log, files: Arc<Directory>, budget: Arc<Budget>) -> std::io::Result<Self> {
         let (queue, parcels) = crossbeam_channel::bounded(QUEUE_PARCELS);
         let (used, spares) = crossbeam_channel::bounded(SPARE_BUFFERS);
-        let outbox = Outbox::new(queue, spares, log.chunks.next_chunk());
-        let batch = Batch::new(RecordWriter::new(RunWriter::new(files)), outbox);
+        let outbox = Outbox::new(queue, spares, Arc::clone(&budget), log.chunks.next_chunk());
+        let batch = Batch::new(RecordWriter::new(RunWriter::new(Arc::clone(&files))), outbox);
         let shared = Arc::new(Shared { batch: Mutex::new(Some(batch)), keeps_up: false.into() });
         let theirs = Arc::clone(&shared);
         let thread = spawn_with_signals_blocked("hindsight-log", move || {
             // `write_parcels` drops the receiver, which frees a recorder that waits with the lock.
-            write_parcels(log, parcels, &used, &theirs).inspect_err(|error| {
+            write_parcels(log, parcels, &used, &theirs, &budget).inspect_err(|error| {
                 *theirs.batch() = None;
                 budget.report_stop(error);
             })
         })?;
-        Ok(Self { shared, thread: Some(thread) })
+        Ok(Self { shared, files, thread: Some(thread) })
     }
 
     pub fn keep_up(&self) {
@@ -89,10 +86,17 @@ impl Compressor {
         self.with_batch(|batch| batch?.push_chunk(kind, content))
     }
 
-    fn with_batch(
+    /// What follows goes to the `segment`, if there is one.
+    pub fn barrier(&mut self, segment: Option<u64>) -> Result<Barrier, LogError> {
+        let next =
+            segment.map(|it| (it, RecordWriter::new(RunWriter::new(Arc::clone(&self.files)))));
+        self.with_batch(|batch| batch?.push_barrier(next))
+    }
+
+    fn with_batch<T>(
         &mut self,
-        work: impl FnOnce(Result<&mut Batch, LogError>) -> Result<(), LogError>,
-    ) -> Result<(), LogError> {
+        work: impl FnOnce(Result<&mut Batch, LogError>) -> Result<T, LogError>,
+    ) -> Result<T, LogError> {
         let done = work(self.shared.batch().as_mut().ok_or(LogError::Stopped));
         // If the thread failed, it knows why.
         done.or_else(|error| self.close(None).and(Err(error)))
@@ -127,6 +131,7 @@ fn write_parcels(
     parcels: Receiver<Parcel>,
     used: &Sender<Vec<u8>>,
     shared: &Shared,
+    budget: &Budget,
 ) -> Result<(), LogError> {
     let mut patience = FLUSH_INTERVAL;
     loop {
@@ -138,11 +143,11 @@ fn write_parcels(
         }
         patience = FLUSH_INTERVAL;
         match received {
-            Ok(parcel) => write_parcel(&mut log.chunks, parcel, used)?,
-            Err(RecvTimeoutError::Disconnected) => {
-                let closed = Writer::close_file(log.file);
-                return closed.map_err(|cause| LogError::io("write", log.path, cause));
+            Ok(parcel) => {
+                let len = parcel.len();
+                write_parcel(&mut log, parcel, used).map(|()| budget.dequeue(len))?
             }
+            Err(RecvTimeoutError::Disconnected) => return log.chunks.check(),
             // Waiting for the lock could deadlock with a recorder that is filling the queue.
             Err(RecvTimeoutError::Timeout) => match shared.batch.try_lock() {
                 Ok(mut batch) if parcels.is_empty() => {
@@ -155,7 +160,7 @@ fn write_parcels(
 }
 
 fn write_parcel(
-    chunks: &mut ChunkWriter,
+    Log { chunks, root }: &mut Log,
     parcel: Parcel,
     used: &Sender<Vec<u8>>,
 ) -> Result<(), LogError> {
@@ -178,6 +183,12 @@ fn write_parcel(
             chunks.write(Kind::Records, first_event, &records.records)?;
             give_back(records.records);
             give_back(records.checks);
+        }
+        Parcel::Barrier { segment, written } => {
+            if let Some(name) = segment.map(segment_name) {
+                chunks.go_on_in(root.create_file(&name)?, root.path_of(&name))?;
+            }
+            let _ = written.send(());
         }
     }
     Ok(())

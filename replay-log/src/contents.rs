@@ -3,10 +3,10 @@
 use std::fs::{self, DirEntry, TryLockError};
 use std::path::{Path, PathBuf};
 
-use crate::directory::{CHECKPOINTS, DEBUG, Directory, FILES, LOG, SOURCES};
+use crate::directory::{CHECKPOINTS, DEBUG, Directory, FILES, LOG, SOURCES, is_log_part};
 use crate::error::{FileDamage, LogError};
 use crate::pack::{forget, is_pack};
-use crate::store::INCOMING;
+use crate::store::{INCOMING, INCOMING_PAGES};
 use crate::{FileHash, Recording};
 
 /// The directories of debug files and of sources that a pack brought, if it did.
@@ -39,15 +39,13 @@ impl Recording {
 
     /// The files that are stored, whether or not an event names them.
     pub fn stored_files(&self) -> Result<Vec<FileHash>, LogError> {
-        let files = Directory::open(self.path())?.open_child(FILES)?;
-        Ok(list(files.path())?.iter().filter_map(hash_of).collect())
+        Directory::open(self.path())?.open_child(FILES)?.hashes()
     }
 }
 
 /// Whether it holds a file that is named as only a recording's are.
 pub(crate) fn has_stored_files(root: &Directory) -> bool {
-    let entries = root.open_child(FILES).and_then(|files| list(files.path()));
-    entries.is_ok_and(|entries| entries.iter().any(|entry| hash_of(entry).is_some()))
+    root.open_child(FILES).and_then(|files| files.hashes()).is_ok_and(|it| !it.is_empty())
 }
 
 /// Whether a recorder is writing it now.
@@ -81,8 +79,13 @@ pub fn remove(path: &Path) -> Result<(), LogError> {
     }
     let entries = list(path)?;
     let named = |entry: &DirEntry, names: &[&str]| names.iter().any(|it| entry.file_name() == *it);
-    let above = entries.iter().filter(|it| !named(it, &[LOG, FILES, CHECKPOINTS, DEBUG, SOURCES]));
-    let below = stored.iter().filter(|it| hash_of(it).is_none() && !named(it, &[INCOMING]));
+    let above = entries.iter().filter(|it| {
+        !is_log_part(&it.file_name()) && !named(it, &[FILES, CHECKPOINTS, DEBUG, SOURCES])
+    });
+    let below = stored.iter().filter(|it| {
+        FileHash::named(it.file_name().as_encoded_bytes()).is_none()
+            && !named(it, &[INCOMING, INCOMING_PAGES])
+    });
     if let Some(foreign) = above.chain(below).next() {
         return refused(format!("{} is no part of a recording", foreign.path().display()));
     }
@@ -90,11 +93,6 @@ pub fn remove(path: &Path) -> Result<(), LogError> {
         return refused("it is still being recorded".into());
     }
     path.canonicalize().and_then(fs::remove_dir_all).map_err(failed)
-}
-
-fn hash_of(entry: &DirEntry) -> Option<FileHash> {
-    let hash = blake3::Hash::from_hex(entry.file_name().as_encoded_bytes()).ok()?;
-    (entry.file_name() == *hash.to_hex()).then(|| FileHash(hash.into()))
 }
 
 fn list(directory: &Path) -> Result<Vec<DirEntry>, LogError> {

@@ -10,6 +10,11 @@ use crate::Digest;
 pub struct DigestChain(Digest);
 
 impl DigestChain {
+    /// One whose value so far is this.
+    pub fn resume(digest: Digest) -> Self {
+        Self(digest)
+    }
+
     pub fn add(&mut self, digest: Digest) {
         let pair = [self.0.0.to_le_bytes(), digest.0.to_le_bytes()];
         self.0 = Digest(xxh3_128(pair.as_flattened()));

@@ -11,7 +11,7 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::error::{FileDamage, LogError};
-use crate::pack;
+use crate::{FileHash, pack};
 
 /// The name of the log in a recording.
 pub const LOG: &str = "log";
@@ -23,6 +23,20 @@ pub const CHECKPOINTS: &str = "checkpoints";
 pub const DEBUG: &str = "debug";
 /// The same for source files.
 pub const SOURCES: &str = "sources";
+
+/// The next [`LOG`] of a window, until it is whole.
+pub(crate) const NEXT_LOG: &str = "log.next";
+
+/// That of a further file of the log.
+pub(crate) fn segment_name(number: u64) -> String {
+    format!("{LOG}.{number}")
+}
+
+/// Whether an entry of a recording holds some of its log.
+pub fn is_log_part(name: &std::ffi::OsStr) -> bool {
+    let number = name.to_str().and_then(|name| name.rsplit_once('.')?.1.parse().ok());
+    name == LOG || name == NEXT_LOG || number.is_some_and(|it| *name == *segment_name(it))
+}
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
@@ -104,6 +118,11 @@ impl Directory {
     /// Gives such a file a name, and says whether that was free.
     pub fn name_file(&self, file: &File, name: &str) -> Result<bool, LogError> {
         let _ = fs::fchmod(file, Mode::RUSR | Mode::WUSR);
+        self.link_file(file, name)
+    }
+
+    /// The same for any file, whose mode stays.
+    pub fn link_file(&self, file: &File, name: &str) -> Result<bool, LogError> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         match fs::linkat(CWD, path, &self.fd, name, AtFlags::SYMLINK_FOLLOW) {
             Ok(()) => Ok(true),
@@ -121,6 +140,24 @@ impl Directory {
             Ok(_) => Err(self.damaged(name, FileDamage::WrongType)),
             Err(cause) => Err(LogError::io("read", self.path_of(name), cause)),
         }
+    }
+
+    /// A description of the directory itself, which can be locked.
+    pub fn to_file(&self) -> io::Result<File> {
+        Ok(fs::openat(&self.fd, ".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn status_of(&self, name: &str) -> Option<fs::Stat> {
+        fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW).ok()
+    }
+
+    /// The stored files in it. They are found through the descriptor, so it may have been moved.
+    pub fn hashes(&self) -> Result<Vec<FileHash>, LogError> {
+        let list = || {
+            let entries = fs::Dir::new(self.to_file()?)?.collect::<Result<Vec<_>, _>>()?;
+            Ok(entries.iter().filter_map(|it| FileHash::named(it.file_name().to_bytes())).collect())
+        };
+        list().map_err(|cause: io::Error| LogError::io("read", self.path.clone(), cause))
     }
 
     pub fn rename(&self, from: &str, to: &str) -> Result<(), LogError> {

@@ -25,6 +25,14 @@ pub enum LogError {
     Full { max_bytes: u64 },
     #[error("{} was changed while a guest mapped it, before its copy was made", path.display())]
     ChangedWhileStored { path: PathBuf },
+    #[error("the guests' memory cannot be read: {0}")]
+    Snapshot(String),
+    #[error("{} has no event yet", path.display())]
+    Empty { path: PathBuf },
+    #[error("{} is encrypted; give the private key with --identity FILE", path.display())]
+    Encrypted { path: PathBuf },
+    #[error("{} is not encrypted to the key that was given", path.display())]
+    WrongKey { path: PathBuf },
     #[error("cannot write to the log after an earlier failure")]
     Stopped,
     #[error("{} is damaged at byte {offset} (chunk {chunk}): {damage}", path.display())]
@@ -76,6 +84,8 @@ pub enum Damage {
     AfterTrailer,
     #[error("the file has been cut short")]
     CutShort,
+    #[error("it does not decrypt")]
+    Encryption,
     #[error("the pack goes on after its end")]
     AfterEnd,
     #[error("it exceeds the limit of {MOST_EXPANSION} times its stored size")]

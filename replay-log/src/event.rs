@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::numbers::{
     AddrRange, Digest, FileHash, Moment, ObjectId, Pid, SpaceId, ThreadId, TickCount, UserAddr,
@@ -61,6 +63,16 @@ impl Event {
         let mut effects =
             self.effects.iter().take(if self.ticks.exact().is_none() { 2 } else { 0 });
         effects.find_map(|effect| if let Effect::Anchor(it) = effect { Some(&**it) } else { None })
+    }
+
+    /// What it leaves in one of its thread's registers, if it sets that.
+    pub fn new_value(&self, wanted: Register) -> Option<u64> {
+        self.effects.iter().rev().find_map(|effect| match effect {
+            Effect::Registers { thread, values } if *thread == self.thread => {
+                values.iter().rfind(|(register, _)| *register == wanted).map(|&(_, value)| value)
+            }
+            _ => None,
+        })
     }
 
     /// The ranges in which it maps files privately and as executable.
@@ -338,6 +350,41 @@ pub enum Effect {
     },
     /// It changes nothing. Only a [`Self::Clock`] comes before it.
     Anchor(Box<Anchor>),
+    /// The first event is a snapshot of a run that was under way. The recording's digest starts from this one.
+    Resume {
+        digest: Digest,
+    },
+    /// Copies pages of a stored file into spaces and objects.
+    Pages {
+        hash: FileHash,
+        len: u64,
+        /// Each has a list of [`PageRun`]s.
+        parts: Vec<(PageOwner, ByteBuf)>,
+    },
+    /// The space now has the digest that the next [`Self::LateDigest`] gives, unless another of these comes first.
+    DeferredDigest {
+        space: SpaceId,
+    },
+    LateDigest {
+        digest: Digest,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PageOwner {
+    Space(SpaceId),
+    Object(ObjectId),
+}
+
+/// Pages that follow each other both in a stored file and in their owner.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct PageRun {
+    /// An address in a space, or an offset in an object.
+    pub start: U64,
+    /// The number of its first page in the file.
+    pub first: U32,
+    pub count: U32,
 }
 
 /// The whole state of a thread that was stopped when its ticks were not known. The event's moment is the first
@@ -388,6 +435,7 @@ impl Effect {
             | Self::Program { space, .. }
             | Self::UncheckedOutput { space, .. }
             | Self::Digest { space, .. }
+            | Self::DeferredDigest { space }
             | Self::Output { space, .. }
             | Self::HugePages { space, .. }
             | Self::Inherited { space, .. }
@@ -493,11 +541,43 @@ pub enum ExitStatus {
     Killed(u8),
 }
 
+/// Why a complete recording ends where it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// The program has ended, and its first process like this.
+    Exited(u8),
+    Killed(u8),
+    /// The recorder has ended it, as its time was up.
+    TimedOut(ExitStatus),
+    /// It is a copy of what a recorder had while the program ran on.
+    Saved,
+}
+
+impl Ending {
+    /// That of the first process.
+    pub fn status(self) -> Option<ExitStatus> {
+        match self {
+            Self::Exited(code) => Some(ExitStatus::Exited(code)),
+            Self::Killed(signal) => Some(ExitStatus::Killed(signal)),
+            Self::TimedOut(status) => Some(status),
+            Self::Saved => None,
+        }
+    }
+}
+
+impl From<ExitStatus> for Ending {
+    fn from(status: ExitStatus) -> Self {
+        match status {
+            ExitStatus::Exited(code) => Self::Exited(code),
+            ExitStatus::Killed(signal) => Self::Killed(signal),
+        }
+    }
+}
+
 /// What follows the last event of a complete recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trailer {
-    /// How the first process ended.
-    pub status: ExitStatus,
+    pub ending: Ending,
     /// All memory digests, combined by [`crate::DigestChain`].
     pub digest: Digest,
 }

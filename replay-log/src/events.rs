@@ -89,6 +89,10 @@ impl Events {
         is_taken
     }
 
+    pub(crate) fn into_log(self) -> ChunkReader {
+        self.log
+    }
+
     /// Moves to that event or to the end, and fetches no bytes that are held by reference.
     pub(crate) fn skip_to(&mut self, number: u64) -> Result<(), LogError> {
         while self.count < number {

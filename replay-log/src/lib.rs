@@ -29,18 +29,21 @@ mod pack;
 mod reader;
 mod records;
 mod references;
+mod secrets;
+mod sharing;
 mod signal_mask;
 mod stock;
 mod store;
 mod twin;
+mod window;
 mod writer;
 
-pub use batch::CallSink;
+pub use batch::{Barrier, CallSink};
 pub use budget::OnStop;
 pub use call::{Call, Piece, PieceKind};
 pub use contents::{Attachments, is_being_recorded, remove};
 pub use digest_chain::DigestChain;
-pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES};
+pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES, is_log_part};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
 pub use events::Events;
@@ -51,12 +54,17 @@ pub use index::{
 pub use limits::Limit;
 pub use numbers::*;
 pub use outline::Outline;
-pub use pack::{Attachment, is_attachable, unpack, write_pack};
+pub use pack::{
+    Attachment, Identity, Recipient, is_attachable, is_pack, unpack, use_identities, write_pack,
+};
 pub use reader::Recording;
+pub use secrets::Secret;
 pub use serde_bytes::ByteBuf;
+pub use sharing::share_files;
 pub use signal_mask::spawn_with_signals_blocked;
 pub use stock::Stock;
 pub use store::StoredFile;
+pub use window::{OnTrouble, Recipe, Snapshot, WindowOptions};
 pub use writer::Writer;
 
 /// The format that this release writes. It also reads every earlier one.

@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 
 use crate::error::{Damage, LogError};
 use crate::pack::{PackReader, is_pack};
-use crate::{Effect, ExitStatus, Limit, Recording};
+use crate::{Effect, Ending, Limit, Recording};
 
 /// A larger first event is left unread, so that a small log cannot make a listing slow.
 const MOST_FIRST_BYTES: usize = 32 << 20;
@@ -19,7 +19,7 @@ pub struct Outline {
     /// The wall clock at the first event, in nanoseconds since 1970.
     pub started: Option<u64>,
     /// `None` if the recording is incomplete.
-    pub status: Option<ExitStatus>,
+    pub ending: Option<Ending>,
 }
 
 impl Outline {
@@ -31,7 +31,7 @@ impl Outline {
         }
     }
 
-    pub(crate) fn of(recording: &Recording) -> Result<Self, LogError> {
+    pub fn of(recording: &Recording) -> Result<Self, LogError> {
         let mut events = recording.events()?;
         events.most_bytes = MOST_FIRST_BYTES;
         let first = match events.next().transpose() {
@@ -42,8 +42,8 @@ impl Outline {
             Effect::Clock { unix_nanos } => Some(*unix_nanos),
             _ => None,
         });
-        let status = recording.trailer()?.map(|trailer| trailer.status);
+        let ending = recording.trailer()?.map(|trailer| trailer.ending);
         let command = recording.header().command.clone();
-        Ok(Self { command, label: recording.label().map(str::to_owned), started, status })
+        Ok(Self { command, label: recording.label().map(str::to_owned), started, ending })
     }
 }

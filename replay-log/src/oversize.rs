@@ -59,7 +59,7 @@ impl Flavor for &mut Splitter<'_> {
     }
 }
 
-fn check_size(event: &Event) -> Result<(), LogError> {
+pub(crate) fn check_size(event: &Event) -> Result<(), LogError> {
     let size = postcard::ser_flavors::Size::default();
     let total: usize = postcard::serialize_with_flavor(event, size).unwrap_or(usize::MAX);
     let strings: usize = event.effects.iter().map(Effect::byte_len).sum();
@@ -86,6 +86,7 @@ impl Effect {
             | Effect::SignalInfo { bytes }
             | Effect::Text { bytes, .. } => bytes.len(),
             Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
+            Effect::Pages { parts, .. } => parts.iter().map(|(_, runs)| runs.len()).sum(),
             Effect::Anchor(anchor) => {
                 anchor.vector.len() + anchor.pages.as_ref().map_or(0, |it| it.len())
             }

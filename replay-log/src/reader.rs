@@ -8,29 +8,42 @@ use crate::directory::{Directory, FILES, LOG};
 use crate::error::{Damage, LogError};
 use crate::references::SourceCache;
 use crate::store::{self, StoredFile};
-use crate::{Events, FileHash, Header, Trailer, contents, decode};
+use crate::window::{self, OpenWindow, WindowHead};
+use crate::{Events, FileHash, Header, Secret, Trailer, contents, decode};
 
 #[derive(Clone, Debug)]
 pub struct Recording {
-    root: Arc<Directory>,
+    pub(crate) root: Arc<Directory>,
     header: Arc<Header>,
     label: Option<Arc<str>>,
-    /// Stands after the header and the label.
-    log: ChunkReader,
-    log_bytes: u64,
+    /// Stands before the first event.
+    pub(crate) log: ChunkReader,
     cache: Arc<SourceCache>,
+    window: Option<Arc<OpenWindow>>,
 }
 
 impl Recording {
     /// Checks the version and reads the header. Other damage is found when it is reached.
     pub fn open(path: &Path) -> Result<Self, LogError> {
-        let root = Directory::open(path)?;
+        let root = Arc::new(Directory::open(path)?);
+        let (first, head) = Self::open_first_file(&root, path)?;
+        if head.is_none() {
+            return Ok(first);
+        }
+        window::open(&root, || Self::open_first_file(&root, path))
+    }
+
+    /// Also gives what that says of a window.
+    fn open_first_file(
+        root: &Arc<Directory>,
+        path: &Path,
+    ) -> Result<(Self, Option<WindowHead>), LogError> {
         // A missing or alien log is damage only in what otherwise looks like a recording.
         let stranger = |error: LogError| {
-            let foreign = error.is_damage() && !contents::has_stored_files(&root);
+            let foreign = error.is_damage() && !contents::has_stored_files(root);
             if foreign { LogError::NotARecording { path: path.into() } } else { error }
         };
-        let (file, log_bytes) = root.open_file(LOG).map_err(stranger)?;
+        let (file, _) = root.open_file(LOG).map_err(stranger)?;
         let mut log = ChunkReader::new(file, root.path_of(LOG)).map_err(stranger)?;
         let header = match log.read()? {
             Some(chunk) if chunk.kind == Kind::Header => decode::whole(&chunk.content),
@@ -38,16 +51,25 @@ impl Recording {
             None => Err(Damage::NoHeader),
         };
         let header = header.map_err(|damage| log.damaged(damage))?;
-        let (mut ahead, mut label) = (log.clone(), None);
-        if let Ok(Some(chunk)) = ahead.read()
-            && chunk.kind == Kind::Label
-        {
-            let text = decode::whole::<String>(&chunk.content).map_err(|it| ahead.damaged(it))?;
-            (log, label) = (ahead, Some(text.into()));
-        }
-        let (root, header) = (Arc::new(root), Arc::new(header));
+        let label = optional::<String>(&mut log, Kind::Label)?.map(Arc::from);
+        let head = optional(&mut log, Kind::Window)?;
+        let (root, header) = (Arc::clone(root), Arc::new(header));
         let cache = Arc::new(SourceCache::new(Arc::clone(&root)));
-        Ok(Self { root, header, label, log, log_bytes, cache })
+        Ok((Self { root, header, label, log, cache, window: None }, head))
+    }
+
+    pub(crate) fn with_window(self, window: OpenWindow) -> Self {
+        Self { window: Some(window.into()), ..self }
+    }
+
+    /// How many events its first stands for, if it starts from a snapshot of a run that was under way.
+    pub fn events_dropped(&self) -> Option<u64> {
+        self.window.as_ref().and_then(|window| window.head.events_dropped())
+    }
+
+    /// What looked secret at the start of the run, if that has been dropped.
+    pub(crate) fn earlier_secrets(&self) -> &[Secret] {
+        self.window.as_ref().map_or(&[], |window| &window.head.secrets)
     }
 
     /// Absolute, with no symbolic link in it. For a pack, its unpacked copy.
@@ -75,13 +97,13 @@ impl Recording {
 
     /// The size that the log had when it was opened.
     pub fn log_bytes(&self) -> u64 {
-        self.log_bytes
+        self.log.file.len()
     }
 
     /// Tells this recording from others without reading all of it: the start of a log has the
     /// program and its environment, and the end has the digest of all memory.
     pub fn identity(&self) -> Result<u128, LogError> {
-        self.log.hash_ends(self.log_bytes)
+        self.log.hash_ends(self.log_bytes())
     }
 
     /// `None` if the recording is incomplete. It too decodes no event.
@@ -108,4 +130,15 @@ impl Recording {
     pub fn open_file(&self, hash: FileHash) -> Result<StoredFile, LogError> {
         store::get(&self.root.open_child(FILES)?, hash)
     }
+}
+
+/// Takes the next chunk if it is of this kind. Damage to its bytes is found by whoever reads on.
+fn optional<T: serde::de::DeserializeOwned>(
+    log: &mut ChunkReader,
+    kind: Kind,
+) -> Result<Option<T>, LogError> {
+    let mut ahead = log.clone();
+    let Some(chunk) = ahead.read_if(kind) else { return Ok(None) };
+    *log = ahead;
+    decode::whole(&chunk.content).map(Some).map_err(|damage| log.damaged(damage))
 }

@@ -17,6 +17,8 @@ use crate::{FileHash, Writer};
 
 /// Where a copy lies until its hash is known.
 pub(crate) const INCOMING: &str = "incoming";
+/// The same for the pages of a snapshot, which another thread writes.
+pub(crate) const INCOMING_PAGES: &str = "incoming-pages";
 const BLOCK_BYTES: usize = 256 << 10;
 /// What a descriptor opened with `O_DIRECT` asks of a buffer.
 const ALIGNMENT: usize = 4096;
@@ -36,6 +38,12 @@ pub struct StoredFile {
 impl FileHash {
     pub fn of(content: &[u8]) -> Self {
         Self(blake3::hash(content).into())
+    }
+
+    /// That of the stored file that has this name.
+    pub(crate) fn named(name: &[u8]) -> Option<Self> {
+        let hash = blake3::Hash::from_hex(name).ok()?;
+        (name == hash.to_hex().as_bytes()).then(|| Self(hash.into()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Makes a recording.
 
 mod closing;
+mod snapshots;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -18,12 +19,18 @@ use crate::incoming::{Arrived, Incoming};
 use crate::stock::Stock;
 use crate::store::{self, StoredFile};
 use crate::twin::Twin;
+use crate::window::{FileUses, Preface, Window};
 use crate::{Event, Header, Trailer};
 
 /// Dropping a writer flushes it and leaves an incomplete recording. If it was given no event, there
 /// is nothing to replay, and it leaves nothing.
 pub struct Writer {
     compressor: Compressor,
+    window: Option<Window>,
+    root: Arc<Directory>,
+    /// The first file of the log and its chunks so far, for a window to start with.
+    preface: Option<(File, Preface)>,
+    uses: Arc<FileUses>,
     files: Arc<Directory>,
     unused: RemoveOnDrop,
     budget: Arc<Budget>,
@@ -56,25 +63,29 @@ impl Drop for RemoveOnDrop {
 impl Writer {
     /// Makes the directory, private to the user. Never overwrites.
     pub fn create(path: &Path, header: &Header) -> Result<Self, LogError> {
-        let root = Directory::create(path)?;
+        let root = Arc::new(Directory::create(path)?);
         let unused = RemoveOnDrop(Some(root.path().into()));
         let file = root.create_file(LOG)?;
         // Only tells others that the recording is being made.
         let _ = file.lock();
         let budget = Arc::<Budget>::default();
         let failed = |cause| LogError::io("write", root.path_of(LOG), cause);
-        let [early, last] = [(); 2].map(|()| file.try_clone().map_err(failed));
+        let first = file.try_clone().map_err(failed)?;
         let mut log = ChunkWriter::new(file, root.path_of(LOG), Arc::clone(&budget))?;
-        log.write(Kind::Header, 0, &encode(header))?;
-        Self::close_file(early?).map_err(failed)?;
+        let header = encode(header);
+        log.write(Kind::Header, 0, &header).and_then(|()| log.check())?;
         let files = Arc::new(root.create_child(FILES)?);
-        let log = Log { chunks: log, file: last?, path: root.path_of(LOG) };
+        let log = Log { chunks: log, root: Arc::clone(&root) };
         let compressor = Compressor::start(log, Arc::clone(&files), Arc::clone(&budget));
         let compressor = compressor.map_err(|cause| {
             LogError::io("start the thread that writes", root.path_of(LOG), cause)
         })?;
         Ok(Self {
             compressor,
+            window: None,
+            root,
+            preface: Some((first, vec![(Kind::Header, header)])),
+            uses: Arc::default(),
             files,
             unused,
             budget,
@@ -109,6 +120,7 @@ impl Writer {
 
     /// Call at most once, before the first event.
     pub fn set_label(&mut self, label: &str) -> Result<(), LogError> {
+        self.preface.iter_mut().for_each(|(_, chunks)| chunks.push((Kind::Label, encode(&label))));
         self.compressor.append_chunk(Kind::Label, encode(&label)).or_else(|error| self.stop(error))
     }
 
@@ -122,7 +134,7 @@ impl Writer {
             self.compressor.append(event).or_else(|error| self.stop(error))?;
         }
         self.unused.0 = None;
-        Ok(())
+        self.tell_window(event)
     }
 
     /// Appends the calls that `fill` pushes, under one lock. It is always run, and must not wait for
@@ -137,6 +149,7 @@ impl Writer {
             appended.or_else(|error| self.stop(error))?;
         }
         self.unused.0.take_if(|_| is_used);
+        self.window.iter_mut().for_each(|window| window.has_news |= is_used);
         Ok(())
     }
 
@@ -166,10 +179,10 @@ impl Writer {
     ) -> Result<StoredFile, LogError> {
         if self.mode != Mode::Stopped {
             let copy = || store::put(&self.files, source, &self.budget, visit);
-            let stored = match &self.stock {
+            let stored = self.entering(|| match &self.stock {
                 Some(stock) => stock.put(&self.files, source, copy),
                 None => copy(),
-            };
+            });
             match stored {
                 Ok(stored) => return Ok(stored),
                 Err(error) => self.stop(error)?,
@@ -194,7 +207,7 @@ impl Writer {
         if self.mode == Mode::Stopped {
             return Ok(None);
         }
-        let kept = arrived.keep(&self.files, &self.budget);
+        let kept = self.entering(|| arrived.keep(&self.files, &self.budget));
         kept.map(Some).or_else(|error| self.stop(error).map(|()| None))
     }
 
@@ -205,7 +218,11 @@ impl Writer {
 
     pub fn finish(mut self, trailer: Trailer) -> Result<(), LogError> {
         self.unused.0 = None;
-        self.compressor.close(Some(encode(&trailer))).or_else(|error| self.stop(error))
+        match self.compressor.close(Some(encode(&trailer))) {
+            Ok(()) => self.window.take().into_iter().for_each(Window::finish),
+            Err(error) => self.stop(error)?,
+        }
+        Ok(())
     }
 
     /// For a process that must end while its writer may be in the middle of storing a file.

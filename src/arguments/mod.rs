@@ -47,6 +47,8 @@ pub struct Arguments {
 pub enum Verb {
     /// Run a program and record it
     Record(RecordArguments),
+    /// Keep what a running recorder has now, and let it go on
+    Save(SaveArguments),
     /// Replay a recording: print its output again and evaluate its assertions
     Replay(ReplayArguments),
     /// Join the reports of `replay --shard` into one
@@ -78,6 +80,12 @@ pub enum Verb {
     Doctor(DoctorArguments),
     /// Print the compiler flag that finds vassert.h
     Cflags,
+    /// Write the Rust crate vassert-guest into a project, to be committed with it
+    Vendor {
+        /// The directory to make; it must not exist
+        #[arg(value_name = "DIR", default_value = "vendor/vassert-guest")]
+        directory: std::path::PathBuf,
+    },
     /// Print the script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Print the man page

@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::RecordingChoice;
 use crate::debug_info::DebugInfoArguments;
+use crate::keys::Identities;
 
 #[derive(Args)]
 pub struct PackArguments {
@@ -14,6 +15,9 @@ pub struct PackArguments {
     /// The file to make; it must not exist
     #[arg(short, long, value_name = "FILE")]
     pub output: PathBuf,
+    /// Encrypt it to this age or SSH public key, or to each key in this file (repeatable)
+    #[arg(long, value_name = "RECIPIENT")]
+    pub encrypt_to: Vec<String>,
     /// Add the separate debug files of the programs and libraries
     #[arg(long)]
     pub debug_info: bool,
@@ -35,4 +39,6 @@ pub struct UnpackArguments {
     /// The directory to make; it must not exist
     #[arg(short, long, value_name = "REC")]
     pub output: PathBuf,
+    #[command(flatten)]
+    pub identities: Identities,
 }

@@ -28,7 +28,10 @@ pub struct RecordArguments {
     /// After this long (90, 500ms, 5m), print every thread's stack, kill the program and end with 124
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
-    /// Stop recording at this size (500M, 2G), and let the program run on
+    /// Keep only the end, and at least this much of it (60s, 5m)
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub last: Option<Duration>,
+    /// Stop recording at this size (500M, 2G), and let the program run on; with --last, keep less instead
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_size: Option<u64>,
     /// Keep the variables that match, such as '*_TOKEN', from the program (repeatable)

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use hindsight_replay_log::Recording;
 
+use crate::keys::Identities;
 use crate::{data_directory, terminal};
 
 #[derive(Args)]
@@ -13,6 +14,8 @@ pub struct RecordingChoice {
     /// The recording or pack, or its name in `hindsight ls` [default: the latest under $XDG_DATA_HOME/hindsight]
     #[arg(value_name = "REC")]
     path: Option<PathBuf>,
+    #[command(flatten)]
+    pub identities: Identities,
 }
 
 impl RecordingChoice {
@@ -26,6 +29,7 @@ impl RecordingChoice {
     }
 
     pub fn resolve(&self) -> Result<PathBuf> {
+        self.identities.load()?;
         if let Some(path) = &self.path {
             return Ok(data_directory::locate(path));
         }

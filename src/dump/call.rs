@@ -31,7 +31,7 @@ pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel, shown: Sh
 
 pub fn resumed(event: &Event, call: u64, shown: Shown) -> String {
     let shown: String = shown.into_iter().flatten().map(|it| format!(" {it}")).collect();
-    let restarts = new_value(event, Register::Rip).is_some();
+    let restarts = event.new_value(Register::Rip).is_some();
     let unchanged = || if restarts { "? (to be restarted)".to_owned() } else { call.to_string() };
     format!("<... {} resumed>{shown}) = {}", name(call), result(event).unwrap_or_else(unchanged))
 }
@@ -58,22 +58,13 @@ fn result(event: &Event) -> Option<String> {
         let is_exec = event.effects.iter().any(|effect| matches!(effect, Effect::Program { .. }));
         return Some(if is_exec { "0" } else { "?" }.to_owned());
     }
-    let value = new_value(event, Register::Rax)?;
+    let value = event.new_value(Register::Rax)?;
     Some(match small_negative(value) {
         Some(negated) => match errno_name(-negated) {
             Some(name) => format!("-1 {name}"),
             None => format!("-1 (errno {})", -negated),
         },
         None => number(value, MAX_DECIMAL_RESULT),
-    })
-}
-
-pub fn new_value(event: &Event, wanted: Register) -> Option<u64> {
-    event.effects.iter().rev().find_map(|effect| match effect {
-        Effect::Registers { thread, values } if *thread == event.thread => {
-            values.iter().rfind(|(register, _)| *register == wanted).map(|&(_, value)| value)
-        }
-        _ => None,
     })
 }
 

@@ -24,6 +24,9 @@ use payload::Payloads;
 /// Where the text of an effect is cut off. One can hold a mebibyte of bytes.
 const LONGEST_EFFECT: usize = 256;
 
+const ARGUMENTS: [Register; 6] =
+    [Register::Rdi, Register::Rsi, Register::Rdx, Register::R10, Register::R8, Register::R9];
+
 pub fn run(arguments: &DumpArguments) -> Result<Status> {
     let recording = arguments.recording.open()?;
     let platform = arguments.platform.resolve()?;
@@ -77,6 +80,13 @@ impl Printer<'_> {
                     self.threads.insert(thread, Thread { tid: created, pid, ..Thread::default() });
                     tid.get_or_insert(created);
                 }
+                // A thread of a snapshot may be in a call.
+                Effect::Registers { thread, ref values } if number == 0 => {
+                    let value =
+                        |wanted| values.iter().find(|it| it.0 == wanted).map_or(0, |it| it.1);
+                    let call = (value(Register::Rax), ARGUMENTS.map(value));
+                    self.threads.entry(thread).and_modify(|it| it.call = call);
+                }
                 Effect::StartProcess { pid, .. } if number != 0 => {
                     lines.push(format!("+++ made process {pid} +++"));
                 }
@@ -106,7 +116,7 @@ impl Printer<'_> {
     fn describe(&mut self, number: u64, event: &Event) -> String {
         let thread = self.threads.get_mut(&event.thread);
         let (pid, latest) = thread.as_ref().map(|it| (it.pid, it.call)).unwrap_or_default();
-        let result = call::new_value(event, Register::Rax);
+        let result = event.new_value(Register::Rax);
         let happening = match event.cause {
             Cause::Syscall { number: call, args } => {
                 if let Some(thread) = thread {
@@ -125,6 +135,9 @@ impl Printer<'_> {
                 let shown =
                     self.payloads.describe((number, event), pid, latest, result.or(Some(latest.0)));
                 return call::resumed(event, latest.0, shown);
+            }
+            Cause::Start if event.effects.iter().any(|it| matches!(it, Effect::Resume { .. })) => {
+                return format!("+++ a snapshot of {} +++", self.command);
             }
             Cause::Start => return format!("+++ started {} +++", self.command),
             Cause::Signal(signal) => signal_name(signal),

@@ -1,5 +1,6 @@
 //! `hindsight record`.
 
+mod crashes;
 mod label;
 
 use std::cell::Cell;
@@ -10,14 +11,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hindsight_host_world::Launch;
 use hindsight_kernel::LaunchError;
-use hindsight_replay_log::{Crash, LogError, Recording};
+use hindsight_replay_log::{Crash, LogError, Recording, WindowOptions};
 use hindsight_vmm::{ExitStatus, Recorder, VirtualCpu, VmmError};
 
+use self::crashes::CrashSaver;
 use crate::arguments::{Keep, RecordArguments};
 use crate::{data_directory, signal_exit, terminal, text, timeout, watchdog};
 
@@ -64,6 +66,7 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
     recorder.log_mut().stop_on_failure(arguments.max_size, Box::new(warn_stopped));
     label.iter().try_for_each(|label| recorder.log_mut().set_label(label))?;
     let crash = watch_for_crash(&mut recorder);
+    let saver = arguments.last.map(|last| keep_last(&mut recorder, last, &path)).transpose()?;
     if arguments.output.is_none() && arguments.keep == Keep::All {
         terminal::say(format_args!("recording to {}", path.display()));
     }
@@ -77,12 +80,14 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
             limit.saturating_sub(started.elapsed()),
             Box::new(move |machine, threads| {
                 timed_out.set(true);
+                machine.note_timeout();
                 timeout::report(limit, machine, threads);
             }),
         );
     }
     let ended =
         hindsight_host_world::record(launch, recorder, &mut |notice| terminal::warn(notice));
+    saver.into_iter().for_each(CrashSaver::finish);
     let ended = ended.map(|it| if timed_out.get() { ExitStatus::Exited(TIMED_OUT) } else { it });
     let is_wanted = match ended {
         Ok(ExitStatus::Exited(0)) => arguments.keep == Keep::All || crash.get().is_some(),
@@ -96,7 +101,10 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
             "the recording {} was moved or removed meanwhile",
             path.display()
         ));
-    } else if arguments.keep == Keep::Failed {
+    } else if arguments.keep == Keep::All {
+        data_directory::share_files(&path);
+    } else {
+        data_directory::share_files(&path);
         let reason = crash.get().filter(|_| matches!(ended, Ok(ExitStatus::Exited(0))));
         let reason = reason.map(|&Crash { pid, signal }| {
             format!("process {pid} {}; ", text::ending(ExitStatus::Killed(signal)))
@@ -104,6 +112,16 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
         terminal::say(format_args!("{}kept {}", reason.unwrap_or_default(), path.display()));
     }
     Ok(ended?)
+}
+
+fn keep_last(recorder: &mut Recorder, last: Duration, path: &Path) -> Result<CrashSaver> {
+    let (saver, crashes) = CrashSaver::start(path.components().collect())?;
+    let warn = |error: &LogError| {
+        terminal::warn(format_args!("the recording grows until a snapshot can be taken: {error}"))
+    };
+    let on_crash = Box::new(move |crash, barrier| _ = crashes.send((crash, barrier)));
+    recorder.keep_last(WindowOptions { last, on_trouble: Box::new(warn), on_crash })?;
+    Ok(saver)
 }
 
 /// Gives the place where the first crash of any process will be.

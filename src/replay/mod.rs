@@ -147,7 +147,9 @@ impl Request<'_> {
 
     fn debug_options(&self) -> String {
         let search = self.arguments.debug_info.search();
-        self.arguments.settings.checks.words() + &debug_info::options(&search)
+        self.arguments.settings.checks.words()
+            + &debug_info::options(&search)
+            + &self.arguments.recording.identities.words()
     }
 
     fn on_failure(&self) -> OnFailure {

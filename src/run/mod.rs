@@ -61,6 +61,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say_lines(faults.lines());
     }
     outcome.node_exit.iter().for_each(|exit| terminal::warn(describe_node_exit(exit)));
+    data_directory::share_files(&path);
     if let Some(file) = report {
         file.write(&json::text(describe(*seed, &outcome, &faults, &path)?), true)?;
     }

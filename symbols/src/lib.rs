@@ -18,6 +18,7 @@ mod rendezvous;
 mod search;
 mod sites;
 mod sources;
+mod split;
 mod thread_locals;
 mod types;
 mod unwind;
@@ -178,6 +179,12 @@ impl Symbols {
         let Some(module) = self.modules.open(path, name) else { return Vec::new() };
         sources::list(&module.debug(&self.search).names.dwarf, &self.search.source_map)
     }
+
+    /// The files into which `-gsplit-dwarf` has put the rest of its debug information.
+    pub fn split_files(&mut self, path: &Path, name: &[u8]) -> Vec<SourceFile> {
+        let Some(module) = self.modules.open(path, name) else { return Vec::new() };
+        split::list(&module.debug(&self.search).names.dwarf, name, &self.search)
+    }
 }
 
 #[derive(Default)]
@@ -195,6 +202,14 @@ impl Modules {
         let bias = module.layout.bias(address..address + 1, offset)?;
         Some((module, address.wrapping_sub(bias)))
     }
+}
+
+/// Whether the shared library at this path is glibc or musl, going by its name.
+pub fn is_c_library(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    ["libc.so", "libc-2.", "libc.musl", "ld-musl", "libpthread"]
+        .iter()
+        .any(|it| name.starts_with(it.as_bytes()))
 }
 
 fn mapping_at(mappings: &[Mapping], address: u64) -> Option<&Mapping> {

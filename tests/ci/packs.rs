@@ -195,3 +195,16 @@ fn a_link_in_a_recording_is_damage_and_is_not_packed() {
         home.ok("hindsight rm r; test -e elsewhere && ! test -e p && ! ls .hindsight*");
     }
 }
+
+#[test]
+fn split_debug_information_is_packed() {
+    let home = Home::new();
+    home.ok("mkdir build && cd build && echo 'int main(void) { int answer = 42; return answer - 42; }' > a.c");
+    home.ok(
+        "cd build && gcc -g -gsplit-dwarf -c a.c && gcc a.o && hindsight record -o ../r ./a.out",
+    );
+    home.ok("hindsight pack r -o p --debug-info && rm -r build");
+    let gdb =
+        home.ok("hindsight debug p -- -batch -ex 'break main' -ex continue -ex 'info locals'");
+    expect_words(&gdb.stdout, &["answer = "]);
+}

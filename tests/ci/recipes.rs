@@ -72,3 +72,13 @@ fn pytest_itself_is_recorded_test_by_test() {
     assert_eq!(home.listed("recordings", "label"), json!(["test_it.py::test_bad"]));
     expect_words(&home.ok("hindsight replay recordings/*").stdout, &["assert 1 == 2"]);
 }
+
+#[test]
+fn the_vendored_crate_builds_in_a_project() {
+    let home = project("cargo");
+    home.ok("printf '[dependencies]\\n%s\\n' \"$(hindsight vendor)\" >> Cargo.toml");
+    home.ok("echo 'fn main() { vassert_guest::vassert!(std::env::args().count() == 7); }' > src/main.rs");
+    home.ok(&format!("{CARGO} build --offline && hindsight record -o r target/debug/account"));
+    expect_words(&home.sh("hindsight replay r").expect_code(1).stderr, &["count() == 7"]);
+    home.sh("hindsight vendor").expect_code(2);
+}

@@ -92,7 +92,7 @@ fn doctor_says_whether_a_recording_can_be_replayed_and_debugged_here() {
     header.cpu.vendor = "Elsewhere".into();
     header.cpu.features.push("avx9000".into());
     let trailer = hindsight_replay_log::Trailer {
-        status: hindsight_replay_log::ExitStatus::Exited(0),
+        ending: hindsight_replay_log::Ending::Exited(0),
         digest: Default::default(),
     };
     Writer::create(&home.path("alien"), &header).unwrap().finish(trailer).unwrap();

@@ -82,6 +82,8 @@ impl VmmError {
 /// A change that makes no sense for the machine as it is.
 #[derive(Debug, thiserror::Error)]
 pub enum Invalid {
+    #[error("it names pages that its file does not have")]
+    Pages,
     #[error("there is no thread {0}")]
     NoThread(ThreadId),
     #[error("there is no address space {0}")]

@@ -131,6 +131,12 @@ impl Pages {
         self.written.iter().map(|(_, run)| run.clone())
     }
 
+    /// At least as many as are not all zeros.
+    pub fn count(&self) -> u64 {
+        self.shown.len() as u64
+            + self.written().map(|run| (run.end - run.start) / PAGE_SIZE).sum::<u64>()
+    }
+
     /// XXH3-128 over the address and the hash of each page that is not all zeros, whatever its protection, each as
     /// eight little-endian bytes. Also says how many pages that is. `read` is given parts of the written runs.
     pub fn digest<E>(

@@ -33,7 +33,7 @@ pub use helper::real::{Board, CallEnd, Notice, ShapeRow, wake_recorder};
 pub use helper::{Usage, helper_file};
 pub use hindsight_replay_log::{
     AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
-    Protection, SpaceId, Stream, ThreadId, Ticks, UserAddr,
+    Protection, Recipe, SpaceId, Stream, ThreadId, Ticks, UserAddr,
 };
 pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
@@ -52,9 +52,7 @@ pub use replay::{Conditions, Divergence, Replay, ReplayError, ReplayOptions};
 pub use replay::{
     Mark, MemoryAccess, Outcome, Position, RunLimit, RunResult, Stepping, Turn, Watched,
 };
-pub use replay::{
-    PageAddress, Passed, PassedCalls, Recipe, ReplaySnapshot, Written, descriptor_written,
-};
+pub use replay::{PageAddress, Passed, PassedCalls, ReplaySnapshot, Written, descriptor_written};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally, TracePlan};
 
 /// [`PAGE_SIZE`] as an index.

@@ -212,7 +212,7 @@ impl Pattern {
 }
 
 fn is_in_libc(frame: &Frame) -> bool {
-    frame.module.as_ref().is_some_and(|it| memchr::memmem::find(it, b"/libc.so").is_some())
+    frame.module.as_ref().is_some_and(|it| hindsight_symbols::is_c_library(it))
 }
 
 /// What the C library's names for one function have in common.

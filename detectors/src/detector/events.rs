@@ -92,10 +92,12 @@ impl Detector {
                 }
                 Effect::Protect { space, .. } => self.spaces.entry(space).or_default().view.flush(),
                 Effect::ForkSpace { space, parent } => {
-                    let Space { heap, dead_stacks, .. } = self.spaces.entry(parent).or_default();
+                    let Space { heap, dead_stacks, unknown_families, .. } =
+                        self.spaces.entry(parent).or_default();
                     let child = Space {
                         heap: heap.fork(self.latest + 1),
                         dead_stacks: dead_stacks.clone(),
+                        unknown_families: unknown_families.clone(),
                         ..Space::default()
                     };
                     self.spaces.insert(space, child);
@@ -173,13 +175,8 @@ impl Detector {
         };
         let space = self.spaces.entry(info.space).or_default();
         let stack = stack_start(replay, info.space, registers.rsp);
-        let own = stack.map(|start| {
-            start
-                ..=registers
-                    .fs_base
-                    .clamp(registers.rsp, registers.rsp.saturating_add(1 << 24))
-                    .saturating_add(THREAD_BLOCK.start)
-        });
+        let end = registers.fs_base.clamp(registers.rsp, registers.rsp.saturating_add(1 << 24));
+        let own = stack.map(|start| start..=end.saturating_add(THREAD_BLOCK.start));
         space.dead_stacks.retain(|dead| own.as_ref().is_none_or(|own| !own.contains(&dead.start)));
         if self.common.plan.wanted.races {
             thread.slot = self.common.races.start_thread(
@@ -189,8 +186,6 @@ impl Detector {
             )?;
             if self.threads.keys().any(is_sibling) {
                 // Its stack and its thread-local variables may have been another's.
-                let end =
-                    registers.fs_base.clamp(registers.rsp, registers.rsp.saturating_add(1 << 24));
                 stack
                     .into_iter()
                     .for_each(|start| self.common.races.forget(info.space, start..end));
@@ -211,12 +206,12 @@ impl Detector {
         let calls = parent
             .and_then(|it| self.threads.get(&it))
             .filter(|it| Some(it.rsp) == rsp)
-            .map(|it| it.calls.clone());
+            .map(|it| (it.calls.clone(), it.is_old));
         self.threads
             .get_mut(&child)
             .zip(calls)
             .into_iter()
-            .for_each(|(child, calls)| child.calls = calls);
+            .for_each(|(child, calls)| (child.calls, child.is_old) = calls);
     }
 
     fn end_thread(&mut self, replay: &Replay, id: ThreadId) {
@@ -381,13 +376,7 @@ impl Running<'_> {
             let resumed = rsp.filter(|&rsp| rsp != self.thread.rsp);
             return resumed.into_iter().for_each(|rsp| self.thread.calls.leave_handler(rsp));
         }
-        let result = event.effects.iter().rev().find_map(|effect| match effect {
-            Effect::Registers { thread, values } if *thread == event.thread => {
-                values.iter().find(|it| it.0 == Register::Rax).map(|it| it.1)
-            }
-            _ => None,
-        });
-        if let Some(result) = result.filter(|_| has_races) {
+        if let Some(result) = event.new_value(Register::Rax).filter(|_| has_races) {
             let (races, by) = self.races();
             races.leave_syscall(&by, &call, result);
             self.use_futex(event, &Syscall { args: [call.args[0], 0, 0, 0, 0, 0], ..call });

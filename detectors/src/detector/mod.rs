@@ -1,6 +1,7 @@
 //! The tool that runs the detectors: it keeps each thread's calls and each space's heap, and tells them what happens.
 
 mod events;
+mod resumed;
 mod running;
 
 use std::collections::BTreeSet;
@@ -42,6 +43,9 @@ struct Thread {
     rsp: u64,
     fs_base: u64,
     is_first: bool,
+    /// It has frames from before the snapshot that the recording starts from.
+    is_old: bool,
+    has_allocated: bool,
     /// The operands of a wait on a condition variable that a signal's handler has interrupted, and may cancel.
     interrupted_wait: Option<[u64; 6]>,
     /// Its `rsp` and the registers that its callers kept, when it called `exit`.
@@ -56,6 +60,8 @@ struct Space {
     dead_stacks: Vec<Range<u64>>,
     /// Its program has threads and debug information.
     knows_atomicity: bool,
+    /// The records of the allocations that an unseen `new` may have made.
+    unknown_families: Vec<u64>,
 }
 
 /// What all threads share.
@@ -89,9 +95,14 @@ impl Detector {
         let (races, findings, threads, spaces, unchecked) = Default::default();
         let common = Common { plan, races, findings, depth, blocks: 0 };
         let mut detector = Self { common, shape_of, threads, spaces, latest: 0, unchecked };
+        let is_resumed = replay.recording().events_dropped().is_some();
+        detector.resume_spaces(replay.threads().iter().map(|it| it.space).filter(|_| is_resumed));
         for thread in replay.threads() {
-            detector.common.races.start_process(thread.pid, thread.pid);
+            if !is_resumed {
+                detector.common.races.start_process(thread.pid, thread.pid);
+            }
             detector.start_thread(replay, thread.id, None)?;
+            detector.threads.entry(thread.id).and_modify(|it| it.is_old = is_resumed);
             detector.note_program(replay, thread.space);
         }
         Ok(detector)

@@ -70,11 +70,11 @@ impl Running<'_> {
                     }
                 }
                 Kind::Return => {
-                    self.close_calls(
-                        value,
-                        records.get(position).map(|&it| Record(it).value()),
-                        number,
-                    );
+                    let result = records.get(position).map(|&it| Record(it).value());
+                    self.close_calls(value, result, number);
+                    if self.is_in_old_frame() {
+                        self.leave_old_frame(record.rip(), result, number);
+                    }
                     self.thread.calls.drop_frames(value);
                     position += 1;
                 }
@@ -137,7 +137,7 @@ impl Running<'_> {
         )
     }
 
-    fn zone(&self, rip: u64) -> Zone {
+    pub(super) fn zone(&self, rip: u64) -> Zone {
         self.common.plan.zone(self.replay, self.thread.space, rip)
     }
 
@@ -164,7 +164,7 @@ impl Running<'_> {
         let is_partial = (address..address + len).any(|at| self.space.heap.is_clear(at, 1));
         if !is_write && is_wide && address % len == 0 && is_partial
             || zone.is_custom_library && self.space.heap.concede(address)
-            || zone.is_libc && self.is_in_allocator()
+            || zone.is_libc && (self.is_in_allocator() || self.is_in_old_frame())
         {
             return;
         }
@@ -352,14 +352,22 @@ impl Running<'_> {
         let stack = |this: &Self| this.thread.calls.hash(rip, this.common.depth);
         let Some(block) = block else {
             // glibc frees the cache of a thread, which it has allocated by another way.
-            if is_checked && start != 0 && !self.caller_zone().is_allocator {
+            if is_checked
+                && start != 0
+                && !self.caller_zone().is_allocator
+                && !self.space.heap.may_be_old_block(start)
+            {
                 self.common
                     .findings
                     .add(Source::Heap, stack(self), || self.space.heap.explain_free(start, record));
             }
             return;
         };
-        if is_checked && block.family != family && !self.has_replaced_operators() {
+        if is_checked
+            && block.family != family
+            && !self.space.unknown_families.contains(&block.allocated)
+            && !self.has_replaced_operators()
+        {
             self.common.findings.add(Source::Heap, stack(self), || {
                 Heap::explain_mismatch(start, block, family, record)
             });
@@ -483,6 +491,13 @@ impl Running<'_> {
         }
         if function.name == "pvalloc" {
             len = len.checked_next_multiple_of(PAGE_SIZE).unwrap_or(len);
+        }
+        if heap.is_partial() {
+            // The free of an old block has no length, and so has left its accesses behind.
+            self.common.races.forget(self.thread.space, span(start, len));
+        }
+        if self.thread.is_old && !std::mem::replace(&mut self.thread.has_allocated, true) {
+            self.space.unknown_families.push(call.record);
         }
         let stack = match self.common.plan.wanted.leaks {
             true => self.thread.calls.hash(0, self.common.depth.max(LEAK_DEPTH)),

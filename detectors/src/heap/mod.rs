@@ -58,9 +58,30 @@ pub struct Heap {
     pools: Pools,
     /// Earlier blocks are a parent's.
     first_record: u64,
+    /// It has **old** blocks, from before the recording's start, of which nothing is known.
+    is_partial: bool,
 }
 
 impl Heap {
+    pub fn partial() -> Self {
+        Self { is_partial: true, ..Self::default() }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
+    }
+
+    /// No known block starts at `address`.
+    pub fn may_be_old_block(&mut self, address: u64) -> bool {
+        self.is_partial && self.poison.is_clear(address, 1)
+    }
+
+    /// An old block may have come to lie anywhere between those that are known.
+    pub fn forget_gaps(&mut self) {
+        (self.poison, self.mapped, self.freed, self.recently_freed, self.pools) =
+            Default::default();
+    }
+
     /// The child's, whose first record is this.
     pub fn fork(&self, first_record: u64) -> Self {
         Self { first_record, ..self.clone() }

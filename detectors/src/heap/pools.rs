@@ -79,7 +79,9 @@ impl Heap {
         while let Some((&overlapped, _)) = self.pools.pieces.range(range.clone()).next() {
             self.forget_piece(overlapped);
         }
-        let guard = range.end..range.end.next_multiple_of(ALIGNMENT) + ALIGNMENT;
+        // An old piece may follow it.
+        let guard = range.end
+            ..range.end.next_multiple_of(ALIGNMENT) + if self.is_partial { 0 } else { ALIGNMENT };
         let next = self.pools.pieces.range(guard.clone()).next().map(|(&next, _)| next);
         // An empty piece has the address of the next.
         if len == 0 && next == Some(start) {

@@ -77,8 +77,7 @@ impl FilePlan {
         let base = full_name.rsplit('/').next().unwrap_or_default();
         let is_named = |starts: &[&str]| starts.iter().any(|start| base.starts_with(start));
         let is_loader = is_named(&["ld-linux", "ld-2."]);
-        let is_shared_libc =
-            is_named(&["libc.so", "libc-2.", "libc.musl", "ld-musl", "libpthread"]);
+        let is_shared_libc = hindsight_symbols::is_c_library(name);
         // Results must not depend on whether a machine has the debug files of these.
         let binary =
             Binary::read(path, name, Some(search).filter(|_| !is_loader && !is_shared_libc))?;

@@ -87,6 +87,7 @@ impl Syscall {
 }
 
 impl Races {
+    /// The first process is its own parent.
     pub fn start_process(&mut self, pid: Pid, parent: Pid) {
         let Channels { tables, console, .. } = &mut self.channels;
         let first = || {
@@ -94,7 +95,9 @@ impl Races {
                 .into_iter()
                 .collect()
         };
-        tables.insert(pid, tables.get(&parent).cloned().unwrap_or_else(first));
+        let table =
+            if pid == parent { first() } else { tables.get(&parent).cloned().unwrap_or_default() };
+        tables.insert(pid, table);
     }
 
     /// Its end closes its descriptors, and signals its parent.

@@ -20,6 +20,8 @@ pub struct SyncObject {
     readers: Clock,
     /// Who holds such a lock for writing.
     owner: Option<Slot>,
+    /// How many are known to hold it for reading.
+    read_locks: u64,
     /// Who has called `pthread_once`, until one such call is done.
     callers: Option<Vec<Slot>>,
     is_done: bool,
@@ -57,7 +59,11 @@ impl Races {
         }
         let object = self.objects.entry(location).or_default();
         match sync {
-            Sync::UnlockEither if object.owner.take_if(|owner| *owner == slot).is_none() => {
+            Sync::UnlockEither
+                if object.owner.take_if(|owner| *owner == slot).is_none()
+                    && object.read_locks != 0 =>
+            {
+                object.read_locks -= 1;
                 threads.release(slot, record, &mut object.readers);
             }
             Sync::Barrier => {
@@ -101,6 +107,7 @@ impl Races {
         let Some(location) = location(by, sync, operands) else { return };
         let object = self.objects.entry(location).or_default();
         match sync {
+            Sync::ReadLock => object.read_locks += 1,
             Sync::WriteLock => {
                 object.owner = Some(slot);
                 threads.acquire(slot, &object.readers);

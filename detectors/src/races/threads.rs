@@ -105,6 +105,13 @@ impl Races {
         Ok(reused.map_or(threads.all.len() - 1, |it| it.0))
     }
 
+    /// Orders a thread after all that the others have done, and them after what it has up to this record.
+    pub fn meet_all(&mut self, slot: Slot, record: u64) {
+        (0..self.threads.all.len())
+            .for_each(|other| self.threads.acquire_from(other, slot, record));
+        self.threads.acquire_all(slot, |_| true);
+    }
+
     /// This is the last of the thread's records so far.
     pub fn note_progress(&mut self, slot: Slot, record: u64) {
         self.threads.all[slot].latest = record;

@@ -4,9 +4,11 @@
 //! the torn end that a crash leaves. The length is filled in after the trailer, so that a finished
 //! log which loses its end does not look like that either.
 
+mod log_file;
 mod read;
 mod write;
 
+pub(crate) use log_file::LogFile;
 pub(crate) use read::{ChunkReader, Decompressor, Place};
 pub(crate) use write::ChunkWriter;
 use xxhash_rust::xxh3::xxh3_64;
@@ -33,6 +35,8 @@ pub(crate) enum Kind {
     Records,
     /// Bytes that later records refer to.
     Bulk,
+    /// Straight after the header and the label, if at all.
+    Window,
 }
 
 impl Kind {
@@ -40,8 +44,11 @@ impl Kind {
         [Self::Header, Self::Events, Self::Piece, Self::LastPiece, Self::Trailer, Self::Label];
 
     fn of(field: u32, version: u32) -> Option<Self> {
-        let (added, field): (&[Self], _) =
-            if version > 1 { (&[Self::Records, Self::Bulk], field & !RAW) } else { (&[], field) };
+        let (added, field): (&[Self], _) = if version > 1 {
+            (&[Self::Records, Self::Bulk, Self::Window], field & !RAW)
+        } else {
+            (&[], field)
+        };
         Self::FIRST.iter().chain(added).copied().find(|&kind| kind as u32 == field)
     }
 }
@@ -52,6 +59,27 @@ pub(crate) struct Chunk {
     /// The number of events that end in earlier chunks.
     pub first_event: u64,
     pub content: Vec<u8>,
+}
+
+/// By how much the numbers in the heads of chunks exceed the true ones, with wrapping. A log that has lost its start keeps
+/// the heads that it was written with.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Shift {
+    pub chunks: u64,
+    pub events: u64,
+}
+
+/// The end of a log, at which more can be written.
+pub(crate) struct End {
+    pub len: u64,
+    /// As the head of the next chunk has it.
+    pub number: u64,
+}
+
+/// Marks a log as finished at this length. It is complete without that.
+pub(crate) fn seal(log: &std::fs::File, len: u64) {
+    use std::os::unix::fs::FileExt;
+    let _ = log.write_all_at(Sealed::new(U64::new(len)).as_bytes(), LENGTH_OFFSET);
 }
 
 /// A value followed by its checksum.

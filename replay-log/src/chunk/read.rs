@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
@@ -11,7 +11,8 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    Chunk, FIRST_OFFSET, HEAD_BYTES, Head, Kind, LENGTH_OFFSET, MAGIC, Preamble, RAW, Sealed,
+    Chunk, End, FIRST_OFFSET, HEAD_BYTES, Head, Kind, LENGTH_OFFSET, LogFile, MAGIC, Preamble, RAW,
+    Sealed, Shift,
 };
 use crate::FORMAT_VERSION;
 use crate::error::{Damage, FileDamage, LogError};
@@ -24,8 +25,8 @@ const LANDMARK_CHUNKS: u64 = 256;
 /// A position in a log. Clones move independently.
 #[derive(Clone, Debug)]
 pub(crate) struct ChunkReader {
-    file: Arc<File>,
-    path: Arc<Path>,
+    pub file: Arc<LogFile>,
+    pub shift: Shift,
     pub version: u32,
     /// The length at which the log was finished, or 0 if it had not been when it was opened.
     finished_len: u64,
@@ -52,39 +53,41 @@ pub(crate) struct Decompressor {
 impl ChunkReader {
     /// Checks the preamble.
     pub fn new(file: File, path: PathBuf) -> Result<Self, LogError> {
-        let first = Place { chunk: 0, offset: FIRST_OFFSET };
-        let reader = Self {
-            file: Arc::new(file),
-            path: path.as_path().into(),
-            landmarks: Arc::default(),
-            version: 0,
-            finished_len: 0,
+        let failed = |cause| LogError::io("read", path.clone(), cause);
+        let mut sealed = Sealed::<Preamble>::new_zeroed();
+        let whole = fill_from(&file, sealed.as_mut_bytes(), 0).map_err(failed)?;
+        let preamble = sealed.open().filter(|preamble| whole && preamble.magic == MAGIC);
+        let version = match preamble.map(|preamble| preamble.version.get()) {
+            Some(version @ 1..=FORMAT_VERSION) => version,
+            Some(found) => return Err(LogError::Version { path, found }),
+            None => return Err(LogError::DamagedFile { path, damage: FileDamage::Preamble }),
+        };
+        // The log may be finished at any time, so its size is taken after this.
+        let finished_len = read_length(&file).map_err(failed)?;
+        let damaged = |damage| LogError::DamagedLog {
+            path: path.clone(),
+            chunk: 0,
+            offset: LENGTH_OFFSET,
+            damage,
+        };
+        let (finished_len, mut parts) = (finished_len.map_err(damaged)?, LogFile::default());
+        parts.push(file, path)?;
+        let (first, (shift, landmarks)) =
+            (Place { chunk: 0, offset: FIRST_OFFSET }, Default::default());
+        Ok(Self {
+            file: parts.into(),
+            shift,
+            version,
+            finished_len,
             current: first,
             next: first,
-        };
-        let mut sealed = Sealed::<Preamble>::new_zeroed();
-        let whole = reader.fill(sealed.as_mut_bytes(), 0)?;
-        let preamble = sealed.open().filter(|preamble| whole && preamble.magic == MAGIC);
-        match preamble.map(|preamble| preamble.version.get()) {
-            Some(version @ 1..=FORMAT_VERSION) => Self { version, ..reader }.with_length(),
-            Some(found) => Err(LogError::Version { path, found }),
-            None => Err(LogError::DamagedFile { path, damage: FileDamage::Preamble }),
-        }
+            landmarks,
+        })
     }
 
-    fn with_length(mut self) -> Result<Self, LogError> {
-        self.current.offset = LENGTH_OFFSET;
-        // The first reading may overlap the recorder's one write.
-        for _ in 0..2 {
-            let mut sealed = Sealed::<U64>::new_zeroed();
-            if !self.fill(sealed.as_mut_bytes(), LENGTH_OFFSET)? {
-                return Err(self.damaged(Damage::NoHeader));
-            }
-            if let Some(len) = sealed.open() {
-                return Ok(Self { finished_len: len.get(), ..self });
-            }
-        }
-        Err(self.damaged(Damage::HeadChecksum))
+    /// All that comes before the next chunk.
+    pub fn end(&self) -> End {
+        End { len: self.next.offset, number: self.next.chunk.wrapping_add(self.shift.chunks) }
     }
 
     /// The next chunk, or `None` if no whole one is left. Bulk is left to [`Self::read_bulk`].
@@ -94,6 +97,12 @@ impl ChunkReader {
         let is_whole = kind == Kind::Bulk
             || self.read_content(&head, &mut Decompressor::default(), &mut content)?;
         Ok(is_whole.then_some(Chunk { kind, first_event: head.first_event.get(), content }))
+    }
+
+    /// The same, but it reads only the head of any other kind.
+    pub fn read_if(&mut self, wanted: Kind) -> Option<Chunk> {
+        self.clone().read_head().ok()?.filter(|(kind, _)| *kind == wanted)?;
+        self.read().ok()?
     }
 
     /// The place that lies so far before the chunk that was read last.
@@ -191,8 +200,9 @@ impl ChunkReader {
         if !self.fill(sealed.as_mut_bytes(), offset)? {
             return Ok(None);
         }
-        let head = sealed.open().ok_or_else(|| self.damaged(Damage::HeadChecksum))?;
-        if head.number.get() != chunk {
+        let mut head = sealed.open().ok_or_else(|| self.damaged(Damage::HeadChecksum))?;
+        head.first_event.set(head.first_event.get().wrapping_sub(self.shift.events));
+        if head.number.get().wrapping_sub(self.shift.chunks) != chunk {
             return Err(self.damaged(Damage::Sequence));
         }
         let kind = Kind::of(head.kind.get(), self.version);
@@ -224,12 +234,12 @@ impl ChunkReader {
     }
 
     pub fn damaged(&self, damage: Damage) -> LogError {
-        let Place { chunk, offset } = self.current;
-        LogError::DamagedLog { path: self.path.to_path_buf(), chunk, offset, damage }
+        let (path, offset) = self.file.locate(self.current.offset);
+        LogError::DamagedLog { path: path.into(), chunk: self.current.chunk, offset, damage }
     }
 
     pub fn failed(&self, cause: io::Error) -> LogError {
-        LogError::io("read", self.path.to_path_buf(), cause)
+        LogError::io("read", self.file.locate(self.current.offset).0.into(), cause)
     }
 
     fn within(&self, len: U32, limit: Limit) -> Result<usize, LogError> {
@@ -246,4 +256,26 @@ impl ChunkReader {
             Err(_) => Ok(false),
         }
     }
+}
+
+/// False if the file ends first.
+fn fill_from(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<bool> {
+    match file.read_exact_at(buffer, offset) {
+        Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+        read => read.map(|()| true),
+    }
+}
+
+fn read_length(file: &File) -> io::Result<Result<u64, Damage>> {
+    // The first reading may overlap the recorder's one write.
+    for _ in 0..2 {
+        let mut sealed = Sealed::<U64>::new_zeroed();
+        if !fill_from(file, sealed.as_mut_bytes(), LENGTH_OFFSET)? {
+            return Ok(Err(Damage::NoHeader));
+        }
+        if let Some(len) = sealed.open() {
+            return Ok(Ok(len.get()));
+        }
+    }
+    Ok(Err(Damage::HeadChecksum))
 }

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U32, U64};
 
-use super::{FIRST_OFFSET, HEAD_BYTES, Head, Kind, LENGTH_OFFSET, MAGIC, Preamble, RAW, Sealed};
+use super::{End, FIRST_OFFSET, HEAD_BYTES, Head, Kind, MAGIC, Preamble, RAW, Sealed, seal};
 use crate::FORMAT_VERSION;
 use crate::budget::Budget;
 use crate::error::LogError;
@@ -26,6 +25,8 @@ const FEWEST_PACED_BYTES: usize = 16 << 10;
 pub(crate) struct ChunkWriter {
     file: File,
     path: PathBuf,
+    /// The file is not the first of its log.
+    is_segment: bool,
     number: u64,
     len: u64,
     budget: Arc<Budget>,
@@ -42,16 +43,40 @@ impl ChunkWriter {
     pub fn new(mut file: File, path: PathBuf, budget: Arc<Budget>) -> Result<Self, LogError> {
         let preamble = Sealed::new(Preamble { magic: MAGIC, version: FORMAT_VERSION.into() });
         budget.take(FIRST_OFFSET)?;
-        let written =
-            file.write_all(&[preamble.as_bytes(), Sealed::new(U64::ZERO).as_bytes()].concat());
-        match written.and_then(|()| zstd::bulk::Compressor::new(USUAL_LEVEL)) {
-            Ok(zstd) => {
-                let (number, compressed, offsets, pace) = Default::default();
-                let len = FIRST_OFFSET;
-                Ok(Self { file, path, number, len, budget, zstd, compressed, offsets, pace })
-            }
-            Err(cause) => Err(LogError::io("write", path, cause)),
-        }
+        let start = [preamble.as_bytes(), Sealed::new(U64::ZERO).as_bytes()].concat();
+        file.write_all(&start).map_err(|cause| LogError::io("write", path.clone(), cause))?;
+        Self::at(End { len: FIRST_OFFSET, number: 0 }, file, path, budget)
+    }
+
+    /// The file's offset is at that end.
+    pub fn at(
+        End { len, number }: End,
+        file: File,
+        path: PathBuf,
+        budget: Arc<Budget>,
+    ) -> Result<Self, LogError> {
+        let zstd = zstd::bulk::Compressor::new(USUAL_LEVEL);
+        let zstd = zstd.map_err(|cause| LogError::io("write", path.clone(), cause))?;
+        let (compressed, offsets, pace, is_segment) = Default::default();
+        Ok(Self { file, path, is_segment, number, len, budget, zstd, compressed, offsets, pace })
+    }
+
+    /// The chunks from now on have numbers that are so much higher, with wrapping.
+    pub fn shift(&mut self, chunks: u64) {
+        self.number = self.number.wrapping_add(chunks);
+    }
+
+    /// Goes on in a segment, which is an empty file.
+    pub fn go_on_in(&mut self, file: File, path: PathBuf) -> Result<(), LogError> {
+        self.check()?;
+        (self.file, self.path, self.is_segment) = (file, path, true);
+        Ok(())
+    }
+
+    /// Fails if a file server has not taken all that was written.
+    pub fn check(&self) -> Result<(), LogError> {
+        let closed = self.file.try_clone().and_then(crate::Writer::close_file);
+        closed.map_err(|cause| LogError::io("write", self.path.clone(), cause))
     }
 
     pub fn next_chunk(&self) -> u64 {
@@ -93,11 +118,9 @@ impl ChunkWriter {
             self.offsets.pop_back();
         }
         self.offsets.push_front(self.len);
-        (self.number, self.len) = (self.number + 1, self.len + len);
-        if kind == Kind::Trailer {
-            // The log is complete without it.
-            let _ =
-                self.file.write_all_at(Sealed::new(U64::new(self.len)).as_bytes(), LENGTH_OFFSET);
+        (self.number, self.len) = (self.number.wrapping_add(1), self.len + len);
+        if kind == Kind::Trailer && !self.is_segment {
+            seal(&self.file, self.len);
         }
         Ok(())
     }

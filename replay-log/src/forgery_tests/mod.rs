@@ -92,7 +92,7 @@ fn a_log_built_from_the_specification_is_read() {
         check: 7,
         effects: vec![Effect::EndThread { thread: ThreadId(1) }],
     };
-    let trailer = Trailer { status: ExitStatus::Exited(3), digest: Digest(9) };
+    let trailer = Trailer { ending: ExitStatus::Exited(3).into(), digest: Digest(9) };
     assert_eq!(log.read().unwrap(), (vec![event; 2], Some(trailer)));
 }
 
@@ -159,12 +159,11 @@ fn a_log_that_ends_inside_an_event_is_incomplete() {
 fn a_failed_write_is_reported_with_its_cause() {
     let (reader, writer) = std::io::pipe().unwrap();
     let file = File::from(std::os::fd::OwnedFd::from(writer));
-    let chunks =
-        chunk::ChunkWriter::new(file.try_clone().unwrap(), "pipe".into(), Default::default());
-    let log = compressor::Log { chunks: chunks.unwrap(), file, path: "pipe".into() };
+    let chunks = chunk::ChunkWriter::new(file, "pipe".into(), Default::default()).unwrap();
     drop(reader);
     let home = tempfile::tempdir().unwrap();
-    let files = directory::Directory::open(home.path()).unwrap().into();
+    let files = std::sync::Arc::new(directory::Directory::open(home.path()).unwrap());
+    let log = compressor::Log { chunks, root: files.clone() };
     let mut compressor = compressor::Compressor::start(log, files, Default::default()).unwrap();
     let event: Event = decode::whole(&EVENT).unwrap();
     let error = std::iter::repeat_with(|| compressor.append(&event)).find_map(Result::err).unwrap();

@@ -9,7 +9,7 @@ pub struct IndexedFile {
     pub len: u64,
     /// The paths by which the guests knew it.
     pub names: BTreeSet<Vec<u8>>,
-    /// The first of those. It has none if it only fills parts of objects.
+    /// The first of those. It has none if it only fills parts of objects or spaces.
     pub first_name: Option<Vec<u8>>,
     /// A process was started with it.
     pub is_program: bool,
@@ -55,6 +55,7 @@ impl FileTable {
             Effect::FillObject { hash, ref runs, .. } => {
                 self.position_of(hash, runs.iter().fold(0, |sum, run| sum.saturating_add(run.1)));
             }
+            Effect::Pages { hash, len, .. } => drop(self.position_of(hash, len)),
             Effect::ReleaseObject { object } => {
                 self.by_object.remove(&object);
                 self.changeable.remove(&object);

@@ -9,6 +9,7 @@ use self::files::FileTable;
 pub use self::files::IndexedFile;
 use self::processes::ProcessTable;
 pub use self::processes::{Crash, Exec, Process, ProcessEnd, TaskStart};
+use crate::chunk::ChunkReader;
 use crate::{
     Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, TickCount, Trailer,
 };
@@ -96,6 +97,7 @@ impl Index {
                 Effect::Digest { digest, .. } | Effect::EndSpace { digest, .. } => {
                     self.digests.add(digest);
                 }
+                Effect::Resume { digest } => self.digests = DigestChain::resume(digest),
                 _ => {}
             }
             self.files.add(effect);
@@ -149,6 +151,12 @@ impl Indexer {
     /// It covers the events that have been given so far.
     pub fn index(&self) -> &Index {
         &self.index
+    }
+
+    /// Reads the rest, and also gives the place after the last event.
+    pub(crate) fn read_to_end(mut self) -> Result<(Index, ChunkReader), LogError> {
+        std::iter::from_fn(|| self.next_ticks()).try_for_each(|ticks| ticks.map(drop))?;
+        Ok((self.index, self.events.into_log()))
     }
 
     /// Reads the rest. After an error the index covers all that came before it.

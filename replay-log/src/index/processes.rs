@@ -105,12 +105,13 @@ impl ProcessTable {
         match *effect {
             Effect::StartProcess { pid, parent } => {
                 // With `CLONE_PARENT` the process that is copied is not the parent.
-                let maker = self.owners.get(&caller).copied();
+                // In a snapshot no thread makes it.
+                let maker = self.owners.get(&caller).copied().unwrap_or(parent);
                 let process = Process {
                     pid,
                     parent,
                     parent_position: self.living.get(&parent).copied(),
-                    exec: maker.and_then(|maker| self.living(maker)?.exec.clone()),
+                    exec: self.living(maker).and_then(|maker| maker.exec.clone()),
                     has_execed: false,
                     threads: 0,
                     first_event: event,
@@ -133,7 +134,8 @@ impl ProcessTable {
                 }
                 // Exec replaces the machine's thread, but the guest's goes on.
                 if let Some(process) = self.living(pid) {
-                    process.threads += u64::from(parent.is_some() || process.threads == 0);
+                    process.threads +=
+                        u64::from(parent.is_some() || process.threads == 0 || event == 0);
                 }
             }
             Effect::EndThread { thread } => drop(self.owners.remove(&thread)),

@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::encryption;
 use crate::chunk::Preamble;
 use crate::error::{Damage, LogError};
 use crate::limits::{Limit, MOST_EXPANSION};
@@ -43,18 +44,24 @@ fn chain(previous: u64, head: &Head, stored: &[u8]) -> u64 {
     xxh3_64_with_seed(stored, xxh3_64_with_seed(head.as_bytes(), previous))
 }
 
-/// `None` unless it is a regular file that begins as a pack does. Does not wait on a FIFO.
-fn open(path: &Path) -> io::Result<Option<File>> {
+/// Gives it with its first bytes. `None` unless it is a regular file. Does not wait on a FIFO.
+fn open(path: &Path) -> io::Result<Option<(File, [u8; 64])>> {
     if !path.metadata()?.is_file() {
         return Ok(None);
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let (file, mut magic) = (File::from(rustix::fs::open(path, flags, Mode::empty())?), [0; 12]);
-    Ok((file.read_exact_at(&mut magic, 0).is_ok() && magic == MAGIC).then_some(file))
+    let (file, mut start) = (File::from(rustix::fs::open(path, flags, Mode::empty())?), [0; 64]);
+    Ok(file.read_at(&mut start, 0).is_ok().then_some((file, start)))
 }
 
-pub(crate) fn is_pack(path: &Path) -> bool {
-    matches!(open(path), Ok(Some(_)))
+pub fn is_pack(path: &Path) -> bool {
+    matches!(open(path), Ok(Some((_, start))) if start.starts_with(&MAGIC) || encryption::is_marked(&start))
+}
+
+/// That of the file's own bytes, encrypted or not.
+pub(super) fn file_hash(path: &Path) -> io::Result<blake3::Hash> {
+    let (file, _) = open(path)?.ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(blake3::Hasher::new().update_reader(file)?.finalize())
 }
 
 pub(super) struct BlockWriter<W: Write> {
@@ -111,7 +118,8 @@ pub(super) struct Block {
 }
 
 pub(super) struct BlockReader {
-    file: BufReader<File>,
+    file: Box<dyn Read>,
+    pub is_encrypted: bool,
     path: PathBuf,
     /// Where the last block began, and where the next does.
     current: u64,
@@ -127,11 +135,30 @@ impl BlockReader {
     /// Checks the preamble.
     pub fn open(path: &Path) -> Result<Self, LogError> {
         let file = open(path).map_err(|cause| LogError::io("open", path.into(), cause))?;
-        let file = BufReader::new(file.ok_or(LogError::NotARecording { path: path.into() })?);
-        let (path, hasher, part) = (path.into(), blake3::Hasher::new(), "its start".to_owned());
-        let mut reader = Self { file, path, current: 0, next: 0, checksum: 0, hasher, part };
+        let stranger = || LogError::NotARecording { path: path.into() };
+        let (file, start) = file.ok_or_else(stranger)?;
+        let is_encrypted = start.starts_with(encryption::AGE_START);
+        let file: Box<dyn Read> = match is_encrypted {
+            true => Box::new(encryption::decrypt(file, path)?),
+            false if start.starts_with(&MAGIC) => Box::new(BufReader::new(file)),
+            false => return Err(stranger()),
+        };
+        let (hasher, part) = (blake3::Hasher::new(), "its start".to_owned());
+        let mut reader = Self {
+            file,
+            is_encrypted,
+            path: path.into(),
+            current: 0,
+            next: 0,
+            checksum: 0,
+            hasher,
+            part,
+        };
         let mut preamble = Preamble::new_zeroed();
         reader.fill(preamble.as_mut_bytes())?;
+        if preamble.magic != MAGIC {
+            return Err(stranger());
+        }
         reader.check(xxh3_64(preamble.as_bytes()))?;
         match preamble.version.get() {
             VERSION => Ok(reader),
@@ -166,7 +193,7 @@ impl BlockReader {
         self.current = self.next;
         match self.fill(&mut [0]) {
             Ok(()) => Err(self.damaged(Damage::AfterEnd)),
-            Err(error) if error.is_damage() => Ok(()),
+            Err(LogError::DamagedPack { damage: Damage::CutShort, .. }) => Ok(()),
             Err(error) => Err(error),
         }
     }
@@ -194,6 +221,7 @@ impl BlockReader {
     fn fill(&mut self, buffer: &mut [u8]) -> Result<(), LogError> {
         self.file.read_exact(buffer).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.damaged(Damage::CutShort),
+            io::ErrorKind::InvalidData if self.is_encrypted => self.damaged(Damage::Encryption),
             _ => LogError::io("read", self.path.clone(), cause),
         })?;
         self.hasher.update(buffer);

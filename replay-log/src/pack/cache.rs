@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 use hindsight_cache::user_cache;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::blocks::file_hash;
 use super::entries::{Entry, PackReader};
 use super::unpack;
 use crate::error::LogError;
@@ -23,9 +24,9 @@ const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 /// The pack's directory, which stays for as long as the file is open.
 pub(crate) fn unpacked(pack: &Path) -> Result<(PathBuf, File), LogError> {
-    let (hash, entries) = survey(pack)?;
+    let (hash, own_hash, entries) = survey(pack)?;
     let cache = Cache::open()?;
-    let copy = cache.path.join(name(hash));
+    let copy = cache.path.join(name(own_hash));
     let failed = |cause| LogError::io("unpack into", cache.path.clone(), cause);
     let lease = open_lock(&copy.with_extension("lock")).map_err(failed)?;
     lease.lock_shared().and_then(|()| lease.set_modified(SystemTime::now())).map_err(failed)?;
@@ -47,7 +48,7 @@ pub(crate) fn unpacked(pack: &Path) -> Result<(PathBuf, File), LogError> {
 
 /// Removes the pack's copy, if it has one that is not in use.
 pub(crate) fn forget(pack: &Path) {
-    if let Ok((hash, _)) = survey(pack)
+    if let Ok(hash) = file_hash(pack)
         && let Ok(cache) = Cache::open()
     {
         evict(&cache.path.join(name(hash)).with_extension("lock"));
@@ -58,12 +59,14 @@ fn name(hash: blake3::Hash) -> String {
     hash.to_hex()[..32].to_owned()
 }
 
-/// Checks every checksum, name and limit before anything is written.
-fn survey(pack: &Path) -> Result<(blake3::Hash, Vec<Entry>), LogError> {
+/// Checks every checksum, name and limit before anything is written. Gives the hashes of the pack after and before decryption.
+fn survey(pack: &Path) -> Result<(blake3::Hash, blake3::Hash, Vec<Entry>), LogError> {
     let mut reader = PackReader::open(pack)?;
     let entries = std::iter::from_fn(|| reader.next_entry().transpose());
     let entries = entries.collect::<Result<_, _>>()?;
-    Ok((reader.blocks.hash(), entries))
+    let hash = reader.blocks.hash();
+    let own = if reader.blocks.is_encrypted { file_hash(pack) } else { Ok(hash) };
+    Ok((hash, own.map_err(|cause| LogError::io("read", pack.into(), cause))?, entries))
 }
 
 /// A cleaner of caches, or a crash of the machine, may have spoilt the copy.

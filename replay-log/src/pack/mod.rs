@@ -6,14 +6,16 @@
 mod blocks;
 mod cache;
 mod draft;
+mod encryption;
 mod entries;
 #[cfg(test)]
 mod tests;
 mod unpack;
 mod write;
 
-pub(crate) use blocks::is_pack;
+pub use blocks::is_pack;
 pub(crate) use cache::{forget, unpacked};
+pub use encryption::{Identity, Recipient, use_identities};
 pub(crate) use entries::PackReader;
 pub use entries::is_attachable;
 pub use unpack::unpack;

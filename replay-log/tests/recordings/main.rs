@@ -15,7 +15,7 @@ use hindsight_replay_log::*;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-const TRAILER: Trailer = Trailer { status: ExitStatus::Killed(9), digest: Digest(u128::MAX) };
+const TRAILER: Trailer = Trailer { ending: Ending::Killed(9), digest: Digest(u128::MAX) };
 
 fn header() -> Header {
     Header {
@@ -208,7 +208,7 @@ fn an_outline_leaves_a_huge_first_event_unread() {
         let (_home, path) =
             record(&[event(vec![Effect::Clock { unix_nanos: 7 }, write(vec![0; len])])]);
         let outline = Outline::read(&path).unwrap();
-        assert_eq!((outline.started, outline.status), (started, Some(TRAILER.status)));
+        assert_eq!((outline.started, outline.ending), (started, Some(TRAILER.ending)));
     }
 }
 

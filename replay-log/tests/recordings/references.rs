@@ -85,7 +85,7 @@ fn a_stored_file_is_referred_to_once_it_is_named_and_travels_in_a_pack() {
     let index = recording.indexer().unwrap().read_all().unwrap();
     let hashes = Vec::from_iter(index.files().iter().map(|file| file.hash));
     let [pack, copy] = ["pack", "copy"].map(|name| home.path().join(name));
-    write_pack(&recording, &hashes, &Default::default(), &pack).unwrap();
+    write_pack(&recording, &hashes, &Default::default(), &[], &pack).unwrap();
     unpack(&pack, &copy).unwrap();
     assert!(read(&copy).unwrap().0 == events);
 

@@ -6,6 +6,7 @@
 mod branch;
 mod pool;
 mod real;
+pub mod recipe;
 mod slot;
 mod snapshot;
 
@@ -369,6 +370,10 @@ impl Machine {
             | Effect::Digest { .. }
             | Effect::Inherited { .. }
             | Effect::Anchor(_)
+            | Effect::Resume { .. }
+            | Effect::Pages { .. }
+            | Effect::DeferredDigest { .. }
+            | Effect::LateDigest { .. }
             | Effect::Clock { .. }
             | Effect::Text { .. } => {}
         }

@@ -28,7 +28,7 @@ use self::saved::Contents;
 pub use self::saved::SavedObjects;
 use crate::error::{Doing, Invalid, VmmError};
 use crate::fingerprint::PageHash;
-use crate::regions::RegionMap;
+use crate::regions::{Region, RegionMap};
 
 #[derive(Clone, Copy, Debug)]
 pub struct ObjectInfo<'a> {
@@ -245,6 +245,11 @@ impl Object {
         self.kind == Kind::Fixed
     }
 
+    /// Whether it is a file of the host's.
+    pub fn is_hosts(&self) -> bool {
+        self.kind == Kind::Host
+    }
+
     /// It must be fixed.
     pub fn code_map(&self, cpu: &VirtualCpu) -> RefMut<'_, CodeMap> {
         self.code_map.get_or_init(|| CodeMap::new(&self.file, cpu).into()).borrow_mut()
@@ -335,6 +340,11 @@ impl Objects {
         object
             .and_then(|object| object.name.rsplit(|&byte| byte == b'/').next())
             .unwrap_or_default()
+    }
+
+    /// Whether the region shows an object that can. If that shrinks, Linux drops even the private copies of its pages.
+    pub fn may_change(&self, region: &Region) -> bool {
+        region.object().is_some_and(|(id, _)| self.all.get(&id).is_none_or(|it| !it.is_fixed()))
     }
 
     /// Each with whether it is released.

@@ -88,7 +88,7 @@ impl Objects {
 
 impl Object {
     /// Shows each page that is not all zeros, with what has been stored past the end.
-    fn each_whole_page(
+    pub fn each_whole_page(
         &self,
         mut show: impl FnMut(u64, &[u8]) -> Result<(), VmmError>,
     ) -> Result<(), VmmError> {

@@ -363,7 +363,7 @@ impl Recorder {
         self.followed.get(&object).is_some_and(|it| it.how == Follow::Shadow)
     }
 
-    fn mapped_offsets(&self, object: ObjectId) -> RangeSet<u64> {
+    pub(super) fn mapped_offsets(&self, object: ObjectId) -> RangeSet<u64> {
         self.machine.views(object).filter_map(|(_, region)| Some(region.offsets()?.1)).collect()
     }
 
@@ -387,6 +387,15 @@ impl Recorder {
         {
             hashes.extend(pages_of(bytes).step_by(PAGE).map(|page| (page, None)));
         }
+    }
+
+    /// Some replay has only the pages that are mapped now of a file itself.
+    pub(super) fn forget_unmapped_pages(&mut self, object: ObjectId) {
+        self.hashes(object)
+            .into_iter()
+            .flat_map(BTreeMap::values_mut)
+            .for_each(|hash| *hash = None);
+        self.tails.forget_mapping(object);
     }
 
     fn log_object_digest(&mut self, object: ObjectId, pages: Range<u64>) -> Result<(), VmmError> {

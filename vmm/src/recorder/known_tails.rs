@@ -29,6 +29,11 @@ impl Tails {
         }
     }
 
+    /// Replay may lack its tail at the next mapping.
+    pub fn forget_mapping(&mut self, object: ObjectId) {
+        self.seen.remove(&object);
+    }
+
     pub fn forget(&mut self, object: ObjectId) {
         self.close(object);
         self.seen.remove(&object);

@@ -7,11 +7,13 @@ mod anchors;
 mod changes;
 mod fast_path;
 mod files;
+mod forks;
 mod groups;
 mod host_thread;
 mod known_tails;
 mod last_digest;
 mod leases;
+mod lineage;
 mod order;
 mod outside;
 mod processes;
@@ -21,6 +23,7 @@ mod ring;
 mod robust_lists;
 mod runs;
 mod shadow_step;
+mod snapshots;
 mod start_up;
 mod storing;
 mod tails;
@@ -35,7 +38,8 @@ use std::time::Duration;
 
 use hindsight_abi::call::int;
 use hindsight_replay_log::{
-    ByteBuf, Cause, CpuDescription, DigestChain, Effect, Event, ExitStatus, Header, ObjectId,
+    ByteBuf, Cause, CpuDescription, DigestChain, Effect, Ending, Event, ExitStatus, Header,
+    ObjectId,
 };
 use hindsight_replay_log::{
     Register, SpaceId, ThreadId, TickCount, Ticks, Trailer, UserAddr, Writer,
@@ -46,6 +50,7 @@ use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
 use self::files::Followed;
+use self::forks::Forks;
 pub use self::host_thread::HostThread;
 use self::known_tails::Tails;
 use self::last_digest::Hashers;
@@ -57,6 +62,7 @@ use self::ring::Counter;
 use self::robust_lists::RobustLists;
 pub use self::runs::Pace;
 use self::runs::Run;
+use self::snapshots::Snapshots;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::storing::Storing;
@@ -160,6 +166,10 @@ pub struct Recorder {
     order: Order,
     leases: Leases,
     hashers: Hashers,
+    forks: Forks,
+    /// It has them if only the end is kept.
+    snapshots: Option<Snapshots>,
+    has_timed_out: bool,
     storing: Storing,
     counter: Counter,
     processes: Processes,
@@ -255,6 +265,9 @@ impl Recorder {
             order: Order::default(),
             leases: Leases::default(),
             hashers: Hashers::default(),
+            forks: Forks::default(),
+            snapshots: None,
+            has_timed_out: false,
             storing: Storing::default(),
             counter: Counter::default(),
             processes: Processes::default(),
@@ -318,7 +331,8 @@ impl Recorder {
         if thread != self.current {
             self.turn_to(thread)?;
         }
-        if self.work_before_digest == 0 {
+        self.take_in_digest(false)?;
+        if self.work_before_digest == 0 && !self.forks.is_hashing() {
             self.log_digest(self.machine.thread(thread)?.info.space)?;
         }
         if self.clock.saturating_sub(self.logged_clock) >= PROGRESS_NANOS {
@@ -458,12 +472,21 @@ impl Recorder {
         self.clock = unix_nanos;
     }
 
+    /// The guests are being ended as their time is up.
+    pub fn note_timeout(&mut self) {
+        self.has_timed_out = true;
+    }
+
     /// Every space must have ended.
     pub fn finish(mut self, status: ExitStatus) -> Result<(), VmmError> {
         self.await_all_copies()?;
+        if self.open.is_some() {
+            self.take_in_digest(true)?;
+        }
         self.close()?;
         self.write_all()?;
-        self.log.finish(Trailer { status, digest: self.digests.value() })?;
+        let ending = if self.has_timed_out { Ending::TimedOut(status) } else { status.into() };
+        self.log.finish(Trailer { ending, digest: self.digests.value() })?;
         self.saved_code.into_iter().for_each(|saved_code| self.machine.save_code(saved_code));
         Ok(())
     }
@@ -520,6 +543,7 @@ impl Recorder {
         self.start_up.iter_mut().for_each(|start_up| start_up.see(&effect, &self.machine));
         self.event()?;
         self.order.see(&effect);
+        self.tell_snapshots(&effect);
         self.event()?.effects.push(effect);
         Ok(())
     }
@@ -538,8 +562,16 @@ impl Recorder {
     }
 
     fn log_digest(&mut self, space: SpaceId) -> Result<(), VmmError> {
-        let Some((digest, pages)) = self.digest(space)? else { return Ok(()) };
+        // A service would feel the pause.
+        let deferred = if self.snapshots.is_some() { self.defer_digest(space) } else { Ok(None) };
+        let pages = match self.unless_lost(deferred)?.flatten() {
+            Some(pages) => pages,
+            None => {
+                let Some((digest, pages)) = self.digest(space)? else { return Ok(()) };
+                self.note(Effect::Digest { space, digest }).map(|()| pages)?
+            }
+        };
         self.work_before_digest = LEAST_WORK_PER_DIGEST.max(pages * WORK_PER_PAGE);
-        self.note(Effect::Digest { space, digest })
+        Ok(())
     }
 }

@@ -174,7 +174,7 @@ impl Recorder {
 
     /// Nothing runs any more.
     pub(super) fn write_all(&mut self) -> Result<(), VmmError> {
-        self.write_up_to(u64::MAX, true)
+        self.write_up_to(u64::MAX, true).map(|()| self.order.sweep())
     }
 
     /// It stops at an event that lacks a file, and unless it `may_wait`, at one that lacks a digest.

@@ -81,7 +81,10 @@ impl Recorder {
 
     /// Call until there is none, before any thread runs.
     pub fn next_notice(&mut self) -> Result<Option<Notice>, VmmError> {
-        let notice = self.board().and_then(|board| board.next_notice());
+        let is_news =
+            |it: &Notice| !matches!(*it, Notice::Killed(pid) if self.forks.has_process(pid));
+        let notice =
+            self.board().and_then(|board| std::iter::from_fn(|| board.next_notice()).find(is_news));
         if let Some(Notice::Killed(pid)) = notice
             && let Some(thread) = self.machine.thread_of(pid)
         {

@@ -95,6 +95,8 @@ impl Recorder {
         self.reap_keepers()?;
         self.take_in_copies()?;
         self.halt(space);
+        self.reap_forks(space)?;
+        self.forget_vector_state(thread);
         self.begin_slice(thread)?;
         self.renew_leases()?;
         // A thread that only computes would leave no trace of its progress among the events of others.
@@ -139,6 +141,7 @@ impl Recorder {
     /// As [`Self::start`], for the rest of the slice.
     pub fn take_up(&mut self, thread: ThreadId) -> Result<Option<Ran>, VmmError> {
         self.turn_to(thread)?;
+        self.forget_vector_state(thread);
         let index = self.runs.iter().position(|run| run.thread == thread && !run.is_under_way());
         let mut run = self.runs.remove(index.ok_or(Invalid::NoThread(thread))?);
         self.unlogged = run.unlogged.take();
@@ -388,6 +391,9 @@ impl Recorder {
             }
             let patience = self.watch_runs(now)?;
             self.write_what_is_due()?;
+            if self.log.is_snapshot_due() {
+                return Ok(());
+            }
             let has_stopped = || self.helpers().any(Helper::has_stopped);
             let Some(latest) = self.helpers().last() else { return Ok(()) };
             latest.spin_for_run(|| board.rung() != rung || has_stopped());
@@ -459,6 +465,11 @@ impl Recorder {
             self.runs.insert(index, run);
         }
         (self.open, self.current, self.unlogged) = saved;
+    }
+
+    /// Whether a run has an error for whoever takes it up.
+    pub(super) fn has_failed_run(&self) -> bool {
+        self.runs.iter().any(|run| matches!(run.stage, Stage::Failed(_)))
     }
 
     /// Gets every run out of the cache, and logs nothing.

@@ -3,15 +3,17 @@
 use std::ops::Range;
 
 use hindsight_replay_log::{
-    AddrRange, Cause, Content, Digest, Effect, Event, FileHash, Moment, ObjectId, SpaceId, Stream,
+    AddrRange, ByteBuf, Cause, Content, Digest, DigestChain, Effect, Event, FileHash, Moment,
+    ObjectId, PAGE_SIZE, PageOwner, PageRun, SpaceId, Stream, UserAddr,
 };
+use zerocopy::FromBytes;
 
 use super::error::{outside_write, quoted};
 use super::{Replay, ReplayError};
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::{object_digest, output_checksum};
-use crate::index;
 use crate::objects::Object;
+use crate::{PAGE, index};
 
 /// The most that is copied at a time, and the longest output that has a checksum.
 const BATCH: u64 = 1 << 20;
@@ -66,6 +68,10 @@ impl Replay {
                         self.machine.digest_without(space, omitted).map_err(failed)?;
                     self.check_digest(digest, actual, event)?;
                 }
+                Effect::DeferredDigest { space } => {
+                    self.check_deferred_digest(number, space, event)?
+                }
+                Effect::Resume { digest } => self.position.digests = DigestChain::resume(digest),
                 Effect::Inherited { space, ref ranges } => inherited = Some((space, &ranges[..])),
                 Effect::Clock { unix_nanos } => self.set_clock(unix_nanos),
                 _ => {}
@@ -84,6 +90,7 @@ impl Replay {
                 self.create_object(object, name, len, content)
             }
             Effect::FillObject { object, hash, ref runs } => self.fill_object(object, hash, runs),
+            Effect::Pages { hash, ref parts, .. } => self.copy_pages(hash, parts),
             _ => self.machine.apply(effect),
         }
     }
@@ -105,6 +112,42 @@ impl Replay {
             return Err(Invalid::ObjectChange(id).into());
         }
         Ok(self.machine.objects.insert(id, object)?)
+    }
+
+    fn copy_pages(
+        &mut self,
+        hash: FileHash,
+        parts: &[(PageOwner, ByteBuf)],
+    ) -> Result<(), VmmError> {
+        let (source, mut bytes) = (Object::fixed(b"", self.recording.open_file(hash)?), Vec::new());
+        for (owner, runs) in parts {
+            for run in <[PageRun]>::ref_from_bytes(runs).map_err(|_| Invalid::Pages)? {
+                let [first, len] = [run.first, run.count].map(|it| u64::from(it.get()) * PAGE_SIZE);
+                for done in (0..len).step_by(index(BATCH)) {
+                    bytes.resize(index(BATCH.min(len - done)), 0);
+                    let start = run.start.get().checked_add(len).map(|end| end - len + done);
+                    let is_read = source.read(first + done, &mut bytes)? == bytes.len();
+                    let start = start
+                        .filter(|it| is_read && it.is_multiple_of(PAGE_SIZE))
+                        .ok_or(Invalid::Pages)?;
+                    match *owner {
+                        PageOwner::Space(space) => {
+                            self.machine.memory_mut(space)?.write_all(UserAddr(start), &bytes)?
+                        }
+                        PageOwner::Object(object) => {
+                            (0..).zip(bytes.chunks(PAGE)).try_for_each(|(number, page)| {
+                                self.machine.objects.put_page(
+                                    object,
+                                    start + number * PAGE_SIZE,
+                                    page,
+                                )
+                            })?
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     fn fill_object(
@@ -180,6 +223,42 @@ impl Replay {
         event: &Event,
     ) -> Result<(), ReplayError> {
         self.position.digests.add(actual);
+        self.compare_digests(recorded, actual, event)
+    }
+
+    /// Its value lies further on in the log, unless the recorder has not lived to learn it.
+    fn check_deferred_digest(
+        &mut self,
+        number: u64,
+        space: SpaceId,
+        event: &Event,
+    ) -> Result<(), ReplayError> {
+        let outcome = |effect: &Effect| match *effect {
+            Effect::LateDigest { digest } => Some(Some(digest)),
+            Effect::DeferredDigest { .. } => Some(None),
+            _ => None,
+        };
+        // Damage is reported when the replay gets there.
+        let Ok(mut events) = self.recording.events_from(number + 1) else { return Ok(()) };
+        let mut later = std::iter::from_fn(|| {
+            while events.next_call(|_, _| true) {}
+            events.next()?.ok()
+        });
+        let Some(recorded) = later.find_map(|it| it.effects.iter().find_map(outcome)).flatten()
+        else {
+            return Ok(());
+        };
+        let (actual, _) =
+            self.machine.digest(space).map_err(|error| ReplayError::at(number, error))?;
+        self.compare_digests(recorded, actual, event)
+    }
+
+    fn compare_digests(
+        &mut self,
+        recorded: Digest,
+        actual: Digest,
+        event: &Event,
+    ) -> Result<(), ReplayError> {
         if actual == recorded {
             self.position.memory_checked = self.position.event + 1;
             return Ok(());

@@ -365,7 +365,7 @@ impl Replay {
             let error = self.divergence(expected, format!("it is {}", self.digest()));
             return Err(self.latch(error));
         }
-        self.exit_status = Some(trailer.status);
+        self.exit_status = trailer.ending.status();
         Ok(())
     }
 

@@ -33,7 +33,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::cursor::Cursor;
 pub use self::error::{Divergence, ReplayError};
 pub use self::execute::{MemoryAccess, Outcome, RunResult, Turn, Watched};
-pub use self::export::{PageAddress, Recipe};
+pub use self::export::PageAddress;
 pub use self::limit::{RunLimit, Stepping};
 use self::overlap::Overlap;
 pub use self::overlap::Passed;

@@ -91,18 +91,11 @@ impl Replay {
         else {
             return self.printed(event, most);
         };
-        let value_of = |register| {
-            event.effects.iter().rev().find_map(|effect| match effect {
-                Effect::Registers { thread, values } if *thread == event.thread => {
-                    values.iter().find(|it| it.0 == register).map(|it| it.1)
-                }
-                _ => None,
-            })
-        };
         // A call that a signal has come before is made again, and one that waits has no result yet.
-        value_of(Register::Rip)?;
-        let mut left =
-            Some(value_of(Register::Rax).unwrap_or(most)).filter(|&it| !is_error(it))?.min(most);
+        event.new_value(Register::Rip)?;
+        let mut left = Some(event.new_value(Register::Rax).unwrap_or(most))
+            .filter(|&it| !is_error(it))?
+            .min(most);
         let buffers = match number.cast_signed() {
             libc::SYS_write | libc::SYS_pwrite64 | libc::SYS_sendto => vec![[args[1], args[2]]],
             libc::SYS_sendmsg => {

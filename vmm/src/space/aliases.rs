@@ -61,6 +61,10 @@ impl Aliases {
         self.all.is_empty()
     }
 
+    pub fn ranges(&self) -> impl Iterator<Item = AddrRange> {
+        self.all.iter().map(Alias::range)
+    }
+
     /// Those of a child, which must ask for its own routes.
     pub fn fork(&self) -> Self {
         Self { all: self.all.clone(), routes: Vec::new() }

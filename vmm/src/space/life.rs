@@ -14,6 +14,7 @@ use crate::checks::ZONE;
 use crate::error::VmmError;
 use crate::helper::real::Keeper;
 use crate::helper::{Call, Helper, arg};
+use crate::objects::Objects;
 use crate::platform::{self, Platform, PlatformKind};
 use crate::regions::{USER_RANGE, usable_parts};
 
@@ -77,16 +78,35 @@ impl Memory {
         if !self.aliases.is_empty() || self.helper.has_vm() || self.files_may_shrink {
             return Ok(None);
         }
-        // A mapping holds its file open, and so its locks.
         let shared = self.regions.iter().filter(|it| matches!(it.backing, Backing::Shared { .. }));
-        let unmap =
-            shared.map(|it| Call::new(libc::SYS_munmap, &[it.range.start.0, it.range.len()]));
+        self.helper.keep_memory(&self.keepers_calls(shared.map(|it| it.range), runs))
+    }
+
+    /// The same with a copy, while the guest goes on. None of the runs may show an object that can change.
+    pub fn keep_copy(
+        &self,
+        objects: &Objects,
+        runs: impl Iterator<Item = Range<u64>>,
+    ) -> Result<Option<(Keeper, Helper)>, VmmError> {
+        // The pages that it shares with the copy are not its parent's.
+        self.is_leaf.set(false);
+        let changeable = self.regions.iter().filter(|it| objects.may_change(it)).map(|it| it.range);
+        self.helper.keep_copy(&self.keepers_calls(changeable.chain(self.aliases.ranges()), runs))
+    }
+
+    /// A mapping holds its file open, and so its locks. So a keeper unmaps those of `files`.
+    fn keepers_calls(
+        &self,
+        files: impl Iterator<Item = AddrRange>,
+        runs: impl Iterator<Item = Range<u64>>,
+    ) -> Vec<Call> {
+        let unmap = files.map(|it| Call::new(libc::SYS_munmap, &[it.start.0, it.len()]));
         let hidden =
             runs.filter(|run| self.regions.accessible(UserAddr(run.start), 1, Access::Read) == 0);
         let show = hidden.map(|run| {
             Call::new(libc::SYS_mprotect, &[run.start, run.end - run.start, arg(libc::PROT_READ)])
         });
-        self.helper.keep_memory(&Vec::from_iter(unmap.chain(show)))
+        unmap.chain(show).collect()
     }
 
     /// The empty memory that the selected task of a real process has after `execve`.

@@ -38,6 +38,8 @@ pub struct HostCall {
     started: Duration,
     /// The bytes that earlier attempts have moved.
     done: u64,
+    /// When its socket's timeout ends it. Linux would count that afresh for each attempt.
+    deadline: Option<Duration>,
     then: Option<Then>,
 }
 
@@ -66,6 +68,7 @@ impl HostCall {
             paths: Paths::default(),
             started: task.kernel.now(),
             done: 0,
+            deadline: None,
             then: None,
         }
     }
@@ -109,7 +112,7 @@ impl HostCall {
 
     fn wait(self, task: &mut Task, attempt: Attempt) -> SysResult {
         task.thread_mut().polls_host = self.shape.wait == Wait::Poll;
-        wait::block(Vec::new(), None, move |task, _: Wake| {
+        wait::block(Vec::new(), self.deadline, move |task, _: Wake| {
             task.thread_mut().polls_host = false;
             self.end(task, attempt)
         })
@@ -257,7 +260,7 @@ impl HostCall {
             task.kernel.take_notices()?;
             if !has_signal(task) {
                 self.done += if is_partial && !peeks { result } else { 0 };
-                return Ok(None);
+                return self.result_if_overdue(task, result);
             }
         }
         Ok(Some(match result {
@@ -266,6 +269,32 @@ impl HostCall {
             NOT_BEGUN if self.shape.wait == Wait::Poll => Errno::EINTR.as_result(),
             _ => result,
         }))
+    }
+
+    /// An attempt has been cut short with this result. Only a socket with a timeout gives `EINTR` then.
+    fn result_if_overdue(&mut self, task: &mut Task, result: u64) -> SysResult<Option<u64>> {
+        let is_connect = self.call.number == Sysno::connect as u64;
+        let option = match self.shape.wait {
+            Wait::Input => libc::SO_RCVTIMEO,
+            _ if is_connect || self.shape.wait == Wait::Output => libc::SO_SNDTIMEO,
+            _ => return Ok(None),
+        };
+        if result == Errno::EINTR.as_result() && self.deadline.is_none() {
+            let mut reply = [0_u64; 2];
+            let (host, [level, option]) =
+                (task.host()?, [libc::SOL_SOCKET, option].map(|it| it.cast_unsigned().into()));
+            let arguments =
+                |at| [self.call.args[0], level, option, at, host.put(&16_u32.to_ne_bytes())];
+            let is_socket =
+                host.ask(libc::SYS_getsockopt, arguments, reply.as_mut_bytes())?.is_ok();
+            let timeout =
+                Duration::from_secs(reply[0]).saturating_add(Duration::from_micros(reply[1]));
+            self.deadline =
+                self.started.checked_add(timeout).filter(|_| is_socket && !timeout.is_zero());
+        }
+        let error = if is_connect { Errno::EINPROGRESS } else { Errno::EAGAIN };
+        let is_overdue = self.deadline.is_some_and(|deadline| task.kernel.now() >= deadline);
+        Ok(is_overdue.then_some(if self.done == 0 { error.as_result() } else { self.done }))
     }
 
     fn conclude(mut self, task: &mut Task, result: u64) -> SysResult {

@@ -1,4 +1,4 @@
-//! A process that keeps the memory of one that is about to end or execute, and nothing else of it.
+//! A process that keeps the memory of another, or a copy of that, and nothing else of it.
 
 use std::fs::File;
 use std::io;
@@ -53,8 +53,34 @@ impl Helper {
             task => task?,
         };
         self.select(&task)?;
-        let name = self.scratch(0, b"hindsight-guest\0");
-        let root = self.scratch(16, b"/\0");
+        let keeper = self.empty_into_keeper(file, calls);
+        self.select(&before).and(keeper)
+    }
+
+    /// The same with a copy of the memory. The helper that is given must outlive the keeper, and has no other use.
+    pub fn keep_copy(&self, calls: &[Call]) -> Result<Option<(Keeper, Self)>, VmmError> {
+        self.free_task()?;
+        let child = match self.fork_with(0) {
+            Err(VmmError::Refused(_) | VmmError::Host { .. }) => return Ok(None),
+            child => child?,
+        };
+        // If memory runs out, the copy goes before any guest does.
+        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.selected().pid()), "1000");
+        let keeper = child
+            .check_alive()
+            .and_then(|()| child.empty_into_keeper(child.tasks().memory_file.take(), calls));
+        child.stop_spinning();
+        Ok(keeper.inspect_err(|_| child.discard())?.map(|keeper| (keeper, child)))
+    }
+
+    /// Has the selected task, which is a process of its own, give up all but its memory.
+    fn empty_into_keeper(
+        &self,
+        file: Option<File>,
+        calls: &[Call],
+    ) -> Result<Option<Keeper>, VmmError> {
+        let (task, name, root) =
+            (self.selected(), self.scratch(0, b"hindsight-guest\0"), self.scratch(16, b"/\0"));
         let first = [
             self.mask(true),
             Call::new(libc::SYS_close_range, &[0, u32::MAX.into()]),
@@ -65,7 +91,6 @@ impl Helper {
         for batch in [&first, calls].concat().chunks(MOST_CALLS) {
             is_ready &= self.batch(batch)?.is_ok();
         }
-        self.select(&before)?;
         let pidfd = task.process.pidfd.try_clone().ok().filter(|_| is_ready && !task.is_gone());
         if pidfd.is_none() {
             self.tasks().board.end_process(task.pid());

@@ -245,12 +245,17 @@ impl Helper {
 
     /// Makes a child of the selected task in a copy of this space. `flags` are those of `clone`.
     pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
+        self.fork_with(flags | arg(libc::SIGCHLD))
+    }
+
+    /// The same, with the signal for its parent among the flags.
+    pub(super) fn fork_with(&self, flags: u64) -> Result<Self, VmmError> {
         let mailbox = Mailbox::new(self.pool.memory()?);
         let (own, new) = (self.shared().settings(), mailbox.shared.settings());
         [&new.is_real, &new.has_board].into_iter().for_each(|word| word.set(1));
         new.has_host_vdso.set(own.has_host_vdso.get());
         let memory = self.lend(mailbox.shared.file())?;
-        let pid = self.clone_with(&[flags | arg(libc::SIGCHLD), 0, 0, 0, 0, memory]);
+        let pid = self.clone_with(&[flags, 0, 0, 0, 0, memory]);
         if pid.is_err() || !has(flags, libc::CLONE_FILES) {
             self.close(memory)?;
         }

@@ -1,0 +1,145 @@
+//! `record --last` and `save`.
+
+use std::fs;
+use std::time::Duration;
+
+use hindsight_replay_log::Effect;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Child, guest, platform, platforms, rewrite, sample};
+use crate::{Home, expect_words};
+
+fn home() -> Home {
+    let home = Home::new();
+    home.build("ci/service.c");
+    home
+}
+
+/// Starts a recorder, and waits until its window has moved.
+fn start(home: &Home, options: &str) -> Child {
+    let line = format!("exec hindsight record -o r {options}");
+    let mut recorder = Child::start(home.command("sh").args(["-c", &line]), b"");
+    recorder.wait_until(|it| it.stdout().contains("round") && !home.path("r/log.0").exists());
+    recorder
+}
+
+fn report(home: &Home, options: &str, status: i32) -> Value {
+    home.sh(&format!("hindsight replay --report report.json {options}")).expect_code(status);
+    serde_json::from_slice(&fs::read(home.path("report.json")).unwrap()).unwrap()
+}
+
+fn span(info: &Value) -> Duration {
+    let [started, ended] = ["started", "ended"]
+        .map(|it| humantime::parse_rfc3339(info[it].as_str().unwrap()).unwrap());
+    ended.duration_since(started).unwrap()
+}
+
+#[test]
+fn the_end_replays_and_debugs_as_any_recording_does() {
+    for platform in sample(platforms()) {
+        let home = home();
+        let recorded = home.ok(&format!(
+            "hindsight record --platform {platform} --last 200ms -o r ./service 1800 assert"
+        ));
+        assert_eq!(recorded.stderr, "");
+        let info = home.ok("hindsight verify r >&2 && hindsight info --json r").json();
+        let facts =
+            ["complete", "from_snapshot", "processes", "exit_status"].map(|it| info[it].clone());
+        assert_eq!(json!(facts), json!([true, true, 2, 0]));
+        // The clock is logged to the millisecond.
+        assert!(span(&info) >= Duration::from_millis(190), "{info}");
+        expect_words(&home.ok("hindsight ps r").stdout, &["./service 1800 assert", "(fork)"]);
+
+        home.ok("hindsight pack r -o p && rm -r r state");
+        let replayed = home.ok("hindsight replay p --no-asserts").stdout;
+        assert!(
+            replayed.contains("round")
+                && !replayed.contains("round 0\n")
+                && recorded.stdout.ends_with(&replayed)
+        );
+        let blame = &report(&home, "p", 1)["failures"][0]["blame"][0];
+        assert_eq!(
+            (&blame["backtrace"][0]["function"], &blame["confirmed"]),
+            (&json!("overdraw"), &json!(true))
+        );
+        let gdb = home.ok("hindsight debug p --at failure -- -batch -ex reverse-continue -ex 'thread apply all bt' 2>&1");
+        expect_words(&gdb.stdout, &["the recording ", "starts here", " in work ", "main "]);
+        expect_words(&home.ok("hindsight dump p").stdout, &["a snapshot of ./service"]);
+    }
+}
+
+#[test]
+fn detectors_find_what_is_in_the_window_and_raise_no_alarm_for_what_is_not() {
+    let home = home();
+    home.ok("hindsight record --last 100ms -o r ./service 900 bugs");
+    let report = report(&home, "r --detect all --keep-going", 1);
+    let mut kinds = Vec::from_iter(
+        report["failures"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap()),
+    );
+    kinds.sort_unstable();
+    kinds.dedup();
+    assert_eq!(kinds, ["data-race", "heap-overflow", "leak"], "{report:#}");
+    let source = fs::read_to_string(crate::harness::checkout("tests/guests/ci/service.c")).unwrap();
+    for failure in report["failures"].as_array().unwrap() {
+        let line = source
+            .lines()
+            .nth(usize::try_from(failure["line"].as_u64().unwrap()).unwrap() - 1)
+            .unwrap();
+        assert!(line.contains("unguarded") || line.contains("malloc(5000)"), "{failure:#}");
+    }
+}
+
+#[test]
+fn a_window_is_saved_on_request_and_at_a_crash_and_survives_the_recorder() {
+    let home = home();
+    let mut recorder = start(&home, "--last 150ms ./service 4000 crash");
+    home.ok(&format!("hindsight save {} -o saved", recorder.id()));
+    recorder.wait_until(|it| it.stderr().contains("was killed by SIGSEGV; saved"));
+    recorder.signal(Signal::KILL);
+    let printed = recorder.wait().stdout;
+    let saved = home.ok("hindsight replay saved").stdout;
+    assert!(saved.contains("round") && printed.contains(&saved));
+    assert_eq!(report(&home, "r.crash1", 0)["crashes"][0]["signal"], 11);
+    home.ok("hindsight verify r && { hindsight replay r || [ $? = 5 ]; }");
+    expect_words(&home.ok("hindsight ls .").stdout, &[" saved "]);
+    home.ok("hindsight rm r r.crash1 && hindsight replay saved");
+    expect_words(&home.sh("hindsight save $$").expect_code(2).stderr, &["is no recorder"]);
+}
+
+#[test]
+fn a_limited_size_keeps_the_end() {
+    let home = home();
+    let recorded = home.ok("hindsight record --last 1h --max-size 40M -o r ./service 2000 noise");
+    assert_eq!(recorded.stderr, "");
+    assert!(home.listed(".", "bytes")[0].as_u64().unwrap() <= 40 << 20);
+    let replayed = home.ok("hindsight replay r").stdout;
+    assert!(replayed.contains("done 7") && recorded.stdout.ends_with(&replayed));
+}
+
+#[test]
+fn a_lost_segment_is_damage() {
+    let home = home();
+    home.ok("hindsight record --last 100ms -o r ./service 600 && rm $(ls r/log.* | head -1)");
+    home.sh("hindsight verify r").expect_code(4);
+    home.sh("hindsight replay r").expect_code(4);
+}
+
+#[test]
+fn a_digest_that_is_made_from_a_fork_is_checked() {
+    let program = guest("ci/service.c").args(["0", "compute"]);
+    let recording =
+        program.record_option("--last=1h").record_option("--counted").record(platform());
+    recording.replay(platform(), &[]).outcome.expect_code(0);
+    rewrite(&recording, |events| {
+        let mut effects = events.iter_mut().flat_map(|it| &mut it.effects);
+        effects
+            .find_map(|it| if let Effect::LateDigest { digest } = it { Some(digest) } else { None })
+            .unwrap()
+            .0 ^= 1;
+    });
+    expect_words(
+        &recording.replay(platform(), &[]).outcome.expect_code(3).stderr,
+        &["memory digest"],
+    );
+}

@@ -1,0 +1,201 @@
+//! Snapshots of the whole machine, from which a recording that keeps only its end can start.
+//!
+//! All guests stand still while a snapshot is begun. A large space is then only forked, and another thread reads the
+//! fork. Shared memory would go on changing in a fork, so it is copied at once, as small spaces are.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use hindsight_replay_log::{
+    Effect, LogError, ObjectId, PAGE_SIZE, PageOwner, Recipe, Snapshot, SpaceId, ThreadId,
+    WindowOptions,
+};
+
+use super::Recorder;
+use super::forks::Fork;
+use super::lineage::Lineage;
+use crate::PAGE;
+use crate::error::VmmError;
+use crate::machine::recipe::{self, WrittenRuns};
+
+/// Past this many copied pages the guests wait for the disk.
+const MOST_COPIES: usize = 1 << 16;
+
+#[derive(Default)]
+pub(super) struct Snapshots {
+    lineage: Lineage,
+    /// The vector states of the threads that have not run since they were last asked, which cuts a call short.
+    vectors: BTreeMap<ThreadId, Vec<u8>>,
+}
+
+/// All that a snapshot is made from.
+#[derive(Default)]
+struct Capture {
+    recipe: Recipe,
+    copies: Vec<(PageOwner, u64, Box<[u8]>)>,
+    forks: Vec<(SpaceId, Fork, WrittenRuns)>,
+}
+
+impl Capture {
+    fn copy(
+        &mut self,
+        snapshot: &mut Snapshot,
+        owner: PageOwner,
+        start: u64,
+        page: &[u8],
+    ) -> Result<(), VmmError> {
+        self.copies.push((owner, start, page.into()));
+        if self.copies.len() == MOST_COPIES {
+            self.write_copies(snapshot)?;
+        }
+        Ok(())
+    }
+
+    fn write_copies(&mut self, snapshot: &mut Snapshot) -> Result<(), LogError> {
+        self.copies
+            .drain(..)
+            .try_for_each(|(owner, start, page)| snapshot.add_page(owner, start, &page))
+    }
+
+    fn write(mut self, snapshot: &mut Snapshot) -> Result<Recipe, LogError> {
+        self.write_copies(snapshot)?;
+        for (space, fork, written) in self.forks {
+            let read = |start, bytes: &mut [u8]| {
+                fork.read(start, bytes).map_err(|it| LogError::Snapshot(it.to_string()))
+            };
+            recipe::each_written_page(&written, read, |start, page| {
+                snapshot.add_page(PageOwner::Space(space), start, page)
+            })?;
+        }
+        Ok(self.recipe)
+    }
+}
+
+impl Recorder {
+    /// From now on only the end is kept. Call after the log has its label, and before any change.
+    pub fn keep_last(&mut self, options: WindowOptions) -> Result<(), VmmError> {
+        self.snapshots = Some(Snapshots::default());
+        Ok(self.log.keep_window(options)?)
+    }
+
+    /// The effect is being logged.
+    pub(super) fn tell_snapshots(&mut self, effect: &Effect) {
+        let Some(Snapshots { lineage, vectors }) = &mut self.snapshots else { return };
+        match effect {
+            Effect::VectorState { thread, .. } | Effect::EndThread { thread } => {
+                drop(vectors.remove(thread))
+            }
+            Effect::Registers { .. } | Effect::Write { .. } => {}
+            _ => lineage.see(effect, self.machine.thread(self.current).ok().map(|it| it.info.pid)),
+        }
+    }
+
+    /// Call often, between two steps. It may cut calls short, of which notices then tell.
+    pub fn snapshot_if_due(&mut self) -> Result<(), VmmError> {
+        if !self.log.is_snapshot_due() || self.machine.threads().next().is_none() {
+            return Ok(());
+        }
+        let start = Instant::now();
+        self.halt_all();
+        if self.has_failed_run() {
+            return Ok(());
+        }
+        self.await_all_copies()?;
+        if self.unlogged.is_some() {
+            self.event()?;
+        }
+        self.close().and_then(|()| self.write_all())?;
+        let Some(mut snapshot) = self.log.begin_snapshot()? else { return Ok(()) };
+        let captured = self.capture(&mut snapshot).map_err(|error| match error {
+            VmmError::Log(error) => error,
+            // The kernel is about to hear that a process has been killed.
+            VmmError::HelperDied => LogError::Stopped,
+            error => LogError::Snapshot(error.to_string()),
+        });
+        self.log.complete_snapshot(snapshot, move |snapshot| captured?.write(snapshot));
+        tracing::debug!(pause = ?start.elapsed(), "a snapshot");
+        Ok(())
+    }
+
+    fn capture(&mut self, snapshot: &mut Snapshot) -> Result<Capture, VmmError> {
+        let mut capture = Capture::default();
+        let (unix_nanos, digest) = (self.clock.max(self.logged_clock), self.digests.value());
+        capture.recipe.before.extend([Effect::Clock { unix_nanos }, Effect::Resume { digest }]);
+        capture.recipe.before.extend(self.snapshots.iter().flat_map(|it| it.lineage.effects()));
+        recipe::add_objects(&mut capture.recipe, &self.machine.objects);
+        let changeable = self.machine.objects.iter().filter(|it| !it.1.is_fixed());
+        for object in Vec::from_iter(changeable.map(|it| it.0)) {
+            self.each_page_at_replay(object, |offset, page| {
+                capture.copy(snapshot, PageOwner::Object(object), offset, page)
+            })?;
+        }
+        for space in Vec::from_iter(self.machine.space_ids()) {
+            self.capture_space(space, &mut capture, snapshot)?;
+        }
+        for thread in Vec::from_iter(self.machine.threads().map(|it| it.info.id)) {
+            let image = self.vector_image(thread)?;
+            recipe::add_thread(&mut capture.recipe, self.machine.thread(thread)?, Some(image));
+        }
+        Ok(capture)
+    }
+
+    /// Shows the pages that replay is to have of the object.
+    fn each_page_at_replay(
+        &mut self,
+        id: ObjectId,
+        mut show: impl FnMut(u64, &[u8]) -> Result<(), VmmError>,
+    ) -> Result<(), VmmError> {
+        let object = self.machine.objects.get(id)?;
+        if !object.is_hosts() {
+            return object.each_whole_page(show);
+        }
+        let (len, mapped) = (object.info().len, self.mapped_offsets(id));
+        let last = len - len % PAGE_SIZE;
+        mapped
+            .iter()
+            .try_for_each(|part| object.each_page(part.start..part.end.min(last), &mut show))?;
+        if last != len && mapped.contains(&last) {
+            let mut page = [0; PAGE];
+            object.read_mapped(last, &mut page).and_then(|_| show(last, &page))?;
+        }
+        self.forget_unmapped_pages(id);
+        Ok(())
+    }
+
+    fn capture_space(
+        &mut self,
+        space: SpaceId,
+        capture: &mut Capture,
+        snapshot: &mut Snapshot,
+    ) -> Result<(), VmmError> {
+        let memory = self.machine.memory(space)?;
+        let written =
+            recipe::add_space(&mut capture.recipe, space, memory, self.machine.program(space));
+        let written = memory.helper().check_alive().and(written)?.into_iter();
+        let (mut copied, forked): (Vec<_>, Vec<_>) =
+            written.partition(|it| self.machine.objects.may_change(&it.0));
+        match self.fork_for(space, forked.iter().flat_map(|it| it.1.clone()))? {
+            Some(fork) => capture.forks.push((space, fork, forked)),
+            None => copied.extend(forked),
+        }
+        let memory = self.machine.memory(space)?;
+        let copy =
+            |start, page: &[u8]| capture.copy(snapshot, PageOwner::Space(space), start, page);
+        recipe::each_written_page(&copied, |start, bytes| memory.read_protected(start, bytes), copy)
+    }
+
+    fn vector_image(&mut self, thread: ThreadId) -> Result<Vec<u8>, VmmError> {
+        let vectors = &mut self.snapshots.get_or_insert_default().vectors;
+        if let Some(image) = vectors.get(&thread) {
+            return Ok(image.clone());
+        }
+        let image = self.machine.vector_state(thread)?.image();
+        vectors.insert(thread, image.clone());
+        Ok(image)
+    }
+
+    /// The thread is about to run, or to go on with its slice.
+    pub(super) fn forget_vector_state(&mut self, thread: ThreadId) {
+        self.snapshots.iter_mut().for_each(|it| drop(it.vectors.remove(&thread)));
+    }
+}
