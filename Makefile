@@ -32,6 +32,10 @@ bench:
 	benches/explore.sh
 	benches/detectors/run.sh
 
+flight: $(BUILD_FIRST)
+	@scripts/dependencies.sh bench
+	benches/flight/run.py "$(HINDSIGHT)"
+
 recipes:
 	@scripts/dependencies.sh recipes
 	cargo test --locked --test ci recipes -- --include-ignored
@@ -91,6 +95,6 @@ fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
-.PHONY: build demo test test-all bench recipes page slurm determinism gallery anchors scale
+.PHONY: build demo test test-all bench flight recipes page slurm determinism gallery anchors scale
 .PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

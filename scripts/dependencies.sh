@@ -83,6 +83,8 @@ find_missing() {
         need gdb has gdb
         need cmake has cmake
         need python3-pytest has pytest
+        need systemd has systemd-analyze
+        has actionlint || fail 'make recipes needs actionlint.' 'See https://github.com/rhysd/actionlint'
         has cargo-nextest || fail 'make recipes needs nextest.' 'Run: cargo install --locked cargo-nextest'
     fi
     if [[ $target == test || $target == bench ]]; then need gzip has gzip; fi

@@ -36,10 +36,15 @@ class Redis:
         return [str(home / "redis-server"), *options, "--save", ""]
 
     def fill(self, port: int) -> None:
-        output("redis-benchmark", "-p", port, "-t", "set", "-d", 1000, "-r", KEYS, "-n", 3 * KEYS, "-P", 64, "-q")
+        self.send(port, 3 * KEYS, "-P", "64")
 
     def load(self, port: int) -> None:
-        output("redis-benchmark", "-p", port, "-t", "set,get", "-d", 1000, "-r", KEYS, "-n", self.requests // 2, "-q")
+        self.send(port, self.requests)
+
+    def send(self, port: int, count: int, *options: str) -> None:
+        """Pages with equal values would be stored once."""
+        command = ["set", "key:__rand_int__", "__rand_int__".ljust(1000, "x")]
+        output("redis-benchmark", "-p", port, "-r", KEYS, "-n", count, "-q", *options, *command)
 
 
 class Apache:
@@ -69,6 +74,15 @@ class Samples:
     memory: list[float] = field(default_factory=list)
 
 
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def connect(port: int) -> socket.socket:
     deadline = time.monotonic() + 30
     while True:
@@ -85,8 +99,7 @@ def disk_use(recording: Path) -> float:
 
 
 def measure(hindsight: str, server: Redis | Apache, options: list[str], seconds: float, home: Path) -> Samples:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     output("cc", "-g", "-O2", "-shared", "-fPIC", output(hindsight, "cflags").strip(), HERE / "fault.c", "-o", home / "f.so")
     command = [hindsight, "record", "-o", "rec", *options, "--", "env", f"LD_PRELOAD={home}/f.so"]
     samples, environment = Samples(), {**os.environ, "HINDSIGHT_LOG": "hindsight_vmm::recorder::snapshots=debug"}
@@ -111,6 +124,26 @@ def measure(hindsight: str, server: Redis | Apache, options: list[str], seconds:
         recorder.send_signal(signal.SIGTERM)
         recorder.wait()
     return samples
+
+
+def own_forks(server: Redis, seconds: float, home: Path) -> list[float]:
+    """What Redis takes natively, in ms, for each of five forks between which it is loaded for so long."""
+    port, times = free_port(), []
+    with subprocess.Popen(server.command(home, port), cwd=home, stdout=subprocess.DEVNULL) as process:
+        try:
+            connect(port).close()
+            server.fill(port)
+            for _ in range(5):
+                end = time.monotonic() + seconds
+                while time.monotonic() < end:
+                    server.load(port)
+                output("redis-cli", "-p", port, "bgsave")
+                while "rdb_bgsave_in_progress:1" in (info := output("redis-cli", "-p", port, "info")):
+                    time.sleep(0.1)
+                times.append(int(re.findall(r"latest_fork_usec:(\d+)", info)[0]) / 1000)
+        finally:
+            process.terminate()
+    return times
 
 
 def thirds(values: list[float]) -> str:
@@ -143,9 +176,13 @@ def main() -> None:
     plain: tuple[list[str], float] = ([], arguments.plain_minutes)
     for name in arguments.servers:
         server: Redis | Apache = Redis() if name == "redis" else Apache()
+        if isinstance(server, Redis) and arguments.plain_minutes:
+            with scratch() as home:
+                times = own_forks(server, 12 * arguments.plain_minutes, Path(home))
+                print(f"redis's own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms")
         for options, minutes in (plain, (["--last", arguments.last], arguments.minutes), plain):
             if minutes:
-                with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as home:
+                with scratch() as home:
                     # Apache's children give up root's rights.
                     os.chmod(home, 0o711)
                     samples = measure(arguments.hindsight, server, options, 60 * minutes, Path(home))

@@ -258,5 +258,5 @@ class SendConditions(gdb.Command):
 
 SendConditions("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
 gdb.events.stop.connect(lambda _event: send([]))
-gdb.events.before_prompt.connect(lambda: send([]))
+gdb.events.before_prompt.connect(lambda *_: send([]))
 gdb.events.new_objfile.connect(lambda _event: compiled.clear())

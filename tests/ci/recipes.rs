@@ -4,7 +4,7 @@
 
 use serde_json::json;
 
-use crate::harness::{checkout, run};
+use crate::harness::{HINDSIGHT, checkout, run};
 use crate::{Home, expect_words};
 
 fn project(name: &str) -> Home {
@@ -81,4 +81,33 @@ fn the_vendored_crate_builds_in_a_project() {
     home.ok(&format!("{CARGO} build --offline && hindsight record -o r target/debug/account"));
     expect_words(&home.sh("hindsight replay r").expect_code(1).stderr, &["count() == 7"]);
     home.sh("hindsight vendor").expect_code(2);
+}
+
+#[test]
+#[ignore = "needs actionlint: make recipes"]
+fn the_workflow_is_valid_and_packs_for_its_keys() {
+    let home = project("github");
+    home.ok("actionlint recorded-tests.yml");
+    home.ok("ssh-keygen -q -t ed25519 -N '' -f a && ssh-keygen -q -t ed25519 -N '' -f b");
+    home.ok("hindsight record --output-dir recordings echo failed");
+    home.ok("sed -n '/^ *for each/,/^ *done/p' recorded-tests.yml > step");
+    home.ok("RUNNER_TEMP=. KEYS=$(cat a.pub b.pub) bash -e step");
+    home.sh("hindsight replay recordings/echo-1.pack").expect_code(2);
+    assert_eq!(home.ok("hindsight replay recordings/echo-1.pack --identity b").stdout, "failed\n");
+}
+
+#[test]
+#[ignore = "needs systemd-analyze: make recipes"]
+fn the_systemd_unit_is_valid_and_its_commands_work() {
+    let home = Home::new();
+    let unit =
+        std::fs::read_to_string(checkout("examples/systemd/recorded-redis.service")).unwrap();
+    std::fs::write(home.path("a.service"), unit.replace("hindsight r", &format!("{HINDSIGHT} r")))
+        .unwrap();
+    assert_eq!(home.ok("systemd-analyze verify ./a.service").stderr, "");
+    let unit = unit.replace("\\\n", "").replace("%S/%N", ".").replace("redis-server", "false");
+    let command = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    home.sh(command("ExecStart=")).expect_code(1);
+    home.ok(command("ExecStartPre=-"));
+    assert_eq!(home.listed(".", "name"), json!(["false-1"]));
 }

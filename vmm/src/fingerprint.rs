@@ -14,7 +14,7 @@ use crate::error::{Invalid, VmmError};
 use crate::index;
 use crate::objects::{Object, Objects};
 use crate::regions::is_page_aligned;
-use crate::space::Memory;
+use crate::space::{Memory, Runs, Scan};
 
 /// How much is read and hashed at a time.
 const BATCH: u64 = 64 * PAGE_SIZE;
@@ -104,6 +104,15 @@ pub struct Pages {
 
 impl Pages {
     pub fn of(memory: &Memory, objects: &Objects, omitted: &[AddrRange]) -> Result<Self, VmmError> {
+        Self::scan(memory, objects, omitted, Scan::Exact)
+    }
+
+    pub fn scan(
+        memory: &Memory,
+        objects: &Objects,
+        omitted: &[AddrRange],
+        scan: Scan,
+    ) -> Result<Self, VmmError> {
         if let Some(&range) = omitted.iter().find(|&&it| it.is_empty() || !is_page_aligned(it)) {
             return Err(Invalid::Range(range).into());
         }
@@ -112,7 +121,7 @@ impl Pages {
         let regions =
             kept.iter().flat_map(|it| memory.regions().within(AddrRange::new(it.start, it.end)));
         let mut pages = Self::default();
-        for (region, written) in memory.written_runs_in(regions)? {
+        for (region, written) in memory.scan_for_writes(regions, scan)? {
             let range = region.range.start.0..region.range.end.0;
             let mut next = range.start;
             for run in written.into_iter().chain(std::iter::once(range.end..range.end)) {
@@ -131,10 +140,17 @@ impl Pages {
         self.written.iter().map(|(_, run)| run.clone())
     }
 
-    /// At least as many as are not all zeros.
-    pub fn count(&self) -> u64 {
+    /// Replaces each written run with the parts of it that `narrow` gives.
+    pub fn narrow<E>(&mut self, narrow: impl Fn(Range<u64>) -> Result<Runs, E>) -> Result<(), E> {
+        for (before, run) in std::mem::take(&mut self.written) {
+            self.written.extend(narrow(run)?.into_iter().map(|part| (before, part)));
+        }
+        Ok(())
+    }
+
+    /// How many show an object and are not all zeros.
+    pub fn shown_count(&self) -> u64 {
         self.shown.len() as u64
-            + self.written().map(|run| (run.end - run.start) / PAGE_SIZE).sum::<u64>()
     }
 
     /// XXH3-128 over the address and the hash of each page that is not all zeros, whatever its protection, each as

@@ -40,6 +40,7 @@ use self::copies::Copies;
 pub use self::executable::helper_file;
 use self::mailbox::Mailbox;
 use self::own_memory::OwnMemory;
+pub use self::pagemap::PageMap;
 pub use self::pool::HelperPool;
 use self::real::Tasks;
 pub use self::shared::Shared;

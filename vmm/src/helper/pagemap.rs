@@ -34,21 +34,17 @@ const PRESENT: u64 = 1 << 63;
 
 pub struct PrivatePages<'a> {
     helper: &'a Helper,
-    pagemap: File,
+    pagemap: PageMap,
 }
 
-impl Helper {
-    pub fn private_pages(&self) -> Result<PrivatePages<'_>, VmmError> {
-        self.settle(0..u64::MAX)?;
-        Ok(PrivatePages { helper: self, pagemap: self.proc_file("pagemap")? })
-    }
-}
+/// That of a process. Any thread can use it.
+pub struct PageMap(pub(super) File);
 
-impl PrivatePages<'_> {
-    /// Runs of such pages in `range`, in order.
-    pub fn within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
-        // Linux has had the ioctl, which skips what was never touched, since 6.7.
-        self.scan(range.clone()).or_else(|_| self.search(range))
+impl PageMap {
+    /// As [`PrivatePages::within`], but without the ioctl it takes time for each page of the range.
+    pub fn within(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        self.scan(range.clone())
+            .or_else(|_| self.read_entries(range, |entry| entry & (PRESENT | SWAPPED) != 0))
     }
 
     fn scan(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
@@ -76,7 +72,7 @@ impl PrivatePages<'_> {
             ];
             // SAFETY: `request` is a `struct pm_scan_arg`, and `found` has the room that it states.
             let count = unsafe {
-                libc::ioctl(self.pagemap.as_raw_fd(), PAGEMAP_SCAN.into(), request.as_mut_ptr())
+                libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN.into(), request.as_mut_ptr())
             };
             let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
             runs.extend(found[..count].iter().map(|&[start, end, _]| start..end));
@@ -85,13 +81,58 @@ impl PrivatePages<'_> {
         Ok(runs)
     }
 
+    fn read_entries(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(u64) -> bool,
+    ) -> io::Result<Vec<Range<u64>>> {
+        const BATCH: u64 = 1 << 15;
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for start in range.clone().step_by(index(BATCH * PAGE_SIZE)) {
+            let mut entries = vec![0u64; index(BATCH.min((range.end - start) / PAGE_SIZE))];
+            self.0.read_exact_at(entries.as_mut_bytes(), start / PAGE_SIZE * 8)?;
+            for (page, entry) in (start..).step_by(index(PAGE_SIZE)).zip(entries) {
+                match runs.last_mut() {
+                    _ if entry & FILE != 0 || !is_wanted(entry) => {}
+                    Some(run) if run.end == page => run.end += PAGE_SIZE,
+                    _ => runs.push(page..page + PAGE_SIZE),
+                }
+            }
+        }
+        Ok(runs)
+    }
+}
+
+impl Helper {
+    pub fn private_pages(&self) -> Result<PrivatePages<'_>, VmmError> {
+        self.settle(0..u64::MAX)?;
+        Ok(PrivatePages { helper: self, pagemap: PageMap(self.proc_file("pagemap")?) })
+    }
+
+    /// About how many such pages it has in memory. It costs nothing for each.
+    pub fn private_page_count(&self) -> Result<u64, VmmError> {
+        let text = io::read_to_string(self.proc_file("statm")?).doing(ACTION)?;
+        let field =
+            |index| text.split(' ').nth(index).and_then(|it| it.parse::<u64>().ok()).unwrap_or(0);
+        Ok(field(1).saturating_sub(field(2)))
+    }
+}
+
+impl PrivatePages<'_> {
+    /// Runs of such pages in `range`, in order.
+    pub fn within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
+        // Linux has had the ioctl, which skips what was never touched, since 6.7.
+        self.pagemap.scan(range.clone()).or_else(|_| self.search(range))
+    }
+
     /// Without the ioctl each page has an entry to read, and a sanitizer maps billions.
     fn search(&self, range: Range<u64>) -> Result<Vec<Range<u64>>, VmmError> {
         let (mut waiting, mut runs) = (vec![range], Vec::new());
         while !waiting.is_empty() {
             for short in waiting.extract_if(.., |it| it.end - it.start <= LONGEST_READ) {
                 runs.extend(
-                    self.read_entries(short, |entry| entry & (PRESENT | SWAPPED) != 0)
+                    self.pagemap
+                        .read_entries(short, |entry| entry & (PRESENT | SWAPPED) != 0)
                         .doing(ACTION)?,
                 );
             }
@@ -132,29 +173,9 @@ impl PrivatePages<'_> {
         let runs =
             if range.end - range.start <= LONGEST_READ { vec![range] } else { self.within(range)? };
         let is_shared = |entry| entry & (PRESENT | EXCLUSIVE) == PRESENT;
-        let found = runs.into_iter().map(|run| self.read_entries(run, is_shared).doing(ACTION));
+        let found =
+            runs.into_iter().map(|run| self.pagemap.read_entries(run, is_shared).doing(ACTION));
         Ok(found.collect::<Result<Vec<_>, _>>()?.concat())
-    }
-
-    fn read_entries(
-        &self,
-        range: Range<u64>,
-        is_wanted: impl Fn(u64) -> bool,
-    ) -> io::Result<Vec<Range<u64>>> {
-        const BATCH: u64 = 1 << 15;
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        for start in range.clone().step_by(index(BATCH * PAGE_SIZE)) {
-            let mut entries = vec![0u64; index(BATCH.min((range.end - start) / PAGE_SIZE))];
-            self.pagemap.read_exact_at(entries.as_mut_bytes(), start / PAGE_SIZE * 8)?;
-            for (page, entry) in (start..).step_by(index(PAGE_SIZE)).zip(entries) {
-                match runs.last_mut() {
-                    _ if entry & FILE != 0 || !is_wanted(entry) => {}
-                    Some(run) if run.end == page => run.end += PAGE_SIZE,
-                    _ => runs.push(page..page + PAGE_SIZE),
-                }
-            }
-        }
-        Ok(runs)
     }
 }
 

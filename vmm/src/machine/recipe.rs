@@ -3,7 +3,6 @@
 use hindsight_replay_log::{AddrRange, Backing, ByteBuf, Effect, Protection, Recipe, SpaceId};
 
 use super::{Program, Thread, ThreadInfo, set_all_registers};
-use crate::error::VmmError;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{Memory, Runs};
@@ -22,16 +21,16 @@ pub fn add_objects(recipe: &mut Recipe, objects: &Objects) {
     }
 }
 
-/// Gives the pages that the caller must add, as [`each_written_page`] shows them.
+/// `written` has all its regions. The caller must add their pages, as [`each_written_page`] shows them.
 pub fn add_space(
     recipe: &mut Recipe,
     space: SpaceId,
     memory: &Memory,
     program: Option<&Program>,
-) -> Result<WrittenRuns, VmmError> {
+    written: &WrittenRuns,
+) {
     recipe.before.push(Effect::CreateSpace { space });
-    let mut written = memory.written_runs()?;
-    for &(Region { range, protection, backing }, ref runs) in &written {
+    for &(Region { range, protection, backing }, ref runs) in written {
         recipe.before.push(Effect::Map { space, range, protection, backing });
         let small = memory.small_pages_in(range).into_iter();
         recipe.before.extend(small.map(|range| Effect::HugePages { space, range, wanted: false }));
@@ -51,8 +50,6 @@ pub fn add_space(
         object,
         auxv,
     }));
-    written.retain(|(_, runs)| !runs.is_empty());
-    Ok(written)
 }
 
 /// `image` is that of its vector state, unless that is the initial one.

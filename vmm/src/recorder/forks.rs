@@ -5,26 +5,36 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
+use hindsight_abi::layout::CONTROL;
 use hindsight_replay_log::{Digest, Effect, Pid, SpaceId, UserAddr, spawn_with_signals_blocked};
 
 use super::Recorder;
 use crate::error::VmmError;
 use crate::fingerprint::Pages;
-use crate::helper::Helper;
 use crate::helper::real::Keeper;
+use crate::helper::{Helper, PageMap};
+use crate::space::{Runs, Scan};
 
-/// Fewer bytes than this are read in about the time that a fork takes.
-const FEWEST_FORKED: u64 = 4 << 20;
+/// Fewer pages than this are read in about the time that a fork takes.
+const FEWEST_FORKED: u64 = 512;
 
 /// Dropping it ends its process.
 pub(super) struct Fork {
     keeper: Keeper,
+    map: PageMap,
     _in_use: Arc<()>,
 }
 
 impl Fork {
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {
         self.keeper.read(address, bytes)
+    }
+
+    /// The pages of a [coarse](Scan::Coarse) run that may have been written.
+    pub fn narrow(&self, run: Range<u64>) -> io::Result<Runs> {
+        let parts = self.map.within(run)?;
+        // A dying process's page map shows no pages.
+        self.read(CONTROL.address(), &mut [0]).map(|()| parts)
     }
 }
 
@@ -54,20 +64,21 @@ impl Forks {
 }
 
 impl Recorder {
-    /// The space is halted. There is no fork if the runs are short, or if the host has no room for one.
+    /// Gives how many private pages the space has, if those are enough for a fork to pay.
+    pub(super) fn pages_for_fork(&self, space: SpaceId) -> Result<Option<u64>, VmmError> {
+        Ok(Some(self.machine.memory(space)?.helper().private_page_count()?)
+            .filter(|&it| it >= FEWEST_FORKED))
+    }
+
+    /// The space is halted. There is no fork if the host has no room for one.
     pub(super) fn fork_for(
         &mut self,
         space: SpaceId,
         runs: impl Iterator<Item = Range<u64>>,
     ) -> Result<Option<Fork>, VmmError> {
-        let runs = Vec::from_iter(runs);
-        if runs.iter().map(|run| run.end - run.start).sum::<u64>() < FEWEST_FORKED {
-            return Ok(None);
-        }
         self.reap_forks(space)?;
-        let kept =
-            self.machine.memory(space)?.keep_copy(&self.machine.objects, runs.into_iter())?;
-        Ok(kept.map(|(keeper, helper)| {
+        let kept = self.machine.memory(space)?.keep_copy(&self.machine.objects, runs)?;
+        Ok(kept.map(|(keeper, map, helper)| {
             let in_use = Arc::new(());
             self.forks.children.push(Child {
                 pid: keeper.pid,
@@ -75,7 +86,7 @@ impl Recorder {
                 in_use: in_use.clone(),
                 _helper: helper,
             });
-            Fork { keeper, _in_use: in_use }
+            Fork { keeper, map, _in_use: in_use }
         }))
     }
 
@@ -94,10 +105,11 @@ impl Recorder {
 
     /// Has the space's digest made from a fork, if that pays. Says how many pages it has been given.
     pub(super) fn defer_digest(&mut self, space: SpaceId) -> Result<Option<u64>, VmmError> {
+        let Some(private) = self.pages_for_fork(space)? else { return Ok(None) };
         self.halt(space);
         self.borrow_all(space)?;
         let (memory, objects) = (self.machine.memory(space)?, &self.machine.objects);
-        let pages = Pages::of(memory, objects, &[])?;
+        let mut pages = Pages::scan(memory, objects, &[], Scan::Coarse)?;
         let is_fragile = |run: Range<u64>| {
             memory.regions().find(UserAddr(run.start)).is_some_and(|it| objects.may_change(&it))
         };
@@ -105,9 +117,11 @@ impl Recorder {
             return Ok(None);
         }
         let Some(fork) = self.fork_for(space, pages.written())? else { return Ok(None) };
-        let ((sender, receiver), count) = (channel(), pages.count());
+        let ((sender, receiver), count) = (channel(), private + pages.shown_count());
         let hash = move || {
-            let digest = pages.digest(|address, bytes| fork.read(address, bytes));
+            let narrowed = pages.narrow(|run| fork.narrow(run));
+            let digest =
+                narrowed.and_then(|()| pages.digest(|address, bytes| fork.read(address, bytes)));
             digest.into_iter().for_each(|(digest, _)| _ = sender.send(digest));
         };
         if spawn_with_signals_blocked("hindsight-hash", hash).is_err() {

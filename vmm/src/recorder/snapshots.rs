@@ -17,6 +17,7 @@ use super::lineage::Lineage;
 use crate::PAGE;
 use crate::error::VmmError;
 use crate::machine::recipe::{self, WrittenRuns};
+use crate::space::Scan;
 
 /// Past this many copied pages the guests wait for the disk.
 const MOST_COPIES: usize = 1 << 16;
@@ -59,10 +60,17 @@ impl Capture {
 
     fn write(mut self, snapshot: &mut Snapshot) -> Result<Recipe, LogError> {
         self.write_copies(snapshot)?;
-        for (space, fork, written) in self.forks {
-            let read = |start, bytes: &mut [u8]| {
-                fork.read(start, bytes).map_err(|it| LogError::Snapshot(it.to_string()))
-            };
+        let failed = |cause: std::io::Error| LogError::Snapshot(cause.to_string());
+        for (space, fork, mut written) in self.forks {
+            for (_, runs) in &mut written {
+                *runs = runs
+                    .drain(..)
+                    .map(|run| fork.narrow(run))
+                    .collect::<Result<Vec<_>, _>>()
+                    .map_err(failed)?
+                    .concat();
+            }
+            let read = |start, bytes: &mut [u8]| fork.read(start, bytes).map_err(failed);
             recipe::each_written_page(&written, read, |start, page| {
                 snapshot.add_page(PageOwner::Space(space), start, page)
             })?;
@@ -105,6 +113,7 @@ impl Recorder {
             self.event()?;
         }
         self.close().and_then(|()| self.write_all())?;
+        let halted = start.elapsed();
         let Some(mut snapshot) = self.log.begin_snapshot()? else { return Ok(()) };
         let captured = self.capture(&mut snapshot).map_err(|error| match error {
             VmmError::Log(error) => error,
@@ -113,7 +122,7 @@ impl Recorder {
             error => LogError::Snapshot(error.to_string()),
         });
         self.log.complete_snapshot(snapshot, move |snapshot| captured?.write(snapshot));
-        tracing::debug!(pause = ?start.elapsed(), "a snapshot");
+        tracing::debug!(?halted, pause = ?start.elapsed(), "a snapshot");
         Ok(())
     }
 
@@ -168,17 +177,25 @@ impl Recorder {
         capture: &mut Capture,
         snapshot: &mut Snapshot,
     ) -> Result<(), VmmError> {
-        let memory = self.machine.memory(space)?;
-        let written =
-            recipe::add_space(&mut capture.recipe, space, memory, self.machine.program(space));
-        let written = memory.helper().check_alive().and(written)?.into_iter();
-        let (mut copied, forked): (Vec<_>, Vec<_>) =
-            written.partition(|it| self.machine.objects.may_change(&it.0));
-        match self.fork_for(space, forked.iter().flat_map(|it| it.1.clone()))? {
-            Some(fork) => capture.forks.push((space, fork, forked)),
-            None => copied.extend(forked),
+        let scan = |this: &Self, scan| {
+            let memory = this.machine.memory(space)?;
+            let written = memory.scan_for_writes(memory.regions().iter(), scan);
+            memory.helper().check_alive().and(written)
+        };
+        let mut forked = None;
+        if self.pages_for_fork(space)?.is_some() {
+            let all = scan(self, Scan::Coarse)?;
+            let (copied, kept): (Vec<_>, Vec<_>) =
+                all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
+            if let Some(fork) = self.fork_for(space, kept.iter().flat_map(|it| it.1.clone()))? {
+                capture.forks.push((space, fork, kept));
+                forked = Some((all, copied));
+            }
         }
+        let (all, copied) =
+            forked.map_or_else(|| scan(self, Scan::Exact).map(|all| (all.clone(), all)), Ok)?;
         let memory = self.machine.memory(space)?;
+        recipe::add_space(&mut capture.recipe, space, memory, self.machine.program(space), &all);
         let copy =
             |start, page: &[u8]| capture.copy(snapshot, PageOwner::Space(space), start, page);
         recipe::each_written_page(&copied, |start, bytes| memory.read_protected(start, bytes), copy)

@@ -32,8 +32,8 @@ impl ReplaySnapshot {
                 .try_for_each(|(&offset, page)| sink(PageAddress::Object(object, offset), page))?;
         }
         for (&space, (memory, program)) in &self.machine.spaces {
-            let written =
-                recipe::add_space(&mut recipe, space, memory, program.as_ref()).map_err(invalid)?;
+            let written = memory.written_runs().map_err(invalid)?;
+            recipe::add_space(&mut recipe, space, memory, program.as_ref(), &written);
             let read = |start, bytes: &mut [u8]| {
                 heartbeat();
                 memory.read_protected(start, bytes).map_err(invalid)

@@ -13,7 +13,7 @@ use super::trace::Trace;
 use crate::checks::ZONE;
 use crate::error::VmmError;
 use crate::helper::real::Keeper;
-use crate::helper::{Call, Helper, arg};
+use crate::helper::{Call, Helper, PageMap, arg};
 use crate::objects::Objects;
 use crate::platform::{self, Platform, PlatformKind};
 use crate::regions::{USER_RANGE, usable_parts};
@@ -87,7 +87,7 @@ impl Memory {
         &self,
         objects: &Objects,
         runs: impl Iterator<Item = Range<u64>>,
-    ) -> Result<Option<(Keeper, Helper)>, VmmError> {
+    ) -> Result<Option<(Keeper, PageMap, Helper)>, VmmError> {
         // The pages that it shares with the copy are not its parent's.
         self.is_leaf.set(false);
         let changeable = self.regions.iter().filter(|it| objects.may_change(it)).map(|it| it.range);

@@ -38,6 +38,14 @@ pub(super) const FEW_REGIONS: usize = 1 << 13;
 
 pub type Runs = Vec<Range<u64>>;
 
+/// How closely written pages are looked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scan {
+    Exact,
+    /// Most anonymous regions count as one run, which takes no time. The page map of a fork can narrow those down.
+    Coarse,
+}
+
 /// Whether a space has the memory that its tables describe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Contents {
@@ -419,8 +427,23 @@ impl Memory {
         &self,
         regions: impl Iterator<Item = Region>,
     ) -> Result<Vec<(Region, Runs)>, VmmError> {
+        self.scan_for_writes(regions, Scan::Exact)
+    }
+
+    pub fn scan_for_writes(
+        &self,
+        regions: impl Iterator<Item = Region>,
+        scan: Scan,
+    ) -> Result<Vec<(Region, Runs)>, VmmError> {
+        /// Some hosts take time for each page of a range that is scanned later.
+        const LONGEST_UNSCANNED: u64 = 64 << 30;
         let private = self.helper.private_pages()?;
-        let runs = |Region { range, backing, .. }| match backing {
+        let runs = |Region { range, backing, protection }| match backing {
+            Backing::Anonymous
+                if scan == Scan::Coarse && protection.write && range.len() <= LONGEST_UNSCANNED =>
+            {
+                Ok(Vec::from_iter(Some(range.start.0..range.end.0)))
+            }
             Backing::Shared { .. } => Ok(Vec::new()),
             _ if self.writable_once.within(range).next().is_none() => Ok(Vec::new()),
             _ => private.within(range.start.0..range.end.0),

@@ -27,7 +27,7 @@ use hindsight_translator::{VectorState, VirtualCpu};
 pub use self::anchor::has_registers_of;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
-pub use self::memory::{Contents, Memory, Runs};
+pub use self::memory::{Contents, Memory, Runs, Scan};
 pub use self::processor::{CacheEntry, CacheExit, StoreHook, guest_registers};
 use self::run::Run;
 pub use self::run::{DIRECT_BUDGET, RelayStop, RunContext, RunExit, RunMode};

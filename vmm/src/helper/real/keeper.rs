@@ -12,13 +12,13 @@ use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::error::VmmError;
 use crate::helper::remote::read_process;
-use crate::helper::{Call, Helper, arg};
+use crate::helper::{Call, Helper, PageMap, arg};
 
 /// Any thread can use it. Dropping it ends the process and waits for that, but does not reap it.
 pub struct Keeper {
     pub pid: Pid,
     pidfd: OwnedFd,
-    /// The space's `/proc/PID/mem`, if Linux refuses the quicker way to its memory.
+    /// The space's `/proc/PID/mem`, if that is the better way to its memory.
     file: Option<File>,
 }
 
@@ -58,7 +58,7 @@ impl Helper {
     }
 
     /// The same with a copy of the memory. The helper that is given must outlive the keeper, and has no other use.
-    pub fn keep_copy(&self, calls: &[Call]) -> Result<Option<(Keeper, Self)>, VmmError> {
+    pub fn keep_copy(&self, calls: &[Call]) -> Result<Option<(Keeper, PageMap, Self)>, VmmError> {
         self.free_task()?;
         let child = match self.fork_with(0) {
             Err(VmmError::Refused(_) | VmmError::Host { .. }) => return Ok(None),
@@ -66,11 +66,16 @@ impl Helper {
         };
         // If memory runs out, the copy goes before any guest does.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.selected().pid()), "1000");
-        let keeper = child
-            .check_alive()
-            .and_then(|()| child.empty_into_keeper(child.tasks().memory_file.take(), calls));
+        let prepare = || {
+            child.check_alive()?;
+            let map = PageMap(child.proc_file("pagemap")?);
+            // `process_vm_readv` would pin each page, for which Linux first copies one that is shared.
+            let file = child.proc_file("mem").ok().or_else(|| child.tasks().memory_file.take());
+            Ok::<_, VmmError>(child.empty_into_keeper(file, calls)?.map(|keeper| (keeper, map)))
+        };
+        let kept = prepare().inspect_err(|_| child.discard())?;
         child.stop_spinning();
-        Ok(keeper.inspect_err(|_| child.discard())?.map(|keeper| (keeper, child)))
+        Ok(kept.map(|(keeper, map)| (keeper, map, child)))
     }
 
     /// Has the selected task, which is a process of its own, give up all but its memory.
