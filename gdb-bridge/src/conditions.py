@@ -3,7 +3,8 @@
 # gdb still evaluates a condition wherever ours is not false, so whatever is not understood is left to it. It
 # compiles the integer parts and the addresses. abi/src/condition/mod.rs describes the result.
 #
-# They hold only during `continue`. Other commands put breakpoints of gdb's own at any address, unseen.
+# They hold until the next stop that the user sees, and are sent only for `continue`. Other commands
+# put breakpoints of gdb's own at any address, unseen.
 
 import re
 import struct
@@ -212,7 +213,6 @@ class Compiler:
 
 
 compiled: Dict[Tuple[int, str], Optional[Code]] = {}
-are_sent = False
 
 
 def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
@@ -230,13 +230,6 @@ def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
     return compiled.get(key)
 
 
-def send(items: List[str]) -> None:
-    global are_sent
-    if (items or are_sent) and gdb.selected_thread() is not None:
-        gdb.execute("maint packet QHindsightConditions:" + ":".join(items), to_string=True)
-    are_sent = bool(items)
-
-
 class SendConditions(gdb.Command):
     """Part of continue. It has Hindsight evaluate conditions on floating point."""
 
@@ -247,16 +240,23 @@ class SendConditions(gdb.Command):
             for place in getattr(it, "locations", []) if it.enabled else []:
                 if place.enabled and place.address is not None:
                     owners.setdefault(place.address, []).append(it)
+        conditional = {address: some for address, some in owners.items() if any(it.condition for it in some)}
+        thread = gdb.selected_thread()
+        if not conditional or thread is None or thread.is_running():
+            return
+        # Only this shows all that are at an address, such as a dprintf or the end of a watchpoint's scope.
+        listed = gdb.execute("maint info breakpoints", to_string=True)
         items = []
-        for address, breakpoints in owners.items():
+        for address, breakpoints in conditional.items():
             codes = [compile_at(address, it) for it in breakpoints]
-            if all(codes) and any(("float", None) in code for code in codes if code):
+            numbers = re.findall(r"(?m)^(-?\d+)\b.* 0x%016x " % address, listed)
+            if set(map(int, numbers)) - {it.number for it in breakpoints}:
+                items.append("%x;" % address)
+            elif all(codes) and any(("float", None) in code for code in codes if code):
                 expressions = [assemble(code) for code in codes if code]
                 items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
-        send(items)
+        gdb.execute("maint packet QHindsightConditions:" + ":".join(items), to_string=True)
 
 
 SendConditions("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
-gdb.events.stop.connect(lambda _event: send([]))
-gdb.events.before_prompt.connect(lambda *_: send([]))
 gdb.events.new_objfile.connect(lambda _event: compiled.clear())

@@ -156,6 +156,7 @@ impl<'a> Execution<'a> {
             }
             StopReason::Breakpoint => {
                 let rip = timeline.registers(current?.id).ok()?.rip;
+                traps.note_hit(UserAddr(rip));
                 Reason::Breakpoint(traps.kind_at(UserAddr(rip))?)
             }
             StopReason::Watch(hit) => return Some(self.watched(inferior, &hit)),

@@ -109,6 +109,9 @@ impl Session<'_, '_> {
         if let Some(entry) = module_ids::answer(packet, inferior) {
             return Some(entry);
         }
+        if packet.starts_with(b"qXfer:threads:read") {
+            inferior.traps.end_command();
+        }
         if lldb::is_greeting(packet) {
             (inferior.is_lldb, inferior.files.shows_links) = (true, true);
         }
@@ -222,6 +225,8 @@ impl Session<'_, '_> {
         if diversion.end(inferior)? {
             execution.messages.push("your changes to the program are undone".to_owned());
         }
+        let stopped = inferior.thread(self.last_stop.0).map(|it| it.id);
+        inferior.traps.prepare_run(inferior.timeline, inferior.space, stopped);
         Ok(execution.run(inferior, request, interrupted))
     }
 

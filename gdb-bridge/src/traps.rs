@@ -2,8 +2,12 @@
 //!
 //! The replay asks about each while it runs, so one that does not count costs no word with gdb.
 //! gdbstub would drop conditions and has no list of passed signals, so the packets are read here.
+//!
+//! While it steps or finishes, gdb sets breakpoints of its own. If one of those shares an address with a conditional one, it
+//! sends nothing. So outside `continue` a condition is trusted only once gdb has gone on from a few hits, and never at a
+//! return address of the stack. gdb evaluates it again at each stop anyway.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use hindsight_abi::condition::Subject;
@@ -28,12 +32,24 @@ pub(crate) enum BreakpointKind {
 const KINDS: [BreakpointKind; 2] = [BreakpointKind::Software, BreakpointKind::Hardware];
 const WATCH_KINDS: [WatchKind; 3] = [WatchKind::Write, WatchKind::Read, WatchKind::Access];
 
+const DOUBTED_HITS: u32 = 4;
+/// So much of the stack is searched for return addresses.
+const STACK_BYTES: usize = 1 << 16;
+
+/// What is known of the command that gdb carries out. It ends at the next stop that the user sees.
+#[derive(Default)]
+struct Command {
+    /// Set by `conditions.py` for a `continue`. It has the conditions that gdb would keep to itself.
+    own_conditions: Option<BTreeMap<UserAddr, Condition>>,
+    hits: BTreeMap<UserAddr, u32>,
+    return_addresses: BTreeSet<UserAddr>,
+}
+
 /// Those of one address space.
 #[derive(Default)]
 pub(crate) struct Traps {
     breakpoints: BTreeMap<(UserAddr, BreakpointKind), Condition>,
-    /// From `conditions.py`: those that gdb would keep to itself.
-    own_conditions: BTreeMap<UserAddr, Condition>,
+    command: Command,
     /// lldb may set the same one twice.
     watches: Vec<Watch>,
     /// While calls are caught, an empty list stands for all.
@@ -107,16 +123,60 @@ impl Traps {
             Some((UserAddr(u64::from_str_radix(addr, 16).ok()?), Condition::parse(condition)?))
         };
         let new = list.split_terminator(':').map(parse).collect::<Option<_>>()?;
-        let old = std::mem::replace(&mut self.own_conditions, new);
-        old.keys()
-            .chain(self.own_conditions.keys())
-            .try_for_each(|&addr| self.arm(replay, space, addr))
+        self.command.own_conditions = Some(new);
+        self.arm_all(replay, space)
+    }
+
+    /// gdb asks for the threads whenever it shows a stop.
+    pub fn end_command(&mut self) {
+        self.command = Command::default();
+    }
+
+    /// gdb has the program go on from a stop of this thread.
+    pub fn prepare_run(
+        &mut self,
+        replay: &mut ReplaySession,
+        space: SpaceId,
+        thread: Option<ThreadId>,
+    ) {
+        if self.command.own_conditions.is_some() {
+            return;
+        }
+        let has_conditions = self.breakpoints.values().any(|it| !it.0.is_empty());
+        if let Some(registers) =
+            thread.and_then(|it| replay.registers(it).ok()).filter(|_| has_conditions)
+        {
+            let mut stack = vec![0; STACK_BYTES];
+            let len = replay.read(space, UserAddr(registers.rsp), &mut stack).unwrap_or(0);
+            let words =
+                stack[..len].as_chunks().0.iter().map(|&word| UserAddr(u64::from_le_bytes(word)));
+            let found = Vec::from_iter(words.filter(|&it| self.kind_at(it).is_some()));
+            self.command.return_addresses.extend(found);
+        }
+        self.arm_all(replay, space);
+    }
+
+    /// gdb is told of a breakpoint there.
+    pub fn note_hit(&mut self, addr: UserAddr) {
+        *self.command.hits.entry(addr).or_default() += 1;
     }
 
     /// That of each breakpoint at the address.
     fn conditions_at(&self, addr: UserAddr) -> impl Iterator<Item = &Condition> {
+        static ALWAYS: Condition = Condition(Vec::new());
+        let Command { own_conditions, hits, return_addresses } = &self.command;
+        let is_trusted =
+            hits.get(&addr) >= Some(&DOUBTED_HITS) && !return_addresses.contains(&addr);
         let sent = KINDS.iter().filter_map(move |&kind| self.breakpoints.get(&(addr, kind)));
-        sent.map(move |it| self.own_conditions.get(&addr).unwrap_or(it))
+        sent.map(move |it| match own_conditions {
+            Some(own) => own.get(&addr).unwrap_or(it),
+            None if is_trusted => it,
+            None => &ALWAYS,
+        })
+    }
+
+    fn arm_all(&self, replay: &mut ReplaySession, space: SpaceId) -> Option<()> {
+        self.breakpoints.keys().try_for_each(|&(addr, _)| self.arm(replay, space, addr))
     }
 
     /// Tells the replay what is at the address now.
@@ -138,7 +198,7 @@ impl Traps {
         for (addr, _) in std::mem::take(&mut self.breakpoints).into_keys() {
             let _ = replay.set_breakpoint(space, addr, false);
         }
-        self.own_conditions.clear();
+        self.end_command();
         self.watches.drain(..).for_each(|watch| replay.set_watch(watch, false));
     }
 

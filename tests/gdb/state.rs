@@ -107,6 +107,26 @@ fn conditions_are_evaluated_without_waking_gdb() {
 }
 
 #[test]
+fn a_false_condition_hides_nothing_else_at_its_address() {
+    let script: Script = &[
+        ("tbreak move", &[]),
+        ("continue", &["move", "=0)"]),
+        ("break move if round > 6", &[]),
+        ("up", &[]),
+        ("advance move", &["move", "=1)"]),
+        ("up", &[]),
+        ("break *$pc if 1 > $pc", &[]),
+        ("down", &[]),
+        ("finish", &["main"]),
+        ("advance move", &["move", "=2)"]),
+        ("condition 2 step > 2.25", &[]),
+        ("dprintf move,\"at %d\\n\",round", &[]),
+        ("continue", &["at 3\n", "at 4\n", "Breakpoint 2, move", "=5)"]),
+    ];
+    debug(build("bodies.c", &[]), "start", script);
+}
+
+#[test]
 fn conditions_on_floating_point_do_not_wake_gdb_either() {
     let script: Script = &[
         ("break move if step > 200.25 && !(body->mass < 0)", &[]),

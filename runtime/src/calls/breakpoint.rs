@@ -20,7 +20,7 @@ pub fn is_passed() -> bool {
     let mut table = unsafe {
         core::slice::from_raw_parts(
             pointer(CONDITIONS.start),
-            settings().run.conditions_len.get() as usize,
+            usize::try_from(settings().run.conditions_len.get()).unwrap_or(0),
         )
     };
     let (mut is_listed, mut thread) = (false, Thread { has_saved_vectors: false });
