@@ -70,7 +70,11 @@ pub fn next_in(directory: &Path, label: Option<&str>, program: &OsStr) -> Result
 
 /// Has a finished recording share its stored files with the others in its folder.
 pub fn share_files(recording: &Path) {
-    hindsight_replay_log::share_files(recording).into_iter().for_each(crate::terminal::warn);
+    for damage in hindsight_replay_log::share_files(recording) {
+        crate::terminal::warn(format_args!(
+            "an older recording's copy of a file is not shared: {damage}"
+        ));
+    }
 }
 
 pub fn latest_recording() -> Result<PathBuf> {

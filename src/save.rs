@@ -21,8 +21,7 @@ pub fn run(arguments: &SaveArguments) -> Result<Status> {
         return Err(LogError::Exists { path }.into());
     }
     let source = recording_of(arguments.pid)?;
-    std::thread::sleep(LOG_DELAY);
-    let recording = Recording::open(&source)?;
+    let recording = Recording::open(&source)?.follow(LOG_DELAY)?;
     let program =
         recording.header().command.first().map_or(OsStr::new(""), |it| OsStr::from_bytes(it));
     loop {

@@ -15,6 +15,8 @@ pub struct Board {
     pub clock_offset: Word,
     /// At most the nanoseconds in 2³² timestamp counts, or zero while that is unknown.
     pub timestamp_period: Word,
+    /// Set if a task is to save the guest's vector state before a call that may wait.
+    pub saves_vectors: Word32,
     /// How many of `leaves` are filled.
     pub leaf_count: AtomicU32,
     /// What guests have asked `cpuid` so far: each leaf, its subleaf or zero, and then `eax`, `ebx`, `ecx` and `edx`.

@@ -31,6 +31,8 @@ pub struct Task {
     pub result: Word,
     /// Its bit in [`crate::board::Bell::news`].
     pub number: Word32,
+    /// That of the system call, while it is [`IN_CALL`].
+    pub call: Word32,
     /// Set once it has made the call of [`crate::direct::DISPATCH`].
     pub traps_calls: Word32,
     /// Linux clears it when the task has ended.
@@ -85,6 +87,11 @@ impl TaskSlot {
     /// The start of its private memory, which begins with its stack for signals.
     pub const fn area(self) -> u64 {
         TASK_AREAS.start + self.0 * TASK_AREA_LEN
+    }
+
+    /// Where it [saves the vector state](crate::board::Board::saves_vectors). No frame of a signal gets that far.
+    pub const fn saved_vectors(self) -> u64 {
+        self.area()
     }
 
     pub const fn stack_top(self) -> u64 {

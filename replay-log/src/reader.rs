@@ -58,6 +58,10 @@ impl Recording {
         Ok((Self { root, header, label, log, cache, window: None }, head))
     }
 
+    pub(crate) fn first_segment(&self) -> Option<u64> {
+        self.window.as_ref().map(|it| it.head.segment)
+    }
+
     pub(crate) fn with_window(self, window: OpenWindow) -> Self {
         Self { window: Some(window.into()), ..self }
     }

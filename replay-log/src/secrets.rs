@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
+use std::time::Instant;
 
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
@@ -71,17 +72,31 @@ struct Finder {
 impl Recording {
     /// In order of kind and name. It reads as much of the log as is intact.
     pub fn secrets(&self) -> Vec<Secret> {
+        self.secrets_until(None)
+    }
+
+    pub(crate) fn secrets_until(&self, deadline: Option<Instant>) -> Vec<Secret> {
+        let mut count = 0_u64;
+        let mut has_time = || {
+            count += 1;
+            count < 1024 || deadline.is_none_or(|it| Instant::now() < it)
+        };
         let mut finder =
             Finder { found: self.earlier_secrets().iter().cloned().collect(), ..Finder::default() };
         let Ok(mut events) = self.events() else { return Vec::new() };
         loop {
-            while events.next_call(|call, pieces| {
-                let of = |kind| pieces.iter().filter(move |it| it.kind == kind).map(|it| it.bytes);
-                finder.enter(call.thread, call.number, call.args, of(PieceKind::Text).next());
-                finder.leave(call.thread, Some(call.result), of(PieceKind::Write).next());
-                true
-            }) {}
-            let Some(Ok(event)) = events.next() else { return finder.found.into_iter().collect() };
+            while has_time()
+                && events.next_call(|call, pieces| {
+                    let of =
+                        |kind| pieces.iter().filter(move |it| it.kind == kind).map(|it| it.bytes);
+                    finder.enter(call.thread, call.number, call.args, of(PieceKind::Text).next());
+                    finder.leave(call.thread, Some(call.result), of(PieceKind::Write).next());
+                    true
+                })
+            {}
+            let Some(Ok(event)) = events.next().filter(|_| has_time()) else {
+                return finder.found.into_iter().collect();
+            };
             finder.see(&event);
         }
     }

@@ -7,10 +7,12 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use hindsight_abi::call::{Blocking, int};
-use hindsight_abi::task::{CONTESTED, DETACHED, IN_CALL, Task};
+use hindsight_abi::layout::BOARD;
+use hindsight_abi::task::{CONTESTED, DETACHED, IN_CALL, Task, TaskSlot};
 
 use crate::linux::{self, syscall};
-use crate::{bell, entry, host_side, mailbox};
+use crate::shared::{settings, view};
+use crate::{bell, cpu, entry, host_side, mailbox};
 
 /// Signals for the guest wait until it is over.
 #[inline(always)]
@@ -35,6 +37,10 @@ pub fn call(task: &'static Task, number: u64, args: &[u64; 6], blocking: Blockin
             Ok(result) => return result,
             Err(prediction) => will_wait = prediction,
         }
+    }
+    task.call.set(int(number).cast_unsigned());
+    if view(BOARD).saves_vectors.get() != 0 && !settings().vcpu.is_set() {
+        cpu::save_vector(TaskSlot(settings().task.get()).saved_vectors());
     }
     let before = task.state.fetch_or(if will_wait { IN_CALL | DETACHED } else { IN_CALL }, SeqCst);
     // If it has only just become contested, the VMM may have found the task not yet in its call.

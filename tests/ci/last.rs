@@ -143,3 +143,28 @@ fn a_digest_that_is_made_from_a_fork_is_checked() {
         &["memory digest"],
     );
 }
+
+#[test]
+fn a_snapshot_cuts_no_call_short() {
+    let script = "import os, socket, time
+a, b = socket.socketpair()
+file = open('big', 'wb+')
+file.truncate(4 << 20)
+if not os.fork():
+    a.close()
+    while b.recv(100000):
+        time.sleep(0.01)
+    os._exit(0)
+print(os.sendfile(a.fileno(), file.fileno(), 0, 4 << 20) / 2.0)
+a.close()
+os.wait()";
+    for platform in platforms() {
+        let home = Home::new();
+        fs::write(home.path("send.py"), script).unwrap();
+        let line = format!(
+            "hindsight record --platform {platform} --last 50ms -o r /usr/bin/python3 send.py"
+        );
+        assert_eq!(home.ok(&line).stdout, "2097152.0\n");
+        home.ok("hindsight replay r");
+    }
+}

@@ -11,6 +11,11 @@ pub enum LinkError {
     TooManyChecks,
     #[error("the checks need more than {MOST_CHECK_SYMBOLS} symbols")]
     TooManySymbols,
+    #[error(
+        "the recording starts from a snapshot, so a model in a --check-lib would lack the earlier calls; \
+         give --stateless-checks if it keeps none"
+    )]
+    LacksHistory,
     #[error("cannot use the check library {}", path.display())]
     Library { path: PathBuf, source: LibraryError },
     #[error(

@@ -60,6 +60,9 @@ pub fn link_checks(
     let mut symbols = Symbols::new(search.clone());
     let recorded = Recorded::list(recording, &mut symbols)?;
     let keep_state = !request.libraries.is_empty() && !request.is_stateless;
+    if keep_state && recording.events_dropped().is_some() {
+        return Err(LinkError::LacksHistory.into());
+    }
     let (checks, libraries) =
         (Checks { keep_state, ..Checks::default() }, library::place(request.libraries)?);
     let mut linker =

@@ -130,7 +130,11 @@ impl Detection {
         if let Some(name) = plan.missing_allocators().first() {
             return Err(AnalysisError::NoSuchAllocator((*name).to_owned()));
         }
-        match detector.unchecked().iter().find(|it| !matches!(it, Unchecked::NoLines(_))) {
+        match detector
+            .unchecked()
+            .iter()
+            .find(|it| !matches!(it, Unchecked::NoLines(_) | Unchecked::OldBlocks))
+        {
             Some(unchecked) if detector.blocks() == 0 => {
                 Err(AnalysisError::NoHeap(explain(unchecked)))
             }
@@ -148,6 +152,9 @@ fn explain(unchecked: &Unchecked) -> String {
         }
         Unchecked::ForeignAllocator(name) => {
             format!("{name} has a malloc of its own; name its functions with --allocator")
+        }
+        Unchecked::OldBlocks => {
+            "the recording starts from a snapshot, so blocks that were allocated earlier are not checked".to_owned()
         }
         Unchecked::NoLines(name) => {
             format!(

@@ -19,7 +19,7 @@ use crate::heap::Heap;
 use crate::races::{Races, Slot, Syscall, View};
 use crate::{Finding, Plan, ShapeOf, Tool, ToolError};
 
-/// A file in which a detector cannot find all that it should.
+/// Something in which a detector cannot find all that it should.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unchecked {
     /// A static program with no symbol for `malloc`.
@@ -28,6 +28,8 @@ pub enum Unchecked {
     ForeignAllocator(String),
     /// A program with threads and no debug information.
     NoLines(String),
+    /// What was allocated before the snapshot from which the recording starts.
+    OldBlocks,
 }
 
 #[derive(Default)]
@@ -130,7 +132,7 @@ impl Detector {
         let wanted = &self.common.plan.wanted;
         let matters = |it: &Unchecked| match it {
             Unchecked::NoLines(_) => wanted.races,
-            Unchecked::NoAllocator(_) | Unchecked::ForeignAllocator(_) => {
+            Unchecked::NoAllocator(_) | Unchecked::ForeignAllocator(_) | Unchecked::OldBlocks => {
                 wanted.heap || wanted.leaks
             }
         };

@@ -6,12 +6,14 @@
 use hindsight_vmm::SpaceId;
 
 use super::running::Running;
-use super::{Detector, Space};
+use super::{Detector, Space, Unchecked};
 use crate::heap::Heap;
 
 impl Detector {
     /// Call before it has any thread.
     pub(super) fn resume_spaces(&mut self, spaces: impl Iterator<Item = SpaceId>) {
+        let mut spaces = spaces.peekable();
+        self.unchecked.extend(spaces.peek().map(|_| Unchecked::OldBlocks));
         self.spaces.extend(
             spaces.map(|space| (space, Space { heap: Heap::partial(), ..Space::default() })),
         );

@@ -29,6 +29,19 @@ impl LogFile {
         Ok(())
     }
 
+    pub fn part_count(&self) -> u64 {
+        self.parts.len() as u64
+    }
+
+    /// Takes in what has been appended to its last file.
+    pub fn catch_up(&mut self) -> Result<(), LogError> {
+        let Some(last) = self.parts.last_mut() else { return Ok(()) };
+        let status =
+            last.file.metadata().map_err(|cause| LogError::io("read", last.path.clone(), cause))?;
+        last.end = last.start.saturating_add(status.len());
+        Ok(())
+    }
+
     pub fn len(&self) -> u64 {
         self.parts.last().map_or(0, |part| part.end)
     }

@@ -12,7 +12,7 @@ mod start;
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -78,6 +78,24 @@ pub(crate) fn open(
         }
     }
     Err(LogError::io("open", root.path_of(LOG), std::io::Error::other("it changes too fast")))
+}
+
+impl Recording {
+    /// Waits, and takes in what its recorder adds meanwhile. Its start stays where it is, even if the window moves.
+    pub fn follow(mut self, time: Duration) -> Result<Self, LogError> {
+        let end = Instant::now() + time;
+        while Instant::now() < end {
+            std::thread::sleep(BETWEEN_TRIES);
+            let next = self.first_segment().map(|first| first + self.log.file.part_count() - 1);
+            let segments = next.map_or(Ok(Vec::new()), |next| open_segments(&self.root, next))?;
+            let file = Arc::make_mut(&mut self.log.file);
+            file.catch_up()?;
+            segments
+                .into_iter()
+                .try_for_each(|(name, segment)| file.push(segment, self.root.path_of(&name)))?;
+        }
+        Ok(self)
+    }
 }
 
 /// All but the last are whole, as a recorder makes one only when it is done with that before.

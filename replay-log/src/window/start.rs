@@ -17,6 +17,8 @@ use crate::{FileHash, Recording, Secret};
 
 /// For how long a reader can keep files from being removed.
 const LONGEST_PIN: Duration = Duration::from_secs(600);
+/// Looking for secrets takes one part in so many of the time.
+const SCAN_SHARE: u32 = 100;
 
 /// For each file that the log names, the last segment that does. A file is stored and entered under one lock.
 #[derive(Default)]
@@ -44,7 +46,9 @@ pub(crate) struct Start {
     segment: u64,
     /// The stored files that the snapshot names.
     named: BTreeSet<FileHash>,
-    secrets: Option<Vec<Secret>>,
+    secrets: Vec<Secret>,
+    /// When the log was last looked through for those.
+    scanned: Option<Instant>,
     pinned_since: Option<Instant>,
 }
 
@@ -55,7 +59,7 @@ impl Start {
         preface: Preface,
         first: File,
     ) -> Self {
-        let (replaced, segment, named, secrets, pinned_since) = Default::default();
+        let (replaced, segment, named, secrets, scanned, pinned_since) = Default::default();
         Self {
             files,
             budget,
@@ -67,17 +71,19 @@ impl Start {
             segment,
             named,
             secrets,
+            scanned,
             pinned_since,
         }
     }
 
     /// The log must have been written beyond the snapshot. After an error the window is as it was.
     pub(super) fn move_to(&mut self, snapshot: &WholeSnapshot) -> Result<(), LogError> {
-        // A program reads most of its secrets as it starts, and keeps them in memory.
-        let root = &self.root;
-        self.secrets.get_or_insert_with(|| {
-            Recording::open(root.path()).map(|it| it.secrets()).unwrap_or_default()
-        });
+        // A program keeps its secrets in memory. It reads most as it starts, so that part is looked through whole.
+        let deadline = self.scanned.map(|last| Instant::now() + last.elapsed() / SCAN_SHARE);
+        if let Ok(recording) = Recording::open(self.root.path()) {
+            (self.secrets, self.scanned) =
+                (recording.secrets_until(deadline), Some(Instant::now()));
+        }
         let first =
             self.write_first_file(snapshot).inspect_err(|_| self.remove(&self.root, NEXT_LOG))?;
         self.budget.free(self.first.metadata().map_or(0, |it| it.len()));
@@ -100,7 +106,7 @@ impl Start {
         let own_chunks = log.next_chunk() + 1 + pieces.len() as u64;
         let shift =
             Shift { chunks: snapshot.chunks.wrapping_sub(own_chunks), events: snapshot.events - 1 };
-        let secrets = self.secrets.clone().unwrap_or_default();
+        let secrets = self.secrets.clone();
         log.write(
             Kind::Window,
             0,

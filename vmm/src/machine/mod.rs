@@ -190,6 +190,23 @@ impl Machine {
         }
     }
 
+    /// As [`Self::vector_state`] for a real thread, but it leaves the thread's call alone. Tasks must have been told to
+    /// save that state, and a space with a VM must have a spare one.
+    pub fn vector_state_in_call(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
+        let thread = self.thread(id)?;
+        let saved = thread
+            .task
+            .as_ref()
+            .and_then(|it| it.saved_vectors())
+            .filter(|_| thread.vector.is_none());
+        let (Some(address), space) = (saved, thread.info.space) else {
+            return self.vector_state(id);
+        };
+        let slot = slot(&mut self.slots, space)?;
+        let is_resident = slot.resident == Some(id);
+        slot.unchanged()?.vector_state_in_call(address, is_resident)
+    }
+
     /// Runs a thread, and says how many ticks retired.
     pub fn run(
         &mut self,

@@ -2,8 +2,12 @@
 //!
 //! All guests stand still while a snapshot is begun. A large space is then only forked, and another thread reads the
 //! fork. Shared memory would go on changing in a fork, so it is copied at once, as small spaces are.
+//!
+//! No call may be cut short that Linux would have finished, such as a `sendfile`. So a space is copied too if every task
+//! that could fork it is in such a call.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use hindsight_replay_log::{
@@ -25,7 +29,7 @@ const MOST_COPIES: usize = 1 << 16;
 #[derive(Default)]
 pub(super) struct Snapshots {
     lineage: Lineage,
-    /// The vector states of the threads that have not run since they were last asked, which cuts a call short.
+    /// The vector states of the threads that have not run since they were last asked.
     vectors: BTreeMap<ThreadId, Vec<u8>>,
 }
 
@@ -83,6 +87,7 @@ impl Recorder {
     /// From now on only the end is kept. Call after the log has its label, and before any change.
     pub fn keep_last(&mut self, options: WindowOptions) -> Result<(), VmmError> {
         self.snapshots = Some(Snapshots::default());
+        self.board().inspect(|board| board.have_vectors_saved());
         Ok(self.log.keep_window(options)?)
     }
 
@@ -98,14 +103,17 @@ impl Recorder {
         }
     }
 
-    /// Call often, between two steps. It may cut calls short, of which notices then tell.
+    /// Call often, between two steps. It may cut polls short, of which notices then tell.
     pub fn snapshot_if_due(&mut self) -> Result<(), VmmError> {
         if !self.log.is_snapshot_due() || self.machine.threads().next().is_none() {
             return Ok(());
         }
         let start = Instant::now();
+        if self.has_vm_out_of_reach() {
+            return Ok(());
+        }
         self.halt_all();
-        if self.has_failed_run() {
+        if self.has_failed_run() || self.has_vm_out_of_reach() {
             return Ok(());
         }
         self.await_all_copies()?;
@@ -124,6 +132,19 @@ impl Recorder {
         self.log.complete_snapshot(snapshot, move |snapshot| captured?.write(snapshot));
         tracing::debug!(?halted, pause = ?start.elapsed(), "a snapshot");
         Ok(())
+    }
+
+    /// Only a task can get at the registers in a VM, so a snapshot waits while all of one's are in fragile calls.
+    fn has_vm_out_of_reach(&self) -> bool {
+        let is_known = |id| self.snapshots.as_ref().is_some_and(|it| it.vectors.contains_key(&id));
+        self.machine.threads().filter(|it| it.vector.is_none() && !is_known(it.info.id)).any(
+            |thread| {
+                let helper = self.machine.memory(thread.info.space).map(|it| it.helper());
+                helper.is_ok_and(|it| {
+                    it.has_vm() && it.living_task().is_some() && it.spare_task().is_none()
+                })
+            },
+        )
     }
 
     fn capture(&mut self, snapshot: &mut Snapshot) -> Result<Capture, VmmError> {
@@ -183,7 +204,8 @@ impl Recorder {
             memory.helper().check_alive().and(written)
         };
         let mut forked = None;
-        if self.pages_for_fork(space)?.is_some() {
+        let has_task = self.machine.memory(space)?.helper().spare_task().is_some();
+        if has_task && self.pages_for_fork(space)?.is_some() {
             let all = scan(self, Scan::Coarse)?;
             let (copied, kept): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
@@ -198,7 +220,13 @@ impl Recorder {
         recipe::add_space(&mut capture.recipe, space, memory, self.machine.program(space), &all);
         let copy =
             |start, page: &[u8]| capture.copy(snapshot, PageOwner::Space(space), start, page);
-        recipe::each_written_page(&copied, |start, bytes| memory.read_protected(start, bytes), copy)
+        // To open protected pages in the usual way takes a task.
+        let file = (!has_task).then(|| memory.helper().proc_file("mem")).transpose()?;
+        let read = |start, bytes: &mut [u8]| match &file {
+            Some(file) if file.read_exact_at(bytes, start).is_ok() => Ok(()),
+            _ => memory.read_protected(start, bytes),
+        };
+        recipe::each_written_page(&copied, read, copy)
     }
 
     fn vector_image(&mut self, thread: ThreadId) -> Result<Vec<u8>, VmmError> {
@@ -206,7 +234,7 @@ impl Recorder {
         if let Some(image) = vectors.get(&thread) {
             return Ok(image.clone());
         }
-        let image = self.machine.vector_state(thread)?.image();
+        let image = self.machine.vector_state_in_call(thread)?.image();
         vectors.insert(thread, image.clone());
         Ok(image)
     }

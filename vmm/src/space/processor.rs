@@ -396,6 +396,24 @@ impl Space {
         Ok(VectorState::from_hardware(self.cpu(), &self.memory.helper.save_vector()?))
     }
 
+    /// That of a thread which is in a call, and whose task has saved it at `address` unless there is a VM.
+    pub fn vector_state_in_call(
+        &mut self,
+        address: u64,
+        is_resident: bool,
+    ) -> Result<VectorState, VmmError> {
+        if self.memory.helper.has_vm() {
+            self.memory.helper.free_task()?;
+        } else if !is_resident || self.pending_vector.is_none() {
+            let mut area = [0; VectorState::HARDWARE_LEN];
+            let is_whole = self.memory.helper.read(address, &mut area)? == area.len();
+            return is_whole
+                .then(|| VectorState::from_hardware(self.cpu(), &area))
+                .ok_or(VmmError::HelperDied);
+        }
+        self.vector_state()
+    }
+
     /// What the runtime's `xsave` wrote at `address`.
     pub fn vector_state_at(&self, address: u64) -> VectorState {
         let mut area = [0; VectorState::HARDWARE_LEN];

@@ -177,6 +177,11 @@ impl Board {
         self.shared.view(BOARD).mapped[usize::from(hash)].store((*count != 0).into(), SeqCst);
     }
 
+    /// From now on each task saves its vector state before it waits.
+    pub(crate) fn have_vectors_saved(&self) {
+        self.shared.view(BOARD).saves_vectors.set(1);
+    }
+
     /// Lets the fast path give this answer to `cpuid` from now on, if there is room.
     pub(crate) fn publish_leaf(&self, [leaf, subleaf]: [u32; 2], answer: [u32; 4]) {
         let (board, subleaf) =

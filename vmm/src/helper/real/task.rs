@@ -96,6 +96,28 @@ impl HostTask {
         self.block().state.load(SeqCst) & IN_CALL != 0
     }
 
+    /// Whether to select it could change what its call does. The kernel makes a poll again with no loss.
+    pub fn is_in_fragile_call(&self) -> bool {
+        use libc::*;
+        let polls = [
+            SYS_poll,
+            SYS_ppoll,
+            SYS_select,
+            SYS_pselect6,
+            SYS_epoll_wait,
+            SYS_epoll_pwait,
+            SYS_epoll_pwait2,
+        ];
+        self.state.get() == State::Busy
+            && self.is_in_call()
+            && !polls.contains(&self.block().call.get().into())
+    }
+
+    /// Where it has saved its vector state, if it is in a call and has been told to.
+    pub fn saved_vectors(&self) -> Option<u64> {
+        (self.state.get() == State::Busy && self.is_in_call()).then_some(self.slot.saved_vectors())
+    }
+
     /// Sets bits of its state, and detaches its call if it is in one that may wait.
     pub(super) fn urge(&self, bits: u32) {
         let mark = |state| Some(state | bits | if state & IN_CALL != 0 { DETACHED } else { 0 });

@@ -111,9 +111,21 @@ impl Helper {
             let in_state = |state| {
                 self.tasks().slots.borrow().iter().find(|it| it.state.get() == state).cloned()
             };
-            let other = in_state(State::Idle).or_else(|| in_state(State::Busy));
+            let other = in_state(State::Idle)
+                .or_else(|| self.spare_task())
+                .or_else(|| in_state(State::Busy));
             self.select(&other.ok_or(VmmError::HelperDied)?)?;
         }
+    }
+
+    /// One that can take a command with no harm to a guest's call.
+    pub(crate) fn spare_task(&self) -> Option<Rc<HostTask>> {
+        self.tasks()
+            .slots
+            .borrow()
+            .iter()
+            .find(|it| !it.is_gone() && !it.is_in_fragile_call())
+            .cloned()
     }
 
     /// A task that is alive, through whose process the memory can be reached.
