@@ -102,9 +102,20 @@ fn find_blame(timeline: &mut Timeline, witness: &mut Witness<'_>) -> Search<Vec<
         return Ok(None);
     };
     // What the loader wrote, such as `stderr`, is as the program was built.
+    let likeliest =
+        suspects.first().and_then(|first| blame.iter().find(|it| it.write.range.overlaps(*first)));
+    let likeliest = likeliest.map(|it| it.write.moment);
     blame.sort_by_key(|it| (contains(&loader, it.write.moment.rip), !it.is_confirmed));
     let mut moments = std::collections::BTreeSet::new();
     blame.retain(|it| moments.insert(it.write.moment));
+    // Undoing a link cuts a list short, and so confirms one write after another. Those must not crowd out the last suspect.
+    if let Some(index) = blame
+        .iter()
+        .position(|it| Some(it.write.moment) == likeliest)
+        .filter(|&it| it >= MOST_NAMED)
+    {
+        blame.swap(index, MOST_NAMED - 1);
+    }
     blame.truncate(MOST_NAMED);
     Ok(Some(blame))
 }

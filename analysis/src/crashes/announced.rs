@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use hindsight_replay_log::{Effect, Event};
+use hindsight_replay_log::{Cause, Effect, Event};
 use hindsight_timeline::{BreakpointSet, Observer, ReplaySession, Scan, StopReason};
 use hindsight_vmm::{ExitStatus, ThreadInfo, descriptor_written};
 
@@ -40,6 +40,7 @@ const MARKERS: [(&str, Speaker); 9] = [
 
 /// How far the rest of a message is looked for, in events of any thread and in calls that write.
 const LOOK_AHEAD: usize = 20_000;
+const LOOK_BEHIND: u64 = 64;
 const MOST_PIECES: usize = 1000;
 const MOST_LINES: usize = 24;
 
@@ -163,11 +164,27 @@ impl Examiner<'_> {
                 (CrashKind::Exception, shorten(&(text.to_owned() + &rest)))
             }
             Speaker::Node if has_file(&["/node", "/libnode"]) => {
-                (CrashKind::Exception, shorten(text))
+                (CrashKind::Exception, shorten(&(self.prequel(number, &event)? + &text[..at])))
             }
             _ => return Ok(None),
         };
         Ok(Some(Crash { kind, signal: None, message, scene, origin: Vec::new() }))
+    }
+
+    /// What the thread has just written to the same descriptor, with no other call between.
+    fn prequel(&mut self, number: u64, last: &Event) -> Result<String> {
+        let (start, mut pieces) = (number.saturating_sub(LOOK_BEHIND), Vec::new());
+        for (number, event) in
+            (start..number).zip(self.request.recording.events_from(start)?.map_while(Result::ok))
+        {
+            if event.thread == last.thread && descriptor_written(&event) == descriptor_written(last)
+            {
+                pieces.push(number);
+            } else if event.thread == last.thread && matches!(event.cause, Cause::Syscall { .. }) {
+                pieces.clear();
+            }
+        }
+        pieces.into_iter().map(|piece| self.text_of(piece)).collect()
     }
 
     /// What the thread goes on to write to the same descriptor in `most` calls, and how its process ends if that is soon.
@@ -242,7 +259,10 @@ fn exception(text: &str) -> String {
     let mut lines = text.lines();
     let heading: Vec<&str> = lines.by_ref().take(2).collect();
     let is_python = heading.last().is_some_and(|it| it.starts_with("Traceback"));
-    let frames = lines.clone().take_while(|it| it.starts_with(char::is_whitespace)).count();
+    let is_frame = |it: &&str| it.starts_with(char::is_whitespace) || it.starts_with("Caused by: ");
+    let frames = lines.clone().take_while(is_frame).count();
     let rest = lines.take(if is_python { frames + 1 } else { frames.min(MOST_LINES - 2) });
-    shorten(&heading.into_iter().chain(rest).collect::<Vec<_>>().join("\n"))
+    shorten(
+        &heading.into_iter().chain(rest).collect::<Vec<_>>().join("\n").replace("\n\t", "\n    "),
+    )
 }

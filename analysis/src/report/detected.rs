@@ -55,7 +55,7 @@ impl Frame {
         let has = |text: &Option<String>, parts: &[&str]| {
             text.as_ref().is_some_and(|text| parts.iter().any(|it| text.contains(it)))
         };
-        self.function.as_deref() == Some("_start")
+        matches!(self.function.as_deref(), Some("_start" | "__rust_try"))
             || has(
                 &self.module,
                 &[

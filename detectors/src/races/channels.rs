@@ -152,10 +152,14 @@ impl Races {
                 if result != 0 =>
             {
                 let (pid, own) = (Pid(int(result)), self.threads.all[slot].pid);
-                // A child of `vfork` is the one that has ended in its parent's space.
-                let is_awaited = |space| call.number == libc::SYS_wait4 || space == by.space;
+                // A child of `vfork` has ended or has a new program by now. The C library forks by `clone`.
+                let is_vfork = call.number == libc::SYS_vfork
+                    || call.number == libc::SYS_clone3
+                    || call.number == libc::SYS_clone && int(call.args[0]) & libc::CLONE_VFORK != 0;
                 self.threads.acquire_all(slot, |it| {
-                    it.has_ended && it.pid == pid && pid != own && is_awaited(it.handle.0)
+                    it.pid == pid
+                        && pid != own
+                        && (is_vfork || call.number == libc::SYS_wait4 && it.has_ended)
                 });
             }
             libc::SYS_waitid => {
