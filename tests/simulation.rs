@@ -8,6 +8,8 @@ mod determinism;
 mod explore;
 #[path = "simulation/faults.rs"]
 mod faults;
+#[path = "simulation/guidance.rs"]
+mod guidance;
 #[path = "simulation/model.rs"]
 mod model;
 #[path = "simulation/start_up.rs"]

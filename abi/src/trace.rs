@@ -33,6 +33,8 @@ pub enum Kind {
     Stored,
     Mark,
     Syscall,
+    /// The value and the operand are compared, and the detail is their length. If that is 0, they are a call's first arguments.
+    Compared,
     /// One more value for the record before it.
     Operand,
 }
@@ -100,6 +102,7 @@ impl Record {
             8 => Kind::Stored,
             9 => Kind::Mark,
             10 => Kind::Syscall,
+            11 => Kind::Compared,
             _ => Kind::Operand,
         }
     }

@@ -1,4 +1,4 @@
-//! Tools that watch a replay: the detectors of heap errors, leaks and data races, and coverage.
+//! Tools that watch a replay: the detectors of heap errors, leaks and data races, coverage, and the observer that guides a search.
 //!
 //! A [`Tracer`] replays a recording with the translation that a [`TracePlan`](hindsight_vmm::TracePlan) asks for, and
 //! gives the records and the events to a [`Tool`]. Records are numbered, and a tool names an instruction only by that
@@ -13,6 +13,7 @@ mod error;
 mod finding;
 mod heap;
 mod hooks;
+mod observer;
 mod plan;
 mod races;
 mod signature;
@@ -24,6 +25,7 @@ pub use coverage::{Coverage, CoveragePlan};
 pub use detector::{Detector, Unchecked};
 pub use error::ToolError;
 pub use finding::{Accessor, Finding, Problem, Role, bytes};
+pub use observer::{Comparison, Interests, Observation, Observer};
 pub use plan::{Plan, Wanted};
 pub use races::shares_memory;
 pub use signature::Signature;

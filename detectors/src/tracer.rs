@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use hindsight_replay_log::{Cause, Effect, Event, Recording};
-use hindsight_vmm::{Moment, Replay, ReplayOptions, RunLimit, Stepping, TracePlan, Turn, Watched};
+use hindsight_vmm::{
+    MachinePool, Moment, Replay, ReplayOptions, RunLimit, Stepping, TracePlan, Turn, Watched,
+};
 
 use crate::ToolError;
 
@@ -65,7 +67,17 @@ impl Tracer {
         options: ReplayOptions,
         plan: Rc<dyn TracePlan>,
     ) -> Result<Self, ToolError> {
-        let replay = Replay::open_for_tool(recording, options, plan.clone())?;
+        Self::open_in(&MachinePool::default(), recording, options, plan)
+    }
+
+    /// The same, with the translations that earlier tracers of the same plan have left.
+    pub fn open_in(
+        pool: &MachinePool,
+        recording: &Recording,
+        options: ReplayOptions,
+        plan: Rc<dyn TracePlan>,
+    ) -> Result<Self, ToolError> {
+        let replay = Replay::open_for_tool(pool, recording, options, plan.clone())?;
         let landmarks = vec![(1, replay.moment())];
         Ok(Self {
             replay,

@@ -114,7 +114,7 @@ impl Task<'_> {
             }
             Stop::Query(query) => self.answer(query)?,
             Stop::Fault(fault) => self.fault(fault)?,
-            Stop::SliceSpent => {}
+            Stop::SliceSpent | Stop::Reached(_) => {}
         }
         Ok(())
     }

@@ -19,6 +19,7 @@ mod pipe;
 mod queue;
 mod regular;
 mod system_files;
+mod tap;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -42,6 +43,7 @@ pub use self::devices::Streams;
 use self::devices::{Entropy, Input};
 use self::files::{Inode, Route, Tree};
 use self::net::{Net, Socket};
+use self::tap::Tap;
 
 struct ModelWorld {
     clock: Rc<VirtualClock>,
@@ -61,6 +63,7 @@ struct ModelWorld {
     generated: BTreeMap<FileId, system_files::Generator>,
     mapped: RefCell<BTreeMap<FileId, Weak<Inode>>>,
     readiness_changed: Cell<bool>,
+    tap: Tap,
 }
 
 /// Builds the scenario's world, with these standard streams, and finds its program there.
@@ -88,10 +91,16 @@ impl ModelWorld {
             generated: BTreeMap::new(),
             mapped: RefCell::default(),
             readiness_changed: Cell::new(false),
+            tap: Tap::new(settings.tapped),
             clock,
         };
         world.generated = system_files::plant(&world)?;
         world.find_absolute(&world.directory)?.directory()?;
+        if let Some((path, bytes)) = settings.replaced {
+            let inode = world.find_absolute(path.as_os_str().as_bytes())?;
+            let mut data = inode.data()?.borrow_mut();
+            data.resize(0).and_then(|()| data.write(0, &bytes))?;
+        }
         Ok(world)
     }
 
@@ -136,6 +145,26 @@ impl SimulatedWorld for ModelWorld {
 
     fn take_readiness_changed(&self) -> bool {
         self.readiness_changed.take()
+    }
+
+    fn take_tapped_lines(&self) -> Vec<Vec<u8>> {
+        self.tap.lines.take()
+    }
+
+    fn has_been_written(&self, file: Handle) -> bool {
+        self.table
+            .get(file)
+            .is_ok_and(|it| it.inode.data().is_ok_and(|data| data.borrow().has_been_written()))
+    }
+
+    fn flip_bit(&self, file: Handle, random: &mut fastrand::Rng) -> ErrnoResult<(FileId, u64, u8)> {
+        let inode = Rc::clone(&self.table.get(file)?.inode);
+        let (mut data, mut byte) = (inode.data()?.borrow_mut(), [0]);
+        let offset = random.u64(..data.len().max(1));
+        data.read(offset, &mut byte)?;
+        byte[0] ^= 1 << random.u8(..8);
+        data.write(offset, &byte)?;
+        Ok((inode.id(), offset, byte[0]))
     }
 
     fn is_on_disk(&self, id: FileId) -> bool {

@@ -106,6 +106,10 @@ impl ModelWorld {
             return Ok(0);
         }
         self.tree.write(&file.inode, start, bytes)?;
+        self.tap.see(file, bytes, |path| {
+            self.find_absolute(path.as_os_str().as_encoded_bytes())
+                .is_ok_and(|it| it.id() == file.inode.id())
+        });
         if offset.is_none() {
             file.position.set(start + bytes.len() as u64);
         }

@@ -126,6 +126,7 @@ pub fn plant(world: &ModelWorld) -> ErrnoResult<BTreeMap<FileId, Generator>> {
         device.status.borrow_mut().special_device = libc::makedev(major, minor);
     }
     add_at(tree, "dev/shm", libc::S_IFDIR | 0o1777)?;
+    add_at(tree, "dev/antithesis", libc::S_IFDIR | 0o777)?;
     let processors = (0..CPUS).map(|cpu| format!("sys/devices/system/cpu/cpu{cpu}"));
     for path in ["dev/pts", "proc/self/attr", "proc/self/ns"]
         .map(String::from)

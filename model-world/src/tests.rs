@@ -28,6 +28,8 @@ impl Streams for Silence {
 /// A checker and two nodes, whose root is this crate's directory.
 fn world() -> ModelWorld {
     let settings = ModelSettings {
+        tapped: Vec::new(),
+        replaced: None,
         seed: 1,
         user: User { uid: 0, gid: 0, groups: Vec::new() },
         root: env!("CARGO_MANIFEST_DIR").into(),

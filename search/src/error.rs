@@ -13,6 +13,8 @@ pub(crate) type Result<T, E = SearchError> = std::result::Result<T, E>;
 pub enum SearchError {
     #[error("the search was interrupted")]
     Interrupted,
+    #[error("--time-limit was up before any run had ended")]
+    OutOfTime,
     #[error(
         "cannot judge seed {seed}: after {} of real time it has neither ended nor used up \
          --timeout; is it waiting for standard input?",
@@ -21,11 +23,15 @@ pub enum SearchError {
     Undecided { seed: u64, waited: Duration },
     #[error("cannot start a job")]
     StartJob(#[source] io::Error),
-    // These two are not transparent, so that a divergence or damage is found among the sources.
+    // These are not transparent, so that a divergence or damage is found among the sources.
     #[error("{0}")]
     Replay(#[from] ReplayError),
     #[error("{0}")]
     Log(#[from] LogError),
+    #[error("{0}")]
+    Tool(#[from] hindsight_detectors::ToolError),
+    #[error("{0}")]
+    Analysis(#[from] hindsight_analysis::AnalysisError),
     #[error(transparent)]
     Launch(#[from] LaunchError),
     #[error(transparent)]

@@ -24,13 +24,13 @@ impl Search {
         let (mut found, mut tried, mut is_whole) = (0u64, 0, true);
         while !untried.is_empty() {
             let batch: Vec<_> = std::iter::from_fn(|| untried.pop_first()).take(BATCH).collect();
-            let plan = |number| {
+            let plan = |number, _: &dyn Fn() -> bool| {
                 let script =
                     usize::try_from(number).ok().map(|index: usize| batch[index].1.clone());
-                Plan { script, ..self.settings().scenario.plan.clone() }
+                Some(Plan { script, ..self.settings().scenario.plan.clone() }.into())
             };
             let mut forks = BTreeMap::new();
-            let failed = self.find(batch.len() as u64, plan, |number, trial| {
+            let failed = self.find(0..batch.len() as u64, plan, |number, trial| {
                 forks.insert(number, trial.outcome.forks.clone());
                 on_trial(trial);
                 trial.failure.is_some()

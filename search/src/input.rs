@@ -24,6 +24,10 @@ impl InputReader {
     pub fn new(input: &Input, frontend: Arc<dyn Frontend>, deadline: Deadline) -> Self {
         Self { frontend, input: input.clone(), position: Cell::new(0), deadline }
     }
+
+    pub fn read_so_far(&self) -> Vec<u8> {
+        self.input.lock().expect("no run panics").0[..self.position.get()].to_vec()
+    }
 }
 
 impl Streams for InputReader {

@@ -5,22 +5,27 @@
 
 mod error;
 mod exhaustive;
+mod guide;
 mod input;
 mod pool;
+mod properties;
 mod runner;
 mod shrink;
 mod trial;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
-use hindsight_analysis::Shard;
+use hindsight_analysis::Detection;
 use hindsight_kernel::{LiveThread, Plan, Scenario};
 use hindsight_replay_log::Stock;
 use hindsight_vmm::{CpuLevel, PlatformKind, Recorder};
 
 use self::error::Result;
 pub use self::error::SearchError;
+pub use self::guide::Seeds;
+pub use self::properties::Properties;
 use self::runner::Runner;
 pub use self::trial::{Failure, Trial};
 
@@ -32,6 +37,12 @@ pub struct Settings {
     pub jobs: usize,
     /// An empty directory, for the recordings while they are looked at.
     pub scratch: PathBuf,
+    /// Whether the plan's input is the standard input, besides any file.
+    pub varies_stdin: bool,
+    /// What looks at every run.
+    pub detection: Option<Detection>,
+    /// From then on no run is made but [`Search::run_afresh`]'s.
+    pub deadline: Option<Instant>,
 }
 
 /// What a search needs from the program around it. Every job's thread calls it.
@@ -76,22 +87,6 @@ impl Search {
 
     pub fn settings(&self) -> &Settings {
         &self.runner.settings
-    }
-
-    /// Tries this shard's share of `runs` seeds, which count up from the scenario's.
-    pub fn try_seeds(&self, runs: u64, shard: Shard, on_trial: OnTrial<'_>) -> Result<Explored> {
-        let (first, offset) = (&self.settings().scenario.plan, shard.index - 1);
-        let count = runs.saturating_sub(offset).div_ceil(shard.count);
-        let plan = |number: u64| Plan {
-            seed: first.seed.wrapping_add(offset + number * shard.count),
-            ..first.clone()
-        };
-        let found = self.find(count, plan, |_, trial| {
-            on_trial(trial);
-            trial.failure.is_some()
-        })?;
-        let runs = found.as_ref().map_or(count, |(number, _)| number + 1);
-        Ok(Explored { runs, failing: found.map(|(_, trial)| trial), is_exhausted: false })
     }
 
     /// Makes one run from nothing, with no short cut, so that its recording can be kept.

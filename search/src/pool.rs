@@ -1,7 +1,9 @@
 //! Makes runs side by side, with the result that making them in order would give.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use hindsight_kernel::Plan;
 use hindsight_vmm::pin_to_core;
@@ -10,33 +12,57 @@ use crate::error::{Result, SearchError};
 use crate::runner::JobContext;
 use crate::{Search, Settings, Trial};
 
+/// One run to make.
+#[derive(Clone)]
+pub struct Task {
+    pub plan: Plan,
+    /// Whether it is also replayed, to learn what it has reached.
+    pub is_observed: bool,
+}
+
+impl From<Plan> for Task {
+    fn from(plan: Plan) -> Self {
+        Self { plan, is_observed: false }
+    }
+}
+
 impl Search {
-    /// Of the runs numbered below `count`, the first that `is_sought` picks. That sees every run
+    /// Of the runs with these numbers, the first that `is_sought` picks. That sees every run
     /// before it, in any order, and may see some after it. After an interruption it is the first
-    /// so far.
+    /// so far. `task` may wait, and gives up once the run is unwanted.
     pub(crate) fn find(
         &self,
-        count: u64,
-        plan: impl Fn(u64) -> Plan + Sync,
-        is_sought: impl FnMut(u64, &Trial) -> bool + Send,
+        numbers: Range<u64>,
+        task: impl Fn(u64, &dyn Fn() -> bool) -> Option<Task> + Sync,
+        is_sought: impl FnMut(u64, &mut Trial) -> bool + Send,
     ) -> Result<Option<(u64, Trial)>> {
         let (Settings { jobs, scratch, .. }, frontend) = (self.settings(), &self.runner.frontend);
-        let (next, end) = (AtomicU64::new(0), AtomicU64::new(count));
+        let (next, end) = (AtomicU64::new(numbers.start), AtomicU64::new(numbers.end));
+        let (count, is_late) = (numbers.end - numbers.start, || {
+            self.settings().deadline.is_some_and(|it| Instant::now() >= it)
+        });
+        let made = AtomicU64::new(0);
         let (is_sought, found) = (Mutex::new(is_sought), Mutex::new(Vec::new()));
         let work = |job: usize| {
             pin_to_core(job, *jobs);
             let (path, stock) = (scratch.join(job.to_string()), self.stock.clone());
-            let (start_up, machines) = Default::default();
-            let context = JobContext { path, start_up, stock, machines };
+            let (start_up, machines, observers) = Default::default();
+            let context = JobContext { path, start_up, stock, machines, observers };
             loop {
                 let number = next.fetch_add(1, Relaxed);
-                let is_unwanted = || number >= end.load(Relaxed) || frontend.is_interrupted();
+                let is_unwanted =
+                    || number >= end.load(Relaxed) || frontend.is_interrupted() || is_late();
+                let Some(task) = (!is_unwanted()).then(|| task(number, &is_unwanted)).flatten()
+                else {
+                    return;
+                };
+                let mut trial = self.runner.try_task(&task, &context, &is_unwanted);
+                let mut is_sought = is_sought.lock().expect("no run panics");
                 if is_unwanted() {
                     return;
                 }
-                let trial = self.runner.try_plan(&plan(number), &context, &is_unwanted);
-                let mut is_sought = is_sought.lock().expect("no run panics");
-                if !is_unwanted() && trial.as_ref().map_or(true, |trial| is_sought(number, trial)) {
+                made.fetch_add(1, Relaxed);
+                if trial.as_mut().map_or(true, |trial| is_sought(number, trial)) {
                     end.fetch_min(number, Relaxed);
                     found.lock().expect("no run panics").push((number, trial));
                 }
@@ -56,6 +82,9 @@ impl Search {
         let first = found.into_inner().expect("no run panics").into_iter().min_by_key(|it| it.0);
         if first.is_none() && frontend.is_interrupted() {
             return Err(SearchError::Interrupted);
+        }
+        if first.is_none() && made.into_inner() < count {
+            return Err(SearchError::OutOfTime);
         }
         first.map(|(number, trial)| Ok((number, trial?))).transpose()
     }

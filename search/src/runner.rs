@@ -1,20 +1,24 @@
 //! Makes one run of a search, and judges it.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use hindsight_analysis::Catalog;
+use hindsight_analysis::{Catalog, ToolRun};
+use hindsight_detectors::{Interests, Observation, Observer, Tracer};
 use hindsight_kernel::{Ending, LiveThread, Plan, Scenario, Supervisor};
-use hindsight_replay_log::{Crash, FileHash, Recording, Stock};
+use hindsight_replay_log::{Crash, FileHash, Index, Moment, Recording, Stock};
 use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, ExitStatus, MachinePool, Outcome, Recorder, Replay};
 use hindsight_vmm::{ReplayOptions, Silence, StartUp, VirtualCpu, may_hold_site};
 
 use crate::error::{Result, SearchError};
 use crate::input::{Input, InputReader};
-use crate::{Failure, Frontend, Settings, Trial};
+use crate::pool::Task;
+use crate::trial::hash_of;
+use crate::{Failure, Frontend, Properties, Settings, Trial};
 
 /// What all the runs of a search share.
 pub struct Runner {
@@ -33,6 +37,7 @@ pub struct JobContext {
     pub start_up: StartUp,
     pub stock: Arc<Stock>,
     pub machines: MachinePool,
+    pub observers: RefCell<BTreeMap<Interests, MachinePool>>,
 }
 
 /// The real time at which a run is given up, if there is one.
@@ -81,6 +86,18 @@ fn real_time_limit(hang_after: Duration) -> Duration {
     hang_after.saturating_mul(30).saturating_add(Duration::from_secs(60))
 }
 
+/// The first that is not allowed.
+fn first_crash(index: &Index, outcome: &hindsight_kernel::Outcome) -> Option<Crash> {
+    let crashes = index
+        .processes()
+        .iter()
+        .filter_map(|it| Some((it.end?.event, Crash::new(it.pid, it.end?.status)?)));
+    crashes
+        .filter(|(_, it)| !outcome.expendable.may_die(Some(it.pid), it.signal))
+        .min_by_key(|it| it.0)
+        .map(|it| it.1)
+}
+
 impl Runner {
     pub fn new(settings: Settings, frontend: Arc<dyn Frontend>) -> Self {
         let (input, files, notices) = Default::default();
@@ -93,15 +110,20 @@ impl Runner {
     }
 
     /// Makes a run of the search. It is cut short, with an error, once it `is_unwanted`.
-    pub fn try_plan(
+    pub fn try_task(
         &self,
-        plan: &Plan,
+        Task { plan, is_observed }: &Task,
         context: &JobContext,
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Trial> {
         loop {
             let trial = self.run(plan.clone(), &context.path, Some(context), is_unwanted);
-            let trial = trial.and_then(|trial| trial.holding(&context.path));
+            let trial = trial.and_then(|mut trial| {
+                if *is_observed && trial.failure.is_none() {
+                    trial.observation = self.observe(&trial, context, is_unwanted)?;
+                }
+                trial.holding(&context.path)
+            });
             let _ = std::fs::remove_dir_all(&context.path);
             if !context.start_up.take_strayed() {
                 return trial;
@@ -119,9 +141,18 @@ impl Runner {
         let Settings { ref scenario, platform, cpu, .. } = self.settings;
         let patience = scenario.hang_after.map(real_time_limit);
         let deadline = Deadline(patience.and_then(|limit| Instant::now().checked_add(limit)));
-        let input = InputReader::new(&self.input, self.frontend.clone(), deadline);
+        let own_input = plan
+            .input
+            .as_ref()
+            .filter(|_| self.settings.varies_stdin)
+            .map(|it| Arc::new(Mutex::new((it.to_vec(), true))));
+        let input = Rc::new(InputReader::new(
+            own_input.as_ref().unwrap_or(&self.input),
+            self.frontend.clone(),
+            deadline,
+        ));
         let varied = Scenario { plan: plan.clone(), ..scenario.clone() };
-        let simulation = hindsight_model_world::prepare(varied, Rc::new(input))?;
+        let simulation = hindsight_model_world::prepare(varied, input.clone())?;
         let (command, cpu) = (&scenario.command, VirtualCpu::new(cpu));
         let recorder = match context {
             Some(JobContext { machines, start_up, stock, .. }) => {
@@ -139,6 +170,11 @@ impl Runner {
         let failure = match outcome.ending {
             Ending::Finished(ExitStatus::Exited(0)) => None,
             Ending::Finished(ExitStatus::Exited(code)) => Some(Failure::Exit(code)),
+            Ending::Finished(ExitStatus::Killed(signal))
+                if outcome.expendable.may_die(None, signal) =>
+            {
+                None
+            }
             Ending::Finished(ExitStatus::Killed(signal)) => Some(Failure::Signal(signal)),
             Ending::Deadlock => Some(Failure::Deadlock),
             Ending::Hang => Some(Failure::Hang),
@@ -163,29 +199,79 @@ impl Runner {
                 context.map_or(&own, |it| &it.machines),
             )?;
         }
+        if trial.failure.is_some() {
+            trial.stdin = input.read_so_far();
+        }
         tracing::debug!(seed = trial.plan.seed, failure = ?trial.failure, "judged a run");
         Ok(trial)
     }
 
-    /// A failed assertion counts before a crash, and that before the run's end, as likelier causes.
+    fn replay_options(&self) -> ReplayOptions {
+        let (platform, assertion_limit) = (self.settings.platform, DEFAULT_ASSERTION_LIMIT);
+        ReplayOptions { platform, assertions: true, assertion_limit, checks: None }
+    }
+
+    /// `None` if no other run could be made from it.
+    fn observe(
+        &self,
+        Trial { plan, outcome, .. }: &Trial,
+        context: &JobContext,
+        is_unwanted: &dyn Fn() -> bool,
+    ) -> Result<Option<Observation>> {
+        let comparisons = plan.input.is_some() || !outcome.choices.is_empty();
+        let interests = Interests { conflicts: outcome.had_rivals, comparisons };
+        if !interests.conflicts && !comparisons && plan.faults.is_empty() || is_unwanted() {
+            return Ok(None);
+        }
+        let (mut pools, recording) =
+            (context.observers.borrow_mut(), Recording::open(&context.path)?);
+        let pool = pools.entry(interests).or_default();
+        let mut tracer =
+            Tracer::open_in(pool, &recording, self.replay_options(), Rc::new(interests))?;
+        let mut observer = Observer::default();
+        tracer.show(&mut observer, Moment::END, &mut |it, _| it.has_enough() || is_unwanted())?;
+        Ok(Some(observer.finish()))
+    }
+
+    fn detect(&self, recording: &Recording, trial: &mut Trial) -> Result<()> {
+        let Some(detection) = &self.settings.detection else { return Ok(()) };
+        let (options, search) = (self.replay_options(), &hindsight_symbols::Search::default());
+        let (span, is_interrupted) = (
+            Moment { event: 0, ticks: hindsight_vmm::Ticks(0), rip: hindsight_vmm::UserAddr(0) }
+                ..Moment::END,
+            &mut |_| self.frontend.is_interrupted(),
+        );
+        let found = detection
+            .run(&mut ToolRun { recording, options, search, span, is_interrupted }, false)?;
+        trial.finding = found.ok_or(SearchError::Interrupted)?.0.into_iter().next();
+        trial.failure =
+            trial.finding.as_ref().map(|it| Failure::Finding(hash_of(&it.site))).or(trial.failure);
+        Ok(())
+    }
+
+    /// A failed assertion counts before a finding, that before a crash, and that before the run's end, as likelier causes.
     fn examine(
         &self,
         recording: &Recording,
         trial: &mut Trial,
         machines: &MachinePool,
     ) -> Result<()> {
-        let (index, mut asserting) = (recording.indexer()?.read_all()?, BTreeSet::new());
+        let (index, mut asserting) =
+            (recording.indexer()?.with_processes().read_all()?, BTreeSet::new());
         for file in index.files().iter().filter(|file| file.first_name.is_some()) {
             asserting.extend(self.may_assert(recording, file.hash)?.then_some(file.hash));
         }
-        if let Some(Crash { pid, signal }) = index.first_crash() {
+        if let Some(Crash { pid, signal }) = first_crash(&index, &trial.outcome) {
             (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
         }
+        self.detect(recording, trial)?;
+        let Properties { sites, failure } = Properties::of(&trial.outcome);
+        trial.failure =
+            failure.as_ref().map(|it| Failure::Property(hash_of(&it.0.id))).or(trial.failure);
+        (trial.sites, trial.property) = (sites, failure);
         if !asserting.is_empty() || index.runs_changeable_file() {
-            let (platform, assertion_limit) = (self.settings.platform, DEFAULT_ASSERTION_LIMIT);
-            let options =
-                ReplayOptions { platform, assertions: true, assertion_limit, checks: None };
-            let (mut replay, _) = Replay::open(machines, recording, options, Box::new(Silence))?;
+            let (mut replay, _) =
+                Replay::open(machines, recording, self.replay_options(), Box::new(Silence))?;
             let catalog = Catalog::new(recording, None);
             let stop = &mut || self.frontend.is_interrupted();
             if let Outcome::Failure(failure) = replay.resume(stop)? {
@@ -194,7 +280,7 @@ impl Runner {
             }
             let counted =
                 replay.tallies().into_iter().map(|(at, it)| catalog.site(at).with_tally(it));
-            trial.sites = catalog.all(&asserting).into_iter().chain(counted).collect();
+            trial.sites.extend(catalog.all(&asserting).into_iter().chain(counted));
         }
         Ok(())
     }

@@ -1,8 +1,10 @@
 //! One run of a search, and whether it failed.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 
 use hindsight_analysis::report::Site;
+use hindsight_detectors::Observation;
 use hindsight_kernel::{Decision, Outcome, Plan};
 use hindsight_vmm::{ExitStatus, Pid, UserAddr};
 use tempfile::TempDir;
@@ -13,11 +15,19 @@ use crate::error::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Assertion(UserAddr),
+    /// An SDK's assertion, and a detector's finding, each with a hash of its site.
+    Property(u64),
+    Finding(u64),
     Exit(u8),
     Signal(u8),
     NodeExit(ExitStatus),
     Deadlock,
     Hang,
+}
+
+/// The same in every process.
+pub(crate) fn hash_of(site: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(site)
 }
 
 pub struct Trial {
@@ -32,6 +42,12 @@ pub struct Trial {
     pub stacks: Vec<String>,
     /// The assertion that failed, if one did.
     pub assertion: Option<(hindsight_vmm::Failure, Site)>,
+    /// The same for an SDK's, with its message.
+    pub property: Option<(Site, String)>,
+    pub finding: Option<hindsight_analysis::report::Failure>,
+    /// What a run that failed has read of its standard input.
+    pub stdin: Vec<u8>,
+    pub(crate) observation: Option<Observation>,
     /// Holds the recording of a run that failed.
     home: Option<TempDir>,
 }
@@ -43,8 +59,22 @@ impl Trial {
         failure: Option<Failure>,
         stacks: Vec<String>,
     ) -> Self {
-        let (victim, sites, assertion, home) = Default::default();
-        Self { plan, outcome, failure, victim, sites, stacks, assertion, home }
+        let (victim, sites, assertion, home, property, finding, stdin, observation) =
+            Default::default();
+        Self {
+            plan,
+            outcome,
+            failure,
+            victim,
+            sites,
+            stacks,
+            assertion,
+            property,
+            finding,
+            stdin,
+            observation,
+            home,
+        }
     }
 
     /// Its faults and preemptions.

@@ -1,5 +1,6 @@
-//! The options for the detectors, which `replay` and `debug` share.
+//! The options for the detectors, which `replay`, `debug` and `explore` share.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -41,6 +42,22 @@ impl DetectorArguments {
         let wanted = Wanted { heap, leaks, races, allocators: self.allocator.clone() };
         let shape_of = hindsight_kernel::syscall_shape;
         Ok((!self.detect.is_empty()).then_some(Detection { wanted, suppressions, shape_of }))
+    }
+
+    /// The same options again.
+    pub fn words(&self) -> Vec<OsString> {
+        let kinds = self
+            .detect
+            .iter()
+            .filter_map(ValueEnum::to_possible_value)
+            .map(|it| ("--detect", it.get_name().into()));
+        let files = self.suppress.iter().map(|it| ("--suppress", it.into()));
+        let allocators = self.allocator.iter().map(|it| ("--allocator", it.to_string().into()));
+        kinds
+            .chain(files)
+            .chain(allocators)
+            .flat_map(|(name, value)| [name.into(), value])
+            .collect()
     }
 
     /// The files that it reads.

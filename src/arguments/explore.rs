@@ -2,14 +2,15 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 
-use super::{ModelOptions, ShardChoice};
+use super::{ModelOptions, ShardChoice, parse_duration};
 
 #[derive(Args)]
 pub struct ExploreArguments {
-    /// How many runs to try [default: 1000, or with --exhaustive 1000000]
+    /// How many runs to try [default: 1000; with --exhaustive 1000000; with --time-limit no limit]
     #[arg(long, value_name = "N")]
     pub runs: Option<NonZeroU64>,
     /// The first seed
@@ -27,6 +28,20 @@ pub struct ExploreArguments {
     /// Write the result to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Change the bytes of this file too, which the host's keeps; `-` is the standard input
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["exhaustive", "unguided"])]
+    pub vary_input: Option<PathBuf>,
+    /// Stop searching and shrinking after this much real time
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub time_limit: Option<Duration>,
+    /// Go on after a failure, and keep one run for each way of failing
+    #[arg(long, conflicts_with = "exhaustive")]
+    pub keep_going: bool,
+    /// Only try seeds, and learn nothing from their runs
+    #[arg(long, conflicts_with = "exhaustive")]
+    pub unguided: bool,
+    #[command(flatten)]
+    pub detectors: super::detectors::DetectorArguments,
     /// Instead of seeds, try every schedule with up to this many preemptions, before system calls and
     /// atomic instructions
     #[arg(long, value_name = "PREEMPTIONS")]

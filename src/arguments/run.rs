@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use hindsight_kernel::{CHECKER_NAME, Decision, Fault, NodeCommand, Script};
+use hindsight_kernel::{
+    CHECKER_NAME, ChoiceName, Decision, Fault, FaultsFrom, NodeCommand, Script, signal_name,
+};
+use hindsight_vmm::Aim;
 
 use super::{Cpu, PlatformChoice, parse_duration};
 
@@ -28,6 +31,24 @@ pub struct RunArguments {
     /// Follow a schedule that `explore --exhaustive` has printed
     #[arg(long, value_name = "TURNINGS", value_parser = parse_script)]
     pub schedule: Option<Script>,
+    /// Also preempt before these instructions, as `explore` has printed them
+    #[arg(long, value_name = "ADDRESS:PASSES", value_delimiter = ',', value_parser = parse_aim)]
+    pub preempt_at: Vec<Aim>,
+    /// Give these calls of vassert_choose these values, as `explore` has printed them
+    #[arg(long, value_name = "THREAD:CALL:VALUE", value_delimiter = ',', value_parser = parse_choice)]
+    pub choose: Vec<(ChoiceName, u32)>,
+    /// After so many system calls, go on with another seed, as `explore` has printed it
+    #[arg(long, value_name = "CALLS:SEED", value_delimiter = ',', value_parser = parse_branch)]
+    pub branch: Vec<(u64, u64)>,
+    /// Have the program find the bytes of FILE in its file PATH
+    #[arg(long, num_args = 2, value_names = ["PATH", "FILE"], action = clap::ArgAction::Set)]
+    pub input: Vec<PathBuf>,
+    /// Fail with 125 unless the recording has this digest
+    #[arg(long, value_name = "DIGEST")]
+    pub expect_digest: Option<String>,
+    /// If it has not, name what the run has read otherwise than this recording did
+    #[arg(long, value_name = "REC", requires = "expect_digest")]
+    pub compare: Option<PathBuf>,
     /// End the run as a hang after this much virtual running time, as `explore --timeout` does
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub hang_after: Option<Duration>,
@@ -46,6 +67,18 @@ pub struct ModelOptions {
     /// What may go wrong, separated by commas
     #[arg(long, value_name = "FAULTS", value_delimiter = ',', value_parser = fault_parser())]
     pub faults: Vec<Fault>,
+    /// Have no fault before this virtual time, or before `setup`: an Antithesis SDK's setup_complete
+    #[arg(long, value_name = "TIME", value_parser = parse_start, requires = "faults")]
+    pub faults_from: Option<FaultsFrom>,
+    /// Have no fault after this virtual time, and end every outage by then
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "faults")]
+    pub faults_until: Option<Duration>,
+    /// Have at most this many faults in a run
+    #[arg(long, value_name = "N", requires = "faults")]
+    pub max_faults: Option<u64>,
+    /// Let processes die of this signal, such as ABRT, and start a node again that does (repeatable)
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_signal)]
+    pub allow_signal: Vec<u8>,
     /// Also run this shell command on a node of its own, which suffers the faults (repeatable)
     #[arg(long = "node", value_name = "NAME=COMMAND")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_node))]
@@ -76,6 +109,49 @@ fn fault_parser() -> impl TypedValueParser<Value = Fault> {
 fn parse_decisions(text: &str) -> Result<Decisions, String> {
     let decisions = text.split(',').filter(|_| text != "none").map(str::parse::<Decision>);
     decisions.collect::<Result<_, _>>().map(Decisions).map_err(|error| error.to_string())
+}
+
+fn parse_start(text: &str) -> anyhow::Result<FaultsFrom> {
+    Ok(match text {
+        "setup" => FaultsFrom::Setup,
+        _ if text.trim_end_matches(char::is_alphabetic).parse() == Ok(0.0) => {
+            FaultsFrom::Time(Duration::ZERO)
+        }
+        _ => FaultsFrom::Time(parse_duration(text)?),
+    })
+}
+
+fn parse_signal(text: &str) -> Result<u8, &'static str> {
+    let text = text.trim().to_ascii_uppercase();
+    let name = format!("SIG{}", text.trim_start_matches("SIG"));
+    (1..=64)
+        .find(|&it| signal_name(it) == name || text.parse() == Ok(it))
+        .ok_or("there is no such signal")
+}
+
+const AS_PRINTED: &str = "it must be as explore prints it";
+
+fn parse_aim(text: &str) -> Result<Aim, &'static str> {
+    let parse = |(address, passes): (&str, &str)| {
+        Some(Aim {
+            address: u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?,
+            passes: passes.parse().ok()?,
+        })
+    };
+    text.split_once(':').and_then(parse).ok_or(AS_PRINTED)
+}
+
+fn parse_choice(text: &str) -> Result<(ChoiceName, u32), &'static str> {
+    let parse = |[thread, call, value]: [&str; 3]| {
+        Some(((thread.parse().ok()?, call.parse().ok()?), value.parse().ok()?))
+    };
+    Vec::from_iter(text.split(':')).try_into().ok().and_then(parse).ok_or(AS_PRINTED)
+}
+
+fn parse_branch(text: &str) -> Result<(u64, u64), &'static str> {
+    text.split_once(':')
+        .and_then(|(calls, seed)| calls.parse().ok().zip(seed.parse().ok()))
+        .ok_or(AS_PRINTED)
 }
 
 fn parse_script(text: &str) -> Result<Script, &'static str> {

@@ -1,6 +1,5 @@
 //! Hands a failing run over: its recording, its report, and the command that makes it again.
 
-use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +9,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use hindsight_analysis::report::{FailureKind, Report};
 use hindsight_kernel::{Ending, Plan};
 use hindsight_search::{Failure, Search, Trial};
@@ -18,19 +16,22 @@ use hindsight_vmm::ExitStatus;
 use serde_json::{Value, json};
 
 use super::keeping;
-use crate::arguments::{Cpu, ModelOptions};
-use crate::run::{Faults, describe_node_exit};
+use super::progress::Progress;
+use super::reproduce::{self, own_name};
+use crate::arguments::ExploreArguments;
+use crate::run::{self, Faults, describe_node_exit};
 use crate::text::{self, shell_word};
 use crate::{data_directory, interrupt, terminal};
 
 /// A failing run whose recording has been kept.
 pub struct Finding<'a> {
     search: &'a Search,
-    options: &'a ModelOptions,
+    arguments: &'a ExploreArguments,
     trial: Trial,
     failure: Failure,
     path: PathBuf,
     faults: Faults,
+    digest: String,
     /// The report of its replay, once it has had one.
     replayed: Option<Value>,
 }
@@ -39,15 +40,16 @@ impl<'a> Finding<'a> {
     /// Keeps the run as it is. This runs no guest, so a signal does not stop it.
     pub fn secure(
         search: &'a Search,
-        options: &'a ModelOptions,
+        arguments: &'a ExploreArguments,
         trial: Trial,
         output: Option<&Path>,
     ) -> Result<Self> {
         let (failure, recording) =
             trial.failure.zip(trial.recording()).context("the run did not fail")?;
         let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        let digest = prepare(search, &trial, &recording)?;
         let path = loop {
-            let next = || data_directory::next_recording(&options.command[0]);
+            let next = || data_directory::next_recording(&arguments.model.command[0]);
             let path = output.map_or_else(next, |path| Ok(path.to_owned()))?;
             match keeping::keep(&recording, &path) {
                 // Another recorder took the name.
@@ -56,18 +58,21 @@ impl<'a> Finding<'a> {
             }
         };
         terminal::say(format_args!("its recording is {}", path.display()));
-        Ok(Self { search, options, trial, failure, path, faults, replayed: None })
+        Ok(Self { search, arguments, trial, failure, path, faults, digest, replayed: None })
     }
 
     /// Shrinks the run and replays it. After an error it is still a finding, shrunk or not.
     pub fn refine(&mut self) -> Result<()> {
-        let smaller = self.search.shrink(&self.trial)?;
+        let mut progress = Progress::start("shrinking: ");
+        let smaller = self.search.shrink(&self.trial, &mut |trial| progress.note(trial));
+        progress.clear();
+        let smaller = smaller?;
         ensure!(interrupt::signal().is_none(), "the search was interrupted");
         if self.trial.outcome.ending != Ending::Hang {
             self.make_again(smaller.as_ref().unwrap_or(&self.trial).plan.clone())?;
         }
         // This shows the program's output, and all that is known about a failed assertion.
-        self.replayed = Some(replay(self.search, &self.path, self.failure)?);
+        self.replayed = Some(replay(self.search, self.arguments, &self.path, self.failure)?);
         Ok(())
     }
 
@@ -78,14 +83,16 @@ impl<'a> Finding<'a> {
             "the run did not fail in the same way again: have the files that it reads changed?",
         )?;
         let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        let digest = prepare(self.search, &trial, &recording)?;
         keeping::replace(&recording, &self.path).with_context(|| cannot_keep(&self.path))?;
-        let (before, after) = (self.trial.decisions().len(), trial.decisions().len());
+        let [before, after] =
+            [&self.trial, &trial].map(|it| it.decisions().len() + it.outcome.aims.len());
         if after < before {
             terminal::say(format_args!(
                 "shrank its faults and preemptions from {before} to {after}"
             ));
         }
-        (self.trial, self.faults) = (trial, faults);
+        (self.trial, self.faults, self.digest) = (trial, faults, digest);
         Ok(())
     }
 
@@ -95,7 +102,15 @@ impl<'a> Finding<'a> {
         terminal::say(format_args!("seed {} fails: {summary}", trial.plan.seed));
         terminal::say_lines(trial.stacks.iter().cloned().chain(faults.lines()));
         let (kept, reproduce) = (shell_word(path.as_os_str().as_bytes()), self.reproduce());
-        terminal::say_lines([format!("  kept       {kept}"), format!("  reproduce  {reproduce}")]);
+        let input = self
+            .input()
+            .map(|it| format!("  input      {}", shell_word(it.as_os_str().as_bytes())));
+        terminal::say_lines(
+            [format!("  kept       {kept}")]
+                .into_iter()
+                .chain(input)
+                .chain([format!("  reproduce  {reproduce}")]),
+        );
     }
 
     pub fn report(&self) -> Value {
@@ -103,7 +118,7 @@ impl<'a> Finding<'a> {
         let mut sums = Report::default();
         sums.add_sites(trial.sites.iter().cloned());
         let mut report = self.replayed.clone().unwrap_or_else(|| blank_report(self.search, &sums));
-        if report["failures"] == json!([]) || !matches!(self.failure, Failure::Assertion(_)) {
+        if report["failures"] == json!([]) || !is_found_by_replay(self.failure) {
             let (mut entry, summary) = describe(self.failure, trial);
             // A failure has the same fields whatever its kind.
             let fields = entry.as_object_mut().expect("it has a kind");
@@ -112,23 +127,47 @@ impl<'a> Finding<'a> {
             for name in ["file", "line", "expression", "moment", "time", "pid", "tid"] {
                 fields.entry(name).or_insert(Value::Null);
             }
-            fields.extend(["backtrace", "blame"].map(|name| (name.into(), json!([]))));
+            for name in ["backtrace", "blame"] {
+                fields.entry(name).or_insert(json!([]));
+            }
             report["failures"] = json!([entry]);
         }
         report["result"] = "failed".into();
         report["seed"] = trial.plan.seed.into();
         report["faults"] = faults.json();
-        report["preemptions"] = trial.outcome.preemptions.iter().map(ToString::to_string).collect();
+        report["preemptions"] = run::preemptions(&trial.outcome);
+        report["input"] = self.input().map(|it| it.to_string_lossy().into_owned()).into();
         report["recording"] = path.to_string_lossy().into();
         report["reproduce"] = self.reproduce().into();
+        for name in ["seed", "recording", "reproduce"] {
+            report["failures"][0][name] = report[name].clone();
+        }
         report
     }
 
-    fn reproduce(&self) -> String {
-        let has_hung = self.trial.outcome.ending == Ending::Hang;
-        let hang_after = self.search.settings().scenario.hang_after.filter(|_| has_hung);
-        reproduce(self.options, &self.trial.plan, self.failure, hang_after)
+    fn input(&self) -> Option<PathBuf> {
+        reproduce::varied_input(&self.search.settings().scenario, &self.trial, &self.path)
     }
+
+    fn reproduce(&self) -> String {
+        reproduce::command(
+            self.arguments,
+            &self.search.settings().scenario,
+            &self.trial,
+            (&self.path, &self.digest),
+        )
+    }
+}
+
+/// Adds the inputs to a recording that is about to be kept, and gives its digest.
+fn prepare(search: &Search, trial: &Trial, recording: &Path) -> Result<String> {
+    reproduce::keep_inputs(&search.settings().scenario, trial, recording)
+        .context("cannot keep the run's input")?;
+    run::digest_of(recording)?.context("the run's recording is incomplete")
+}
+
+fn is_found_by_replay(failure: Failure) -> bool {
+    matches!(failure, Failure::Assertion(_) | Failure::Finding(_))
 }
 
 fn cannot_keep(path: &Path) -> String {
@@ -164,6 +203,23 @@ fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
             });
             (entry, "an assertion does not hold".into())
         }
+        Failure::Property(_) => {
+            let property @ (site, message) =
+                trial.property.as_ref().expect("the failure was made from it");
+            let entry = json!({
+                "kind": FailureKind::False,
+                "site": site.id,
+                "file": site.file,
+                "line": site.line,
+                "expression": site.expression,
+                "message": message,
+            });
+            (entry, run::describe_property(property))
+        }
+        Failure::Finding(_) => {
+            let finding = trial.finding.as_ref().expect("the failure was made from it");
+            (json!(finding), finding.message.clone())
+        }
         Failure::NodeExit(status) => {
             let exit = trial.outcome.node_exit.as_ref().expect("the failure was made from it");
             let (exit_status, signal) = text::code_and_signal(Some(status));
@@ -196,7 +252,12 @@ fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
     }
 }
 
-fn replay(search: &Search, recording: &Path, failure: Failure) -> Result<Value> {
+fn replay(
+    search: &Search,
+    arguments: &ExploreArguments,
+    recording: &Path,
+    failure: Failure,
+) -> Result<Value> {
     let report = search.settings().scratch.join("report.json");
     // This is the running program even if its file has been replaced during a long search.
     let mut command = Command::new("/proc/self/exe");
@@ -208,6 +269,7 @@ fn replay(search: &Search, recording: &Path, failure: Failure) -> Result<Value> 
         "--platform",
         search.settings().platform.name(),
     ]);
+    command.args(arguments.detectors.words());
     command.arg("--report").arg(&report).arg("--").arg(recording).stdin(Stdio::null());
     let messages = search.settings().scratch.join("messages");
     let child = command.stderr(File::create(&messages)?).spawn();
@@ -215,7 +277,7 @@ fn replay(search: &Search, recording: &Path, failure: Failure) -> Result<Value> 
     let stderr = std::fs::read(messages)?;
     // "Passed" would be about the assertions alone.
     let is_wanted = |line: &&[u8]| {
-        matches!(failure, Failure::Assertion(_)) || !line.starts_with(b"hindsight: replay passed")
+        is_found_by_replay(failure) || !line.starts_with(b"hindsight: replay passed")
     };
     let lines: Vec<_> = stderr.split_inclusive(|&byte| byte == b'\n').filter(is_wanted).collect();
     let _ = std::io::Write::write_all(&mut terminal::Impatient(std::io::stderr()), &lines.concat());
@@ -234,55 +296,4 @@ fn await_unless_interrupted(mut child: Child) -> Result<()> {
     }
     ensure!(interrupt::signal().is_none(), "the search was interrupted");
     Ok(())
-}
-
-fn own_name() -> OsString {
-    std::env::args_os().next().unwrap_or_else(|| "hindsight".into())
-}
-
-fn list(items: impl Iterator<Item = String>) -> String {
-    Some(items.collect::<Vec<_>>().join(","))
-        .filter(|list| !list.is_empty())
-        .unwrap_or("none".into())
-}
-
-fn reproduce(
-    options: &ModelOptions,
-    plan: &Plan,
-    failure: Failure,
-    hang_after: Option<Duration>,
-) -> String {
-    let mut words = vec![own_name(), "run".into()];
-    let mut option =
-        |name: &str, value: &[&OsStr]| words.extend([name.into(), value.join(OsStr::new("="))]);
-    option("--seed", &[plan.seed.to_string().as_ref()]);
-    if !plan.faults.is_empty() {
-        option("--faults", &[list(plan.faults.iter().map(|fault| fault.name().into())).as_ref()]);
-    }
-    if let Some(only) = &plan.only {
-        option("--only", &[list(only.iter().map(ToString::to_string)).as_ref()]);
-    }
-    if let Some(script) = &plan.script {
-        option(
-            "--schedule",
-            &[list(script.iter().map(|(fork, way)| format!("{fork}:{way}"))).as_ref()],
-        );
-    }
-    options.nodes.iter().for_each(|node| option("--node", &[node.name.as_ref(), &node.command]));
-    options.environment.iter().for_each(|(name, value)| option("--env", &[name, value]));
-    if let Some(cpu) = options.cpu.to_possible_value().filter(|_| !matches!(options.cpu, Cpu::V3)) {
-        option("--cpu", &[cpu.get_name().as_ref()]);
-    }
-    if let Some(limit) = hang_after {
-        let limit = humantime::format_duration(limit).to_string().replace(' ', "");
-        option("--hang-after", &[limit.as_ref()]);
-    }
-    let words = words.iter().map(OsString::as_os_str).chain(["--".as_ref()]);
-    let words = words.chain(options.command.iter().map(OsString::as_os_str));
-    let command = words.map(|word| shell_word(word.as_bytes())).collect::<Vec<_>>().join(" ");
-    match failure {
-        // Only a replay evaluates assertions.
-        Failure::Assertion(_) => format!("{command}; {} replay", shell_word(own_name().as_bytes())),
-        _ => command,
-    }
 }

@@ -3,16 +3,20 @@
 mod finding;
 mod keeping;
 mod progress;
+mod reproduce;
 
+use std::io::Read;
 use std::num::NonZero;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hindsight_analysis::Shard;
 use hindsight_analysis::json;
 use hindsight_kernel::{LiveThread, Scenario};
-use hindsight_search::{Explored, Frontend, Search, Settings, Trial};
+use hindsight_search::{Explored, Frontend, Search, SearchError, Settings, Trial};
 use hindsight_vmm::Recorder;
 use serde_json::Value;
 
@@ -21,7 +25,7 @@ use self::progress::Progress;
 use crate::arguments::ExploreArguments;
 use crate::interrupt;
 use crate::report::Output;
-use crate::run::{scenario, streams};
+use crate::run::{scenario, streams, varied_file};
 use crate::status::Status;
 use crate::{signal_exit, terminal, timeout, watchdog};
 
@@ -62,7 +66,10 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let scratch = tempfile::Builder::new().prefix("hindsight-explore-").tempdir();
     let scratch = scratch.context("cannot make a temporary directory")?;
     let own_files = [output.as_deref(), report.as_deref(), Some(scratch.path())];
-    let scenario = scenario(model, arguments.seed, &own_files)?;
+    let mut scenario = scenario(model, arguments.seed, &own_files)?;
+    let varied = arguments.vary_input.as_deref().map(|path| vary(&mut scenario, path));
+    let (varies_stdin, detection) =
+        (varied.transpose()?.unwrap_or(false), arguments.detectors.detection()?);
     let hang_after = Some(model.timeout.unwrap_or(HANG_AFTER));
     let (scenario, platform) = (Scenario { hang_after, ..scenario }, model.platform.resolve()?);
     let jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
@@ -73,6 +80,9 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
         cpu: model.cpu.into(),
         jobs,
         scratch: scratch.path().into(),
+        varies_stdin,
+        detection,
+        deadline: arguments.time_limit.and_then(|limit| Instant::now().checked_add(limit)),
     };
     let search = Search::new(settings, Arc::new(Terminal))?;
 
@@ -87,52 +97,113 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     status
 }
 
-fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>) -> Result<Status> {
-    let (mut progress, runs) = (Progress::start(), arguments.runs.map(NonZero::get));
-    let on_trial = &mut |trial: &Trial| progress.note(trial);
-    let explored = match arguments.exhaustive {
-        Some(most) => search.try_schedules(most, runs.unwrap_or(SCHEDULES), on_trial),
-        None => {
-            let shard = arguments.shard.map_or(Ok(Shard::WHOLE), |choice| choice.resolve())?;
-            search.try_seeds(runs.unwrap_or(SEEDS), shard, on_trial)
-        }
-    };
-    progress.clear();
-    let Explored { runs, failing, is_exhausted: is_whole } = explored?;
-    progress.runs = runs;
-    let summary = progress.summary();
-    let write = |mut report: Value, is_last| {
-        report["runs"] = progress.runs.into();
-        if arguments.exhaustive.is_some() {
-            report["finished"] = is_whole.into();
-        }
-        file.map_or(Ok(()), |file| file.write(&json::text(report), is_last))
-    };
-    let Some(trial) = failing else {
-        let coverage = arguments.exhaustive.map(|most| match is_whole {
-            true => format!(
-                "; the search finished: that is every schedule with up to {most} preemptions"
-            ),
-            false => "; the search did not finish: raise --runs to try the rest".into(),
-        });
-        terminal::say(format_args!("no failure in {summary}{}", coverage.unwrap_or_default()));
-        for never in progress.sums.sometimes.iter().filter(|it| it.held == 0) {
-            terminal::say(format_args!("never held: {}", never.name));
-        }
-        return write(blank_report(search, &progress.sums), true).map(|()| Status::Passed);
-    };
-    // Shrinking can take longer than the search did, and may never be allowed to finish.
-    terminal::say(format_args!("found a failure after {summary}: seed {}", trial.plan.seed));
-    let mut finding =
-        Finding::secure(search, &arguments.model, trial, arguments.output.as_deref())?;
-    // Trouble with the file is told at the end, if it lasts.
-    let _ = write(finding.report(), false);
-    match finding.refine() {
-        Ok(()) => {}
-        Err(_) if interrupt::signal().is_some() => terminal::say("interrupted while shrinking it"),
-        Err(error) => terminal::say_error(&error),
+/// Has the search start from the input's present bytes. Says whether it is the standard input.
+fn vary(scenario: &mut Scenario, path: &Path) -> Result<bool> {
+    let mut bytes = Vec::new();
+    let is_named = ["-", "/dev/stdin"].iter().any(|it| path == Path::new(it));
+    if !is_named {
+        let file = scenario.varied_file.insert(varied_file(path)?);
+        bytes = std::fs::read(file).with_context(|| format!("cannot read {}", path.display()))?;
+    } else if !std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+        std::io::stdin().read_to_end(&mut bytes).context("cannot read the standard input")?;
     }
-    finding.tell();
-    write(finding.report(), true).unwrap_or_else(|error| terminal::say_error(&error));
-    Ok(Status::Failed)
+    scenario.plan.input = Some(bytes.into());
+    let stdin = rustix::fs::fstat(std::io::stdin()).map(|it| (it.st_dev, it.st_ino));
+    Ok(is_named || path.metadata().is_ok_and(|it| stdin == Ok((it.dev(), it.ino()))))
+}
+
+fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>) -> Result<Status> {
+    let (mut progress, runs) = (Progress::start(""), arguments.runs.map(NonZero::get));
+    let runs = runs.or(arguments.time_limit.map(|_| u64::MAX / 2));
+    let shard = arguments.shard.map_or(Ok(Shard::WHOLE), |choice| choice.resolve())?;
+    let mut seeds = search.seeds(runs.unwrap_or(SEEDS), shard, !arguments.unguided);
+    let (mut known, mut reports) = (Vec::new(), Vec::new());
+    loop {
+        let on_trial = &mut |trial: &Trial| progress.note(trial);
+        let explored = match arguments.exhaustive {
+            Some(most) => search.try_schedules(most, runs.unwrap_or(SCHEDULES), on_trial),
+            None => seeds.next_failure(&known, on_trial),
+        };
+        progress.clear();
+        let Explored { runs, failing, is_exhausted } = match explored {
+            Err(SearchError::OutOfTime) if progress.runs != 0 => {
+                Explored { runs: progress.runs, failing: None, is_exhausted: false }
+            }
+            explored => explored?,
+        };
+        progress.runs = runs;
+        let write = |reports: &[Value], is_last| {
+            let mut report =
+                reports.first().cloned().unwrap_or_else(|| blank_report(search, &progress.sums));
+            if reports.len() > 1 {
+                report["failures"] = reports.iter().map(|it| it["failures"][0].clone()).collect();
+            }
+            report["runs"] = runs.into();
+            if arguments.exhaustive.is_some() {
+                report["finished"] = is_exhausted.into();
+            }
+            file.map_or(Ok(()), |file| file.write(&json::text(report), is_last))
+        };
+        let Some(trial) = failing else {
+            tell_of_the_end(arguments, &progress, reports.len(), is_exhausted);
+            return write(&reports, true)
+                .map(|()| if reports.is_empty() { Status::Passed } else { Status::Failed });
+        };
+        // Shrinking can take longer than the search did, and may never be allowed to finish.
+        terminal::say(format_args!(
+            "found a failure after {}: seed {}",
+            progress.summary(),
+            trial.plan.seed
+        ));
+        known.extend(trial.failure);
+        let mut finding = Finding::secure(
+            search,
+            arguments,
+            trial,
+            arguments.output.as_deref().filter(|_| reports.is_empty()),
+        )?;
+        // Trouble with the file is told at the end, if it lasts.
+        let _ = write(&[&reports[..], &[finding.report()]].concat(), false);
+        match finding.refine() {
+            Ok(()) => {}
+            Err(_) if interrupt::signal().is_some() => {
+                terminal::say("interrupted while shrinking it")
+            }
+            Err(error) => terminal::say_error(&error),
+        }
+        finding.tell();
+        reports.push(finding.report());
+        let is_last = !arguments.keep_going || interrupt::signal().is_some();
+        write(&reports, is_last).unwrap_or_else(|error| terminal::say_error(&error));
+        if is_last {
+            return Ok(Status::Failed);
+        }
+    }
+}
+
+fn tell_of_the_end(
+    arguments: &ExploreArguments,
+    progress: &Progress,
+    failures: usize,
+    is_exhausted: bool,
+) {
+    let coverage = arguments.exhaustive.map(|most| match is_exhausted {
+        true => {
+            format!("; the search finished: that is every schedule with up to {most} preemptions")
+        }
+        false => "; the search did not finish: raise --runs to try the rest".into(),
+    });
+    let found = match failures {
+        0 => "no failure".into(),
+        1 => "1 way of failing".into(),
+        count => format!("{count} ways of failing"),
+    };
+    terminal::say(format_args!(
+        "{found} in {}{}",
+        progress.summary(),
+        coverage.unwrap_or_default()
+    ));
+    for never in progress.sums.sometimes.iter().filter(|it| it.held == 0) {
+        terminal::say(format_args!("never held: {}", never.name));
+    }
 }

@@ -9,6 +9,8 @@ use hindsight_search::Trial;
 use crate::terminal::{self, Unbuffered};
 
 pub struct Progress {
+    /// What its lines start with.
+    title: &'static str,
     pub runs: u64,
     /// Has the assertions' counts over all runs.
     pub sums: Report,
@@ -19,20 +21,27 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn start() -> Self {
+    pub fn start(title: &'static str) -> Self {
         let (started, is_on_terminal) = (Instant::now(), stderr().is_terminal());
-        Self { runs: 0, sums: Report::default(), started, last_shown: started, is_on_terminal }
+        Self {
+            title,
+            runs: 0,
+            sums: Report::default(),
+            started,
+            last_shown: started,
+            is_on_terminal,
+        }
     }
 
     pub fn note(&mut self, trial: &Trial) {
         self.runs += 1;
         self.sums.add_sites(trial.sites.iter().cloned());
         let interval = Duration::from_millis(if self.is_on_terminal { 200 } else { 10_000 });
-        if trial.failure.is_none() && self.last_shown.elapsed() >= interval {
+        if self.last_shown.elapsed() >= interval {
             self.last_shown = Instant::now();
             match self.is_on_terminal {
-                true => self.rewrite(&format!("hindsight: {}", self.summary())),
-                false => terminal::say(self.summary()),
+                true => self.rewrite(&format!("hindsight: {}{}", self.title, self.summary())),
+                false => terminal::say(format_args!("{}{}", self.title, self.summary())),
             }
         }
     }

@@ -1,5 +1,6 @@
 //! `hindsight run`.
 
+mod comparison;
 mod faults;
 mod scenario;
 pub mod streams;
@@ -10,15 +11,17 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use hindsight_analysis::json;
+use hindsight_analysis::report::Site;
 use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Supervisor};
 use hindsight_replay_log::{LogError, Recording};
+use hindsight_search::Properties;
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
 use serde_json::{Value, json};
 
 pub use self::faults::Faults;
-pub use self::scenario::scenario;
+pub use self::scenario::{scenario, varied_file};
 use self::streams::RealStreams;
 use crate::arguments::{Decisions, ModelOptions, RunArguments};
 use crate::interrupt::{self, Deadline};
@@ -30,8 +33,18 @@ pub fn run(arguments: &RunArguments) -> ExitCode {
 }
 
 fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
-    let RunArguments { seed, output, only, schedule, hang_after, report, model } = arguments;
-    let mut scenario = scenario(model, *seed, &[output.as_deref(), report.as_deref()])?;
+    let RunArguments { seed, output, only, schedule, hang_after, report, model, compare, .. } =
+        arguments;
+    let mut scenario =
+        scenario(model, *seed, &[output.as_deref(), report.as_deref(), compare.as_deref()])?;
+    scenario.plan.aims.extend(&arguments.preempt_at);
+    scenario.plan.choices.extend(arguments.choose.iter().copied());
+    scenario.plan.branches.extend(arguments.branch.iter().copied());
+    if let [path, file] = &arguments.input[..] {
+        let bytes = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+        (scenario.varied_file, scenario.plan.input) =
+            (Some(varied_file(path)?), Some(bytes.into()));
+    }
     if let Some(Decisions(only)) = only {
         let faults = only.iter().filter_map(|decision| decision.fault);
         if let Some(fault) = faults.into_iter().find(|fault| !model.faults.contains(fault)) {
@@ -61,18 +74,44 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say_lines(faults.lines());
     }
     outcome.node_exit.iter().for_each(|exit| terminal::warn(describe_node_exit(exit)));
+    let property = Properties::of(&outcome).failure;
+    property.iter().for_each(|it| terminal::say(describe_property(it)));
     data_directory::share_files(&path);
     if let Some(file) = report {
         file.write(&json::text(describe(*seed, &outcome, &faults, &path)?), true)?;
     }
     terminal::check_output(streams.stdout_error.take().map_or(Ok(()), Err))?;
+    if let Some(expected) =
+        arguments.expect_digest.as_ref().filter(|_| outcome.ending != Ending::Stopped)
+    {
+        comparison::check(&path, expected, compare.as_deref())?;
+    }
     Ok(match (outcome.ending, interrupt::signal()) {
+        (Ending::Finished(ExitStatus::Exited(0)), _) if property.is_some() => ExitStatus::Exited(1),
         (Ending::Finished(status), _) => status,
         (Ending::Stopped, Some(signal)) => ExitStatus::Killed(signal),
         (Ending::Stopped | Ending::Deadlock | Ending::Hang, _) => {
             ExitStatus::Exited(record::TIMED_OUT)
         }
     })
+}
+
+pub fn describe_property((site, message): &(Site, String)) -> String {
+    let place = site.file.as_ref().zip(site.line).map(|(file, line)| format!(" at {file}:{line}"));
+    format!("an SDK's assertion is false{}: {message}", place.unwrap_or_default())
+}
+
+/// As a report lists them.
+pub fn preemptions(outcome: &Outcome) -> Value {
+    let aims = outcome.aims.iter().map(|it| format!("at:{:#x}:{}", it.address, it.passes));
+    outcome.preemptions.iter().map(ToString::to_string).chain(aims).collect()
+}
+
+/// That of a complete recording.
+pub fn digest_of(path: &Path) -> Result<Option<String>> {
+    let mut events = Recording::open(path)?.events()?;
+    events.by_ref().try_for_each(|event| event.map(|_| Heartbeat::beat()))?;
+    Ok(events.trailer().map(|trailer| trailer.digest.to_string()))
 }
 
 pub fn describe_node_exit(exit: &NodeExit) -> String {
@@ -137,17 +176,15 @@ fn describe(seed: u64, outcome: &Outcome, faults: &Faults, path: &Path) -> Resul
         Ending::Stopped if interrupt::signal().is_some() => ("interrupted", None, None),
         Ending::Stopped | Ending::Hang => ("hang", None, None),
     };
-    let mut events = Recording::open(path)?.events()?;
-    events.by_ref().try_for_each(|event| event.map(|_| Heartbeat::beat()))?;
     Ok(json!({
         "result": result,
         "exit_status": exit_status,
         "signal": signal,
         "seed": seed,
-        "digest": events.trailer().map(|trailer| trailer.digest.to_string()),
+        "digest": digest_of(path)?,
         "seconds": outcome.elapsed.as_secs_f64(),
         "faults": faults.json(),
-        "preemptions": Vec::from_iter(outcome.preemptions.iter().map(ToString::to_string)),
+        "preemptions": preemptions(outcome),
         "recording": path.to_string_lossy(),
     }))
 }

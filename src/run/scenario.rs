@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use hindsight_kernel::{MOST_NODES, Plan, Scenario, User};
+use anyhow::{Context, Result, bail, ensure};
+use hindsight_kernel::{FaultLimits, FaultsFrom, MOST_NODES, Plan, Scenario, User};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getgroups, getrlimit, setrlimit};
 
 use crate::arguments::ModelOptions;
@@ -30,6 +30,14 @@ pub fn scenario(
             "the fault {name} cannot happen with fewer than {needed} --node"
         ));
     }
+    let limits = FaultLimits {
+        from: options.faults_from,
+        until: options.faults_until,
+        most: options.max_faults,
+    };
+    if let (Some(FaultsFrom::Time(from)), Some(until)) = (limits.from, limits.until) {
+        ensure!(from < until, "--faults-until must be later than --faults-from");
+    }
     // Each file that a guest writes and then maps takes a descriptor.
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -47,8 +55,18 @@ pub fn scenario(
         hidden: hidden.collect(),
         user: User { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups },
         hang_after: None,
-        plan: Plan { seed, faults: faults.iter().copied().collect(), ..Plan::default() },
+        allowed_signals: options.allow_signal.iter().copied().collect(),
+        varied_file: None,
+        plan: Plan { seed, limits, faults: faults.iter().copied().collect(), ..Plan::default() },
     })
+}
+
+/// The file of the host's that guests are to find with other bytes.
+pub fn varied_file(path: &Path) -> Result<PathBuf> {
+    let real =
+        path.canonicalize().with_context(|| format!("cannot find the input {}", path.display()))?;
+    ensure!(real.is_file(), "the input {} is no regular file", path.display());
+    Ok(real)
 }
 
 /// Where a path leads that may not exist yet.

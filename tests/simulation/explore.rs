@@ -28,12 +28,15 @@ impl Place {
 
     /// Checks that the reported command makes the very run that was kept, and fails.
     #[track_caller]
-    fn check_reproduced(&self, found: &Reported) {
+    pub fn check_reproduced(&self, found: &Reported) {
         let home = harness::scratch();
         let mut shell = Command::new("sh");
         shell.args(["-c", found.report["reproduce"].as_str().unwrap()]).current_dir(self.path());
         let outcome = harness::run(shell.env("XDG_DATA_HOME", home.path()));
-        assert!(!outcome.status.success(), "{outcome}");
+        assert!(
+            !outcome.status.success() && !outcome.stderr.contains("not the expected"),
+            "{outcome}"
+        );
         let info = harness::run(
             harness::hindsight().args(["info", "--json"]).env("XDG_DATA_HOME", home.path()),
         );
@@ -107,7 +110,7 @@ fn gallery_lost_acknowledgement() {
 #[test]
 fn the_first_failing_seed_is_found_however_the_work_is_shared() {
     let (place, program) = (Place::new(), guest("simulation/choices.c"));
-    let explore = |option| place.explore(&[option, text(program.path())]);
+    let explore = |option| place.explore(&[option, "--unguided", text(program.path())]);
     let alone = explore("--jobs=1");
     assert_eq!(alone.expect_code(1).stdout, "231\n");
     assert_eq!(alone.report["runs"], alone.report["seed"]);

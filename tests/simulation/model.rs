@@ -94,7 +94,8 @@ fn the_environment_is_fixed_but_for_what_is_passed() {
     let mut command = Place::new().command("run");
     command.current_dir("/").env("PASSED", "yes").env("KEPT_OUT", "yes");
     let run = reported(command, &["--env", "PASSED", "--env", "HOME=/a=b", "env"], b"");
-    let expected = "HINDSIGHT_NODE=checker\nHOME=/a=b\nLANG=C\nPASSED=yes\n\
+    let expected = "ANTITHESIS_OUTPUT_DIR=/dev/antithesis\nANTITHESIS_SDK_LOCAL_OUTPUT=/dev/antithesis/sdk.jsonl\n\
+                    HINDSIGHT_NODE=checker\nHOME=/a=b\nLANG=C\nPASSED=yes\n\
                     PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\nTZ=UTC0\n";
     assert_eq!(run.expect_code(0).stdout, expected);
 }

@@ -39,6 +39,8 @@ fn events(
     start_up: Option<&StartUp>,
 ) -> Option<Vec<Event>> {
     let scenario = Scenario {
+        allowed_signals: Default::default(),
+        varied_file: None,
         hang_after: None,
         command: vec![program.path().into()],
         nodes: Vec::new(),

@@ -20,6 +20,10 @@ pub struct Tracing {
     /// What a `mov` stores from a 64-bit register.
     pub stored_values: bool,
     pub is_marked: bool,
+    /// A mark, if it is a branch that has a choice or a call.
+    pub branches: bool,
+    /// The operands of `cmp` and `sub`, and a call's first two arguments.
+    pub comparisons: bool,
     pub hook: Option<Hook>,
 }
 
@@ -30,6 +34,8 @@ pub enum Accesses {
     None,
     /// Not those that are relative to `rsp` or `rip`, or at a fixed address.
     ThroughPointers,
+    /// Not those that are relative to `rsp`.
+    OffStack,
     All,
 }
 

@@ -45,7 +45,7 @@ pub use hindsight_translator::{Decoded, Flow, Storage};
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
+pub use recorder::{Aim, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Conditions, Divergence, Replay, ReplayError, ReplayOptions};

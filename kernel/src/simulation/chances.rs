@@ -137,7 +137,12 @@ impl Call {
                 ),
                 class => class == Class::ReadsWallClock,
             },
-            Fault::Kill | Fault::PowerLoss => self.is_milestone(),
+            Fault::Kill | Fault::PowerLoss | Fault::Pause => self.is_milestone(),
+            Fault::Corrupt => {
+                (self.class.is_input() || self.class == Class::SyncsFile)
+                    && self.uses_disk(world)
+                    && self.handle_of(Kind::Regular).is_some_and(|it| world.has_been_written(it))
+            }
         }
     }
 }

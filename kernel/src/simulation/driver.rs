@@ -65,7 +65,6 @@ impl Driver for VirtualTime<'_> {
     }
 
     fn ending(&mut self, kernel: &mut Kernel) -> Option<Ending> {
-        self.simulator.nodes.note_exits(kernel);
         let used = self.simulator.running_time.get();
         match kernel.processes.first_status() {
             Some(_) if self.is_starting && used < START_UP => {}
@@ -79,6 +78,7 @@ impl Driver for VirtualTime<'_> {
     }
 
     fn start_processes(&mut self, kernel: &mut Kernel) -> Result<(), RunError> {
+        self.simulator.nodes.note_exits(kernel)?;
         self.simulator.nodes.start_due(kernel)
     }
 

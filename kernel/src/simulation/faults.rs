@@ -7,7 +7,8 @@ use hindsight_vmm::{RawSyscall, UserAddr};
 
 use super::chances::{Call, is_allocation};
 use super::choice::is_choice;
-use super::plan::{Decision, Fault, log_uniform, some_time};
+use super::plan::{Decision, Fault, FaultsFrom, log_uniform, some_time};
+use super::timetable::Timetable;
 use super::{Injected, Simulator};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
@@ -52,7 +53,17 @@ fn rounded(time: Duration) -> String {
 
 impl Simulator {
     pub(super) fn system_call(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult {
+        if let Some(&seed) = self.plan.branches.get(&self.system_calls) {
+            self.plan.seed = seed;
+            let mut timetable = Timetable::draw(&self.plan, self.nodes.count());
+            timetable
+                .iter_mut()
+                .zip(self.time_for_faults())
+                .for_each(|(it, time)| it.drop_past(time));
+            self.timetable = timetable;
+        }
         self.system_calls += 1;
+        self.read_sdk_output();
         if is_choice(raw) {
             return self.choose(task, raw);
         }
@@ -68,6 +79,51 @@ impl Simulator {
         }
     }
 
+    pub(super) fn read_sdk_output(&mut self) {
+        self.sdk.add(self.world.take_tapped_lines(), self.world.elapsed());
+    }
+
+    /// `None` while they wait for the set-up.
+    fn start_of_faults(&self) -> Option<Duration> {
+        match self.plan.limits.from {
+            Some(FaultsFrom::Time(time)) => Some(time),
+            None if self.sdk.lines.is_empty() => Some(Duration::ZERO),
+            Some(FaultsFrom::Setup) | None => self.sdk.setup,
+        }
+    }
+
+    pub(super) fn are_faults_waiting(&self) -> bool {
+        !self.plan.faults.is_empty()
+            && self.plan.limits.most != Some(0)
+            && self.start_of_faults().is_none()
+    }
+
+    /// If a fault may come now: for how long they have been allowed, and for how long they are in all.
+    fn time_for_faults(&self) -> Option<(Duration, Option<Duration>)> {
+        let (now, start, limits) =
+            (self.world.elapsed(), self.start_of_faults()?, self.plan.limits);
+        let is_open = limits.until.is_none_or(|until| now < until)
+            && limits.most.is_none_or(|most| (self.injected.len() as u64) < most);
+        Some((
+            now.checked_sub(start).filter(|_| is_open)?,
+            limits.until.map(|it| it.saturating_sub(start)),
+        ))
+    }
+
+    /// How long a fault lasts: from `least` up to `2^bits` times that, and never into the quiet end.
+    fn outage(&self, random: &mut fastrand::Rng, least: Duration, bits: u32) -> Duration {
+        let left = self.plan.limits.until.map(|until| until.saturating_sub(self.world.elapsed()));
+        some_time(random, least, bits).min(left.unwrap_or(Duration::MAX))
+    }
+
+    /// For how long a node is gone. Only with a timetable are such faults few enough to outlast its peers' patience.
+    fn down_time(&self, random: &mut fastrand::Rng) -> Duration {
+        match self.timetable.is_some() && random.u8(..3) == 0 {
+            true => self.outage(random, Duration::from_secs(1), 6),
+            false => self.outage(random, MILLISECOND, 10),
+        }
+    }
+
     fn decide_fault(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult<Effect> {
         let node = self.nodes.of(task.pid);
         let is_spared = node == Node::CHECKER && self.nodes.count() != 0;
@@ -80,6 +136,7 @@ impl Simulator {
             self.refusals.insert(task.tid, left - 1);
             return Ok(refuse_memory(raw));
         }
+        let Some(time) = self.time_for_faults() else { return Ok(Effect::GoesOn(raw)) };
         let Some(call) = Call::new(task, raw) else { return Ok(Effect::GoesOn(raw)) };
         // Every kind counts its chance, whichever is taken.
         let mut taken = None;
@@ -93,7 +150,12 @@ impl Simulator {
                 let decision =
                     Decision { fault: Some(fault), subject: node.0.into(), chance: *chances };
                 *chances += 1;
-                taken = self.plan.take(decision).map(|random| (fault, decision, random)).or(taken);
+                let is_due = self.timetable.as_mut().map(|it| it.takes(fault, node, time));
+                taken = self
+                    .plan
+                    .take(decision, is_due)
+                    .map(|random| (fault, decision, random))
+                    .or(taken);
             }
         }
         let Some((fault, decision, mut random)) = taken else { return Ok(Effect::GoesOn(raw)) };
@@ -139,7 +201,7 @@ impl Simulator {
                 )
             }
             Fault::Delay => {
-                let time = some_time(random, MILLISECOND, 12);
+                let time = self.outage(random, MILLISECOND, 12);
                 socket.inspect(|&socket| world.delay(socket, time));
                 let effect = if socket.is_some() { goes_on } else { Effect::Waits(time) };
                 (effect, format!("{what} is delayed by {}", rounded(time)))
@@ -150,7 +212,7 @@ impl Simulator {
             }
             Fault::Partition => {
                 let (side, time) =
-                    (self.nodes.choose_side(random), some_time(random, 50 * MILLISECOND, 10));
+                    (self.nodes.choose_side(random), self.outage(random, 50 * MILLISECOND, 10));
                 world.partition(side, time);
                 let names = self.nodes.names_in(side);
                 (goes_on, format!("{names} cut off from the other nodes for {}", rounded(time)))
@@ -162,8 +224,20 @@ impl Simulator {
                 let direction = if forward { "forward" } else { "back" };
                 (goes_on, format!("the wall clock jumps {direction} by {}", rounded(time)))
             }
+            Fault::Pause => {
+                let time = self.down_time(random);
+                self.pauses.insert(node, task.kernel.now() + time);
+                (Effect::Waits(time), format!("paused for {} before {what}", rounded(time)))
+            }
+            Fault::Corrupt => {
+                let file = call.handle_of(Kind::Regular).ok_or(Errno::EBADF)?;
+                let (id, offset, byte) = world.flip_bit(file, random)?;
+                task.kernel.mapped_files().file_written(id, offset, &[byte])?;
+                (goes_on, format!("a bit of byte {offset} flips before {what}"))
+            }
             Fault::Kill | Fault::PowerLoss => {
-                let time = some_time(random, MILLISECOND, 10);
+                let time = self.down_time(random);
+                self.pauses.remove(&node);
                 let losses = match fault {
                     Fault::PowerLoss => self.cut_power(task, node, time, random)?,
                     _ => String::new(),

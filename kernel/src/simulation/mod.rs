@@ -15,26 +15,32 @@ mod priorities;
 mod run_limit;
 mod running_time;
 mod script;
+mod sdk;
+mod timetable;
 mod turn;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Pid, Recorder};
+use hindsight_vmm::{Aim, ExitStatus, Pid, Recorder};
 
+pub use self::choice::Choice;
 use self::driver::VirtualTime;
 use self::nodes::Nodes;
-pub use self::nodes::{CHECKER_NAME, MOST_NODES, NodeCommand, NodeExit};
-use self::plan::Purpose;
-pub use self::plan::{Decision, Fault, Plan, Script};
+pub use self::nodes::{CHECKER_NAME, Expendable, MOST_NODES, NodeCommand, NodeExit};
+pub use self::plan::{
+    ChoiceName, Decision, Fault, FaultLimits, FaultsFrom, Plan, Purpose, Script, log_uniform,
+};
 use self::priorities::Priorities;
 use self::running_time::RunningTime;
 pub use self::script::Fork;
 use self::script::ScriptCursor;
-use self::turn::Progress;
+pub use self::sdk::SdkOutput;
+use self::timetable::Timetable;
+use self::turn::{Progress, Scheduling};
 use crate::error::RunError;
 use crate::exec::Program;
 use crate::kernel::Kernel;
@@ -65,6 +71,10 @@ pub struct Scenario {
     pub plan: Plan,
     /// The virtual running time after which it ends as a hang.
     pub hang_after: Option<Duration>,
+    /// The signals of which a process may die, unless it is the checker's and there are other nodes.
+    pub allowed_signals: BTreeSet<u8>,
+    /// The file that has the plan's input, if that has one and it is not only the standard input.
+    pub varied_file: Option<PathBuf>,
 }
 
 /// Watches a run from outside.
@@ -115,6 +125,16 @@ pub struct Outcome {
     pub forks: Vec<Fork>,
     /// The virtual time that it took.
     pub elapsed: Duration,
+    pub running_time: Duration,
+    pub system_calls: u64,
+    /// The plan's aims that were reached.
+    pub aims: Vec<Aim>,
+    pub choices: Vec<Choice>,
+    /// Whether it ever had two threads.
+    pub had_rivals: bool,
+    /// The processes that may die of an allowed signal.
+    pub expendable: Expendable,
+    pub sdk: SdkOutput,
 }
 
 /// A run whose program has been found, opened and checked.
@@ -141,6 +161,14 @@ struct Simulator {
     system_calls: u64,
     injected: Vec<Injected>,
     preemptions: Vec<Decision>,
+    timetable: Option<Timetable>,
+    scheduling: Scheduling,
+    /// `None` until there is a second thread.
+    reached: Option<Vec<Aim>>,
+    chosen: Vec<Choice>,
+    /// Until when each node is paused.
+    pauses: BTreeMap<Node, Duration>,
+    sdk: SdkOutput,
 }
 
 impl Simulation {
@@ -153,7 +181,14 @@ impl Simulation {
         let name = command.first().ok_or(LaunchError::NoCommand)?;
         let names =
             [CHECKER_NAME.to_owned()].into_iter().chain(nodes.iter().map(|it| it.name.clone()));
+        let fixed = ENVIRONMENT
+            .into_iter()
+            .chain(sdk::ENVIRONMENT)
+            .map(|(name, value)| (name.into(), value.into()));
+        let environment: BTreeMap<OsString, OsString> = fixed.chain(scenario.environment).collect();
         let settings = ModelSettings {
+            tapped: sdk::files(&environment, &directory),
+            replaced: scenario.varied_file.zip(plan.input.clone()),
             seed: plan.random(Purpose::Entropy, &[]).u64(..),
             user,
             root: "/".into(),
@@ -165,17 +200,20 @@ impl Simulation {
         if plan.allows(Fault::PowerLoss) {
             world.track_unsynced_writes();
         }
-        let fixed = ENVIRONMENT.map(|(name, value)| (name.into(), value.into()));
-        let environment: BTreeMap<OsString, OsString> =
-            fixed.into_iter().chain(scenario.environment).collect();
         let lists = [environment[OsStr::new("PATH")].clone(), scenario.further_path];
-        let nodes = Nodes::new(&world, nodes, environment);
+        let nodes = Nodes::new(&world, nodes, environment, scenario.allowed_signals);
         let directories = lists.iter().flat_map(std::env::split_paths);
         let program =
             find_program(&*world, name, directories, &command, nodes.environment(Node::CHECKER))?;
         let simulator = Simulator {
             world,
             priorities: Priorities::new(&plan),
+            timetable: Timetable::draw(&plan, nodes.count()),
+            scheduling: Scheduling::draw(&plan),
+            reached: None,
+            chosen: Vec::new(),
+            pauses: BTreeMap::new(),
+            sdk: SdkOutput::default(),
             plan,
             nodes,
             progress: BTreeMap::new(),
@@ -204,6 +242,7 @@ impl Simulation {
         kernel.start_first_process(program)?;
         simulator.nodes.adopt_new_processes(&kernel, Node::CHECKER);
         let ending = kernel.run(&mut VirtualTime::new(&mut simulator, supervisor))?;
+        simulator.nodes.note_exits(&mut kernel)?;
         if !matches!(ending, Ending::Finished(_)) {
             let threads = kernel.live_threads();
             supervisor.inspect(ending, &mut kernel.machine, &threads);
@@ -212,15 +251,26 @@ impl Simulation {
         kernel
             .machine
             .finish(kernel.processes.first_status().expect("the first process has ended"))?;
-        let Simulator { world, injected: faults, preemptions, script_cursor, nodes, .. } =
-            simulator;
+        simulator.read_sdk_output();
+        if simulator.are_faults_waiting() {
+            supervisor.notice(
+                "no fault could come, as no SDK has said setup_complete; --faults-from 0 does not wait for that",
+            );
+        }
         Ok(Outcome {
             ending,
-            node_exit: nodes.first_exit,
-            faults,
-            preemptions,
-            forks: script_cursor.forks,
-            elapsed: world.elapsed(),
+            faults: simulator.injected,
+            preemptions: simulator.preemptions,
+            forks: simulator.script_cursor.forks,
+            elapsed: simulator.world.elapsed(),
+            running_time: simulator.running_time.get(),
+            system_calls: simulator.system_calls,
+            had_rivals: simulator.reached.is_some(),
+            aims: simulator.reached.unwrap_or_default(),
+            choices: simulator.chosen,
+            expendable: simulator.nodes.expendable,
+            node_exit: simulator.nodes.first_exit,
+            sdk: simulator.sdk,
         })
     }
 }

@@ -23,6 +23,8 @@ pub const MOST_NODES: usize = Node::MOST;
 const SHELL: &str = "/bin/sh";
 /// A shell's status for a command that it cannot find.
 const NOT_STARTED: u8 = 127;
+/// How long a node that has died of an allowed signal stays down.
+const RESTART_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub struct NodeCommand {
@@ -41,7 +43,23 @@ pub struct NodeExit {
     pub status: ExitStatus,
 }
 
+/// Who may die of which signals.
+#[derive(Clone, Debug)]
+pub struct Expendable {
+    signals: BTreeSet<u8>,
+    /// Those of the nodes. `None` if there is only the checker, whose processes then all may.
+    processes: Option<BTreeSet<Pid>>,
+}
+
+impl Expendable {
+    pub fn may_die(&self, pid: Option<Pid>, signal: u8) -> bool {
+        self.signals.contains(&signal)
+            && self.processes.as_ref().is_none_or(|all| pid.is_some_and(|it| all.contains(&it)))
+    }
+}
+
 pub struct Nodes {
+    pub expendable: Expendable,
     world: Rc<dyn SimulatedWorld>,
     commands: Vec<NodeCommand>,
     environment: BTreeMap<OsString, OsString>,
@@ -60,12 +78,25 @@ impl Nodes {
         world: &Rc<dyn SimulatedWorld>,
         commands: Vec<NodeCommand>,
         environment: BTreeMap<OsString, OsString>,
+        signals: BTreeSet<u8>,
     ) -> Self {
+        let expendable =
+            Expendable { signals, processes: (!commands.is_empty()).then(BTreeSet::new) };
         let starts =
             (1..u8::MAX).zip(&commands).map(|(number, _)| (Duration::ZERO, Node(number))).collect();
         let (world, (members, launchers, signals_sent, first_exit)) =
             (Rc::clone(world), Default::default());
-        Self { world, commands, environment, members, launchers, signals_sent, first_exit, starts }
+        Self {
+            expendable,
+            world,
+            commands,
+            environment,
+            members,
+            launchers,
+            signals_sent,
+            first_exit,
+            starts,
+        }
     }
 
     /// Without the checker.
@@ -90,6 +121,11 @@ impl Nodes {
         if self.count() != 0 {
             self.members.retain(|pid, _| kernel.processes.contains(*pid));
             kernel.processes.pids().for_each(|pid| _ = self.members.entry(pid).or_insert(node));
+            if let Some(all) =
+                self.expendable.processes.as_mut().filter(|_| !self.expendable.signals.is_empty())
+            {
+                all.extend(self.members.iter().filter(|it| *it.1 != Node::CHECKER).map(|it| *it.0));
+            }
         }
     }
 
@@ -141,6 +177,7 @@ impl Nodes {
             (identity.pid, identity.group, identity.session) = (pid, pid, pid);
             kernel.start_process(program, identity)?;
             self.members.insert(pid, node);
+            self.expendable.processes.iter_mut().for_each(|all| _ = all.insert(pid));
             self.launchers.insert(pid, node);
             kernel.processes.watch_ending(pid);
         }
@@ -168,23 +205,22 @@ impl Nodes {
     }
 
     /// Takes in the commands that have ended since this was last called.
-    pub fn note_exits(&mut self, kernel: &mut Kernel) {
-        for (pid, status) in kernel.processes.take_endings() {
-            if let Some(node) = self.launchers.remove(&pid) {
-                self.note_exit(node, Some(pid), status);
+    pub fn note_exits(&mut self, kernel: &mut Kernel) -> Result<(), RunError> {
+        for (pid, status) in Vec::from_iter(kernel.processes.take_endings()) {
+            let Some(node) = self.launchers.remove(&pid) else { continue };
+            match signal_of(status).is_some_and(|it| self.expendable.signals.contains(&it)) {
+                true => self.bring_down(kernel, node, RESTART_DELAY)?,
+                false => self.note_exit(node, Some(pid), status),
             }
         }
+        Ok(())
     }
 
-    /// A node that another has stopped with a signal is not at fault, however its shell puts that.
+    /// A node that another has stopped with a signal is not at fault.
     fn note_exit(&mut self, node: Node, pid: Option<Pid>, status: ExitStatus) {
-        let signal = match status {
-            ExitStatus::Exited(0) => return,
-            ExitStatus::Exited(code) => code.checked_sub(128).filter(|&signal| signal != 0),
-            ExitStatus::Killed(signal) => Some(signal),
-        };
+        let signal = signal_of(status);
         let was_stopped = signal.is_some_and(|it| self.signals_sent.contains(&(node, it.into())));
-        if self.first_exit.is_none() && !was_stopped {
+        if self.first_exit.is_none() && !was_stopped && status != ExitStatus::Exited(0) {
             self.first_exit = Some(NodeExit { node: self.name(node).to_owned(), pid, status });
         }
     }
@@ -202,6 +238,14 @@ impl Nodes {
         self.launchers.retain(|_, launched| *launched != node);
         self.signals_sent.retain(|&(target, _)| target != node);
         kill(kernel, |pid| self.of(pid) == node)
+    }
+}
+
+/// The signal that has ended a command, however its shell puts that.
+fn signal_of(status: ExitStatus) -> Option<u8> {
+    match status {
+        ExitStatus::Exited(code) => code.checked_sub(128).filter(|&signal| signal != 0),
+        ExitStatus::Killed(signal) => Some(signal),
     }
 }
 

@@ -8,7 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
+
+use hindsight_vmm::Aim;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -22,12 +25,17 @@ pub enum Fault {
     Clock,
     Kill,
     PowerLoss,
+    Pause,
+    Corrupt,
 }
 
 impl Fault {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 12] = {
         use Fault::*;
-        [Alloc, Eio, Enospc, ShortIo, Delay, Reset, Partition, Clock, Kill, PowerLoss]
+        [
+            Alloc, Eio, Enospc, ShortIo, Delay, Reset, Partition, Clock, Kill, PowerLoss, Pause,
+            Corrupt,
+        ]
     };
 
     pub fn name(self) -> &'static str {
@@ -42,6 +50,8 @@ impl Fault {
             Self::Clock => "clock",
             Self::Kill => "kill",
             Self::PowerLoss => "power-loss",
+            Self::Pause => "pause",
+            Self::Corrupt => "corrupt",
         }
     }
 
@@ -102,6 +112,27 @@ impl FromStr for Decision {
 /// The way to take at each fork that is named, by its number.
 pub type Script = BTreeMap<u64, u32>;
 
+/// When faults may begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultsFrom {
+    Time(Duration),
+    /// When an SDK of Antithesis has said `setup_complete`.
+    Setup,
+}
+
+/// Times are virtual, and count from the run's start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FaultLimits {
+    /// Without it they begin at once, but wait for the set-up as soon as an SDK shows itself.
+    pub from: Option<FaultsFrom>,
+    /// No outage lasts beyond it either.
+    pub until: Option<Duration>,
+    pub most: Option<u64>,
+}
+
+/// A call of `vassert_choose`: its thread, and how many that has made before.
+pub type ChoiceName = (u32, u64);
+
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub seed: u64,
@@ -110,6 +141,15 @@ pub struct Plan {
     pub only: Option<BTreeSet<Decision>>,
     /// If this is set, it is the schedule, and there are no other preemptions.
     pub script: Option<Script>,
+    pub limits: FaultLimits,
+    /// Further preemptions. Their passes count from when there is a second thread.
+    pub aims: BTreeSet<Aim>,
+    /// The choices that the seed does not make.
+    pub choices: BTreeMap<ChoiceName, u32>,
+    /// After so many system calls, decisions and choices come from another seed.
+    pub branches: BTreeMap<u64, u64>,
+    /// What stands in for the scenario's varied input.
+    pub input: Option<Arc<[u8]>>,
 }
 
 /// What a generator is for, which keeps it apart from the others.
@@ -122,6 +162,11 @@ pub enum Purpose {
     Details,
     GuestChoice,
     Strategy,
+    Timetable,
+    Scheduling,
+    Aim,
+    /// For whoever varies plans.
+    Search,
 }
 
 /// The finaliser of SplitMix64.
@@ -143,15 +188,16 @@ impl Plan {
         self.faults.contains(&fault)
     }
 
-    /// The source of the decision's details, if it is taken.
-    pub fn take(&self, decision: Decision) -> Option<fastrand::Rng> {
+    /// The source of the decision's details, if it is taken. `is_due` is what a timetable says, if there is one.
+    pub fn take(&self, decision: Decision, is_due: Option<bool>) -> Option<fastrand::Rng> {
         let kind = decision.fault.map_or(0, |fault| fault as u64 + 1);
         let name = [kind, decision.subject.into(), decision.chance];
-        let is_taken = match &self.only {
-            Some(only) => only.contains(&decision),
+        let is_taken = match (&self.only, is_due) {
+            (Some(only), _) => only.contains(&decision),
+            (None, Some(is_due)) => is_due,
             // Each seed has its own rate for each kind. It falls as the run goes on, so a short run
             // meets some decisions and a long one still gets to its end.
-            None => {
+            (None, None) => {
                 let gap = 1u64 << self.random(Purpose::Rate, &[kind]).u32(gap_exponents(decision));
                 self.random(Purpose::Choice, &name).u64(..gap + decision.chance / 4) == 0
             }
@@ -164,7 +210,7 @@ impl Plan {
 fn gap_exponents(decision: Decision) -> RangeInclusive<u32> {
     match decision.fault {
         None => 0..=3,
-        Some(Fault::Kill | Fault::PowerLoss) => 2..=8,
+        Some(Fault::Kill | Fault::PowerLoss | Fault::Pause) => 2..=8,
         Some(Fault::Partition | Fault::Reset) => 2..=6,
         Some(_) => 1..=5,
     }
@@ -190,7 +236,7 @@ mod tests {
     fn taken(plan: &Plan) -> Vec<(Decision, u64)> {
         let chances =
             (0..10_000).map(|chance| Decision { fault: Some(Fault::Eio), subject: 1, chance });
-        chances.filter_map(|it| Some((it, plan.take(it)?.u64(..)))).collect()
+        chances.filter_map(|it| Some((it, plan.take(it, None)?.u64(..)))).collect()
     }
 
     #[test]

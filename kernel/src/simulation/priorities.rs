@@ -74,6 +74,15 @@ impl Priorities {
         ranking.ready.first().is_some_and(|&first| first < (rank, tid))
     }
 
+    /// Gives the running thread a new priority at random.
+    pub fn redraw(&self, tid: Pid, random: &mut fastrand::Rng) {
+        let ranking = &mut *self.0.borrow_mut();
+        ranking.rank(tid);
+        ranking.first_rank += 1;
+        ranking.last_rank = ranking.last_rank.max(ranking.first_rank + SPREAD);
+        ranking.ranks.insert(tid, random.u64(ranking.first_rank..ranking.last_rank));
+    }
+
     pub fn ready(&self) -> u32 {
         u32::try_from(self.0.borrow().ready.len()).unwrap_or(u32::MAX)
     }

@@ -33,7 +33,7 @@ impl RunLimit {
         Ok(match (stop, self) {
             // The machine also spends them on instructions that it answers by itself.
             (Stop::SliceSpent, Self::Ticks(all)) => (stop, ticks.max(all)),
-            (Stop::SliceSpent, _) => (stop, ticks),
+            (Stop::SliceSpent | Stop::Reached(_), _) => (stop, ticks),
             _ => (stop, ticks + STOP_TICKS),
         })
     }

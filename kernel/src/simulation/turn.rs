@@ -6,7 +6,7 @@ use hindsight_vmm::Stop;
 
 use super::Simulator;
 use super::faults::is_in_loader;
-use super::plan::Decision;
+use super::plan::{Decision, Plan, Purpose, some_time};
 use super::preemption::{PreemptionSearch, STRETCH_BITS};
 use super::run_limit::RunLimit;
 use crate::error::RunError;
@@ -18,6 +18,32 @@ pub const STRETCH_TICKS: u64 = 1 << STRETCH_BITS;
 /// After this many ticks a thread lets the others go first.
 const QUANTUM: u64 = 1 << 18;
 
+/// An aimed preemption keeps a thread off the processor for this long times up to 2 to that power, and mostly for all of it.
+const SHORTEST_HOLD: Duration = Duration::from_micros(100);
+const HOLD_BITS: u32 = 8;
+
+/// How a seed shares the processor, apart from its preemptions.
+pub enum Scheduling {
+    Priorities,
+    /// Threads take short turns. Those grow, or a long run would be all switches.
+    RoundRobin {
+        quantum: u64,
+    },
+    /// A thread has a new priority after each system call, as in partial-order sampling.
+    Sampling(fastrand::Rng),
+}
+
+impl Scheduling {
+    pub fn draw(plan: &Plan) -> Self {
+        let mut random = plan.random(Purpose::Scheduling, &[]);
+        match random.u8(..8) {
+            0 => Self::RoundRobin { quantum: 1 << random.u32(4..14) },
+            1 => Self::Sampling(random),
+            _ => Self::Priorities,
+        }
+    }
+}
+
 /// How far one thread has come through its quantum, and through its stretch between two system calls.
 #[derive(Default)]
 pub struct Progress {
@@ -27,6 +53,8 @@ pub struct Progress {
     ticks: Option<u64>,
     used_quantum: u64,
     search: Option<PreemptionSearch>,
+    /// It has had a new priority since it last ran.
+    has_drawn: bool,
 }
 
 impl Simulator {
@@ -41,6 +69,18 @@ impl Simulator {
     }
 
     fn advance_task(&mut self, task: &mut Task, progress: &mut Progress) -> Result<bool, RunError> {
+        let now = task.kernel.now();
+        if let Some(&until) =
+            self.pauses.get(&self.nodes.of(task.pid)).filter(|&&until| now < until)
+        {
+            task.kernel.scheduler.enqueue_as(task.tid, EnqueueReason::Woken);
+            self.priorities.hold(task.tid, until);
+            return Ok(false);
+        }
+        if self.reached.is_none() && task.kernel.processes.thread_count() > 1 {
+            self.reached = Some(Vec::new());
+            task.kernel.machine.stop_at(self.plan.aims.clone());
+        }
         let limit = match self.plan.script {
             Some(_) => self.follow_script(task)?,
             None => self.follow_seed(task, progress)?,
@@ -50,11 +90,23 @@ impl Simulator {
         let time = Duration::from_nanos(cost * TICK_NANOS);
         self.world.pass_time(time);
         self.running_time.add_run(time);
-        progress.used_quantum += cost;
+        (progress.used_quantum, progress.has_drawn) = (progress.used_quantum + cost, false);
         progress.ticks = match stop {
             Stop::Syscall(_) => None,
             _ => progress.ticks.map(|done| done + cost).filter(|&done| done < STRETCH_TICKS),
         };
+
+        if let Stop::Reached(aim) = stop {
+            let mut random = self.plan.random(Purpose::Aim, &[aim.address, aim.passes]);
+            let (longest, some) = (
+                SHORTEST_HOLD * (1 << HOLD_BITS),
+                some_time(&mut random, SHORTEST_HOLD, HOLD_BITS),
+            );
+            self.reached.get_or_insert_default().push(aim);
+            task.answer_stop(stop, time, |task, call| self.system_call(task, call))?;
+            self.preempt(task, progress, if random.u8(..3) == 0 { some } else { longest });
+            return Ok(false);
+        }
 
         let threads = task.kernel.processes.thread_count();
         task.answer_stop(stop, time, |task, call| self.system_call(task, call))?;
@@ -77,7 +129,24 @@ impl Simulator {
     ) -> Result<Option<RunLimit>, RunError> {
         let (tid, now) = (task.tid, task.kernel.now());
         let yields = task.kernel.scheduler.take_yield(task.tid);
-        if yields || progress.used_quantum >= QUANTUM {
+        let has_rival = self.priorities.ready() != 0;
+        let quantum = match &mut self.scheduling {
+            Scheduling::RoundRobin { quantum } if has_rival => {
+                let now = *quantum;
+                *quantum =
+                    QUANTUM.min(now + u64::from(progress.used_quantum >= now) * now.div_ceil(64));
+                now
+            }
+            Scheduling::Sampling(random)
+                if has_rival && progress.ticks.is_none() && !progress.has_drawn =>
+            {
+                self.priorities.redraw(tid, random);
+                progress.has_drawn = true;
+                QUANTUM
+            }
+            _ => QUANTUM,
+        };
+        if yields || progress.used_quantum >= quantum {
             progress.used_quantum = 0;
             task.kernel.scheduler.enqueue_as(tid, EnqueueReason::Spent);
             return Ok(None);
@@ -93,16 +162,23 @@ impl Simulator {
         }
         let limit = match (&mut progress.search, progress.ticks) {
             (Some(search), Some(ticks)) => search.next_limit(task, ticks)?,
+            (None, Some(ticks)) if quantum < QUANTUM => {
+                Some(RunLimit::Ticks((STRETCH_TICKS - ticks).min(quantum)))
+            }
             (None, Some(ticks)) => Some(RunLimit::Ticks(STRETCH_TICKS - ticks)),
             // The stretch has ended before the search did.
             (_, None) => None,
         };
         if let Some(PreemptionSearch { hold, .. }) = progress.search.take_if(|_| limit.is_none()) {
-            progress.used_quantum = 0;
-            task.kernel.scheduler.enqueue_as(tid, EnqueueReason::Yielded);
-            self.priorities.hold(tid, now + hold);
+            self.preempt(task, progress, hold);
         }
         Ok(limit)
+    }
+
+    fn preempt(&self, task: &mut Task, progress: &mut Progress, hold: Duration) {
+        progress.used_quantum = 0;
+        task.kernel.scheduler.enqueue_as(task.tid, EnqueueReason::Yielded);
+        self.priorities.hold(task.tid, task.kernel.now() + hold);
     }
 
     fn begin_stretch(&mut self, task: &mut Task, progress: &mut Progress) {
@@ -112,7 +188,7 @@ impl Simulator {
             let decision = Decision { fault: None, subject, chance: progress.chances };
             progress.chances += 1;
             if progress.search.is_none()
-                && let Some(mut random) = self.plan.take(decision)
+                && let Some(mut random) = self.plan.take(decision, None)
             {
                 progress.search = Some(PreemptionSearch::new(&self.plan, &mut random));
                 self.preemptions.push(decision);

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ErrnoResult, FileId, Handle, World};
@@ -40,6 +41,10 @@ pub struct ModelSettings {
     pub hidden: Vec<PathBuf>,
     /// The host name of each node, the checker first.
     pub host_names: Vec<String>,
+    /// The files of which [`SimulatedWorld::take_tapped_lines`] tells.
+    pub tapped: Vec<PathBuf>,
+    /// A regular file that guests find with these bytes in place of its own.
+    pub replaced: Option<(PathBuf, Arc<[u8]>)>,
 }
 
 /// What a loss of power did to the disk.
@@ -64,6 +69,8 @@ pub trait SimulatedWorld: World {
     fn has_alarm(&self) -> bool;
     /// Whether a guest has done something that may make a file ready, since this was last asked.
     fn take_readiness_changed(&self) -> bool;
+    /// The whole lines that have been written to the tapped files since this was last asked.
+    fn take_tapped_lines(&self) -> Vec<Vec<u8>>;
 
     /// Whether the file is on the disk, which is where I/O errors and power loss strike.
     fn is_on_disk(&self, id: FileId) -> bool;
@@ -78,6 +85,10 @@ pub trait SimulatedWorld: World {
         random: &mut fastrand::Rng,
         is_wanted: &dyn Fn(FileId) -> bool,
     ) -> ErrnoResult<Damage>;
+    /// Whether the regular file has bytes, and guests have changed it.
+    fn has_been_written(&self, file: Handle) -> bool;
+    /// Flips one bit of such a file. Gives the file, and that byte's offset and new value.
+    fn flip_bit(&self, file: Handle, random: &mut fastrand::Rng) -> ErrnoResult<(FileId, u64, u8)>;
     /// Splits the network for `time`. `side` has a bit for each node that is cut off from the others.
     fn partition(&self, side: u64, time: Duration);
     /// Moves the node's wall clock.

@@ -53,6 +53,10 @@ impl Data {
         self.len
     }
 
+    pub fn has_been_written(&self) -> bool {
+        self.is_changed && self.len != 0
+    }
+
     /// Whether the host lets its file be read.
     pub fn check_readable(&self) -> ErrnoResult<()> {
         self.open_base().map(drop)

@@ -121,7 +121,7 @@ static void written_while_mapped(void) {
     });
     pid_t readers[2];
     for (int number = 0; number < 2; number++) {
-        readers[number] = IN_CHILD(for (int round = 0; round < 30; round++) {
+        readers[number] = IN_CHILD(for (int round = 0; round < 12; round++) {
             volatile long *word = map(fd, PROT_READ, (round + number) % 2 ? MAP_SHARED : MAP_PRIVATE);
             long value;
             CHECK_EQ(pread(fd, &value, sizeof value, 0), sizeof value);

@@ -3,7 +3,7 @@
 use hindsight_abi::Slot;
 use hindsight_abi::trace::{Atomicity, Kind};
 use iced_x86::Register::{self, FS, GS, RAX, RCX, RDI, RSI, RSP};
-use iced_x86::{Code, CodeSize, InstructionInfoFactory, OpKind, UsedMemory};
+use iced_x86::{Code, CodeSize, InstructionInfoFactory, Mnemonic, OpKind, UsedMemory};
 
 use super::decode::Op;
 use super::request::Request;
@@ -23,6 +23,7 @@ pub enum Value {
     Register(Register),
     Address(UsedMemory),
     Slot(Slot),
+    Immediate(u64),
 }
 
 pub struct Entry {
@@ -36,6 +37,8 @@ pub struct Traced {
     pub atomicity: Atomicity,
     /// They come first, and leave their results in slots.
     pub scans: [Option<Scan>; 2],
+    /// An operand that is loaded in the same way, into the first of those slots.
+    pub loaded: Option<UsedMemory>,
     pub needs_direction: bool,
     /// The VMM must work out its accesses.
     pub is_irregular: bool,
@@ -83,12 +86,15 @@ impl Traced {
             entries: Vec::new(),
             atomicity: tracing.atomicity_of(&op.instruction),
             scans: [None; 2],
+            loaded: None,
             needs_direction: false,
             is_irregular: false,
             scratch: (RAX, RCX),
             registers: u16::MAX,
         };
-        if tracing.is_marked {
+        let is_choice =
+            matches!(op.class, Class::Conditional | Class::Call) || op.class.is_indirect_branch();
+        if tracing.is_marked || tracing.branches && is_choice {
             traced.add(Kind::Mark, 0, Value::None);
         }
         tracing.hook.iter().for_each(|hook| traced.add_hook(hook));
@@ -96,6 +102,9 @@ impl Traced {
             for memory in info.info(&op.instruction).used_memory() {
                 traced.add_access(op, tracing, memory);
             }
+        }
+        if tracing.comparisons {
+            traced.add_comparison(op, info);
         }
         match op.class {
             _ if !tracing.calls => {}
@@ -124,7 +133,7 @@ impl Traced {
         self.entries.iter().any(|entry| match entry.value {
             Value::Register(needed) => needed == register,
             Value::Address(memory) => [memory.base(), memory.index()].contains(&register),
-            Value::None | Value::Slot(_) => false,
+            Value::None | Value::Slot(_) | Value::Immediate(_) => false,
         })
     }
 
@@ -137,6 +146,46 @@ impl Traced {
         for (_, slot) in hook.scans.iter().zip(SCAN_SLOTS).filter(|(scan, _)| scan.is_some()) {
             self.add(Kind::Operand, 0, Value::Slot(slot));
         }
+    }
+
+    fn add_comparison(&mut self, op: &Op, info: &mut InstructionInfoFactory) -> Option<()> {
+        let instruction = &op.instruction;
+        let (len, first, second) = match (op.class, instruction.mnemonic()) {
+            (Class::Call | Class::IndirectCall, _) => {
+                (0, Value::Register(RDI), Value::Register(RSI))
+            }
+            (Class::Plain, Mnemonic::Cmp | Mnemonic::Sub) if instruction.op0_register() != RSP => {
+                let memory = info.info(instruction).used_memory().first().copied();
+                let is_plain = |it: &UsedMemory| {
+                    is_regular(instruction, it) && !matches!(it.segment(), FS | GS)
+                };
+                let value =
+                    |index| match (instruction.op_kind(index), instruction.op_register(index)) {
+                        (OpKind::Memory, _) => {
+                            memory.filter(is_plain).map(|_| Value::Slot(SCAN_SLOTS[0]))
+                        }
+                        (
+                            OpKind::Register,
+                            Register::AH | Register::BH | Register::CH | Register::DH,
+                        ) => None,
+                        (OpKind::Register, register) => {
+                            Some(Value::Register(register.full_register()))
+                        }
+                        _ => instruction.try_immediate(index).ok().map(Value::Immediate),
+                    };
+                let (first, second) = (value(0)?, value(1)?);
+                self.loaded = memory;
+                (
+                    memory.map_or(instruction.op0_register().size(), |it| it.memory_size().size()),
+                    first,
+                    second,
+                )
+            }
+            _ => return None,
+        };
+        self.add(Kind::Compared, u16::try_from(len).expect("it is short"), first);
+        self.add(Kind::Operand, 0, second);
+        Some(())
     }
 
     fn add_access(&mut self, op: &Op, tracing: &Tracing, memory: &UsedMemory) {
@@ -162,6 +211,7 @@ impl Traced {
         match tracing.accesses {
             Accesses::None => return,
             Accesses::ThroughPointers if is_fixed || memory.base() == RSP => return,
+            Accesses::OffStack if memory.base() == RSP => return,
             _ => {}
         }
         let len = |len: usize| u16::try_from(len).expect("it is short");

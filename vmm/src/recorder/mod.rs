@@ -3,6 +3,7 @@
 //! An event is opened when a thread stops by itself, or when the kernel first acts on one that did
 //! not. Changes join the open event, which is closed before its thread runs again.
 
+mod aims;
 mod anchors;
 mod changes;
 mod fast_path;
@@ -46,6 +47,8 @@ use hindsight_replay_log::{
 };
 use hindsight_translator::{External, VirtualCpu, flags};
 
+pub use self::aims::Aim;
+use self::aims::Aims;
 use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
@@ -130,6 +133,7 @@ pub enum Stop {
     Query(Query),
     Fault(Fault),
     SliceSpent,
+    Reached(Aim),
 }
 
 /// Why the kernel acts on a thread that did not just stop by itself.
@@ -145,6 +149,7 @@ pub struct Recorder {
     log: Writer,
     saved_code: Option<SavedCode>,
     start_up: Option<StartUpRun>,
+    aims: Aims,
     open: Option<Event>,
     /// The thread that ran or had an event last.
     current: ThreadId,
@@ -249,6 +254,7 @@ impl Recorder {
             saved_code: machine.load_code(&header.command),
             machine,
             start_up: None,
+            aims: Aims::default(),
             open: Some(Event { thread, ticks, rip, cause: Cause::Start, check, effects }),
             current: thread,
             unlogged: None,
@@ -316,8 +322,14 @@ impl Recorder {
                 Continue(mode) => mode,
                 Break(stop) => return Ok(stop),
             };
+            if let Some(aim) = self.reach_aim(thread)? {
+                return Ok(Stop::Reached(aim));
+            }
             self.close()?;
             let (retired, exit) = self.run_guest(thread, mode)?;
+            if retired != 0 {
+                self.aims.note_ticks(thread);
+            }
             self.unlogged = Some(self.unlogged.unwrap_or(0) + retired);
             self.count_ticks(retired);
             left.spend(retired);
@@ -376,7 +388,7 @@ impl Recorder {
             (RunExit::Stepped { instructions: done }, None) => {
                 left.instructions = left.instructions.saturating_sub(*done)
             }
-            (RunExit::Stepped { .. }, Some(_)) => {}
+            (RunExit::Stepped { .. }, Some(_)) | (RunExit::Breakpoint, _) => {}
             (&RunExit::Relay(stop), _) => return self.relay(thread, stop).map(Some),
             (_, ticks) => {
                 // An event counts as a tick here, so that a loop of far jumps is preempted too.

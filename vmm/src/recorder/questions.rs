@@ -11,7 +11,8 @@ use crate::space::{RunExit, RunMode};
 
 #[derive(Serialize)]
 enum Question {
-    Run(ThreadId, RunMode),
+    /// With the addresses of the breakpoints.
+    Run(ThreadId, RunMode, Vec<u64>),
     Read(SpaceId, UserAddr, usize),
     Write(SpaceId, UserAddr, usize),
     VectorState(ThreadId),
@@ -38,7 +39,9 @@ impl Recorder {
         id: ThreadId,
         mode: RunMode,
     ) -> Result<(u64, RunExit), VmmError> {
-        if let Some(Answer::Ran(ticks, exit, registers)) = self.recall(Question::Run(id, mode))? {
+        if let Some(Answer::Ran(ticks, exit, registers)) =
+            self.recall(Question::Run(id, mode, self.aims.addresses()))?
+        {
             self.machine.thread_mut(id)?.registers = registers;
             return Ok((ticks, exit));
         }

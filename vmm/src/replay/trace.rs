@@ -16,15 +16,15 @@ use crate::regions::Region;
 use crate::space::{RunExit, RunMode, Runs, TracePlan};
 
 impl Replay {
-    /// One that evaluates and prints nothing, and whose traced runs follow `plan`.
+    /// One that evaluates and prints nothing, and whose traced runs follow `plan`. A pool serves only one plan.
     pub fn open_for_tool(
+        pool: &MachinePool,
         recording: &Recording,
         options: ReplayOptions,
         plan: Rc<dyn TracePlan>,
     ) -> Result<Self, ReplayError> {
         let options = ReplayOptions { assertions: false, checks: None, ..options };
-        let (replay, _) =
-            Self::open(&MachinePool::default(), recording, options, Box::new(Silence))?;
+        let (replay, _) = Self::open(pool, recording, options, Box::new(Silence))?;
         replay.machine.set_trace_plan(plan);
         Ok(replay)
     }

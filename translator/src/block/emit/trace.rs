@@ -11,7 +11,7 @@ use iced_x86::Register::{self, RAX, RCX, RDI, RDX, RSI};
 use iced_x86::{Code, Instruction, MemoryOperand, UsedMemory};
 
 use super::{Emitter, Flow};
-use crate::assembler::{Assembler, Mem};
+use crate::assembler::{Assembler, Mem, Size};
 use crate::block::traced::{SCAN_SLOTS, Traced, Value, bit};
 use crate::exit::{ExitKind, Phase, Spilled};
 use crate::linkage;
@@ -19,13 +19,15 @@ use crate::tracing::{Scan, Until};
 
 impl Emitter<'_> {
     pub(super) fn trace(&mut self, rip: u64, traced: &Traced) -> Flow {
-        let is_elaborate = traced.scans[0].is_some() || traced.needs_direction;
+        let is_elaborate =
+            traced.scans[0].is_some() || traced.loaded.is_some() || traced.needs_direction;
         if is_elaborate || !traced.entries.is_empty() && self.borrowed != Some(traced.scratch) {
             self.give_back();
         }
         for (scan, slot) in traced.scans.iter().zip(SCAN_SLOTS) {
             scan.iter().for_each(|scan| self.scan(rip, scan, slot));
         }
+        traced.loaded.iter().for_each(|memory| self.load_operand(rip, memory));
         if traced.needs_direction {
             note_direction(&mut self.out.hot);
         }
@@ -66,6 +68,10 @@ impl Emitter<'_> {
                     let register = address_of(hot, &memory, temporary);
                     hot.store(place, register);
                 }
+                Value::Immediate(value) => {
+                    hot.mov_imm(temporary, value);
+                    hot.store(place, temporary);
+                }
                 Value::Slot(slot) => {
                     hot.load(temporary, slot);
                     hot.store(place, temporary);
@@ -80,6 +86,22 @@ impl Emitter<'_> {
         }
         hot.lea(cursor, Mem::Offset(cursor, offset));
         hot.store(Slot::UndoCursor, cursor);
+    }
+
+    fn load_operand(&mut self, rip: u64, memory: &UsedMemory) {
+        linkage::spill(&mut self.out.hot, Spilled::RAX_RCX_RDX);
+        self.recovery_point(rip, Phase::Scan, Spilled::RAX_RCX_RDX);
+        let size = match memory.memory_size().size() {
+            1 => Size::Byte,
+            2 => Size::Word,
+            4 => Size::Dword,
+            _ => Size::Qword,
+        };
+        let hot = &mut self.out.hot;
+        let address = address_of(hot, memory, RAX);
+        hot.load_zero_extended(RAX, size, Mem::Base(address));
+        hot.store(SCAN_SLOTS[0], RAX);
+        linkage::restore(hot, Spilled::RAX_RCX_RDX);
     }
 
     /// Counts in `rax`, and changes no flag.
