@@ -145,7 +145,7 @@ fn test(
     if !writes.is_empty() && !timeline.go_to(failure, witness)? {
         return Ok(None);
     }
-    let (mut blame, mut likeliest, mut latest) = (Vec::new(), None, None::<usize>);
+    let (mut blame, mut likeliest, mut latest) = (Vec::new(), None::<(u64, _)>, None::<usize>);
     for (index, write) in writes.iter().enumerate() {
         let parts = writes
             .iter()
@@ -157,11 +157,16 @@ fn test(
         if is_confirmed {
             // Of the values that a check compares, the last to change has broken it. An index that has moved on to a bad
             // element is not one of those: with that undone, the element is not read.
-            let first = *likeliest.get_or_insert(write.range.start.0);
+            let (reads, address) = (trial(true)?.map(|it| it.checked), write.range.start.0);
+            let reads_first = likeliest.as_ref().is_some_and(|(first, _)| {
+                reads.as_ref().is_some_and(|it| it.byte(*first).is_some())
+            });
+            let (_, firsts_reads) = likeliest.get_or_insert((address, reads));
+            let is_first_an_index = latest
+                .is_some_and(|it| Some(it) == blame.iter().position(|it: &Blame| it.is_confirmed))
+                && firsts_reads.as_ref().is_some_and(|it| it.byte(address).is_none());
             let is_later = latest.is_some_and(|it| writes[it].moment < write.moment);
-            if latest.is_none()
-                || is_later && trial(true)?.is_some_and(|it| it.checked.byte(first).is_some())
-            {
+            if latest.is_none() || reads_first && (is_later || is_first_an_index) {
                 latest = Some(index);
             }
         }

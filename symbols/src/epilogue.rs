@@ -18,7 +18,7 @@ fn column(register: Register) -> Option<gimli::Register> {
     Some(gimli::Register(ENCODING_ORDER[full.number()]))
 }
 
-fn decode(memory: &mut Memory, address: u64) -> Option<Instruction> {
+pub(crate) fn decode(memory: &mut Memory, address: u64) -> Option<Instruction> {
     // The code may end with its page.
     let (mut bytes, in_page) = ([0; LONGEST], usize::try_from(4096 - address % 4096).ok()?);
     let len = [LONGEST, in_page.min(LONGEST)]

@@ -19,6 +19,7 @@ mod search;
 mod sites;
 mod sources;
 mod split;
+mod tail_calls;
 mod thread_locals;
 mod types;
 mod unwind;
@@ -107,6 +108,8 @@ impl Symbols {
         let mut memory = Memory(read);
         let mut frames = Vec::new();
         let mut activation = Activation::innermost(gprs, rip);
+        // Where the last frame is, and where its function starts.
+        let mut above = None;
         for _ in 0..MAX_DEPTH {
             let mapping = mapping_at(mappings, activation.instruction());
             let code =
@@ -118,14 +121,31 @@ impl Symbols {
             };
             let caller = if activation.returns_from_signal(&mut memory) {
                 frames.push(Frame { function: Some(SIGNAL_FRAME.to_owned()), ..bare });
+                above = None;
                 activation.interrupted_by_signal(&mut memory)
             } else {
+                let (at, mut start) = (activation.instruction(), None);
                 match code {
                     Some((module, address)) => {
-                        frames.extend(module.debug(&self.search).names.frames(address, &bare))
+                        let (names, bias) =
+                            (&module.debug(&self.search).names, at.wrapping_sub(address));
+                        let above =
+                            above.filter(|_| mapping.is_some_and(|it| !is_c_library(&it.name)));
+                        if let Some(jump) = above.and_then(|it| {
+                            tail_calls::jump_before((names, bias), activation.pc, it, &mut memory)
+                        }) {
+                            let left = names.frames(
+                                jump.ip().wrapping_sub(bias),
+                                &Frame { address: jump.next_ip(), ..bare.clone() },
+                            );
+                            frames.extend(left.into_iter().filter(|it| it.line.is_some()));
+                        }
+                        frames.extend(names.frames(address, &bare));
+                        start = names.function_range(address).map(|it| it.start.wrapping_add(bias));
                     }
                     None => frames.push(bare),
                 }
+                above = Some((at, start));
                 activation.caller(
                     code.map(|(module, at)| (module.cfi(at, &self.search), at)),
                     &mut memory,

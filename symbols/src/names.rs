@@ -88,10 +88,17 @@ impl Names {
 
     /// A stripped library keeps only its exported symbols, so the nearest one is not good enough:
     /// the address must be inside it.
-    fn symbol(&self, address: u64) -> Option<&str> {
+    fn function(&self, address: u64) -> Option<&Function> {
         let after = self.functions.partition_point(|function| function.range.start <= address);
-        let function = self.functions[..after].last()?;
-        function.range.contains(&address).then_some(&function.symbol)
+        self.functions[..after].last().filter(|function| function.range.contains(&address))
+    }
+
+    pub fn symbol(&self, address: u64) -> Option<&str> {
+        self.function(address).map(|it| &it.symbol[..])
+    }
+
+    pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        self.function(address).map(|it| it.range.clone())
     }
 }
 

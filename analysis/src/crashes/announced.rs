@@ -6,12 +6,13 @@ use std::collections::BTreeSet;
 
 use hindsight_replay_log::{Cause, Effect, Event};
 use hindsight_timeline::{BreakpointSet, Observer, ReplaySession, Scan, StopReason};
-use hindsight_vmm::{ExitStatus, ThreadInfo, descriptor_written};
+use hindsight_vmm::{ExitStatus, Storage, ThreadInfo, descriptor_written};
 
 use super::Examiner;
 use crate::error::{AnalysisError, Result};
 use crate::failure::mappings;
-use crate::report::{Crash, CrashKind};
+use crate::origin::origin;
+use crate::report::{Crash, CrashKind, Hop, MOST_ORIGINS};
 use crate::writers::birth_of;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +75,7 @@ fn shorten(text: &str) -> String {
 }
 
 impl Examiner<'_> {
-    pub(super) fn announced(&mut self, number: u64) -> Result<Option<Crash>> {
+    pub(super) fn announced(&mut self, number: u64, earlier: usize) -> Result<Option<Crash>> {
         let text = self.text_of(number)?;
         let found = MARKERS
             .iter()
@@ -168,7 +169,32 @@ impl Examiner<'_> {
             }
             _ => return Ok(None),
         };
-        Ok(Some(Crash { kind, signal: None, message, scene, origin: Vec::new() }))
+        let is_bounds_check =
+            speaker == Speaker::Rust && message.contains("index out of bounds: the len is ");
+        let origin = match is_bounds_check && earlier < MOST_ORIGINS {
+            true => self.origin_of_index(&thread, text.split('\'').nth(1))?,
+            false => Vec::new(),
+        };
+        Ok(Some(Crash { kind, signal: None, message, scene, origin }))
+    }
+
+    /// The thread of that name has panicked at a bounds check, whose first argument is the index.
+    fn origin_of_index(&mut self, writer: &ThreadInfo, name: Option<&str>) -> Result<Vec<Hop>> {
+        const RDI: Storage = Storage::General(7);
+        let Some(Some(thread)) =
+            self.go_back_to(writer, &["core::panicking::panic_bounds_check"], name)?
+        else {
+            return Ok(Vec::new());
+        };
+        let request = self.request;
+        let observer = &mut || (request.is_interrupted)();
+        origin(
+            &mut self.timeline,
+            (&thread, &[RDI]),
+            (request.search, request.vocabulary.writer),
+            observer,
+        )?
+        .ok_or(AnalysisError::Interrupted)
     }
 
     /// What the thread has just written to the same descriptor, with no other call between.

@@ -67,7 +67,7 @@ impl CrashSearch<'_> {
             (Examiner { request: self, timeline, symbols }, Vec::new());
         for &event in alarms {
             if crashes.len() < MOST_CRASHES {
-                crashes.extend(examiner.announced(event)?);
+                crashes.extend(examiner.announced(event, crashes.len())?);
             }
         }
         let mut by_signal = Vec::new();

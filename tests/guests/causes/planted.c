@@ -188,6 +188,16 @@ static void bad_element(void) {
     for (int i = 0; i < given(6); i++) VASSERT(stock[i] > 0);
 }
 
+APART static void number_user(struct user *user, int number) {
+    sprintf(user->name, "user-number-%d", number); // GUILTY tail_call
+}
+
+static void tail_call(void) {
+    static struct user user = {.score = &score};
+    number_user(&user, given(1234567890));
+    sink = score_of(&user);
+}
+
 // No one write is to blame.
 static void twice_wrong(void) {
     accounts[0] = given(1);
@@ -201,5 +211,5 @@ int main(int argc, char **argv) {
     CASE(overrun) CASE(failed_allocation) CASE(length_from_input) CASE(other_thread) CASE(zero_divisor)
     CASE(freed_link) CASE(function_pointer) CASE(return_address) CASE(changed_key) CASE(unsorted)
     CASE(lost_tail) CASE(cleared_too_much) CASE(unbalanced) CASE(read_too_much)
-    CASE(bad_element) CASE(twice_wrong)
+    CASE(bad_element) CASE(tail_call) CASE(twice_wrong)
 }

@@ -80,6 +80,13 @@ fn truncated() {
     vassert!(name.ends_with(".toml"));
 }
 
+fn out_of_bounds() {
+    let (mut at, slots) = (0usize, vec![1u8; 8]);
+    *black_box(&mut at) = black_box(12); // GUILTY out_of_bounds
+    busy();
+    black_box(slots[*black_box(&at)]);
+}
+
 fn main() {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "overrun" => overrun(),
@@ -88,6 +95,7 @@ fn main() {
         "unsorted" => unsorted(),
         "overdrawn" => overdrawn(),
         "other_thread" => other_thread(),
+        "out_of_bounds" => out_of_bounds(),
         "truncated" => truncated(),
         _ => {}
     }
