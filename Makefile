@@ -20,10 +20,10 @@ test:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	scripts/check-scripts.sh
 	scripts/check-python.sh
-	cargo test --workspace --locked --no-fail-fast
+	cargo test --workspace --locked --no-fail-fast $(FEATURES)
 
 test-all:
-	HINDSIGHT_TEST_ALL=1 $(MAKE) test
+	HINDSIGHT_TEST_ALL=1 $(MAKE) test FEATURES='--features slow-tests'
 	scripts/check-fuzz.sh
 
 bench:
@@ -50,11 +50,11 @@ slurm: build
 
 determinism:
 	@scripts/dependencies.sh test
-	HINDSIGHT_TEST_RUNS=100 cargo test --release --locked --test simulation determinism
+	HINDSIGHT_TEST_RUNS=100 cargo test --release --locked --features slow-tests --test simulation determinism
 
 gallery:
 	@scripts/dependencies.sh test
-	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --test simulation -- gallery sqlite
+	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --features slow-tests --test simulation -- gallery sqlite
 
 anchors:
 	@scripts/dependencies.sh test

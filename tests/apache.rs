@@ -83,6 +83,7 @@ fn setups(first: usize) -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_run_without_the_bad_url_replays_clean() {
     let example = Example::build();
     for (mpm, recorded_on) in setups(0) {

@@ -251,10 +251,10 @@ fn a_wild_load_faults_wherever_nothing_is_in_use() {
     let program = guest("hosts/reserved.c").arg("loads");
     for platform in platforms() {
         let pages = reached(&program.record(platform).outcome);
-        // Its settings, and the first pages of the cache's three areas.
+        // The 13 pages that it only reads, and the first pages of the cache's areas.
         let is_known =
             |page| RUNTIME.contains(page) || WRITABLE.contains(page) || is_real_only(page);
-        assert!(pages.iter().filter(|page| !is_known(page)).count() <= 16, "{pages:x?}");
+        assert!(pages.iter().filter(|page| !is_known(page)).count() <= 13 + 4, "{pages:x?}");
     }
 }
 

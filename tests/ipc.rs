@@ -77,6 +77,7 @@ fn senseless_arguments_upset_neither_recorder_nor_replay() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn spinning_starves_neither_threads_nor_processes() {
     let program = case("schedules", "spinning");
     program.round_trip();

@@ -78,6 +78,7 @@ fn output_that_races_replays_in_its_order() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_cache_fills_while_others_run() {
     let recording = case("fills_the_cache").record(platform());
     recording.outcome.expect_code(0);

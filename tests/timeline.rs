@@ -144,6 +144,7 @@ fn steps_back_retrace_the_steps_forward() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn going_back_meets_the_pauses_of_going_forward() {
     let recording = busy("3000");
     for platform in harness::sample(platforms()) {

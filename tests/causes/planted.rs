@@ -47,6 +47,7 @@ fn in_c() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn in_cpp() {
     check("planted.cpp");
 }

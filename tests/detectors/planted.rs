@@ -109,6 +109,7 @@ fn with_musl() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn with_jemalloc() {
     for name in IN_C {
         check(name, &build(name, &["-Wl,--no-as-needed", "-ljemalloc"]), platform(), &[]);

@@ -90,6 +90,7 @@ fn gdb_opens_at_the_failure_that_the_report_numbers() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn jobs_and_shards_give_the_report_of_one_job() {
     let directory = scratch();
     let (early, late) = (mixed().arg("overflow").record(platform()), mixed().record(platform()));

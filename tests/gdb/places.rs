@@ -19,6 +19,7 @@ fn failure(recording: &Recording, platform: &str) -> (Value, Outcome) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn blame_names_the_instruction_or_the_system_call() {
     let [store, read] = ["one too many", "the long read"].map(|marker| line("culprits.c", marker));
     for how in ["instruction", "thread", "process", "syscall"] {

@@ -67,6 +67,7 @@ fn going_back_meets_every_hit_in_every_thread() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_step_back_belongs_to_the_selected_thread() {
     let script: Script = &[
         ("info threads", &[]),

@@ -25,6 +25,7 @@ fn jobs_give_the_output_and_the_report_of_one() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn jobs_follow_many_processes_and_much_output() {
     let shop = guest(SHOP);
     let script = r#""$0" 20 1 & head -c 100000000 /dev/zero; "$0" 30 1 break; wait"#;

@@ -76,6 +76,7 @@ fn a_pipeline_and_the_usual_tools() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn make_with_gcc() {
     let output = check(&[text(&script("build.sh"))]);
     let compiled = |source| output.lines().filter(|line| line.ends_with(source)).count();
@@ -83,6 +84,7 @@ fn make_with_gcc() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn apache_with_ab() {
     let ask = |name| {
         harness::run(Command::new("apxs").args(["-q", name]))

@@ -103,6 +103,7 @@ fn gallery_rename_without_fsync() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn gallery_lost_acknowledgement() {
     check_bug("lost-acknowledgement", "exit", 3);
 }

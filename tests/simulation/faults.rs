@@ -80,6 +80,7 @@ fn decisions_can_be_left_out_one_by_one() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn sqlite_survives_a_loss_of_power_only_if_it_syncs() {
     let (place, ledger) = (Place::new(), script("ledger.sh"));
     let explore = |mode, runs| {
