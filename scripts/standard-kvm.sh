@@ -13,7 +13,7 @@ unfit=(--skip faulting_instructions_show_exact --skip memory_faults_show_exact -
 status=0
 for choice in "$@"; do
     IFS=: read -r name filter <<<"$choice"
-    program=$(cargo test --locked --no-run --test "$name" --message-format json-render-diagnostics |
+    program=$(cargo test --locked --features slow-tests --no-run --test "$name" --message-format json-render-diagnostics |
         sed -n '/"kind":\["test"\]/ s/.*"executable":"\([^"]*\)".*/\1/p')
     HINDSIGHT_TEST_PLATFORMS=kvm scripts/in-qemu.sh --timeout=7200 -- "$program" "${unfit[@]}" ${filter:+"$filter"} || status=1
 done

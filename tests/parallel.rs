@@ -63,6 +63,7 @@ fn a_bound_on_cores_must_be_positive() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn more_groups_than_cores_take_turns() {
     for name in ["late_file", "signalled", "ordered_output"] {
         let program = case(name).record_option("--cores=2");

@@ -53,6 +53,7 @@ round_trips! { "tree/neighbours.c":
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn leak_sanitizer_scans_the_threads_at_exit() {
     let program = Build::new("tree/leaking.c").flags(["-fsanitize=address"]).finish();
     program.round_trip();

@@ -42,6 +42,7 @@ fn undefined_behaviour_sanitizer_finds_an_overflow() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn thread_sanitizer_finds_a_race() {
     check("thread", &[("race", "data race")]);
 }

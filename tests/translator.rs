@@ -102,6 +102,7 @@ fn aimed(options: Options, cases: &[(Code, u64)]) -> Batch {
 
 /// Eight seeds in a row give every opcode every address.
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn every_opcode_faults_at_a_bad_address_as_it_does_natively() {
     let driver = driver();
     for seed in seeds(0..1) {

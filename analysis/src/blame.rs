@@ -161,11 +161,15 @@ fn test(
             let reads_first = likeliest.as_ref().is_some_and(|(first, _)| {
                 reads.as_ref().is_some_and(|it| it.byte(*first).is_some())
             });
+            let reads_latest = latest
+                .zip(reads.as_ref())
+                .is_some_and(|(it, reads)| reads.byte(writes[it].range.start.0).is_some());
             let (_, firsts_reads) = likeliest.get_or_insert((address, reads));
             let is_first_an_index = latest
                 .is_some_and(|it| Some(it) == blame.iter().position(|it: &Blame| it.is_confirmed))
                 && firsts_reads.as_ref().is_some_and(|it| it.byte(address).is_none());
-            let is_later = latest.is_some_and(|it| writes[it].moment < write.moment);
+            let is_later =
+                latest.is_some_and(|it| writes[it].moment < write.moment) && reads_latest;
             if latest.is_none() || reads_first && (is_later || is_first_an_index) {
                 latest = Some(index);
             }

@@ -21,6 +21,8 @@ pub enum SearchError {
         humantime::format_duration(*waited)
     )]
     Undecided { seed: u64, waited: Duration },
+    #[error("the program has written a line for Antithesis that is no JSON")]
+    SdkLine(#[source] serde_json::Error),
     #[error("cannot start a job")]
     StartJob(#[source] io::Error),
     // These are not transparent, so that a divergence or damage is found among the sources.

@@ -6,6 +6,8 @@ use hindsight_analysis::report::{Counts, Site, SiteKind};
 use hindsight_kernel::Outcome;
 use serde_json::Value;
 
+use crate::error::{Result, SearchError};
+
 #[derive(Default)]
 pub struct Properties {
     /// An SDK writes only the first time that a process finds one true, and the first that it finds it false.
@@ -15,10 +17,11 @@ pub struct Properties {
 }
 
 impl Properties {
-    pub fn of(outcome: &Outcome) -> Self {
+    /// A line that cannot be read may be a failure, and so is an error.
+    pub fn of(outcome: &Outcome) -> Result<Self> {
         let (mut sites, mut failure) = (BTreeMap::new(), None);
-        for line in &outcome.sdk.lines {
-            let mut line: Value = serde_json::from_slice(line).unwrap_or_default();
+        for line in outcome.sdk.lines.iter().filter(|it| !it.trim_ascii().is_empty()) {
+            let mut line: Value = serde_json::from_slice(line).map_err(SearchError::SdkLine)?;
             let Some(assertion) = line.get_mut("antithesis_assert").map(Value::take) else {
                 continue;
             };
@@ -43,7 +46,7 @@ impl Properties {
                 failure = Some((site.clone(), message));
             }
         }
-        Self { sites: sites.into_values().collect(), failure }
+        Ok(Self { sites: sites.into_values().collect(), failure })
     }
 }
 

@@ -265,7 +265,7 @@ impl Runner {
             (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
         }
         self.detect(recording, trial)?;
-        let Properties { sites, failure } = Properties::of(&trial.outcome);
+        let Properties { sites, failure } = Properties::of(&trial.outcome)?;
         trial.failure =
             failure.as_ref().map(|it| Failure::Property(hash_of(&it.0.id))).or(trial.failure);
         (trial.sites, trial.property) = (sites, failure);

@@ -74,7 +74,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         terminal::say_lines(faults.lines());
     }
     outcome.node_exit.iter().for_each(|exit| terminal::warn(describe_node_exit(exit)));
-    let property = Properties::of(&outcome).failure;
+    let property = Properties::of(&outcome)?.failure;
     property.iter().for_each(|it| terminal::say(describe_property(it)));
     data_directory::share_files(&path);
     if let Some(file) = report {

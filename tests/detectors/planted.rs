@@ -117,6 +117,7 @@ fn with_jemalloc() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_static_program_that_is_stripped_needs_its_debug_file() {
     for name in IN_C {
         let (program, directory) = (build(name, &["-static", "-Wl,--build-id"]), scratch());

@@ -66,6 +66,7 @@ fn each_finding_has_its_places_in_json_and_junit() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn gdb_opens_at_the_failure_that_the_report_numbers() {
     let recording = mixed().arg("overflow").record(platform());
     let report = replay(&recording, "--detect all --keep-going").report;

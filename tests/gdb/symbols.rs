@@ -89,6 +89,7 @@ fn a_debug_file_is_found_by_build_id() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_debug_file_is_found_by_its_link() {
     for build_id in ["-Wl,--build-id", "-Wl,--build-id=none"] {
         let mut split = Split::new(&[build_id], true);

@@ -62,6 +62,7 @@ fn merge(home: &Path, arguments: &str) -> Outcome {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn shards_add_up_exactly_to_the_whole() {
     let home = scratch();
     let (broken, sound) = (shop("120 10 break"), shop("200 10"));

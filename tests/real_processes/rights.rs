@@ -23,6 +23,7 @@ fn record_behind(launcher: &[&OsStr]) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_containers_rights_are_enough() {
     let container = guest("real/container.c");
     record_behind(&[container.path().as_os_str()]);

@@ -28,6 +28,7 @@ fn each_fault_of_a_lone_program_looks_as_it_would_on_linux() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_partition_parts_nodes_for_a_while_and_spares_the_checker() {
     let program = guest("simulation/faults.c");
     let node = |name| format!("--node={name}={} {name}", text(program.path()));

@@ -123,6 +123,7 @@ fn an_sdks_assertions_are_read_and_faults_wait_for_its_setup() {
     let place = Place::with_bugs();
     let passed = place.search("--runs=2 ./hidden sdk");
     assert!(passed.expect_code(0).stderr.contains("never held: rare"), "{}", *passed);
+    place.explore(&["sh", "-c", "echo '{' > $ANTITHESIS_OUTPUT_DIR/sdk.jsonl"]).expect_code(2);
     let found = place.search("--faults=eio ./hidden sdk");
     let failure =
         ["kind", "file", "line", "expression"].map(|it| found.report["failures"][0][it].clone());

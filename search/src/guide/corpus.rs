@@ -47,6 +47,14 @@ pub struct Kept {
     pub seen: Observation,
 }
 
+impl Kept {
+    /// How many copies of its input may be held or searched, up to `most`.
+    fn room_for(&self, most: usize) -> usize {
+        const MOST_BYTES: usize = 128 << 20;
+        (MOST_BYTES / self.plan.input.as_ref().map_or(1, |it| it.len().max(1))).clamp(8, most)
+    }
+}
+
 impl Lesson {
     pub fn of(trial: &mut Trial) -> Self {
         let (outcome, observation) = (&trial.outcome, trial.observation.take());
@@ -100,26 +108,34 @@ impl Corpus {
         self.targets.add(&run.seen.conflicts);
         if !has_failed && (has_new_code || has_new_order) {
             self.guess_from(&run);
-            self.kept.drain(..self.kept.len().saturating_sub(MOST_KEPT - 1));
+            self.kept.drain(..self.kept.len().saturating_sub(run.room_for(MOST_KEPT) - 1));
             self.kept.push_back(run);
         }
     }
 
+    /// What the run did last comes first, until there is no room.
     fn guess_from(&mut self, run: &Kept) {
-        for token in &run.seen.tokens {
-            if self.tokens.len() < MOST_TOKENS && self.tokens.insert(token.clone()) {
-                self.guesses.extend(mutation::with_token(run, token));
-            }
-        }
-        for &Comparison { rip, len, operands: [first, second] } in &run.seen.comparisons {
-            for (had, wanted) in [(second, first), (first, second)] {
-                let guesses = mutation::with_value(run, len, had, wanted);
-                if !guesses.is_empty() && self.compared.insert((rip, wanted)) {
-                    self.guesses.extend(guesses);
+        let (most, mut new) = (run.room_for(MOST_GUESSES), Vec::new());
+        let comparisons = run.seen.comparisons.iter().rev().take(run.room_for(usize::MAX));
+        for &Comparison { rip, len, operands: [first, second] } in comparisons {
+            for (had, wanted) in [(first, second), (second, first)] {
+                if new.len() < most && !self.compared.contains(&(rip, wanted)) {
+                    let guesses = mutation::with_value(run, len, had, wanted);
+                    self.compared.extend((!guesses.is_empty()).then_some((rip, wanted)));
+                    new.extend(guesses.into_iter().rev());
                 }
             }
         }
-        self.guesses.drain(..self.guesses.len().saturating_sub(MOST_GUESSES));
+        for token in run.seen.tokens.iter().rev() {
+            if new.len() < most
+                && self.tokens.len() < MOST_TOKENS
+                && self.tokens.insert(token.clone())
+            {
+                new.extend(mutation::with_token(run, token).into_iter().rev());
+            }
+        }
+        self.guesses.extend(new.into_iter().rev());
+        self.guesses.drain(..self.guesses.len().saturating_sub(most));
     }
 
     /// `seeded` is the plan that an unguided search would have.
