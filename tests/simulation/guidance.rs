@@ -57,7 +57,7 @@ fn choices_follow_what_they_are_compared_with() {
 
 #[test]
 fn an_input_is_varied_shrunk_and_kept_and_the_hosts_stays() {
-    let (place, before) = (Place::with_bugs(), b"abcdefghijklmnopqrstuvwxyz");
+    let (place, before) = (Place::with_bugs(), b"abcdefghijklmnopqrstuv\n");
     fs::write(place.path().join("header"), before).unwrap();
     let found = place.search("--vary-input=header ./hidden header");
     found.expect_code(1);

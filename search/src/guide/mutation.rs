@@ -89,7 +89,7 @@ pub fn with_token(run: &Kept, token: &[u8]) -> Vec<Plan> {
     let inputs = starts.chain(input.is_empty().then_some(0)).flat_map(|at| {
         let word = input[at..].iter().take_while(|it| it.is_ascii_alphanumeric()).count();
         let line = input[at..].iter().take_while(|it| !b"\n\0".contains(it)).count();
-        [token.len(), word, line].map(|len| spliced(input, at, len, token))
+        [token.len(), word, line, input.len()].map(|len| spliced(input, at, len, token))
     });
     BTreeSet::from_iter(inputs).into_iter().map(|it| with_input(run, it)).collect()
 }
