@@ -5,9 +5,11 @@ use std::io::{self, IsTerminal, Write};
 use std::rc::Rc;
 
 use anyhow::Result;
+use hindsight_replay_log::Story;
 use hindsight_vmm::{Console, Moment, Pid, Stream};
 
 use crate::report::page::Transcript;
+use crate::story;
 use crate::terminal::{self, Unbuffered};
 use crate::text::{self, printable};
 
@@ -29,6 +31,8 @@ struct Provenance {
 pub struct Prefixes {
     pub timestamps: bool,
     pub origins: bool,
+    /// If the run was simulated. Its faults are then shown too.
+    pub nodes: bool,
 }
 
 impl Console for StreamConsole {
@@ -41,6 +45,7 @@ impl Console for StreamConsole {
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) {
+        self.next.origin.inspect(|&(_, moment)| self.streams.show_faults_up_to(moment));
         self.streams.write(stream, bytes, self.next);
     }
 
@@ -62,6 +67,11 @@ pub struct StandardStreams(Rc<RefCell<State>>);
 struct State {
     prefixes: Prefixes,
     transcript: Option<Transcript>,
+    story: Option<Story>,
+    /// How many of its faults lie behind.
+    past_faults: usize,
+    /// The node of the last line on stdout and on stderr.
+    nodes: [Option<u8>; 2],
     stdout_error: Option<io::Error>,
     /// For stdout and stderr.
     is_terminal: [bool; 2],
@@ -78,6 +88,9 @@ impl StandardStreams {
         let state = State {
             prefixes,
             transcript: None,
+            story: None,
+            past_faults: 0,
+            nodes: [None; 2],
             stdout_error: None,
             is_terminal,
             is_within_line: [false; 2],
@@ -100,6 +113,36 @@ impl StandardStreams {
         self.0.borrow_mut().transcript.take().unwrap_or_default()
     }
 
+    /// The output that follows is that of this simulated run, from that moment on.
+    pub fn tell(&self, story: Story, from: Moment) {
+        let state = &mut *self.0.borrow_mut();
+        state.past_faults = story.faults.partition_point(|it| it.1 < from);
+        state.story = Some(story);
+    }
+
+    pub fn take_story(&self) -> Option<Story> {
+        self.0.borrow_mut().story.take()
+    }
+
+    pub fn show_faults_up_to(&self, moment: Moment) {
+        while let Some(line) = self.next_fault(moment) {
+            if self.0.borrow().prefixes.nodes {
+                self.make_way();
+                terminal::say(line);
+            }
+        }
+    }
+
+    fn next_fault(&self, limit: Moment) -> Option<String> {
+        let State { story, past_faults, transcript, .. } = &mut *self.0.borrow_mut();
+        let story = story.as_ref()?;
+        let fault = story.faults.get(*past_faults).filter(|it| it.1 <= limit)?;
+        let line = format!("fault {}", story::describe_fault(story, fault));
+        transcript.iter_mut().for_each(|it| it.add_remark((fault.0.pid, fault.1), &line));
+        *past_faults += 1;
+        Some(line)
+    }
+
     fn write(&self, stream: Stream, bytes: &[u8], provenance: Provenance) {
         let (state, index) = (&mut *self.0.borrow_mut(), usize::from(stream == Stream::Stderr));
         let Some(&last) = bytes.last() else { return };
@@ -110,8 +153,14 @@ impl StandardStreams {
         if let Some((transcript, origin)) = state.transcript.as_mut().zip(provenance.origin) {
             transcript.add(stream, origin, bytes);
         }
-        let stamped =
-            state.prefixes.text(provenance).map(|prefix| stamp(bytes, &prefix, is_within_line));
+        let story = state.story.as_ref().filter(|it| state.prefixes.nodes && it.has_nodes());
+        let node = story.zip(provenance.origin).map(|(story, (pid, _))| story.node_of(pid));
+        let is_cut_in = std::mem::replace(&mut state.nodes[index], node) != node && is_within_line;
+        let label = story.zip(node).map(|(story, node)| label(story, node));
+        let stamped = state.prefixes.text(provenance, label).map(|prefix| {
+            let line_end = if is_cut_in { &b"\n"[..] } else { b"" };
+            [line_end, &stamp(bytes, &prefix, is_within_line && !is_cut_in)].concat()
+        });
         let bytes = stamped.as_deref().unwrap_or(bytes);
         match stream {
             Stream::Stdout if state.stdout_error.is_some() => {}
@@ -161,12 +210,22 @@ fn to_stderr(bytes: &[u8]) {
 }
 
 impl Prefixes {
-    fn text(self, Provenance { unix_nanos, origin }: Provenance) -> Option<String> {
+    fn text(
+        self,
+        Provenance { unix_nanos, origin }: Provenance,
+        label: Option<String>,
+    ) -> Option<String> {
         let time = self.timestamps.then(|| format!("[{}] ", text::time(unix_nanos)));
         let origin =
             origin.filter(|_| self.origins).map(|(pid, moment)| format!("[{pid} {moment}] "));
-        time.into_iter().chain(origin).reduce(|time, origin| time + &origin)
+        time.into_iter().chain(origin).chain(label).reduce(|first, next| first + &next)
     }
+}
+
+/// All have one width.
+fn label(story: &Story, node: u8) -> String {
+    let width = story.nodes.iter().map(String::len).max().unwrap_or(0).min(63);
+    format!("{:width$} | ", printable(story.name(node)))
 }
 
 fn stamp(bytes: &[u8], prefix: &str, is_within_line: bool) -> Vec<u8> {

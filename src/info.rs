@@ -1,13 +1,13 @@
 //! `hindsight info`: a summary from the log alone.
 
 use anyhow::Result;
-use hindsight_replay_log::{Ending, Index, Recording};
+use hindsight_replay_log::{Ending, Index, Recording, Story};
 use serde_json::{Value, json};
 
 use crate::arguments::InfoArguments;
 use crate::status::Status;
-use crate::terminal;
 use crate::text::{self, printable, shell_word};
+use crate::{story, terminal};
 
 pub fn run(arguments: &InfoArguments) -> Result<Status> {
     let recording = arguments.recording.open()?;
@@ -71,6 +71,10 @@ impl Summary {
             "started": self.started(),
             "ended": index.clock().map(|clock| text::time(clock.latest)),
             "cpu": header.cpu,
+            "seed": index.story().map(|it| it.seed),
+            "nodes": index.story().map(|it| &it.nodes),
+            "allowed_faults": index.story().map(|it| &it.allowed),
+            "faults": index.story().map(story::faults_json),
         })
     }
 
@@ -89,7 +93,7 @@ impl Summary {
             .recording
             .events_dropped()
             .map(|it| format!(", from a snapshot after {it} events"));
-        terminal::table(&[
+        let rows = [
             ("recording", self.recording.origin().display().to_string()),
             (
                 "format",
@@ -114,6 +118,18 @@ impl Summary {
             ("log", format!("{} bytes", self.recording.log_bytes())),
             ("files", format!("{} bytes in {}", self.file_bytes(), index.files().len())),
             ("digest", self.digest()),
-        ])
+        ];
+        let Some(story) = index.story() else { return terminal::table(&rows) };
+        let faults = story::fault_lines(story).map(|line| printable(line) + "\n");
+        terminal::table(&[&rows[..], &simulation_rows(story)].concat())
+            + &faults.collect::<String>()
     }
+}
+
+fn simulation_rows(story: &Story) -> [(&'static str, String); 3] {
+    let faults = match &story.allowed[..] {
+        [] => "none allowed".to_owned(),
+        kinds => format!("{}, of the kinds {}", story.faults.len(), kinds.join(",")),
+    };
+    [("seed", story.seed.to_string()), ("nodes", story.nodes.join(" ")), ("faults", faults)]
 }

@@ -15,6 +15,7 @@ mod debug_info;
 mod doctor;
 mod dump;
 mod explore;
+mod extract;
 mod gdb_commands;
 mod info;
 mod interrupt;
@@ -36,6 +37,7 @@ mod run;
 mod save;
 mod signal_exit;
 mod status;
+mod story;
 mod symptoms;
 mod terminal;
 mod text;
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Verb::Record(arguments) => return record::run(&arguments),
         Verb::Run(arguments) => return run::run(&arguments),
         Verb::Explore(arguments) => explore::run(&arguments),
+        Verb::Extract(arguments) => extract::run(&arguments),
         Verb::Replay(arguments) => replay::run(&arguments),
         Verb::Save(arguments) => save::run(&arguments),
         Verb::Merge(arguments) => report::merge::run(&arguments),

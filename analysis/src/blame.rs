@@ -237,7 +237,7 @@ fn layout(timeline: &Timeline, space: SpaceId) -> Result<Layout, ReplayError> {
             layout.data.push(region.range);
         }
         let path = object.and_then(|id| timeline.object(id).ok()).map_or(&[][..], |it| it.name);
-        if path.rsplit(|&byte| byte == b'/').next().is_some_and(|it| it.starts_with(b"ld-linux")) {
+        if hindsight_symbols::is_loader(path) {
             layout.loader.push(region.range);
         }
     }

@@ -25,7 +25,7 @@ pub use coverage::{Coverage, CoveragePlan};
 pub use detector::{Detector, Unchecked};
 pub use error::ToolError;
 pub use finding::{Accessor, Finding, Problem, Role, bytes};
-pub use observer::{Comparison, Interests, Observation, Observer};
+pub use observer::{Comparison, Conflict, Interests, Observation, Observer};
 pub use plan::{Plan, Wanted};
 pub use races::shares_memory;
 pub use signature::Signature;

@@ -49,8 +49,8 @@ pub use real_time::{RealTimeOptions, run_in_real_time};
 pub use signal::signal_name;
 pub use simulation::{
     CHECKER_NAME, Choice, ChoiceName, Decision, Ending, Expendable, Fault, FaultLimits, FaultsFrom,
-    Fork, Injected, MOST_NODES, NodeCommand, NodeExit, Outcome, Plan, Purpose, Scenario, Script,
-    SdkOutput, Simulation, Supervisor, log_uniform,
+    Fork, MOST_NODES, NodeCommand, NodeExit, Outcome, Plan, Purpose, Scenario, Script, SdkOutput,
+    Simulation, Supervisor, log_uniform,
 };
 pub use syscall::{SyscallInfo, describe_syscall, syscall_shape};
 pub use time::{Timespec, clock_ticks};

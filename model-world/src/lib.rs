@@ -26,6 +26,7 @@ mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -35,7 +36,7 @@ use hindsight_kernel::world::{
     SimulatedWorld, World,
 };
 use hindsight_kernel::{Errno, LaunchError, Scenario, Simulation};
-use hindsight_vmm::Pid;
+use hindsight_vmm::{LeftFile, Message, Pid};
 
 use self::clock::VirtualClock;
 use self::description::Table;
@@ -64,6 +65,8 @@ struct ModelWorld {
     mapped: RefCell<BTreeMap<FileId, Weak<Inode>>>,
     readiness_changed: Cell<bool>,
     tap: Tap,
+    /// The time of the files that the model has made itself.
+    planted: [i64; 2],
 }
 
 /// Builds the scenario's world, with these standard streams, and finds its program there.
@@ -73,7 +76,8 @@ pub fn prepare(scenario: Scenario, streams: Rc<dyn Streams>) -> Result<Simulatio
 
 impl ModelWorld {
     fn new(settings: ModelSettings, streams: Rc<dyn Streams>) -> ErrnoResult<Self> {
-        let (clock, inherited) = (Rc::default(), machine::inherited(&settings.user));
+        let (clock, inherited) =
+            (Rc::<VirtualClock>::default(), machine::inherited(&settings.user));
         let tree = Tree::new(settings.root, settings.hidden, &clock)?;
         let who = inherited.caller();
         let mut world = Self {
@@ -92,6 +96,7 @@ impl ModelWorld {
             mapped: RefCell::default(),
             readiness_changed: Cell::new(false),
             tap: Tap::new(settings.tapped),
+            planted: clock.file_time(),
             clock,
         };
         world.generated = system_files::plant(&world)?;
@@ -149,6 +154,15 @@ impl SimulatedWorld for ModelWorld {
 
     fn take_tapped_lines(&self) -> Vec<Vec<u8>> {
         self.tap.lines.take()
+    }
+
+    fn take_messages(&self) -> (u64, Vec<Message>) {
+        let messages = self.net.messages.take();
+        (messages.earlier, messages.last.into())
+    }
+
+    fn leftovers(&self) -> ErrnoResult<(File, Vec<LeftFile>)> {
+        self.tree.leftovers(self.planted)
     }
 
     fn has_been_written(&self, file: Handle) -> bool {

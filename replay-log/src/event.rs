@@ -7,6 +7,7 @@ use serde_bytes::ByteBuf;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::facts::Fact;
 use crate::numbers::{
     AddrRange, Digest, FileHash, Moment, ObjectId, Pid, SpaceId, ThreadId, TickCount, UserAddr,
 };
@@ -71,6 +72,14 @@ impl Event {
             Effect::Registers { thread, values } if *thread == self.thread => {
                 values.iter().rfind(|(register, _)| *register == wanted).map(|&(_, value)| value)
             }
+            _ => None,
+        })
+    }
+
+    /// The first string that its call has read, such as a path.
+    pub fn text(&self) -> Option<&[u8]> {
+        self.effects.iter().find_map(|effect| match effect {
+            Effect::Text { bytes, .. } if !bytes.is_empty() => Some(&bytes[..]),
             _ => None,
         })
     }
@@ -368,6 +377,8 @@ pub enum Effect {
     LateDigest {
         digest: Digest,
     },
+    /// It changes nothing.
+    Simulated(Box<Fact>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

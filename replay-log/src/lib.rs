@@ -15,6 +15,7 @@ mod directory;
 mod error;
 mod event;
 mod events;
+mod facts;
 #[cfg(test)]
 mod forgery_tests;
 mod incoming;
@@ -47,9 +48,10 @@ pub use directory::{CHECKPOINTS, DEBUG, FILES, LOG, SOURCES, is_log_part};
 pub use error::{Damage, FileDamage, LogError};
 pub use event::*;
 pub use events::Events;
+pub use facts::{Fact, InjectedFault, LeftFile, Message};
 pub use incoming::{Arrived, Incoming};
 pub use index::{
-    ClockSpan, Crash, Exec, Index, IndexedFile, Indexer, Process, ProcessEnd, TaskStart,
+    ClockSpan, Crash, Exec, Index, IndexedFile, Indexer, Process, ProcessEnd, Story, TaskStart,
 };
 pub use limits::Limit;
 pub use numbers::*;

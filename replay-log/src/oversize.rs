@@ -8,7 +8,7 @@ use crate::chunk::{Chunk, Kind};
 use crate::error::LogError;
 use crate::limits::Limit;
 use crate::outbox::{Outbox, Parcel};
-use crate::{Effect, Event};
+use crate::{Effect, Event, Fact};
 
 /// An event past a limit leaves nothing behind.
 pub(crate) fn send(event: &Event, outbox: &mut Outbox) -> Result<(), LogError> {
@@ -87,6 +87,11 @@ impl Effect {
             | Effect::Text { bytes, .. } => bytes.len(),
             Effect::Exec { path, arguments, .. } => path.len() + arguments.len(),
             Effect::Pages { parts, .. } => parts.iter().map(|(_, runs)| runs.len()).sum(),
+            Effect::Simulated(fact) => match &**fact {
+                Fact::End { messages, .. } => messages.iter().map(|it| it.start.len()).sum(),
+                Fact::Files { files, .. } => files.iter().map(|it| it.path.len()).sum(),
+                _ => 0,
+            },
             Effect::Anchor(anchor) => {
                 anchor.vector.len() + anchor.pages.as_ref().map_or(0, |it| it.len())
             }

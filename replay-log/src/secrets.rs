@@ -118,10 +118,7 @@ impl Finder {
             })
         };
         if let Cause::Syscall { number, args } = event.cause {
-            let path = event.effects.iter().find_map(|it| {
-                if let Effect::Text { bytes, .. } = it { Some(&bytes[..]) } else { None }
-            });
-            self.enter(event.thread, number, args, path);
+            self.enter(event.thread, number, args, event.text());
         }
         if matches!(event.cause, Cause::Syscall { .. } | Cause::SyscallEnd) {
             self.leave(event.thread, event.new_value(Register::Rax), written().next());

@@ -58,7 +58,11 @@ impl Search {
                 };
                 let mut trial = self.runner.try_task(&task, &context, &is_unwanted);
                 let mut is_sought = is_sought.lock().expect("no run panics");
-                if is_unwanted() {
+                // A failure counts although time is up.
+                let has_failed = trial.as_ref().is_ok_and(|it| it.failure.is_some());
+                if is_unwanted()
+                    && !(has_failed && number < end.load(Relaxed) && !frontend.is_interrupted())
+                {
                     return;
                 }
                 made.fetch_add(1, Relaxed);

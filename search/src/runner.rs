@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use hindsight_analysis::{Catalog, ToolRun};
 use hindsight_detectors::{Interests, Observation, Observer, Tracer};
 use hindsight_kernel::{Ending, LiveThread, Plan, Scenario, Supervisor};
-use hindsight_replay_log::{Crash, FileHash, Index, Moment, Recording, Stock};
+use hindsight_replay_log::{Crash, FileHash, Moment, Recording, Stock};
 use hindsight_vmm::{DEFAULT_ASSERTION_LIMIT, ExitStatus, MachinePool, Outcome, Recorder, Replay};
 use hindsight_vmm::{ReplayOptions, Silence, StartUp, VirtualCpu, may_hold_site};
 
@@ -54,9 +54,8 @@ struct Unattended<'a> {
     runner: &'a Runner,
     deadline: Deadline,
     is_unwanted: &'a dyn Fn() -> bool,
-    /// Whether to describe the threads of a deadlock. Those of a hang always are, as it is slow
-    /// to make again.
-    wants_stacks: bool,
+    /// Whether the run is to be kept. A hang is taken to be, as it is slow to make again.
+    is_kept: bool,
     stacks: Vec<String>,
 }
 
@@ -74,9 +73,13 @@ impl Supervisor for Unattended<'_> {
     }
 
     fn inspect(&mut self, ending: Ending, machine: &mut Recorder, threads: &[LiveThread]) {
-        if ending == Ending::Hang || ending == Ending::Deadlock && self.wants_stacks {
+        if ending == Ending::Hang || ending == Ending::Deadlock && self.is_kept {
             self.stacks = self.runner.frontend.describe_threads(machine, threads);
         }
+    }
+
+    fn wants_details(&self, ending: Ending) -> bool {
+        self.is_kept || ending == Ending::Hang
     }
 }
 
@@ -84,18 +87,6 @@ impl Supervisor for Unattended<'_> {
 /// in what has no ticks, such as filling memory.
 fn real_time_limit(hang_after: Duration) -> Duration {
     hang_after.saturating_mul(30).saturating_add(Duration::from_secs(60))
-}
-
-/// The first that is not allowed.
-fn first_crash(index: &Index, outcome: &hindsight_kernel::Outcome) -> Option<Crash> {
-    let crashes = index
-        .processes()
-        .iter()
-        .filter_map(|it| Some((it.end?.event, Crash::new(it.pid, it.end?.status)?)));
-    crashes
-        .filter(|(_, it)| !outcome.expendable.may_die(Some(it.pid), it.signal))
-        .min_by_key(|it| it.0)
-        .map(|it| it.1)
 }
 
 impl Runner {
@@ -106,10 +97,10 @@ impl Runner {
 
     /// Makes a run whose recording is to be kept, from nothing. It is recorded at `path` meanwhile.
     pub fn run_afresh(&self, plan: Plan, path: &Path) -> Result<Trial> {
-        self.run(plan, path, None, &|| false)?.holding(path)
+        self.run(plan, path, None, &|| false)?.0.holding(path)
     }
 
-    /// Makes a run of the search. It is cut short, with an error, once it `is_unwanted`.
+    /// Makes a run of the search. It is cut short, with an error, once it `is_unwanted`. One that has ended is judged whole.
     pub fn try_task(
         &self,
         Task { plan, is_observed }: &Task,
@@ -118,9 +109,9 @@ impl Runner {
     ) -> Result<Trial> {
         loop {
             let trial = self.run(plan.clone(), &context.path, Some(context), is_unwanted);
-            let trial = trial.and_then(|mut trial| {
+            let trial = trial.and_then(|(mut trial, recording)| {
                 if *is_observed && trial.failure.is_none() {
-                    trial.observation = self.observe(&trial, context, is_unwanted)?;
+                    trial.observation = self.observe(&trial, &recording, context, is_unwanted)?;
                 }
                 trial.holding(&context.path)
             });
@@ -137,7 +128,7 @@ impl Runner {
         path: &Path,
         context: Option<&JobContext>,
         is_unwanted: &dyn Fn() -> bool,
-    ) -> Result<Trial> {
+    ) -> Result<(Trial, Recording)> {
         let Settings { ref scenario, platform, cpu, .. } = self.settings;
         let patience = scenario.hang_after.map(real_time_limit);
         let deadline = Deadline(patience.and_then(|limit| Instant::now().checked_add(limit)));
@@ -163,9 +154,8 @@ impl Runner {
             }
             None => Recorder::create(path, command, platform, cpu)?,
         };
-        let (wants_stacks, stacks) = (context.is_none(), Vec::new());
-        let mut supervisor =
-            Unattended { runner: self, deadline, is_unwanted, wants_stacks, stacks };
+        let (is_kept, stacks) = (context.is_none(), Vec::new());
+        let mut supervisor = Unattended { runner: self, deadline, is_unwanted, is_kept, stacks };
         let outcome = simulation.run(recorder, &mut supervisor)?;
         let failure = match outcome.ending {
             Ending::Finished(ExitStatus::Exited(0)) => None,
@@ -191,19 +181,13 @@ impl Runner {
         // A node that is gone is the likelier cause of whatever became of the program.
         let failure = outcome.node_exit.as_ref().map(|it| Failure::NodeExit(it.status)).or(failure);
         let mut trial = Trial::new(plan, outcome, failure, supervisor.stacks);
-        if !is_unwanted() {
-            let own = MachinePool::default();
-            self.examine(
-                &Recording::open(path)?,
-                &mut trial,
-                context.map_or(&own, |it| &it.machines),
-            )?;
-        }
+        let (own, recording) = (MachinePool::default(), Recording::open(path)?);
+        self.examine(&recording, &mut trial, context.map_or(&own, |it| &it.machines))?;
         if trial.failure.is_some() {
             trial.stdin = input.read_so_far();
         }
         tracing::debug!(seed = trial.plan.seed, failure = ?trial.failure, "judged a run");
-        Ok(trial)
+        Ok((trial, recording))
     }
 
     fn replay_options(&self) -> ReplayOptions {
@@ -215,6 +199,7 @@ impl Runner {
     fn observe(
         &self,
         Trial { plan, outcome, .. }: &Trial,
+        recording: &Recording,
         context: &JobContext,
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Option<Observation>> {
@@ -223,11 +208,10 @@ impl Runner {
         if !interests.conflicts && !comparisons && plan.faults.is_empty() || is_unwanted() {
             return Ok(None);
         }
-        let (mut pools, recording) =
-            (context.observers.borrow_mut(), Recording::open(&context.path)?);
+        let mut pools = context.observers.borrow_mut();
         let pool = pools.entry(interests).or_default();
         let mut tracer =
-            Tracer::open_in(pool, &recording, self.replay_options(), Rc::new(interests))?;
+            Tracer::open_in(pool, recording, self.replay_options(), Rc::new(interests))?;
         let mut observer = Observer::default();
         tracer.show(&mut observer, Moment::END, &mut |it, _| it.has_enough() || is_unwanted())?;
         Ok(Some(observer.finish()))
@@ -236,11 +220,8 @@ impl Runner {
     fn detect(&self, recording: &Recording, trial: &mut Trial) -> Result<()> {
         let Some(detection) = &self.settings.detection else { return Ok(()) };
         let (options, search) = (self.replay_options(), &hindsight_symbols::Search::default());
-        let (span, is_interrupted) = (
-            Moment { event: 0, ticks: hindsight_vmm::Ticks(0), rip: hindsight_vmm::UserAddr(0) }
-                ..Moment::END,
-            &mut |_| self.frontend.is_interrupted(),
-        );
+        let (span, is_interrupted) =
+            (Moment::after(0)..Moment::END, &mut |_| self.frontend.is_interrupted());
         let found = detection
             .run(&mut ToolRun { recording, options, search, span, is_interrupted }, false)?;
         trial.finding = found.ok_or(SearchError::Interrupted)?.0.into_iter().next();
@@ -256,12 +237,12 @@ impl Runner {
         trial: &mut Trial,
         machines: &MachinePool,
     ) -> Result<()> {
-        let (index, mut asserting) =
-            (recording.indexer()?.with_processes().read_all()?, BTreeSet::new());
+        let (index, mut asserting) = (recording.indexer()?.read_all()?, BTreeSet::new());
         for file in index.files().iter().filter(|file| file.first_name.is_some()) {
             asserting.extend(self.may_assert(recording, file.hash)?.then_some(file.hash));
         }
-        if let Some(Crash { pid, signal }) = first_crash(&index, &trial.outcome) {
+        let is_forbidden = |it: &&Crash| !trial.outcome.expendable.may_die(Some(it.pid), it.signal);
+        if let Some(Crash { pid, signal }) = index.crashes().iter().find(is_forbidden).copied() {
             (trial.failure, trial.victim) = (Some(Failure::Signal(signal)), Some(pid));
         }
         self.detect(recording, trial)?;

@@ -79,8 +79,7 @@ impl Trial {
 
     /// Its faults and preemptions.
     pub fn decisions(&self) -> Vec<Decision> {
-        let faults = self.outcome.faults.iter().map(|fault| fault.decision);
-        faults.chain(self.outcome.preemptions.iter().copied()).collect()
+        [&self.outcome.faults[..], &self.outcome.preemptions].concat()
     }
 
     /// Where a run that failed has its recording, until that is moved or the trial is dropped.

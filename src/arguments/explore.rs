@@ -28,6 +28,9 @@ pub struct ExploreArguments {
     /// Write the result to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Write the first failure to this file as a page, with a lane for each node
+    #[arg(long, value_name = "FILE.html")]
+    pub html: Option<PathBuf>,
     /// Change the bytes of this file too, which the host's keeps; `-` is the standard input
     #[arg(long, value_name = "PATH", conflicts_with_all = ["exhaustive", "unguided"])]
     pub vary_input: Option<PathBuf>,

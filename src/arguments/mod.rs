@@ -5,6 +5,7 @@ mod debug;
 mod detectors;
 mod dump;
 mod explore;
+mod extract;
 mod info;
 mod merge;
 mod pack;
@@ -23,6 +24,7 @@ pub use checks::*;
 pub use debug::*;
 pub use dump::*;
 pub use explore::*;
+pub use extract::*;
 pub use info::*;
 pub use merge::*;
 pub use pack::*;
@@ -60,6 +62,8 @@ pub enum Verb {
     Run(RunArguments),
     /// Try seeds until a run fails, and keep that run's recording
     Explore(ExploreArguments),
+    /// Get a file as a simulated run left it
+    Extract(ExtractArguments),
     /// Summarise a recording
     Info(InfoArguments),
     /// Show a recording's processes as a tree

@@ -46,6 +46,12 @@ pub struct ReplayArguments {
     /// Start each line of output with its process and the moment at which it was written
     #[arg(long)]
     pub origins: bool,
+    /// Start each line of a simulated run's output with its node, and show the faults among them
+    #[arg(long)]
+    pub nodes: bool,
+    /// How `explore` has found the run to fail, where a replay cannot tell
+    #[arg(long, hide = true)]
+    pub verdict: Option<String>,
     /// Print and evaluate nothing before this: failure[:N], blame[:N], crash[:N], output:REGEX,
     /// time:HH:MM:SS or a moment
     #[arg(long, value_name = "WHERE", default_value = "start")]

@@ -10,7 +10,7 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use hindsight_kernel::{
     CHECKER_NAME, ChoiceName, Decision, Fault, FaultsFrom, NodeCommand, Script, signal_name,
 };
-use hindsight_vmm::Aim;
+use hindsight_vmm::{Aim, AimSite};
 
 use super::{Cpu, PlatformChoice, parse_duration};
 
@@ -33,7 +33,7 @@ pub struct RunArguments {
     pub schedule: Option<Script>,
     /// Also preempt before these instructions, as `explore` has printed them
     #[arg(long, value_name = "ADDRESS:PASSES", value_delimiter = ',', value_parser = parse_aim)]
-    pub preempt_at: Vec<Aim>,
+    pub preempt_at: Vec<Aims>,
     /// Give these calls of vassert_choose these values, as `explore` has printed them
     #[arg(long, value_name = "THREAD:CALL:VALUE", value_delimiter = ',', value_parser = parse_choice)]
     pub choose: Vec<(ChoiceName, u32)>,
@@ -61,6 +61,18 @@ pub struct RunArguments {
 
 #[derive(Clone)]
 pub struct Decisions(pub Vec<Decision>);
+
+/// Passes in a row of one instruction.
+#[derive(Clone)]
+pub struct Aims(pub Vec<Aim>);
+
+/// As `--preempt-at` takes them. There is at least one.
+pub fn describe_aims(row: &[Aim]) -> String {
+    let Aim { site: AimSite { address, since }, passes } = row[0];
+    let last = row[1..].last().map(|it| format!("-{}", it.passes)).unwrap_or_default();
+    let since = if since == 0 { String::new() } else { format!("@{since}") };
+    format!("{address:#x}:{passes}{last}{since}")
+}
 
 #[derive(Args)]
 pub struct ModelOptions {
@@ -131,12 +143,16 @@ fn parse_signal(text: &str) -> Result<u8, &'static str> {
 
 const AS_PRINTED: &str = "it must be as explore prints it";
 
-fn parse_aim(text: &str) -> Result<Aim, &'static str> {
+fn parse_aim(text: &str) -> Result<Aims, &'static str> {
+    const MOST_IN_A_ROW: u64 = 1 << 16;
     let parse = |(address, passes): (&str, &str)| {
-        Some(Aim {
-            address: u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?,
-            passes: passes.parse().ok()?,
-        })
+        let address = u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?;
+        let (passes, since) = passes.split_once('@').unwrap_or((passes, "0"));
+        let site = AimSite { address, since: since.parse().ok()? };
+        let (first, last) = passes.split_once('-').unwrap_or((passes, passes));
+        let (first, last) = (first.parse().ok()?, last.parse::<u64>().ok()?);
+        (last.checked_sub(first)? < MOST_IN_A_ROW)
+            .then(|| Aims((first..=last).map(|passes| Aim { site, passes }).collect()))
     };
     text.split_once(':').and_then(parse).ok_or(AS_PRINTED)
 }

@@ -1,27 +1,24 @@
 //! Hands a failing run over: its recording, its report, and the command that makes it again.
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hindsight_analysis::report::{FailureKind, Report};
 use hindsight_kernel::{Ending, Plan};
+use hindsight_replay_log::Story;
 use hindsight_search::{Failure, Search, Trial};
 use hindsight_vmm::ExitStatus;
 use serde_json::{Value, json};
 
 use super::keeping;
 use super::progress::Progress;
-use super::reproduce::{self, own_name};
+use super::{replay, reproduce};
 use crate::arguments::ExploreArguments;
-use crate::run::{self, Faults, describe_node_exit};
+use crate::run::{self, describe_node_exit};
 use crate::text::{self, shell_word};
-use crate::{data_directory, interrupt, terminal};
+use crate::{data_directory, interrupt, story, terminal};
 
 /// A failing run whose recording has been kept.
 pub struct Finding<'a> {
@@ -30,7 +27,7 @@ pub struct Finding<'a> {
     trial: Trial,
     failure: Failure,
     path: PathBuf,
-    faults: Faults,
+    story: Story,
     digest: String,
     /// The report of its replay, once it has had one.
     replayed: Option<Value>,
@@ -46,7 +43,7 @@ impl<'a> Finding<'a> {
     ) -> Result<Self> {
         let (failure, recording) =
             trial.failure.zip(trial.recording()).context("the run did not fail")?;
-        let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        let story = story::read(&recording)?;
         let digest = prepare(search, &trial, &recording)?;
         let path = loop {
             let next = || data_directory::next_recording(&arguments.model.command[0]);
@@ -58,11 +55,11 @@ impl<'a> Finding<'a> {
             }
         };
         terminal::say(format_args!("its recording is {}", path.display()));
-        Ok(Self { search, arguments, trial, failure, path, faults, digest, replayed: None })
+        Ok(Self { search, arguments, trial, failure, path, story, digest, replayed: None })
     }
 
     /// Shrinks the run and replays it. After an error it is still a finding, shrunk or not.
-    pub fn refine(&mut self) -> Result<()> {
+    pub fn refine(&mut self, page: Option<&Path>) -> Result<()> {
         let mut progress = Progress::start("shrinking: ");
         let smaller = self.search.shrink(&self.trial, &mut |trial| progress.note(trial));
         progress.clear();
@@ -71,8 +68,11 @@ impl<'a> Finding<'a> {
         if self.trial.outcome.ending != Ending::Hang {
             self.make_again(smaller.as_ref().unwrap_or(&self.trial).plan.clone())?;
         }
+        let verdict =
+            (!is_found_by_replay(self.failure)).then(|| describe(self.failure, &self.trial).1);
         // This shows the program's output, and all that is known about a failed assertion.
-        self.replayed = Some(replay(self.search, self.arguments, &self.path, self.failure)?);
+        self.replayed =
+            Some(replay::show(self.search, self.arguments, &self.path, verdict.as_deref(), page)?);
         Ok(())
     }
 
@@ -82,7 +82,7 @@ impl<'a> Finding<'a> {
         let recording = trial.recording().filter(|_| trial.failure == Some(self.failure)).context(
             "the run did not fail in the same way again: have the files that it reads changed?",
         )?;
-        let faults = Faults::locate(&trial.outcome.faults, &recording)?;
+        let story = story::read(&recording)?;
         let digest = prepare(self.search, &trial, &recording)?;
         keeping::replace(&recording, &self.path).with_context(|| cannot_keep(&self.path))?;
         let [before, after] =
@@ -92,15 +92,15 @@ impl<'a> Finding<'a> {
                 "shrank its faults and preemptions from {before} to {after}"
             ));
         }
-        (self.trial, self.faults, self.digest) = (trial, faults, digest);
+        (self.trial, self.story, self.digest) = (trial, story, digest);
         Ok(())
     }
 
     pub fn tell(&self) {
-        let Self { trial, path, faults, .. } = self;
+        let Self { trial, path, story, .. } = self;
         let (_, summary) = describe(self.failure, trial);
         terminal::say(format_args!("seed {} fails: {summary}", trial.plan.seed));
-        terminal::say_lines(trial.stacks.iter().cloned().chain(faults.lines()));
+        terminal::say_lines(trial.stacks.iter().cloned().chain(story::fault_lines(story)));
         let (kept, reproduce) = (shell_word(path.as_os_str().as_bytes()), self.reproduce());
         let input = self
             .input()
@@ -114,7 +114,7 @@ impl<'a> Finding<'a> {
     }
 
     pub fn report(&self) -> Value {
-        let Self { trial, path, faults, .. } = self;
+        let Self { trial, path, story, .. } = self;
         let mut sums = Report::default();
         sums.add_sites(trial.sites.iter().cloned());
         let mut report = self.replayed.clone().unwrap_or_else(|| blank_report(self.search, &sums));
@@ -134,7 +134,7 @@ impl<'a> Finding<'a> {
         }
         report["result"] = "failed".into();
         report["seed"] = trial.plan.seed.into();
-        report["faults"] = faults.json();
+        report["faults"] = story::faults_json(story);
         report["preemptions"] = run::preemptions(&trial.outcome);
         report["input"] = self.input().map(|it| it.to_string_lossy().into_owned()).into();
         report["recording"] = path.to_string_lossy().into();
@@ -250,50 +250,4 @@ fn describe(failure: Failure, trial: &Trial) -> (Value, String) {
             (json!({ "kind": "hang", "threads": trial.stacks }), "it did not end in time".into())
         }
     }
-}
-
-fn replay(
-    search: &Search,
-    arguments: &ExploreArguments,
-    recording: &Path,
-    failure: Failure,
-) -> Result<Value> {
-    let report = search.settings().scratch.join("report.json");
-    // This is the running program even if its file has been replaced during a long search.
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(own_name());
-    command.args([
-        "replay",
-        "--on-failure",
-        "report",
-        "--platform",
-        search.settings().platform.name(),
-    ]);
-    command.args(arguments.detectors.words());
-    command.arg("--report").arg(&report).arg("--").arg(recording).stdin(Stdio::null());
-    let messages = search.settings().scratch.join("messages");
-    let child = command.stderr(File::create(&messages)?).spawn();
-    await_unless_interrupted(child.context("cannot replay the run")?)?;
-    let stderr = std::fs::read(messages)?;
-    // "Passed" would be about the assertions alone.
-    let is_wanted = |line: &&[u8]| {
-        is_found_by_replay(failure) || !line.starts_with(b"hindsight: replay passed")
-    };
-    let lines: Vec<_> = stderr.split_inclusive(|&byte| byte == b'\n').filter(is_wanted).collect();
-    let _ = std::io::Write::write_all(&mut terminal::Impatient(std::io::stderr()), &lines.concat());
-    let report: Value =
-        serde_json::from_slice(&std::fs::read(report).context("the replay gave no report")?)?;
-    ensure!(report["error"].is_null(), "the failing run does not replay: {}", report["error"]);
-    Ok(report)
-}
-
-fn await_unless_interrupted(mut child: Child) -> Result<()> {
-    while child.try_wait()?.is_none() {
-        if interrupt::signal().is_some() {
-            child.kill()?;
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    ensure!(interrupt::signal().is_none(), "the search was interrupted");
-    Ok(())
 }

@@ -3,6 +3,7 @@
 mod finding;
 mod keeping;
 mod progress;
+mod replay;
 mod reproduce;
 
 use std::io::Read;
@@ -24,7 +25,7 @@ use self::finding::{Finding, blank_report};
 use self::progress::Progress;
 use crate::arguments::ExploreArguments;
 use crate::interrupt;
-use crate::report::Output;
+use crate::report::{Output, page};
 use crate::run::{scenario, streams, varied_file};
 use crate::status::Status;
 use crate::{signal_exit, terminal, timeout, watchdog};
@@ -56,7 +57,7 @@ impl Frontend for Terminal {
 }
 
 pub fn run(arguments: &ExploreArguments) -> Result<Status> {
-    let ExploreArguments { output, report, model, .. } = arguments;
+    let ExploreArguments { output, report, html, model, .. } = arguments;
     if let Some(output) = output {
         // The search may take hours, and its result must not be lost then.
         ensure!(output.symlink_metadata().is_err(), "{} already exists", output.display());
@@ -65,7 +66,7 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     }
     let scratch = tempfile::Builder::new().prefix("hindsight-explore-").tempdir();
     let scratch = scratch.context("cannot make a temporary directory")?;
-    let own_files = [output.as_deref(), report.as_deref(), Some(scratch.path())];
+    let own_files = [output.as_deref(), report.as_deref(), html.as_deref(), Some(scratch.path())];
     let mut scenario = scenario(model, arguments.seed, &own_files)?;
     let varied = arguments.vary_input.as_deref().map(|path| vary(&mut scenario, path));
     let (varies_stdin, detection) =
@@ -74,6 +75,7 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     let (scenario, platform) = (Scenario { hang_after, ..scenario }, model.platform.resolve()?);
     let jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let report_file = report.as_deref().map(Output::afresh).transpose()?;
+    let page = html.as_deref().map(Output::afresh).transpose()?;
     let settings = Settings {
         scenario,
         platform,
@@ -90,9 +92,9 @@ pub fn run(arguments: &ExploreArguments) -> Result<Status> {
     watchdog::before_giving_up(move || drop(std::fs::remove_dir_all(leftovers)));
     watchdog::start(None);
     interrupt::catch_signals();
-    let status = explore(arguments, &search, report_file.as_ref());
+    let status = explore(arguments, &search, report_file.as_ref(), page.as_ref());
     drop(scratch);
-    report_file.iter().for_each(Output::remove_if_empty);
+    report_file.iter().chain(&page).for_each(Output::remove_if_empty);
     interrupt::signal().map(signal_exit::die_of);
     status
 }
@@ -112,7 +114,12 @@ fn vary(scenario: &mut Scenario, path: &Path) -> Result<bool> {
     Ok(is_named || path.metadata().is_ok_and(|it| stdin == Ok((it.dev(), it.ino()))))
 }
 
-fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>) -> Result<Status> {
+fn explore(
+    arguments: &ExploreArguments,
+    search: &Search,
+    file: Option<&Output>,
+    page: Option<&Output>,
+) -> Result<Status> {
     let (mut progress, runs) = (Progress::start(""), arguments.runs.map(NonZero::get));
     let runs = runs.or(arguments.time_limit.map(|_| u64::MAX / 2));
     let shard = arguments.shard.map_or(Ok(Shard::WHOLE), |choice| choice.resolve())?;
@@ -145,7 +152,14 @@ fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>)
             file.map_or(Ok(()), |file| file.write(&json::text(report), is_last))
         };
         let Some(trial) = failing else {
-            tell_of_the_end(arguments, &progress, reports.len(), is_exhausted);
+            let lines = conclusion(arguments, &progress, reports.len(), is_exhausted);
+            lines.iter().for_each(terminal::say);
+            if let Some(page) = page.filter(|_| reports.is_empty()) {
+                page.write(
+                    &page::of_a_search(&arguments.model.command, &progress.sums, &lines),
+                    true,
+                )?;
+            }
             return write(&reports, true)
                 .map(|()| if reports.is_empty() { Status::Passed } else { Status::Failed });
         };
@@ -164,7 +178,7 @@ fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>)
         )?;
         // Trouble with the file is told at the end, if it lasts.
         let _ = write(&[&reports[..], &[finding.report()]].concat(), false);
-        match finding.refine() {
+        match finding.refine(arguments.html.as_deref().filter(|_| reports.is_empty())) {
             Ok(()) => {}
             Err(_) if interrupt::signal().is_some() => {
                 terminal::say("interrupted while shrinking it")
@@ -181,12 +195,12 @@ fn explore(arguments: &ExploreArguments, search: &Search, file: Option<&Output>)
     }
 }
 
-fn tell_of_the_end(
+fn conclusion(
     arguments: &ExploreArguments,
     progress: &Progress,
     failures: usize,
     is_exhausted: bool,
-) {
+) -> Vec<String> {
     let coverage = arguments.exhaustive.map(|most| match is_exhausted {
         true => {
             format!("; the search finished: that is every schedule with up to {most} preemptions")
@@ -198,12 +212,7 @@ fn tell_of_the_end(
         1 => "1 way of failing".into(),
         count => format!("{count} ways of failing"),
     };
-    terminal::say(format_args!(
-        "{found} in {}{}",
-        progress.summary(),
-        coverage.unwrap_or_default()
-    ));
-    for never in progress.sums.sometimes.iter().filter(|it| it.held == 0) {
-        terminal::say(format_args!("never held: {}", never.name));
-    }
+    let never = progress.sums.sometimes.iter().filter(|it| it.held == 0);
+    let first = format!("{found} in {}{}", progress.summary(), coverage.unwrap_or_default());
+    [first].into_iter().chain(never.map(|it| format!("never held: {}", it.name))).collect()
 }

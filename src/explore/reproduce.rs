@@ -13,7 +13,7 @@ use hindsight_kernel::{Ending, FaultsFrom, Plan, Scenario, signal_name};
 use hindsight_replay_log::{SOURCES, Writer};
 use hindsight_search::{Failure, Trial};
 
-use crate::arguments::{Cpu, ExploreArguments};
+use crate::arguments::{Cpu, ExploreArguments, describe_aims};
 use crate::text::shell_word;
 
 /// The varied file and the standard input lie among a recording's sources, so that they go where it goes.
@@ -56,6 +56,11 @@ fn time(time: Duration) -> String {
     humantime::format_duration(time).to_string().replace(' ', "")
 }
 
+fn aims(plan: &Plan) -> Option<String> {
+    let all = Vec::from_iter(plan.aims.iter().copied());
+    list(all.chunk_by(|a, b| (a.site, a.passes + 1) == (b.site, b.passes)).map(describe_aims))
+}
+
 fn options_of(plan: &Plan) -> impl Iterator<Item = (&'static str, String)> {
     let or_none = |list: Option<String>| list.unwrap_or("none".into());
     let start = |from| if let FaultsFrom::Time(from) = from { time(from) } else { "setup".into() };
@@ -75,10 +80,7 @@ fn options_of(plan: &Plan) -> impl Iterator<Item = (&'static str, String)> {
                 .as_ref()
                 .map(|it| or_none(list(it.iter().map(|(fork, way)| format!("{fork}:{way}"))))),
         ),
-        (
-            "--preempt-at",
-            list(plan.aims.iter().map(|it| format!("{:#x}:{}", it.address, it.passes))),
-        ),
+        ("--preempt-at", aims(plan)),
         (
             "--choose",
             list(

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hindsight_analysis::report::{Counts, Crash, Failure, Report, ShardNote, Task};
+use hindsight_analysis::report::{Counts, Crash, Failure, Report, ShardNote, Task, Verdict};
 use hindsight_analysis::{
     Conclusion, Detection, Evaluation, Listener, Settings, Shard, open_timeline,
 };
@@ -26,7 +26,7 @@ use crate::blame_progress::BlameProgress;
 use crate::confine::confine;
 use crate::console::{Prefixes, StandardStreams};
 use crate::place::{self, Place};
-use crate::report::{DebugCommand, Outputs, crash, diagnostic, page, summarise};
+use crate::report::{DebugCommand, Outputs, crash, diagnostic, page, summarise, tell_ways_to_gdb};
 use crate::status::Status;
 use crate::travel::{self, Traveller};
 use crate::{
@@ -60,6 +60,9 @@ impl Listener for Presenter<'_> {
 
     fn failure_found(&mut self, failure: &Failure) {
         self.streams.make_way();
+        Moment::parse(&failure.scene.moment)
+            .into_iter()
+            .for_each(|it| self.streams.show_faults_up_to(it));
         terminal::say_lines(diagnostic::opening_lines(failure));
     }
 
@@ -195,7 +198,11 @@ impl Request<'_> {
         let streams = StandardStreams::new(Prefixes {
             timestamps: self.arguments.timestamps,
             origins: self.arguments.origins,
+            nodes: self.arguments.nodes,
         });
+        if self.arguments.nodes || self.outputs.html.is_some() {
+            recording.story()?.into_iter().for_each(|story| streams.tell(story, task.from));
+        }
         self.outputs.html.iter().for_each(|_| streams.start_transcript());
         let store = Store::new(&self.outputs, self.arguments.report.as_deref(), &task, self.shard);
         let mut presenter = Presenter { streams: streams.clone(), progress: None, store };
@@ -207,6 +214,9 @@ impl Request<'_> {
         let conclusion = evaluation.run(report, &mut presenter);
         streams.make_way();
         let mut conclusion = conclusion?;
+        if conclusion.report.unfinished.is_none() && !conclusion.report.has_failed_assertion() {
+            streams.show_faults_up_to(task.to);
+        }
         let status = self.conclude(&recording, &mut conclusion, &task, &presenter);
         if !is_signalled() {
             interrupt::release_signals();
@@ -301,6 +311,8 @@ impl Request<'_> {
             task,
             command: &command,
             transcript: presenter.streams.take_transcript(),
+            story: presenter.streams.take_story(),
+            verdict: self.arguments.verdict.as_deref(),
         };
         let written = [
             presenter.store.save(report, true),
@@ -312,7 +324,11 @@ impl Request<'_> {
         troubles.iter().for_each(terminal::say_error);
 
         damage.iter().for_each(terminal::warn);
-        summarise(report, task, &command);
+        // "Passed" would be about the assertions alone.
+        match self.arguments.verdict {
+            Some(_) if report.result == Verdict::Passed => tell_ways_to_gdb(report, task, &command),
+            _ => summarise(report, task, &command),
+        }
         // Trouble with the report or the output hides no worse news, but is never a pass.
         match report.result.into() {
             Status::Passed | Status::Incomplete if !troubles.is_empty() => Status::CannotStart,

@@ -9,4 +9,4 @@ pub mod page;
 mod summary;
 
 pub use self::file::{Output, Outputs, read_report, replace, to_json};
-pub use self::summary::{DebugCommand, summarise};
+pub use self::summary::{DebugCommand, summarise, tell_ways_to_gdb};

@@ -90,6 +90,10 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
         Some(error) => terminal::say(error),
         None => terminal::say(conclusion(report, task)),
     }
+    tell_ways_to_gdb(report, task, command);
+}
+
+pub fn tell_ways_to_gdb(report: &Report, task: &Task, command: &DebugCommand) {
     for (failure, command) in command.for_failures(report) {
         let site = report.sites.iter().find(|site| site.id == failure.site);
         let heading = match (site, failure.count) {

@@ -7,9 +7,8 @@ use anyhow::{Result, bail};
 use hindsight_kernel::Heartbeat;
 use hindsight_replay_log::{Cause, Effect, Event, Pid, Recording, Register, ThreadId};
 
-/// Fails unless the run has the digest. `earlier` is a recording that has it.
-pub fn check(run: &Path, expected: &str, earlier: Option<&Path>) -> Result<()> {
-    let digest = super::digest_of(run)?.unwrap_or_default();
+/// Fails unless the run's digest is the expected one, which the `earlier` recording has.
+pub fn check(run: &Path, digest: &str, expected: &str, earlier: Option<&Path>) -> Result<()> {
     if digest.eq_ignore_ascii_case(expected.trim()) {
         return Ok(());
     }
@@ -31,12 +30,7 @@ struct Names {
 }
 
 fn path_in(event: &Event) -> Option<String> {
-    event.effects.iter().find_map(|effect| match effect {
-        Effect::Text { bytes, .. } if !bytes.is_empty() => {
-            Some(String::from_utf8_lossy(bytes).into_owned())
-        }
-        _ => None,
-    })
+    event.text().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
 }
 
 impl Names {

@@ -1,7 +1,6 @@
 //! `hindsight run`.
 
 mod comparison;
-mod faults;
 mod scenario;
 pub mod streams;
 
@@ -15,18 +14,17 @@ use anyhow::{Context, Result, bail};
 use hindsight_analysis::json;
 use hindsight_analysis::report::Site;
 use hindsight_kernel::{Ending, Heartbeat, LiveThread, NodeExit, Outcome, Supervisor};
-use hindsight_replay_log::{LogError, Recording};
+use hindsight_replay_log::{LogError, Recording, Story};
 use hindsight_search::Properties;
 use hindsight_vmm::{ExitStatus, PlatformKind, Recorder, VirtualCpu, VmmError};
 use serde_json::{Value, json};
 
-pub use self::faults::Faults;
 pub use self::scenario::{scenario, varied_file};
 use self::streams::RealStreams;
-use crate::arguments::{Decisions, ModelOptions, RunArguments};
+use crate::arguments::{Decisions, ModelOptions, RunArguments, describe_aims};
 use crate::interrupt::{self, Deadline};
 use crate::report::Output;
-use crate::{data_directory, record, terminal, text, timeout, watchdog};
+use crate::{data_directory, record, story, terminal, text, timeout, watchdog};
 
 pub fn run(arguments: &RunArguments) -> ExitCode {
     record::exit_code(simulate(arguments))
@@ -37,7 +35,7 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
         arguments;
     let mut scenario =
         scenario(model, *seed, &[output.as_deref(), report.as_deref(), compare.as_deref()])?;
-    scenario.plan.aims.extend(&arguments.preempt_at);
+    scenario.plan.aims.extend(arguments.preempt_at.iter().flat_map(|it| &it.0));
     scenario.plan.choices.extend(arguments.choose.iter().copied());
     scenario.plan.branches.extend(arguments.branch.iter().copied());
     if let [path, file] = &arguments.input[..] {
@@ -68,23 +66,25 @@ fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
     watchdog::look_after(path.clone());
     interrupt::catch_signals();
     let outcome = simulation.run(recorder, &mut Attended { deadline, limit: model.timeout })?;
-    let faults = Faults::locate(&outcome.faults, &path)?;
+    let story = story::read(&path)?;
     if !outcome.faults.is_empty() {
         terminal::say(format_args!("the faults of seed {seed}:"));
-        terminal::say_lines(faults.lines());
+        terminal::say_lines(story::fault_lines(&story));
     }
     outcome.node_exit.iter().for_each(|exit| terminal::warn(describe_node_exit(exit)));
     let property = Properties::of(&outcome)?.failure;
     property.iter().for_each(|it| terminal::say(describe_property(it)));
     data_directory::share_files(&path);
+    let is_asked_for = report.is_some() || arguments.expect_digest.is_some();
+    let digest = is_asked_for.then(|| digest_of(&path)).transpose()?.flatten();
     if let Some(file) = report {
-        file.write(&json::text(describe(*seed, &outcome, &faults, &path)?), true)?;
+        file.write(&json::text(describe(*seed, &outcome, &story, digest.as_deref(), &path)), true)?;
     }
     terminal::check_output(streams.stdout_error.take().map_or(Ok(()), Err))?;
     if let Some(expected) =
         arguments.expect_digest.as_ref().filter(|_| outcome.ending != Ending::Stopped)
     {
-        comparison::check(&path, expected, compare.as_deref())?;
+        comparison::check(&path, &digest.unwrap_or_default(), expected, compare.as_deref())?;
     }
     Ok(match (outcome.ending, interrupt::signal()) {
         (Ending::Finished(ExitStatus::Exited(0)), _) if property.is_some() => ExitStatus::Exited(1),
@@ -103,7 +103,7 @@ pub fn describe_property((site, message): &(Site, String)) -> String {
 
 /// As a report lists them.
 pub fn preemptions(outcome: &Outcome) -> Value {
-    let aims = outcome.aims.iter().map(|it| format!("at:{:#x}:{}", it.address, it.passes));
+    let aims = outcome.aims.iter().map(|&it| format!("at:{}", describe_aims(&[it])));
     outcome.preemptions.iter().map(ToString::to_string).chain(aims).collect()
 }
 
@@ -166,9 +166,19 @@ impl Supervisor for Attended {
             timeout::report(limit, machine, threads);
         }
     }
+
+    fn wants_details(&self, _: Ending) -> bool {
+        true
+    }
 }
 
-fn describe(seed: u64, outcome: &Outcome, faults: &Faults, path: &Path) -> Result<Value> {
+fn describe(
+    seed: u64,
+    outcome: &Outcome,
+    story: &Story,
+    digest: Option<&str>,
+    path: &Path,
+) -> Value {
     let (result, exit_status, signal) = match outcome.ending {
         Ending::Finished(ExitStatus::Exited(code)) => ("exit", Some(code), None),
         Ending::Finished(ExitStatus::Killed(signal)) => ("signal", None, Some(signal)),
@@ -176,15 +186,15 @@ fn describe(seed: u64, outcome: &Outcome, faults: &Faults, path: &Path) -> Resul
         Ending::Stopped if interrupt::signal().is_some() => ("interrupted", None, None),
         Ending::Stopped | Ending::Hang => ("hang", None, None),
     };
-    Ok(json!({
+    json!({
         "result": result,
         "exit_status": exit_status,
         "signal": signal,
         "seed": seed,
-        "digest": digest_of(path)?,
+        "digest": digest,
         "seconds": outcome.elapsed.as_secs_f64(),
-        "faults": faults.json(),
+        "faults": story::faults_json(story),
         "preemptions": preemptions(outcome),
         "recording": path.to_string_lossy(),
-    }))
+    })
 }

@@ -232,6 +232,12 @@ pub fn is_c_library(path: &[u8]) -> bool {
         .any(|it| name.starts_with(it.as_bytes()))
 }
 
+/// The same for glibc's dynamic loader.
+pub fn is_loader(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    name.starts_with(b"ld-linux") || name.starts_with(b"ld-2.")
+}
+
 fn mapping_at(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
     mappings.iter().find(|mapping| mapping.range.contains(&address))
 }

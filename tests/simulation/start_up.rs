@@ -21,6 +21,10 @@ impl Streams for Nobody {
 }
 
 impl Supervisor for Nobody {
+    fn wants_details(&self, _: Ending) -> bool {
+        false
+    }
+
     fn notice(&mut self, _: &str) {}
 
     fn wants_to_stop(&mut self) -> bool {

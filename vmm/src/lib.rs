@@ -32,8 +32,9 @@ pub use event::WORK_PER_EVENT;
 pub use helper::real::{Board, CallEnd, Notice, ShapeRow, wake_recorder};
 pub use helper::{Usage, helper_file};
 pub use hindsight_replay_log::{
-    AddrRange, Backing, Digest, Exception, ExitStatus, Moment, ObjectId, PAGE_SIZE, Pid,
-    Protection, Recipe, SpaceId, Stream, ThreadId, Ticks, UserAddr,
+    AddrRange, Backing, Digest, Exception, ExitStatus, Fact, InjectedFault, LeftFile, Message,
+    Moment, ObjectId, PAGE_SIZE, Pid, Protection, Recipe, SpaceId, Stream, ThreadId, Ticks,
+    UserAddr,
 };
 pub use hindsight_translator::{
     Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
@@ -45,7 +46,9 @@ pub use hindsight_translator::{Decoded, Flow, Storage};
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
-pub use recorder::{Aim, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges};
+pub use recorder::{
+    Aim, AimSite, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges,
+};
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};
 pub use replay::{Conditions, Divergence, Replay, ReplayError, ReplayOptions};

@@ -2,12 +2,12 @@
 //!
 //! Unlike a race, a conflict may be ordered by a lock. The order could still be another, and the lock's word conflicts too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use hindsight_abi::trace::{Kind, Record};
 use hindsight_replay_log::{Backing, Effect};
-use hindsight_vmm::{Replay, SpaceId, ThreadId, Turn};
+use hindsight_vmm::{Aim, AimSite, Region, Replay, SpaceId, ThreadId, Turn};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Observation, feature};
@@ -17,11 +17,46 @@ const MOST_PASSES_KEPT: usize = 16;
 /// No further words are followed.
 const MOST_WORDS: usize = 1 << 21;
 
+/// What is known of one instruction.
+#[derive(Clone)]
+pub struct Conflict {
+    /// How often it had run before some of the times at which it met another thread.
+    pub passes: BTreeSet<u64>,
+    /// It is neither the program's own nor made at run time.
+    pub is_in_library: bool,
+}
+
 #[derive(Clone, Copy)]
 struct Access {
     thread: ThreadId,
     rip: u64,
+    /// As in its [`Aim`].
+    since: u32,
     passes: u32,
+}
+
+/// How often an instruction has run: in all, and since the last thread that had been made when it last ran.
+#[derive(Default)]
+struct Passes {
+    all: u32,
+    since: u32,
+    recent: u32,
+}
+
+impl Passes {
+    /// Counts one more, and says from when and as which it is best aimed at.
+    fn add(&mut self, latest: u32) -> (u32, u32) {
+        if std::mem::replace(&mut self.since, latest) != latest {
+            self.recent = 0;
+        }
+        let aim = if u64::from(self.all) < Aim::MOST_PASSES {
+            (0, self.all)
+        } else {
+            (latest, self.recent)
+        };
+        (self.all, self.recent) = (self.all + 1, self.recent + 1);
+        aim
+    }
 }
 
 #[derive(Default)]
@@ -37,12 +72,16 @@ type Place = (u64, u64);
 #[derive(Default)]
 pub struct Conflicts {
     words: FxHashMap<Place, Word>,
-    passes: FxHashMap<u64, u32>,
-    found: FxHashMap<u64, BTreeSet<u64>>,
+    passes: FxHashMap<u64, Passes>,
+    /// The number of the last thread that has been made.
+    latest: u32,
+    found: BTreeMap<AimSite, Conflict>,
     orders: FxHashSet<(u64, u64)>,
     /// The space whose records come, and its shared mappings with the places at which they start.
     space: Option<SpaceId>,
     shared: Vec<(Range<u64>, Place)>,
+    /// Where it has the code of shared libraries.
+    libraries: Vec<Range<u64>>,
 }
 
 impl Conflicts {
@@ -56,12 +95,20 @@ impl Conflicts {
                 )),
                 _ => None,
             }));
+            let program = replay.program(turn.space).map(|it| it.object);
+            let is_library = |it: &Region| matches!(it.backing, Backing::Private { object, .. } if it.protection.execute && Some(object) != program);
+            let regions = replay.regions(turn.space).into_iter().flat_map(|it| it.iter());
+            self.libraries = Vec::from_iter(
+                regions.filter(is_library).map(|it| it.range.start.0..it.range.end.0),
+            );
         }
     }
 
     pub fn note(&mut self, effect: &Effect) {
-        if matches!(effect, Effect::Map { .. } | Effect::Unmap { .. } | Effect::Move { .. }) {
-            self.space = None;
+        match effect {
+            Effect::Map { .. } | Effect::Unmap { .. } | Effect::Move { .. } => self.space = None,
+            Effect::CreateThread { thread, .. } => self.latest = thread.0,
+            _ => {}
         }
     }
 
@@ -74,9 +121,8 @@ impl Conflicts {
     }
 
     pub fn see(&mut self, thread: ThreadId, record: Record) {
-        let passes = self.passes.entry(record.rip()).or_default();
-        let access = Access { thread, rip: record.rip(), passes: *passes };
-        *passes += 1;
+        let (since, passes) = self.passes.entry(record.rip()).or_default().add(self.latest);
+        let access = Access { thread, rip: record.rip(), since, passes };
         let place = self.place_of(record.value());
         if self.words.len() == MOST_WORDS && !self.words.contains_key(&place) {
             return;
@@ -91,9 +137,19 @@ impl Conflicts {
         };
         for other in earlier.into_iter().flatten().filter(|it| it.thread != thread) {
             self.orders.insert((other.rip, access.rip));
-            for Access { rip, passes, .. } in [other, access] {
-                let known = self.found.entry(rip).or_default();
-                known.extend((known.len() < MOST_PASSES_KEPT).then_some(u64::from(passes)));
+            for Access { rip, since, passes, .. } in [other, access] {
+                if u64::from(passes) < Aim::MOST_PASSES {
+                    let new = || Conflict {
+                        passes: BTreeSet::new(),
+                        is_in_library: self.libraries.iter().any(|it| it.contains(&rip)),
+                    };
+                    let known = &mut self
+                        .found
+                        .entry(AimSite { address: rip, since })
+                        .or_insert_with(new)
+                        .passes;
+                    known.extend((known.len() < MOST_PASSES_KEPT).then_some(u64::from(passes)));
+                }
             }
         }
     }

@@ -10,16 +10,17 @@ use std::hash::{BuildHasher, Hash};
 
 use hindsight_abi::trace::{Kind, Record};
 use hindsight_replay_log::{Effect, Event};
-use hindsight_vmm::{Accesses, ObjectInfo, Replay, ThreadId, TracePlan, Tracing, Turn};
+use hindsight_vmm::{Accesses, AimSite, ObjectInfo, Replay, ThreadId, TracePlan, Tracing, Turn};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub use self::comparisons::Comparison;
 use self::comparisons::Comparisons;
+pub use self::conflicts::Conflict;
 use self::conflicts::Conflicts;
 use crate::{Tool, ToolError};
 
 /// The rest of a longer run is left out.
-const MOST_RECORDS: u64 = 1 << 25;
+const MOST_RECORDS: u64 = 1 << 27;
 
 /// What is traced besides branches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,8 +31,7 @@ pub struct Interests {
 
 impl TracePlan for Interests {
     fn at(&self, place: Option<(ObjectInfo<'_>, u64)>) -> Tracing {
-        let name = place.and_then(|(object, _)| object.name.rsplit(|&byte| byte == b'/').next());
-        if name.is_some_and(|it| it.starts_with(b"ld-linux")) {
+        if place.is_some_and(|(object, _)| hindsight_symbols::is_loader(object.name)) {
             return Tracing::default();
         }
         let accesses = if self.conflicts { Accesses::OffStack } else { Accesses::None };
@@ -45,8 +45,8 @@ pub struct Observation {
     pub code: BTreeSet<u64>,
     /// A hash for each two instructions of which the second has met what the first did in another thread.
     pub orders: BTreeSet<u64>,
-    /// The addresses of those instructions. Each has how often it had run before some of those times.
-    pub conflicts: BTreeMap<u64, BTreeSet<u64>>,
+    /// Those instructions.
+    pub conflicts: BTreeMap<AimSite, Conflict>,
     /// Those with unequal operands, in the order in which they last happened.
     pub comparisons: Vec<Comparison>,
     /// Constant strings that were passed to functions, in the same order.
@@ -111,12 +111,15 @@ impl Tool for Observer {
             match effect {
                 Effect::CreateThread { .. } => self.threads += 1,
                 Effect::EndThread { .. } => self.threads = self.threads.saturating_sub(1),
-                _ => self.conflicts.iter_mut().for_each(|it| it.note(effect)),
+                _ => {}
             }
         }
         if self.threads > 1 {
             self.conflicts.get_or_insert_default();
         }
+        self.conflicts
+            .iter_mut()
+            .for_each(|it| event.effects.iter().for_each(|effect| it.note(effect)));
         Ok(())
     }
 }

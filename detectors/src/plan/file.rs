@@ -76,7 +76,7 @@ impl FilePlan {
         let full_name = String::from_utf8_lossy(name).into_owned();
         let base = full_name.rsplit('/').next().unwrap_or_default();
         let is_named = |starts: &[&str]| starts.iter().any(|start| base.starts_with(start));
-        let is_loader = is_named(&["ld-linux", "ld-2."]);
+        let is_loader = hindsight_symbols::is_loader(name);
         let is_shared_libc = hindsight_symbols::is_c_library(name);
         // Results must not depend on whether a machine has the debug files of these.
         let binary =

@@ -3,19 +3,19 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{RawSyscall, UserAddr};
+use hindsight_vmm::{Fact, InjectedFault, RawSyscall, UserAddr};
 
+use super::Simulator;
 use super::chances::{Call, is_allocation};
 use super::choice::is_choice;
 use super::plan::{Decision, Fault, FaultsFrom, log_uniform, some_time};
 use super::timetable::Timetable;
-use super::{Injected, Simulator};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::syscall::class::Class;
 use crate::syscall::class_of;
 use crate::task::Task;
-use crate::world::{Kind, Node};
+use crate::world::{Kind, Node, nanos};
 use crate::{syscall, wait};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -159,31 +159,34 @@ impl Simulator {
             }
         }
         let Some((fault, decision, mut random)) = taken else { return Ok(Effect::GoesOn(raw)) };
-        let (effect, description) = self.inject(task, fault, &call, &mut random)?;
-        self.injected.push(Injected {
-            decision,
-            fault,
-            node: self.nodes.name(node).to_owned(),
+        let (effect, duration, description) = self.inject(task, fault, &call, &mut random)?;
+        self.injected.push(decision);
+        task.kernel.machine.note_fact(Fact::Fault(InjectedFault {
+            kind: fault.name().to_owned(),
+            decision: decision.to_string(),
+            node: node.0,
             pid: task.pid,
             tid: task.tid,
-            system_call: self.system_calls - 1,
-            time: self.world.elapsed(),
+            time: nanos(self.world.elapsed()),
+            duration: nanos(duration),
             description,
-        });
+        }))?;
         Ok(effect)
     }
 
+    /// Also says for how long the fault lasts, and describes it.
     fn inject(
         &mut self,
         task: &mut Task,
         fault: Fault,
         call: &Call,
         random: &mut fastrand::Rng,
-    ) -> SysResult<(Effect, String)> {
+    ) -> SysResult<(Effect, Duration, String)> {
         let (node, what, world) =
             (self.nodes.of(task.pid), call.to_string(), Rc::clone(&self.world));
         let (goes_on, socket) = (Effect::GoesOn(call.raw), call.handle_of(Kind::Socket));
-        Ok(match fault {
+        let mut lasts = Duration::ZERO;
+        let (effect, description) = match fault {
             Fault::Alloc => {
                 self.refusals.insert(task.tid, FURTHER_REFUSALS);
                 (refuse_memory(call.raw), format!("{what} finds no memory"))
@@ -201,21 +204,21 @@ impl Simulator {
                 )
             }
             Fault::Delay => {
-                let time = self.outage(random, MILLISECOND, 12);
-                socket.inspect(|&socket| world.delay(socket, time));
-                let effect = if socket.is_some() { goes_on } else { Effect::Waits(time) };
-                (effect, format!("{what} is delayed by {}", rounded(time)))
+                lasts = self.outage(random, MILLISECOND, 12);
+                socket.inspect(|&socket| world.delay(socket, lasts));
+                let effect = if socket.is_some() { goes_on } else { Effect::Waits(lasts) };
+                (effect, format!("{what} is delayed by {}", rounded(lasts)))
             }
             Fault::Reset => {
                 socket.inspect(|&socket| world.reset(socket));
                 (goes_on, format!("{what} finds its connection reset"))
             }
             Fault::Partition => {
-                let (side, time) =
-                    (self.nodes.choose_side(random), self.outage(random, 50 * MILLISECOND, 10));
-                world.partition(side, time);
+                let side = self.nodes.choose_side(random);
+                lasts = self.outage(random, 50 * MILLISECOND, 10);
+                world.partition(side, lasts);
                 let names = self.nodes.names_in(side);
-                (goes_on, format!("{names} cut off from the other nodes for {}", rounded(time)))
+                (goes_on, format!("{names} cut off from the other nodes for {}", rounded(lasts)))
             }
             Fault::Clock => {
                 let (time, forward) = (some_time(random, MILLISECOND, 22), random.bool());
@@ -225,9 +228,9 @@ impl Simulator {
                 (goes_on, format!("the wall clock jumps {direction} by {}", rounded(time)))
             }
             Fault::Pause => {
-                let time = self.down_time(random);
-                self.pauses.insert(node, task.kernel.now() + time);
-                (Effect::Waits(time), format!("paused for {} before {what}", rounded(time)))
+                lasts = self.down_time(random);
+                self.pauses.insert(node, task.kernel.now() + lasts);
+                (Effect::Waits(lasts), format!("paused for {} before {what}", rounded(lasts)))
             }
             Fault::Corrupt => {
                 let file = call.handle_of(Kind::Regular).ok_or(Errno::EBADF)?;
@@ -236,16 +239,17 @@ impl Simulator {
                 (goes_on, format!("a bit of byte {offset} flips before {what}"))
             }
             Fault::Kill | Fault::PowerLoss => {
-                let time = self.down_time(random);
+                lasts = self.down_time(random);
                 self.pauses.remove(&node);
                 let losses = match fault {
-                    Fault::PowerLoss => self.cut_power(task, node, time, random)?,
+                    Fault::PowerLoss => self.cut_power(task, node, lasts, random)?,
                     _ => String::new(),
                 };
-                self.nodes.bring_down(task.kernel, node, time)?;
-                (Effect::Ends, format!("down for {} before {what}{losses}", rounded(time)))
+                self.nodes.bring_down(task.kernel, node, lasts)?;
+                (Effect::Ends, format!("down for {} before {what}{losses}", rounded(lasts)))
             }
-        })
+        };
+        Ok((effect, lasts, description))
     }
 
     /// Cuts the node's power, and describes what the disk has lost.

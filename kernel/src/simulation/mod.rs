@@ -7,6 +7,7 @@
 mod chances;
 mod choice;
 mod driver;
+mod facts;
 mod faults;
 mod nodes;
 mod plan;
@@ -18,6 +19,7 @@ mod script;
 mod sdk;
 mod timetable;
 mod turn;
+mod update;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -85,6 +87,8 @@ pub trait Supervisor {
     fn wants_to_stop(&mut self) -> bool;
     /// Sees the threads of a run that has not finished, before they are killed.
     fn inspect(&mut self, ending: Ending, machine: &mut Recorder, threads: &[LiveThread]);
+    /// Whether the recording is to keep the nodes' messages and the files that guests have written.
+    fn wants_details(&self, ending: Ending) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,27 +103,12 @@ pub enum Ending {
     Stopped,
 }
 
-/// A fault that has happened.
-#[derive(Clone, Debug)]
-pub struct Injected {
-    pub decision: Decision,
-    pub fault: Fault,
-    pub node: String,
-    pub pid: Pid,
-    pub tid: Pid,
-    /// How many system calls the log holds before the one at which it happened.
-    pub system_call: u64,
-    /// Since the run began.
-    pub time: Duration,
-    pub description: String,
-}
-
 #[derive(Clone, Debug)]
 pub struct Outcome {
     pub ending: Ending,
     /// The first node whose command ended badly by itself.
     pub node_exit: Option<NodeExit>,
-    pub faults: Vec<Injected>,
+    pub faults: Vec<Decision>,
     pub preemptions: Vec<Decision>,
     /// Where a run with a script could have gone another way.
     pub forks: Vec<Fork>,
@@ -159,7 +148,7 @@ struct Simulator {
     running_time: RunningTime,
     hang_after: Option<Duration>,
     system_calls: u64,
-    injected: Vec<Injected>,
+    injected: Vec<Decision>,
     preemptions: Vec<Decision>,
     timetable: Option<Timetable>,
     scheduling: Scheduling,
@@ -240,6 +229,7 @@ impl Simulation {
         let mut kernel = Kernel::new(recorder, simulator.world.clone());
         kernel.scheduler.set_policy(simulator.priorities.clone());
         kernel.start_first_process(program)?;
+        simulator.note_start(&mut kernel.machine)?;
         simulator.nodes.adopt_new_processes(&kernel, Node::CHECKER);
         let ending = kernel.run(&mut VirtualTime::new(&mut simulator, supervisor))?;
         simulator.nodes.note_exits(&mut kernel)?;
@@ -248,6 +238,7 @@ impl Simulation {
             supervisor.inspect(ending, &mut kernel.machine, &threads);
         }
         nodes::kill(&mut kernel, |_| true)?;
+        simulator.note_end(&mut kernel.machine, supervisor.wants_details(ending))?;
         kernel
             .machine
             .finish(kernel.processes.first_status().expect("the first process has ended"))?;

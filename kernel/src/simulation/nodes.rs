@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::{ExitStatus, Pid, RawSyscall};
+use hindsight_vmm::{ExitStatus, Fact, Pid, RawSyscall};
 
 use crate::error::RunError;
 use crate::kernel::Kernel;
@@ -112,6 +112,14 @@ impl Nodes {
         self.command(node).map_or(CHECKER_NAME, |command| &command.name)
     }
 
+    pub fn names(&self) -> Vec<String> {
+        [CHECKER_NAME]
+            .into_iter()
+            .chain(self.commands.iter().map(|it| &it.name[..]))
+            .map(str::to_owned)
+            .collect()
+    }
+
     pub fn of(&self, pid: Pid) -> Node {
         self.members.get(&pid).copied().unwrap_or(Node::CHECKER)
     }
@@ -120,12 +128,18 @@ impl Nodes {
     pub fn adopt_new_processes(&mut self, kernel: &Kernel, node: Node) {
         if self.count() != 0 {
             self.members.retain(|pid, _| kernel.processes.contains(*pid));
-            kernel.processes.pids().for_each(|pid| _ = self.members.entry(pid).or_insert(node));
-            if let Some(all) =
-                self.expendable.processes.as_mut().filter(|_| !self.expendable.signals.is_empty())
-            {
-                all.extend(self.members.iter().filter(|it| *it.1 != Node::CHECKER).map(|it| *it.0));
-            }
+            let new =
+                Vec::from_iter(kernel.processes.pids().filter(|it| !self.members.contains_key(it)));
+            new.into_iter().for_each(|pid| self.add_member(pid, node));
+        }
+    }
+
+    fn add_member(&mut self, pid: Pid, node: Node) {
+        self.members.insert(pid, node);
+        if let (Expendable { signals, processes: Some(all) }, false) =
+            (&mut self.expendable, node == Node::CHECKER)
+        {
+            all.extend((!signals.is_empty()).then_some(pid));
         }
     }
 
@@ -176,8 +190,8 @@ impl Nodes {
                 (kernel.processes.allocate_id(), kernel.world.inherited().clone());
             (identity.pid, identity.group, identity.session) = (pid, pid, pid);
             kernel.start_process(program, identity)?;
-            self.members.insert(pid, node);
-            self.expendable.processes.iter_mut().for_each(|all| _ = all.insert(pid));
+            kernel.machine.note_fact(Fact::Boot { pid, node: node.0 })?;
+            self.add_member(pid, node);
             self.launchers.insert(pid, node);
             kernel.processes.watch_ending(pid);
         }

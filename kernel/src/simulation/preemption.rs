@@ -19,6 +19,18 @@ pub const STRETCH_BITS: u32 = 17;
 /// Stepping is slow, so the search gives up after this many steps.
 const MOST_STEPS: u32 = 600;
 
+/// A preempted thread is kept off the processor for this long times up to 2 to that power.
+const SHORTEST_HOLD: Duration = Duration::from_micros(100);
+const HOLD_BITS: u32 = 8;
+
+/// The longest lets the others do most. But some races are undone if they do more than one thing.
+pub fn aimed_hold(random: &mut fastrand::Rng) -> Duration {
+    match random.bool() {
+        true => SHORTEST_HOLD * (1 << HOLD_BITS),
+        false => some_time(random, SHORTEST_HOLD, HOLD_BITS),
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Places {
     Everywhere,
@@ -43,7 +55,7 @@ pub struct PreemptionSearch {
 impl PreemptionSearch {
     /// Half of all seeds look only at the program's own code, where most mistakes are.
     pub fn new(plan: &Plan, random: &mut fastrand::Rng) -> Self {
-        let hold = some_time(random, Duration::from_micros(100), 8);
+        let hold = some_time(random, SHORTEST_HOLD, HOLD_BITS);
         let start = log_uniform(random, STRETCH_BITS);
         let keeps_to_own_code = plan.random(Purpose::Strategy, &[]).bool();
         Self {

@@ -6,9 +6,10 @@ use hindsight_vmm::Stop;
 
 use super::Simulator;
 use super::faults::is_in_loader;
-use super::plan::{Decision, Plan, Purpose, some_time};
-use super::preemption::{PreemptionSearch, STRETCH_BITS};
+use super::plan::{Decision, Plan, Purpose};
+use super::preemption::{PreemptionSearch, STRETCH_BITS, aimed_hold};
 use super::run_limit::RunLimit;
+use super::update::Update;
 use crate::error::RunError;
 use crate::scheduler::EnqueueReason;
 use crate::task::Task;
@@ -17,10 +18,6 @@ const TICK_NANOS: u64 = 5;
 pub const STRETCH_TICKS: u64 = 1 << STRETCH_BITS;
 /// After this many ticks a thread lets the others go first.
 const QUANTUM: u64 = 1 << 18;
-
-/// An aimed preemption keeps a thread off the processor for this long times up to 2 to that power, and mostly for all of it.
-const SHORTEST_HOLD: Duration = Duration::from_micros(100);
-const HOLD_BITS: u32 = 8;
 
 /// How a seed shares the processor, apart from its preemptions.
 pub enum Scheduling {
@@ -55,6 +52,7 @@ pub struct Progress {
     search: Option<PreemptionSearch>,
     /// It has had a new priority since it last ran.
     has_drawn: bool,
+    update: Option<Update>,
 }
 
 impl Simulator {
@@ -86,7 +84,8 @@ impl Simulator {
             None => self.follow_seed(task, progress)?,
         };
         let Some(limit) = limit else { return Ok(false) };
-        let (stop, cost) = limit.run(task)?;
+        let is_split = progress.update.take().map_or(Ok(false), |it| it.resume(task))?;
+        let (stop, cost) = if is_split { RunLimit::Instructions(1) } else { limit }.run(task)?;
         let time = Duration::from_nanos(cost * TICK_NANOS);
         self.world.pass_time(time);
         self.running_time.add_run(time);
@@ -97,14 +96,11 @@ impl Simulator {
         };
 
         if let Stop::Reached(aim) = stop {
-            let mut random = self.plan.random(Purpose::Aim, &[aim.address, aim.passes]);
-            let (longest, some) = (
-                SHORTEST_HOLD * (1 << HOLD_BITS),
-                some_time(&mut random, SHORTEST_HOLD, HOLD_BITS),
-            );
+            let mut random = self.plan.random(Purpose::Aim, &[aim.site.address, aim.passes]);
             self.reached.get_or_insert_default().push(aim);
             task.answer_stop(stop, time, |task, call| self.system_call(task, call))?;
-            self.preempt(task, progress, if random.u8(..3) == 0 { some } else { longest });
+            progress.update = Update::begin(task)?;
+            self.preempt(task, progress, aimed_hold(&mut random));
             return Ok(false);
         }
 

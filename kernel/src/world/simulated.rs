@@ -1,9 +1,12 @@
 //! The controls of a world that a simulation drives: its clock, its nodes and its faults.
 
+use std::fs::File;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+use hindsight_vmm::{LeftFile, Message};
 
 use super::{ErrnoResult, FileId, Handle, World};
 
@@ -28,6 +31,11 @@ impl Node {
     pub fn address(self) -> Ipv4Addr {
         Ipv4Addr::new(10, 0, 0, self.0.saturating_add(1))
     }
+}
+
+/// A virtual time as the log has it.
+pub fn nanos(time: Duration) -> u64 {
+    u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
 }
 
 pub struct ModelSettings {
@@ -71,6 +79,10 @@ pub trait SimulatedWorld: World {
     fn take_readiness_changed(&self) -> bool;
     /// The whole lines that have been written to the tapped files since this was last asked.
     fn take_tapped_lines(&self) -> Vec<Vec<u8>>;
+    /// The last messages between nodes, after how many others.
+    fn take_messages(&self) -> (u64, Vec<Message>);
+    /// One file that holds all that guests have written, and where each of theirs lies in it.
+    fn leftovers(&self) -> ErrnoResult<(File, Vec<LeftFile>)>;
 
     /// Whether the file is on the disk, which is where I/O errors and power loss strike.
     fn is_on_disk(&self, id: FileId) -> bool;

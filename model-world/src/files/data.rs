@@ -57,6 +57,12 @@ impl Data {
         self.is_changed && self.len != 0
     }
 
+    /// Whether it is the host's file of this path, unchanged.
+    pub fn is_hosts(&self, path: &[u8]) -> bool {
+        let is_there = |(base, _): &(PathBuf, u64)| base.as_os_str().as_encoded_bytes() == path;
+        !self.is_changed && self.base.as_ref().is_some_and(is_there)
+    }
+
     /// Whether the host lets its file be read.
     pub fn check_readable(&self) -> ErrnoResult<()> {
         self.open_base().map(drop)

@@ -8,6 +8,7 @@ mod entries;
 mod host_view;
 mod inode;
 mod journal;
+mod leftovers;
 mod locks;
 mod metadata;
 mod notify;

@@ -4,6 +4,7 @@
 
 mod connection;
 mod interfaces;
+mod messages;
 mod name;
 mod options;
 mod ports;
@@ -38,6 +39,7 @@ pub struct Net {
     /// When each node that has lost power has it again.
     outages: RefCell<BTreeMap<Node, Duration>>,
     last_made_up_name: Cell<u32>,
+    pub messages: RefCell<messages::Messages>,
 }
 
 impl Net {
@@ -51,6 +53,7 @@ impl Net {
             partitions: RefCell::default(),
             outages: RefCell::default(),
             last_made_up_name: Cell::new(0),
+            messages: RefCell::default(),
         })
     }
 

@@ -218,7 +218,11 @@ impl Socket {
             Family::Unix => self.net.clock.now(),
             _ => self.net.arrival(self.node, link.node),
         };
-        link.outbox.send(arrival + self.delay.take(), signal);
+        let arrival = arrival + self.delay.take();
+        if let Signal::Packet(packet) = &signal {
+            self.net.note_message([self.node, link.node], Some(arrival), &packet.bytes);
+        }
+        link.outbox.send(arrival, signal);
     }
 }
 

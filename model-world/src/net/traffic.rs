@@ -93,8 +93,10 @@ impl Socket {
         let (node, from) = (self.net.route(self.node, to.ip())?, Name::Inet(from));
         let arrival = self.net.arrival(self.node, node) + self.delay.take();
         let listens = |it: &Self| it.peer_name().ok().is_none_or(|name| name == from);
+        let is_lost = self.net.shut_until(self.node, node).is_some();
+        self.net.note_message([self.node, node], (!is_lost).then_some(arrival), &packet.bytes);
         match self.net.receiver(node, self.kind, to, listens) {
-            _ if self.net.shut_until(self.node, node).is_some() => {}
+            _ if is_lost => {}
             Some(receiver) if receiver.inbox.is_writable() => {
                 packet.from = receiver.family.encode(&from);
                 receiver.inbox.send_unordered(arrival, Signal::Packet(packet));

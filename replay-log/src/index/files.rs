@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Backing, Content, Effect, FileHash, ObjectId};
+use crate::{Backing, Content, Effect, Fact, FileHash, ObjectId};
 
 pub struct IndexedFile {
     pub hash: FileHash,
@@ -56,6 +56,11 @@ impl FileTable {
                 self.position_of(hash, runs.iter().fold(0, |sum, run| sum.saturating_add(run.1)));
             }
             Effect::Pages { hash, len, .. } => drop(self.position_of(hash, len)),
+            Effect::Simulated(ref fact) => {
+                if let Fact::Files { hash, len, .. } = **fact {
+                    self.position_of(hash, len);
+                }
+            }
             Effect::ReleaseObject { object } => {
                 self.by_object.remove(&object);
                 self.changeable.remove(&object);

@@ -4,11 +4,13 @@
 
 mod files;
 mod processes;
+mod story;
 
 use self::files::FileTable;
 pub use self::files::IndexedFile;
 use self::processes::ProcessTable;
 pub use self::processes::{Crash, Exec, Process, ProcessEnd, TaskStart};
+pub use self::story::Story;
 use crate::chunk::ChunkReader;
 use crate::{
     Digest, DigestChain, Effect, Event, Events, LogError, Pid, Recording, TickCount, Trailer,
@@ -24,7 +26,8 @@ pub struct Index {
     files: FileTable,
     /// It grows with the log, so it is kept only for those who ask.
     processes: Option<ProcessTable>,
-    first_crash: Option<Crash>,
+    story: Option<Story>,
+    crashes: Vec<Crash>,
     has_crash_signal: bool,
     trailer: Option<Trailer>,
 }
@@ -82,12 +85,22 @@ impl Index {
     }
 
     pub fn first_crash(&self) -> Option<Crash> {
-        self.first_crash
+        self.crashes.first().copied()
+    }
+
+    /// In the order in which they happened.
+    pub fn crashes(&self) -> &[Crash] {
+        &self.crashes
+    }
+
+    /// `None` unless the run was simulated.
+    pub fn story(&self) -> Option<&Story> {
+        self.story.as_ref()
     }
 
     /// Whether a thread has taken a signal that would be a crash if it had no handler, or a process has crashed.
     pub fn may_have_crash(&self) -> bool {
-        self.has_crash_signal || self.first_crash.is_some()
+        self.has_crash_signal || !self.crashes.is_empty()
     }
 
     fn add(&mut self, event: &Event) {
@@ -101,12 +114,15 @@ impl Index {
                 _ => {}
             }
             self.files.add(effect);
+            Story::add(&mut self.story, effect, event, self.events);
+            if let Effect::EndProcess { pid, status } = *effect {
+                self.crashes.extend(Crash::new(pid, status));
+            }
             let time = self.clock.map(|clock| clock.latest);
             if let Some(processes) = &mut self.processes {
                 processes.add(effect, event.thread, self.events, time);
             }
         }
-        self.first_crash = self.first_crash.or_else(|| Crash::in_event(event));
         self.has_crash_signal |=
             matches!(event.cause, crate::Cause::Signal(it) if Crash::is_signal(it));
         self.count(event.ticks);
@@ -195,6 +211,13 @@ impl Recording {
     /// One that leaves processes out.
     pub fn indexer(&self) -> Result<Indexer, LogError> {
         Ok(Indexer { events: self.events()?, index: Index::default() })
+    }
+
+    /// As much of it as can be read, if the run was simulated. Otherwise only the first event is read.
+    pub fn story(&self) -> Result<Option<Story>, LogError> {
+        let mut indexer = self.indexer()?;
+        indexer.next().transpose()?;
+        Ok(indexer.index.story.is_some().then(|| indexer.finish().0.story).flatten())
     }
 }
 

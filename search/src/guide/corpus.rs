@@ -209,7 +209,9 @@ impl Corpus {
             3 => {
                 // Other preemptions are slow to find, and would only get in the way.
                 let only = (seeded.faults.is_empty() && random.u8(..4) != 0).then(BTreeSet::new);
-                self.targets.aim(Plan { only, ..seeded.clone() }, None, random)
+                let mut plan = Plan { only, ..seeded.clone() };
+                let has_burst = random.bool() && self.targets.burst(&mut plan, random);
+                if has_burst { plan } else { self.targets.aim(plan, None, random) }
             }
             _ => branch(parent, seeded, random)?,
         };

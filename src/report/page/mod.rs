@@ -3,12 +3,14 @@
 //! Guest text gets into the markup only through [`text`], and into the script only as JSON.
 
 mod lanes;
+mod nodes;
 mod transcript;
 
 use std::cmp::Reverse;
+use std::ffi::OsString;
 
 use hindsight_analysis::report::{Counts, Report, Site, SiteKind, Task, Verdict};
-use hindsight_replay_log::Recording;
+use hindsight_replay_log::{Recording, Story};
 
 use self::lanes::Mark;
 pub use self::transcript::Transcript;
@@ -24,6 +26,9 @@ pub struct Run<'a> {
     pub task: &'a Task,
     pub command: &'a DebugCommand,
     pub transcript: Transcript,
+    pub story: Option<Story>,
+    /// How a search has found it to fail, where a replay cannot tell.
+    pub verdict: Option<&'a str>,
 }
 
 fn text(text: &str) -> String {
@@ -31,23 +36,39 @@ fn text(text: &str) -> String {
 }
 
 pub fn to_html(report: &Report, run: Option<Run<'_>>) -> String {
-    let (class, verdict) = match report.result {
+    let searched = run.as_ref().and_then(|run| run.verdict).map(str::to_owned);
+    let verdict = match report.result {
         _ if report.unfinished.is_some() => ("unsure", "Interrupted"),
         _ if report.error.is_some() => ("bad", "Could not be replayed"),
+        _ if searched.is_some() => ("bad", "Failed"),
         Verdict::Passed if report.crashes.is_empty() => ("good", "Passed"),
         Verdict::Passed => ("bad", "The program crashed"),
         Verdict::Incomplete => ("unsure", "Incomplete"),
         _ => ("bad", "Failed"),
     };
-    let words =
-        run.iter().flat_map(|run| &run.recording.header().command).map(|word| shell_word(word));
-    let program = text(&words.collect::<Vec<_>>().join(" "));
-    let summary = report.error.clone().or_else(|| Some(conclusion(report, run.as_ref()?.task)));
+    let words = run.iter().flat_map(|run| &run.recording.header().command);
+    let words = Vec::from_iter(words.map(|word| shell_word(word)));
+    let summary =
+        report.error.clone().or(searched).or_else(|| Some(conclusion(report, run.as_ref()?.task)));
     let unchecked = report.detected.iter().flat_map(|it| &it.unchecked);
     let remarks = summary.iter().chain(&report.strict).chain(unchecked);
+    frame(verdict, &words, remarks, &run.map(|run| body(report, &run)).unwrap_or_default())
+}
+
+/// For a search that has found no failure.
+pub fn of_a_search(command: &[OsString], sums: &Report, remarks: &[String]) -> String {
+    let words = Vec::from_iter(command.iter().map(|word| shell_word(word.as_encoded_bytes())));
+    frame(("good", "Passed"), &words, remarks.iter(), &sites(sums))
+}
+
+fn frame<'a>(
+    (class, verdict): (&str, &str),
+    words: &[String],
+    remarks: impl Iterator<Item = &'a String>,
+    body: &str,
+) -> String {
     let remarks: String = remarks.map(|it| format!("<p>{}</p>", text(it))).collect();
-    let body = run.map(|run| body(report, &run)).unwrap_or_default();
-    let style = include_str!("page.css");
+    let (program, style) = (text(&words.join(" ")), include_str!("page.css"));
     format!(
         r#"<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -84,14 +105,16 @@ fn body(report: &Report, run: &Run<'_>) -> String {
         cards += &card(&mark, &lines[1..], &command, marks.len() < 3);
         marks.push(mark);
     }
-    let mut data = run.transcript.to_json();
+    let mut data = run.transcript.to_json(run.story.as_ref());
     data["command"] = run.command.parts().map(printable).to_vec().into();
     // No tag or comment can then begin within the script.
     let data = data.to_string().replace('<', "\\u003c");
     let (lanes, sites, script) =
         (lanes::to_html(run.recording, &marks), sites(report), include_str!("output.js"));
+    let story = run.story.as_ref().filter(|it| it.has_nodes() || !it.faults.is_empty());
+    let nodes = story.map(nodes::to_html).unwrap_or_default();
     format!(
-        r#"{lanes}
+        r#"{nodes}{lanes}
 {cards}
 <h2>Output</h2>
 <div class="bar"><input id="search" type="search" placeholder="Search the output" aria-label="Search the output"><span id="count" class="note"></span></div>

@@ -18,13 +18,15 @@ calls.reduce((start, call, index) => {
   return end;
 }, 0);
 
+const nodeWidth = Math.max(...data.nodes.map((it) => it.length));
+
 let matches = [];
 let chosen = -1;
 let lowerCase;
 
 function originOf(line) {
-  const [count, descriptor, pid, moment] = calls[callOfLine[line]].split(" ");
-  return { isAlone: count === "1", isStderr: descriptor === "2", pid, moment };
+  const [count, descriptor, pid, moment, node] = calls[callOfLine[line]].split(" ");
+  return { isAlone: count === "1", isStderr: descriptor === "2", isFault: descriptor === "0", pid, moment, node };
 }
 
 // Colours are dropped. Other control characters, and changes of direction, are spelt out.
@@ -36,10 +38,10 @@ function printable(line) {
 
 // A call that has flushed many lines is far from the code that made any, which its text leads to.
 function commandFor(line) {
-  const { isAlone, pid, moment } = originOf(line);
+  const { isAlone, isFault, pid, moment } = originOf(line);
   const text = lines[line];
   const isFirst = !lines.some((it, index) => index < line && it === text && originOf(index).pid === pid);
-  if (isAlone || !isFirst || !/^[ -~]{1,200}$/.test(text)) return data.command.join(moment);
+  if (isAlone || isFault || !isFirst || !/^[ -~]{1,200}$/.test(text)) return data.command.join(moment);
   const pattern = text.replace(/[\\.+*?()|[\]{}^$]/g, "\\$&").replaceAll("'", "'\\''");
   return data.command.join(`'output:^${pattern}$' --pid ${pid}`);
 }
@@ -49,10 +51,12 @@ function draw() {
   const share = Math.min(1, scrollTop / Math.max(1, scrollHeight - clientHeight));
   const first = Math.round(share * Math.max(0, matches.length - ROWS_IN_SIGHT));
   const rows = matches.slice(first, first + ROWS_IN_SIGHT).map((line) => {
-    const { isStderr, pid } = originOf(line);
+    const { isStderr, isFault, pid, node } = originOf(line);
     const row = document.createElement("div");
     row.textContent = printable(lines[line]);
     row.dataset.origin = `${String(line + 1).padStart(String(lines.length).length)}  ${pid}`;
+    if (data.nodes.length) row.dataset.origin += `  ${data.nodes[node]?.padEnd(nodeWidth)}`;
+    row.classList.toggle("fault", isFault);
     row.classList.toggle("stderr", isStderr);
     row.classList.toggle("chosen", line === chosen);
     row.onclick = () => choose(line);
@@ -81,6 +85,13 @@ function search() {
   draw();
 }
 
+// The middle of the view of the nodes stays where it is.
+element("zoom")?.addEventListener("input", (event) => {
+  const view = element("traffic");
+  const middle = (view.scrollLeft + view.clientWidth / 2) / view.scrollWidth;
+  view.firstElementChild.style.width = `${100 * 2 ** event.target.value}%`;
+  view.scrollLeft = middle * view.scrollWidth - view.clientWidth / 2;
+});
 element("search").oninput = search;
 element("output").onscroll = draw;
 element("output").onkeydown = (event) => {

@@ -1,7 +1,10 @@
 //! The program's output, kept for the page.
 
+use hindsight_replay_log::Story;
 use hindsight_vmm::{Moment, Pid, Stream};
 use serde_json::{Value, json};
+
+use crate::text::printable;
 
 /// A browser holds the page's text in memory several times over.
 const MOST_BYTES: usize = 1 << 27;
@@ -17,7 +20,8 @@ pub struct Transcript {
 }
 
 struct Line {
-    stream: Stream,
+    /// `None` for a line of ours.
+    stream: Option<Stream>,
     origin: (Pid, Moment),
     bytes: Vec<u8>,
 }
@@ -33,7 +37,7 @@ impl Transcript {
         for part in bytes.split_inclusive(|&byte| byte == b'\n') {
             let index =
                 open.filter(|&it| self.lines[it].origin.0 == origin.0).unwrap_or_else(|| {
-                    self.lines.push(Line { stream, origin, bytes: Vec::new() });
+                    self.lines.push(Line { stream: Some(stream), origin, bytes: Vec::new() });
                     self.lines.len() - 1
                 });
             self.lines[index].bytes.extend(part.strip_suffix(b"\n").unwrap_or(part));
@@ -41,17 +45,26 @@ impl Transcript {
         }
     }
 
-    /// Each of the `calls` is a line of its own: how many lines start in it, its descriptor, its process and its moment.
-    pub(super) fn to_json(&self) -> Value {
+    pub fn add_remark(&mut self, origin: (Pid, Moment), text: &str) {
+        let line = Line { stream: None, origin, bytes: printable(text).into() };
+        self.lines.extend((self.lines.len() < MOST_LINES).then_some(line));
+    }
+
+    /// Each of the `calls` is a line of its own: how many lines start in it, its descriptor or 0, its process, its moment and its node.
+    pub(super) fn to_json(&self, story: Option<&Story>) -> Value {
         let (mut text, mut calls) = (String::new(), String::new());
         for lines in self.lines.chunk_by(|a, b| (a.stream, a.origin) == (b.stream, b.origin)) {
-            let (descriptor, (pid, moment)) =
-                (1 + u8::from(lines[0].stream == Stream::Stderr), lines[0].origin);
-            calls += &format!("{} {descriptor} {pid} {moment}\n", lines.len());
+            let descriptor = lines[0].stream.map_or(0, |it| 1 + u8::from(it == Stream::Stderr));
+            let (pid, moment) = lines[0].origin;
+            let node = story.map_or(0, |it| it.node_of(pid));
+            calls += &format!("{} {descriptor} {pid} {moment} {node}\n", lines.len());
             lines
                 .iter()
                 .for_each(|line| text.extend([&String::from_utf8_lossy(&line.bytes), "\n"]));
         }
-        json!({ "text": text, "calls": calls, "leftOut": self.left_out })
+        let nodes = Vec::from_iter(
+            story.filter(|it| it.has_nodes()).iter().flat_map(|it| &it.nodes).map(printable),
+        );
+        json!({ "nodes": nodes, "text": text, "calls": calls, "leftOut": self.left_out })
     }
 }

@@ -391,6 +391,7 @@ impl Machine {
             | Effect::Pages { .. }
             | Effect::DeferredDigest { .. }
             | Effect::LateDigest { .. }
+            | Effect::Simulated(_)
             | Effect::Clock { .. }
             | Effect::Text { .. } => {}
         }

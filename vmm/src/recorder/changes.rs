@@ -1,7 +1,8 @@
 //! What a kernel can see of the machine, and do to it.
 
 use hindsight_replay_log::{
-    AddrRange, Backing, ByteBuf, Content, Effect, ExitStatus, ObjectId, Pid,
+    AddrRange, Backing, ByteBuf, Content, Effect, ExitStatus, Fact, LeftFile, ObjectId, Pid,
+    StoredFile,
 };
 use hindsight_replay_log::{Protection, Register, SpaceId, Stream, ThreadId, UserAddr};
 use hindsight_translator::{Registers, VectorState, flags};
@@ -68,6 +69,7 @@ impl Recorder {
         let thread = ThreadId(self.next_number(Numbered::Thread));
         self.change(Effect::CreateThread { thread, space, pid, tid, parent })?;
         self.machine.thread_mut(thread)?.task = self.processes.unclaimed.take();
+        self.count_passes();
         Ok(thread)
     }
 
@@ -109,6 +111,21 @@ impl Recorder {
 
     pub fn end_process(&mut self, pid: Pid, status: ExitStatus) -> Result<(), VmmError> {
         self.note(Effect::EndProcess { pid, status })
+    }
+
+    /// Runs that differ only in their facts share a start-up.
+    pub fn note_fact(&mut self, fact: Fact) -> Result<(), VmmError> {
+        self.event().map(|event| event.effects.push(Effect::Simulated(Box::new(fact))))
+    }
+
+    /// `all` holds the files' bytes.
+    pub fn keep_left_files(
+        &mut self,
+        all: &std::fs::File,
+        files: Vec<LeftFile>,
+    ) -> Result<(), VmmError> {
+        let StoredFile { hash, len, .. } = self.log.store_file(all)?;
+        self.note_fact(Fact::Files { hash, len, files })
     }
 }
 

@@ -47,8 +47,8 @@ use hindsight_replay_log::{
 };
 use hindsight_translator::{External, VirtualCpu, flags};
 
-pub use self::aims::Aim;
 use self::aims::Aims;
+pub use self::aims::{Aim, AimSite};
 use self::anchors::Known;
 pub use self::fast_path::{BegunCall, FastPath, Ran, SignalChanges};
 pub use self::files::Follow;
