@@ -76,6 +76,41 @@ round_trips! { "process/identity.c":
     proc_describes_the_guest => "proc",
 }
 
+round_trips! { "process/tracing.c":
+    a_tracer_sees_changes_and_answers_system_calls => "calls",
+    a_tracer_drops_and_replaces_signals => "signals",
+    a_tracer_plants_breakpoints_and_steps => "breakpoints",
+    debug_registers_break_and_watch => "debug_registers",
+    a_tracer_changes_vector_registers => "vector_registers",
+    a_tracer_follows_children_threads_and_exec => "events",
+    a_seized_thread_is_interrupted_stopped_and_continued => "job_control",
+    a_tracees_sleep_restarts => "restarting",
+    a_tracers_end_can_kill_its_tracees => "tracer_ends",
+}
+
+round_trips! { "process/filters.c":
+    a_filter_binds_the_guests_calls_and_no_others => "errors",
+    a_filter_traps_to_a_handler => "traps",
+    a_filter_kills_a_thread_or_its_process => "kills",
+    a_filter_asks_the_tracer => "traced",
+    landlock_binds_opens_and_lets_programs_start => "landlock",
+}
+
+round_trips! { "process/namespaces.c":
+    a_program_starts_under_a_pivoted_root => "mounts",
+    a_namespace_has_its_own_name_and_ports => "names_and_network",
+    a_namespace_has_its_own_segments => "segments",
+    a_pid_namespace_has_its_own_ids_and_init => "pids",
+    namespaces_can_be_joined => "joining",
+}
+
+round_trips! { "process/rare.c":
+    openat2_restricts_its_paths => "resolving",
+    a_thread_waits_on_several_futexes => "several_futexes",
+    clocks_files_and_options_can_be_asked_about => "queries",
+    a_process_patches_its_own_code => "own_memory",
+}
+
 #[test]
 fn programs_load_however_they_were_linked() {
     for flags in [

@@ -49,6 +49,8 @@ pub struct CallSettings {
     pub descriptor_end: Word32,
     /// A bit for each descriptor that the kernel models. The last stands for all higher ones too.
     pub modelled: [Word; MODELLED_WORDS],
+    /// The calls that no filter or tracer must see.
+    pub unwatched: CallSet<Word>,
     /// The kernel models the working directory.
     pub is_cwd_modelled: Word32,
     /// How many of `futexes` are in use. It is more than there are if that list is not complete.
@@ -57,6 +59,9 @@ pub struct CallSettings {
     pub window_count: Word32,
     pub windows: [Window; MOST_WINDOWS],
 }
+
+/// A bit for each system call.
+pub type CallSet<T> = [T; 8];
 
 pub const ANY_FILE: u32 = u32::MAX;
 pub const MODELLED_WORDS: usize = 16;

@@ -31,7 +31,7 @@ impl Task<'_> {
     fn cpu_clock(&self, id: i32) -> Result<GuestClock, Errno> {
         const KIND: i32 = 3;
         const PER_THREAD: i32 = 4;
-        let owner = Pid(!(id >> 3));
+        let owner = self.global(Pid(!(id >> 3)));
         match (id & PER_THREAD != 0, owner) {
             _ if id & KIND == KIND => Err(Errno::EINVAL),
             (true, Pid(0)) => Ok(GuestClock::Thread(self.tid)),

@@ -2,6 +2,7 @@
 
 use std::{fmt, io};
 
+use hindsight_abi::call::{int, is_error};
 use hindsight_vmm::VmmError;
 
 /// A positive Linux error number.
@@ -31,6 +32,24 @@ impl Errno {
     pub const ERESTARTSYS: Self = Self(512);
     /// A signal interrupted the call, which starts again whatever the handler's flags.
     pub const ERESTARTNOINTR: Self = Self(513);
+
+    /// Only a tracee has these two: it starts again unless a handler runs, or then goes on by `restart_syscall`.
+    pub const ERESTARTNOHAND: Self = Self(514);
+    pub const ERESTART_RESTARTBLOCK: Self = Self(516);
+
+    pub fn is_restart(self) -> bool {
+        matches!(
+            self,
+            Self::ERESTARTSYS
+                | Self::ERESTARTNOINTR
+                | Self::ERESTARTNOHAND
+                | Self::ERESTART_RESTARTBLOCK
+        )
+    }
+
+    pub fn of_result(result: u64) -> Option<Self> {
+        is_error(result).then(|| Self(int(result.wrapping_neg())))
+    }
 
     /// The value that a system call leaves in `rax`.
     pub fn as_result(self) -> u64 {

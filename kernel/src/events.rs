@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::RunError;
+use crate::host::Leftovers;
 use crate::kernel::Kernel;
 use crate::world::Clock;
 
@@ -28,6 +29,7 @@ impl Kernel {
             self.scheduler.first_deadline(),
             self.timers.next_wall_expiry(),
             self.scheduler.holds_until(),
+            if let Leftovers::Due(due) = self.host.leftovers { Some(due) } else { None },
         ];
         let until = times.into_iter().flatten().min();
         let timeout = until.map(|until| until.saturating_sub(self.now()));

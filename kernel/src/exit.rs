@@ -1,6 +1,6 @@
 //! The end of threads and processes.
 
-use hindsight_vmm::{ExitStatus, Pid, SpaceId};
+use hindsight_vmm::{ExitStatus, Occasion, Pid, SpaceId};
 
 use crate::error::{RunError, tolerate};
 use crate::futex::ANY_BITS;
@@ -8,10 +8,83 @@ use crate::heartbeat::Heartbeat;
 use crate::kernel::Kernel;
 use crate::process::Change;
 use crate::scheduler::Wake;
+use crate::signal::{SigInfo, Signal};
 use crate::task::Task;
 use crate::user::UserPtr;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Thread,
+    Process,
+}
+
 impl Task<'_> {
+    /// The thread may first stop for its tracer.
+    pub fn exit(&mut self, scope: Scope, status: ExitStatus) -> Result<(), RunError> {
+        self.exit_after_stop(scope, status, None)
+    }
+
+    /// The same for the process, which this signal kills.
+    pub fn die_of(&mut self, info: SigInfo) -> Result<(), RunError> {
+        let signal = info.signal().unwrap_or(Signal::SIGKILL);
+        self.exit_after_stop(
+            Scope::Process,
+            ExitStatus::Killed(signal.number()),
+            Some((signal, info)),
+        )
+    }
+
+    fn exit_after_stop(
+        &mut self,
+        scope: Scope,
+        status: ExitStatus,
+        cause: Option<(Signal, SigInfo)>,
+    ) -> Result<(), RunError> {
+        let is_wanted = self.tracee().is_some_and(|it| it.wants(libc::PTRACE_EVENT_EXIT));
+        if !is_wanted || status == ExitStatus::Killed(Signal::SIGKILL.number()) {
+            return self.exit_now(scope, status, cause);
+        }
+        let own = self.tid;
+        for tid in self
+            .kernel
+            .processes
+            .tids(self.pid)
+            .into_iter()
+            .filter(|&it| scope == Scope::Process && it != own)
+        {
+            self.kernel.end_tracing(tid, status);
+            self.kernel.end_thread(tid)?;
+        }
+        let message = Change::Ended(status).wait_status().cast_unsigned().into();
+        self.stop_at_event(libc::PTRACE_EVENT_EXIT, message, move |task| {
+            task.kernel.machine.begin(task.id, Occasion::Tracer)?;
+            task.exit_now(scope, status, cause)
+        });
+        Ok(())
+    }
+
+    fn exit_now(
+        &mut self,
+        scope: Scope,
+        status: ExitStatus,
+        cause: Option<(Signal, SigInfo)>,
+    ) -> Result<(), RunError> {
+        cause.map_or(Ok(()), |(signal, info)| self.log_signal(signal, info))?;
+        let (pid, tid) = (self.pid, self.tid);
+        if scope == Scope::Process || self.process().threads.len() == 1 {
+            return self.kernel.end_process(pid, status);
+        }
+        let departure =
+            self.is_real().then(|| self.kernel.machine.departure(self.id)).transpose()?;
+        self.kernel.end_tracing(tid, status);
+        self.kernel.end_thread(tid)?;
+        departure.map_or(Ok(()), |departure| self.kernel.machine.dismiss(departure))?;
+        let heir = self.kernel.processes.tids(pid).first().copied().unwrap_or(pid);
+        let children = self.kernel.processes.move_children(pid, |maker| maker == tid, heir);
+        self.kernel.send_parent_death_signals(pid, &children);
+        Ok(())
+    }
+
     /// Gives up what the thread holds in guest memory, for others that can see that memory.
     fn release_futexes(&mut self) -> Result<(), RunError> {
         tolerate(self.release_robust_futexes())?;
@@ -63,6 +136,7 @@ impl Kernel {
             self.processes.first_thread(pid).map(|thread| thread.name.clone()).unwrap_or_default();
         let groups = self.groups_at_stake(pid);
         self.note_resident_size(pid);
+        self.processes.tids(pid).into_iter().for_each(|tid| self.end_tracing(tid, status));
         self.end_threads(pid)?;
         self.timers.remove_all(pid, |_| true);
         let time = self.ipc_time();
@@ -74,11 +148,11 @@ impl Kernel {
         Heartbeat::beat();
 
         self.leave_terminal(pid);
-        self.release_tracees(|thread| thread.is_traced_by(pid));
+        self.end_pid_namespace_of(pid);
         self.orphan_children(pid);
         groups.into_iter().for_each(|group| self.hang_up_if_orphaned(group));
         self.tell_watchers(pid);
-        self.tell_parent(pid, Change::Ended(status));
+        self.announce_end(pid, status);
         Ok(())
     }
 

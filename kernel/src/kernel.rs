@@ -23,6 +23,7 @@ use crate::host::Host;
 use crate::ipc::Ipc;
 use crate::memory::AddressSpaces;
 use crate::memory::objects::{MappedFiles, Objects};
+use crate::namespace::Namespaces;
 use crate::notice::Notices;
 use crate::process::table::ProcessTable;
 use crate::process::thread::Thread;
@@ -35,6 +36,7 @@ use crate::task::Task;
 use crate::terminal::Terminals;
 use crate::time_limit::{LiveThread, OnTimeout};
 use crate::timer::Timers;
+use crate::trace::Tracing;
 use crate::world::{Clock, World};
 
 pub struct Kernel {
@@ -53,6 +55,8 @@ pub struct Kernel {
     pub timers: Timers,
     pub signal_pipes: SignalPipes,
     pub job: Job,
+    pub tracing: Tracing,
+    pub namespaces: Namespaces,
     pub ipc: Ipc,
     pub io_contexts: IoContexts,
     pub lock_waits: LockWaits,
@@ -81,6 +85,8 @@ impl Kernel {
             timers: Timers::default(),
             signal_pipes: SignalPipes::default(),
             job: Job::default(),
+            tracing: Tracing::default(),
+            namespaces: Namespaces::default(),
             ipc: Ipc::default(),
             io_contexts: IoContexts::default(),
             lock_waits: LockWaits::default(),
@@ -133,7 +139,7 @@ impl Kernel {
                 tid,
                 name: thread.name.clone(),
                 is_blocked: self.scheduler.is_blocked(tid),
-                is_stopped: process.stopped.is_some(),
+                is_stopped: process.stopped.is_some() || thread.trace.stop.is_some(),
             }));
         }
         threads

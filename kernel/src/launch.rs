@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use hindsight_vmm::ThreadId;
 
 use crate::errno::Errno;
 use crate::error::{RunError, SysError};
-use crate::exec::{ExecError, Invocation, Program};
+use crate::exec::{ExecError, Invocation, Program, is_script};
 use crate::file::kinds::open_file;
 use crate::file::world_file::WorldFile;
 use crate::file::{FdTable, Files};
@@ -21,6 +22,8 @@ use crate::process::thread::{SchedAttr, Thread};
 use crate::process::{Attributes, Family, Process, Watchers};
 use crate::signal::{ProcessSignals, SigSet};
 use crate::world::{Clock, Contents, Inherited, Kind, Location, World};
+
+const SHELL: &[u8] = b"/bin/sh";
 
 /// Why a command cannot be started.
 #[derive(Debug, thiserror::Error)]
@@ -61,15 +64,32 @@ pub fn find_program(
         Some(errno) => LaunchError::Exec { program: program(), cause: errno.into() },
         None => LaunchError::NotInPath { program: program() },
     })?;
-    let arguments = arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
+    let mut arguments =
+        Vec::from_iter(arguments.iter().map(|argument| argument.as_bytes().to_vec()));
     let environment = environment
         .into_iter()
         .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
         .collect();
     let mut open =
         |path: &[u8]| world.open_executable(world.inherited().caller(), Location::new(path));
-    Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
-        .map_err(|cause| LaunchError::Exec { program: program(), cause })
+    let (path, file) = match is_bare_script(&file) {
+        true => {
+            arguments.splice(..arguments.len().min(1), [SHELL.to_vec(), path]);
+            (SHELL.to_vec(), open(SHELL).map_err(ExecError::from))
+        }
+        false => (path, Ok(file)),
+    };
+    file.and_then(|file| {
+        Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
+    })
+    .map_err(|cause| LaunchError::Exec { program: program(), cause })
+}
+
+/// Whether it is text with no `#!`, which `execvp` and the shells give to the shell.
+fn is_bare_script(file: &Contents) -> bool {
+    let mut head = [0; 128];
+    let head = file.file.read_at(&mut head, 0).map_or(&[0][..], |len| &head[..len]);
+    !is_script(file) && !head.starts_with(b"\x7fELF") && !head.contains(&0)
 }
 
 /// Fails with `None` if no directory has a file of that name.
@@ -156,6 +176,8 @@ impl Kernel {
             watchers: Watchers::default(),
             executable: Some(Rc::new(loaded.executable)),
             credentials: inherited.credentials.clone(),
+            outer_credentials: None,
+            pids: Default::default(),
             last_uid_change: None,
             limits: inherited.limits,
             signals: ProcessSignals::new(SigSet(inherited.ignored_signals)),

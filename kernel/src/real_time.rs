@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::rc::Rc;
 
-use hindsight_vmm::{ExitStatus, Pid, Ran, Recorder, Registers, Slice, Ticks};
+use hindsight_vmm::{ExitStatus, Pid, Ran, Recorder, Registers, Slice, Stop, Ticks};
 
 use crate::error::RunError;
 use crate::exec::Program;
@@ -130,6 +130,7 @@ impl Driver for RealTime<'_> {
         kernel.machine.snapshot_if_due()?;
         kernel.follow_host()?;
         kernel.follow_job(false)?;
+        kernel.name_leftovers();
         loop {
             if let Some((tid, Ticks(left))) = kernel.next_free_turn() {
                 let is_watched = left >= WATCHED_TURN && kernel.processes.thread_count() > 1;
@@ -230,10 +231,10 @@ impl Turn {
         if calls != 0 {
             task.kernel.scheduler.reconsider_turn(task.tid, PreemptionPoint::Syscall);
         }
-        task.answer_stop(stop, time, |task, call| match begun {
-            Some(begun) => syscall::host::finish(task, call, begun),
-            None => syscall::dispatch(task, call),
-        })?;
+        match (stop, begun) {
+            (Stop::Syscall(call), Some(begun)) => task.answer_begun(call, time, begun)?,
+            _ => task.answer_stop(stop, time, syscall::dispatch)?,
+        }
         task.kernel.follow_host()?;
         task.kernel.process_events(now);
         let cost = ticks.0 + calls * CALL_COST + STOP_COST;

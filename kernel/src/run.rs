@@ -4,16 +4,17 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::{Occasion, Pid, Query, RawSyscall, Stop};
+use hindsight_vmm::{BegunCall, Occasion, Pid, Query, RawSyscall, Stop};
 
+use crate::entry::{Gate, SYSCALL_LEN};
 use crate::errno::Errno;
 use crate::error::{RunError, SysError, SysResult};
 use crate::kernel::Kernel;
 use crate::scheduler::{PreemptionPoint, Wake};
 use crate::signal::Next;
+use crate::syscall;
 use crate::task::Task;
-
-const SYSCALL_INSTRUCTION_LEN: u64 = 2;
+use crate::trace::Readiness;
 
 /// Decides who runs, how far, and when the run is over.
 pub trait Driver {
@@ -70,10 +71,14 @@ impl Kernel {
 
     /// Ends the thread's wait if that is due, and acts on its signals. False if it cannot run.
     fn make_ready(&mut self, tid: Pid) -> Result<bool, RunError> {
-        while let Some(mut task) = self.task(tid)
-            && task.process().stopped.is_none()
-            && task.thread().trace.is_none()
-        {
+        while let Some(mut task) = self.task(tid) {
+            let is_traced = task.thread().trace.is_active();
+            match if is_traced { task.see_to_tracer()? } else { Readiness::Free } {
+                Readiness::Changed => continue,
+                // Only its tracer keeps a tracee stopped.
+                Readiness::Free if task.process().stopped.is_none() || task.tracee().is_some() => {}
+                _ => break,
+            }
             if task.is_real() {
                 task.kernel.scheduler.wait_again(tid, &*task.kernel.world);
             }
@@ -83,10 +88,11 @@ impl Kernel {
                 (Some(Next::Unhandled(signal)), _) => task.take_signal(signal)?,
                 (_, Some(wake)) => task.continue_call(wake)?,
                 _ if blocked && task.has_awaited_signal() => task.continue_call(Wake::Ready)?,
-                (Some(Next::Handled(_)), _) if blocked => task.continue_call(Wake::Interrupted)?,
+                _ if blocked && task.is_interrupted() => task.continue_call(Wake::Interrupted)?,
                 (Some(next), _) => task.take_signal(next.signal())?,
                 (None, _) if blocked => break,
                 (None, _) if task.restore_mask() => {}
+                (None, _) if is_traced && !task.prepare_traced_run()? => {}
                 (None, _) => return Ok(true),
             }
         }
@@ -104,19 +110,39 @@ impl Task<'_> {
     ) -> Result<(), RunError> {
         self.charge(time);
         self.thread_mut().signals.just_returned = false;
+        // An instruction that waits for an answer has yet to trap.
+        let was_armed = matches!(stop, Stop::Syscall(_) | Stop::Fault(_)) && self.disarm()?;
         match stop {
             Stop::Syscall(call) => {
-                let result = dispatch(self, call);
-                if result.is_ok() {
-                    self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::Syscall);
-                }
-                self.conclude(result)?;
+                self.enter_call(Gate::Native, call, |task, call| task.make_call(call, dispatch))?
             }
             Stop::Query(query) => self.answer(query)?,
-            Stop::Fault(fault) => self.fault(fault)?,
+            Stop::Fault(fault) => self.fault(fault, was_armed)?,
             Stop::SliceSpent | Stop::Reached(_) => {}
         }
         Ok(())
+    }
+
+    /// The same for a call that the fast path has begun, and which is therefore nobody else's concern.
+    pub fn answer_begun(
+        &mut self,
+        call: RawSyscall,
+        time: Duration,
+        begun: BegunCall,
+    ) -> Result<(), RunError> {
+        self.charge(time);
+        self.thread_mut().signals.just_returned = false;
+        let result = self.make_call(call, |task, call| syscall::host::finish(task, call, begun));
+        self.conclude(result)
+    }
+
+    fn make_call(
+        &mut self,
+        call: RawSyscall,
+        dispatch: impl FnOnce(&mut Task, RawSyscall) -> SysResult,
+    ) -> SysResult {
+        dispatch(self, call)
+            .inspect(|_| self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::Syscall))
     }
 
     fn answer(&mut self, query: Query) -> Result<(), RunError> {
@@ -143,7 +169,15 @@ impl Task<'_> {
     }
 
     /// Hands the outcome of a system call to the thread.
-    fn conclude(&mut self, result: SysResult) -> Result<(), RunError> {
+    pub fn conclude(&mut self, result: SysResult) -> Result<(), RunError> {
+        // The call may have ended the thread, or have put another in its place.
+        match self.kernel.processes.thread(self.tid).filter(|it| it.id == self.id) {
+            Some(thread) if thread.trace.is_active() => self.conclude_traced(result),
+            _ => self.conclude_untraced(result),
+        }
+    }
+
+    pub fn conclude_untraced(&mut self, result: SysResult) -> Result<(), RunError> {
         let value = match result {
             Ok(value) => value,
             Err(SysError::Guest(Errno::ERESTARTSYS)) if !self.next_signal_restarts() => {
@@ -152,7 +186,7 @@ impl Task<'_> {
             Err(SysError::Guest(Errno::ERESTARTSYS | Errno::ERESTARTNOINTR)) => {
                 // rax still holds the call's number.
                 return Ok(self.edit_registers(|registers| {
-                    registers.rip = registers.rip.wrapping_sub(SYSCALL_INSTRUCTION_LEN);
+                    registers.rip = registers.rip.wrapping_sub(SYSCALL_LEN);
                 })?);
             }
             Err(SysError::Guest(errno)) => errno.as_result(),

@@ -87,6 +87,9 @@ impl Task<'_> {
     /// Whether it may see another process's memory and descriptors: `ptrace(2)`, "access mode".
     pub fn may_inspect(&self, pid: Pid) -> bool {
         let own = self.process();
+        if pid != self.pid && self.is_judged_by_host(pid) {
+            return self.may_inspect_on_host(pid);
+        }
         pid == self.pid
             || own.is_capable(Capability::SysPtrace)
             || self.kernel.processes.any(pid).is_some_and(|other| {
@@ -108,7 +111,11 @@ impl Task<'_> {
     }
 
     pub fn caller(&self) -> Caller<'_> {
-        Caller { credentials: &self.process().credentials, umask: self.thread().files.umask() }
+        let process = self.process();
+        Caller {
+            credentials: process.outer_credentials.as_ref().unwrap_or(&process.credentials),
+            umask: self.thread().files.umask(),
+        }
     }
 
     /// Takes ownership of a handle.

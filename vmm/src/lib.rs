@@ -37,7 +37,8 @@ pub use hindsight_replay_log::{
     UserAddr,
 };
 pub use hindsight_translator::{
-    Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, loops_to_start, may_hold_site,
+    Access, CpuLevel, LONGEST_INSTRUCTION, Registers, VirtualCpu, flags, loops_to_start,
+    may_hold_site,
 };
 pub use hindsight_translator::{
     Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target,

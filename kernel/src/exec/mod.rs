@@ -162,6 +162,10 @@ fn follow(
 impl Task<'_> {
     /// Replaces the process's program. On success this task's thread is gone.
     pub fn exec(&mut self, program: Program) -> SysResult<()> {
+        // Its ids may have been mapped since they were learnt.
+        if self.process().outer_credentials.is_some() {
+            self.learn_credentials()?;
+        }
         let mut credentials = self.process().credentials.clone();
         let ambient = self.process().ambient_capabilities();
         credentials.adjust_for_exec(self.process().attributes.bounding_set, ambient);
@@ -178,7 +182,8 @@ impl Task<'_> {
         let mut thread =
             Thread::new(old.id, old.pid, old.pid, old.signals.mask, old.sched_attr.clone(), files);
         thread.signals.pending = std::mem::take(&mut old.signals.pending);
-        thread.cpu_time = old.cpu_time;
+        (thread.cpu_time, thread.sandbox) = (old.cpu_time, old.sandbox.clone());
+        thread.trace = self.keep_tracing();
         let (pid, tid) = (self.pid, self.tid);
         let bereaved = self.kernel.processes.move_children(pid, |maker| maker != tid, tid);
         self.kernel.send_parent_death_signals(pid, &bereaved);
@@ -197,7 +202,10 @@ impl Task<'_> {
                 self.kernel.load_into(space, *program, &credentials, stack_limit)?
             }
         };
-        let may_differ = self.is_real() && credentials != self.world().inherited().credentials;
+        let may_differ = self.is_real()
+            && (credentials != self.world().inherited().credentials
+                || self.process().outer_credentials.is_some()
+                || self.process().attributes.secure_bits != 0);
         let process = self.process_mut();
         process.executable = Some(Rc::new(loaded.executable));
         process.credentials = credentials;
@@ -206,10 +214,11 @@ impl Task<'_> {
         process.signals.reset_handlers();
         (process.attributes.dumpable, process.attributes.keep_capabilities) = (true, false);
         self.kernel.start_main_thread(thread, loaded.start)?;
-        self.kernel
-            .task(pid)
-            .filter(|_| may_differ)
-            .map_or(Ok(()), |mut task| task.learn_credentials())
+        let mut task = self.kernel.task(pid).expect("the thread has just been made");
+        if may_differ {
+            task.learn_credentials()?;
+        }
+        Ok(task.report_exec(tid)?)
     }
 
     fn move_to(&mut self, space: SpaceId) -> Result<(), RunError> {

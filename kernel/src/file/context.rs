@@ -9,8 +9,6 @@ use super::table::FdTable;
 #[derive(Clone)]
 pub struct Root {
     pub directory: Rc<OpenFile>,
-    /// Whether `/proc` is mounted in it.
-    pub has_proc: bool,
 }
 
 /// A thread's descriptors, directories and umask. Other threads, of any process, may share the
@@ -47,6 +45,10 @@ impl Files {
         if context {
             Rc::make_mut(&mut self.context);
         }
+    }
+
+    pub fn shares_context(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.context, &other.context)
     }
 
     pub fn cwd(&self) -> Rc<OpenFile> {

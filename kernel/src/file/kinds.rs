@@ -22,7 +22,9 @@ pub fn open_file(file: WorldFile) -> Rc<OpenFile> {
 pub fn open_named(file: WorldFile) -> Rc<OpenFile> {
     match file.in_world_proc()
         && file.kind() == Kind::Directory
-        && file.world_path().is_ok_and(|it| it == b"/proc")
+        && file
+            .world_path()
+            .is_ok_and(|it| it == b"/proc" || it.ends_with(b"/proc") && file.id().inode == 1)
     {
         true => OpenFile::new(file, ProcFile::new(b"/proc".to_vec())),
         false => open_file(file),

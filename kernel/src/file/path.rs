@@ -5,6 +5,7 @@
 //! `proc` or `fd`, starts in `/proc`, or ends in a symbolic link, as `/dev/stdout` does. So is
 //! every path of a guest that has changed its root.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use hindsight_vmm::UserAddr;
@@ -16,7 +17,7 @@ use crate::procfs::tree::{self, Node};
 use crate::task::Task;
 use crate::world::{ErrnoResult, Location};
 
-const MAX_LINKS: u32 = 40;
+pub const MAX_LINKS: u32 = 40;
 
 /// A path as the guest gave it.
 #[derive(Clone)]
@@ -31,7 +32,7 @@ pub struct Target {
     /// Where `path` starts, or the file itself if that is empty.
     pub base: Rc<OpenFile>,
     pub path: Vec<u8>,
-    follow: bool,
+    pub follow: bool,
     /// What the guest really named, if the rest is only a stand-in for its metadata.
     pub made_up: Option<MadeUp>,
     /// The guest's path has led through a guest's part of `/proc`.
@@ -48,7 +49,7 @@ pub struct MadeUp {
 
 impl MadeUp {
     pub fn is_writable(&self) -> bool {
-        self.path.ends_with(b"/comm")
+        self.path.ends_with(b"/comm") || self.path.ends_with(b"/mem")
     }
 }
 
@@ -137,10 +138,11 @@ fn drop_last_name(path: &mut Vec<u8>) {
 }
 
 fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> {
-    // `here` is absolute and free of links, and is empty for the root.
+    // `here` is absolute and free of links, is empty for the root, and has global ids.
     let mut here = match given.path.first() {
         None => return Ok(given),
         Some(b'/') => Vec::new(),
+        Some(_) if let Some(path) = tree::path_of_hosts(task, &given.base) => path,
         Some(_) => match given.base.path().ok().and_then(|it| task.path_in_root(&given.base, it)) {
             Some(path) if path == b"/" => Vec::new(),
             Some(path) if path.starts_with(b"/") => path,
@@ -152,14 +154,20 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
     let absolute =
         |path: Vec<u8>, made_up| Target { path, made_up, is_through_proc: true, ..given.clone() };
     let root = task.files().root();
+    let (starts_in_proc, sees_proc) =
+        (!given.path.starts_with(b"/") && given.base.in_proc(), OnceCell::new());
     let in_world = |path: &[u8]| match &root {
+        _ if starts_in_proc && path.starts_with(b"/proc") => absolute(path.to_vec(), None),
         Some(root) => {
             Target { base: Rc::clone(&root.directory), ..absolute([b".", path].concat(), None) }
         }
         None => absolute([b"/", path].concat(), None),
     };
-    let has_proc = root.as_ref().is_none_or(|root| root.has_proc);
-    let lookup = |path: &[u8]| if has_proc { tree::lookup(task, path) } else { Ok(None) };
+    let has_proc = |path: &[u8]| {
+        path.starts_with(b"/proc/")
+            && (starts_in_proc || *sees_proc.get_or_init(|| task.sees_proc()))
+    };
+    let lookup = |path: &[u8]| if has_proc(path) { tree::lookup(task, path) } else { Ok(None) };
 
     while let Some(name) = next_name(&mut rest) {
         match &name[..] {
@@ -169,6 +177,9 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
                 continue;
             }
             _ => here.extend([b"/", &name[..]].concat()),
+        }
+        if task.is_in_pid_namespace() && has_proc(&here) {
+            tree::make_last_global(task, &mut here)?;
         }
         let stops_at_link = rest.is_empty() && !given.follow;
         let node = lookup(&here)?;
@@ -192,11 +203,22 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
                 let path = file.path()?;
                 return link_itself(task.path_in_root(&file, path.clone()).unwrap_or(path));
             }
+            Some(Node::PidNamespace(pids)) if stops_at_link => {
+                return link_itself(tree::namespace_name(pids).into());
+            }
+            Some(Node::PidNamespace(pids)) => {
+                format!("/proc/{}", tree::namespace_name(pids)).into()
+            }
             Some(Node::Link(link)) => link,
             Some(Node::Open(file)) => match file.proc_path() {
-                Some(path) => path.to_vec(),
+                Some(path) => {
+                    here = path.to_vec();
+                    continue;
+                }
                 None => return walk_from(task, file, &rest, given.follow, links_left),
             },
+            // Some of its links are made up.
+            Some(Node::World(_)) if here.ends_with(b"/ns") => continue,
             Some(Node::World(path)) => return Ok(absolute([path, rest].concat(), None)),
             Some(Node::Directory(_)) => continue,
             Some(Node::File(_)) if rest.is_empty() => break,

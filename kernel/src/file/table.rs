@@ -40,6 +40,10 @@ impl FdTable {
         Self(Rc::clone(&self.0))
     }
 
+    pub fn is_same(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Takes a copy, if others hold the table too.
     pub fn unshare(&mut self) {
         Rc::make_mut(&mut self.0);

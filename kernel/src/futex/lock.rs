@@ -21,9 +21,9 @@ impl Task<'_> {
     /// Takes the lock if it is free. Otherwise marks it as contended, and gives false.
     pub fn try_lock(&mut self, word: UserPtr<u32>) -> SysResult<bool> {
         let value = self.read(word)?;
-        match owner(value) {
+        match self.global(owner(value)) {
             Pid(0) => {
-                self.write(word, &(value & OWNER_DIED | self.tid.0.cast_unsigned()))?;
+                self.write(word, &(value & OWNER_DIED | self.local(self.tid).0.cast_unsigned()))?;
                 Ok(true)
             }
             owner if owner == self.tid => Err(Errno::EDEADLK.into()),
@@ -72,7 +72,7 @@ impl Task<'_> {
     }
 
     pub fn unlock(&mut self, word: UserPtr<u32>, key: Key) -> SysResult {
-        if owner(self.read(word)?) != self.tid {
+        if owner(self.read(word)?) != self.local(self.tid) {
             return Err(Errno::EPERM.into());
         }
         self.hand_over(word, key, 0).map(|()| 0)
@@ -84,7 +84,7 @@ impl Task<'_> {
             return self.write(word, &flags);
         };
         self.kernel.scheduler.wake(heir.tid, Wake::Ready);
-        self.write(word, &(heir.tid.0.cast_unsigned() | WAITERS | flags))
+        self.write(word, &(self.local(heir.tid).0.cast_unsigned() | WAITERS | flags))
     }
 
     /// Passes on the contended locks of a thread that is ending.
@@ -92,7 +92,7 @@ impl Task<'_> {
         let contended: Vec<_> = (self.kernel.futexes.queues.iter())
             .filter_map(|(&key, queue)| Some((key, queue.front()?.tid, queue.front()?.lock?)))
             .collect();
-        let dying = self.tid;
+        let dying = self.local(self.tid);
         for (key, heir, word) in contended {
             if let Some(mut heir) = self.kernel.task(heir)
                 && tolerate(heir.read(word))?.map(owner) == Some(dying)

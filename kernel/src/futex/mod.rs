@@ -34,11 +34,13 @@ struct Waiter {
     lock: Option<UserPtr<u32>>,
     /// The priority-inheriting lock that it waits to be requeued to, if it does.
     next_lock: Option<(Key, UserPtr<u32>)>,
+    /// Its place among several words that the thread waits on at once.
+    index: Option<u64>,
 }
 
 impl Waiter {
     fn new(tid: Pid) -> Self {
-        Self { tid, bits: ANY_BITS, lock: None, next_lock: None }
+        Self { tid, bits: ANY_BITS, lock: None, next_lock: None, index: None }
     }
 
     fn is_plain(&self) -> bool {
@@ -50,13 +52,15 @@ impl Waiter {
 pub struct Futexes {
     /// No queue is empty.
     queues: BTreeMap<Key, VecDeque<Waiter>>,
-    /// The queue that each waiter is in.
-    keys: BTreeMap<Pid, Key>,
+    /// The queue that each waiter is in, by its thread and its index.
+    keys: BTreeMap<(Pid, Option<u64>), Key>,
+    /// The index of the word that has woken each thread which waited on several.
+    woken: BTreeMap<Pid, u64>,
 }
 
 impl Futexes {
     fn push(&mut self, key: Key, waiter: Waiter) {
-        self.keys.insert(waiter.tid, key);
+        self.keys.insert((waiter.tid, waiter.index), key);
         self.queues.entry(key).or_default().push_back(waiter);
     }
 
@@ -67,14 +71,20 @@ impl Futexes {
         if queue.is_empty() {
             self.queues.remove(&key);
         }
-        self.keys.remove(&waiter.tid);
+        self.keys.remove(&(waiter.tid, waiter.index));
         Some(waiter)
     }
 
     /// Stops the thread waiting. False if it was not, or has been woken.
     pub fn cancel(&mut self, tid: Pid) -> bool {
-        let key = self.keys.get(&tid).copied();
-        key.and_then(|key| self.pop(key, |waiter| waiter.tid == tid)).is_some()
+        let mut was_waiting = false;
+        while let Some((_, &key)) = self.keys.range((tid, None)..).next().filter(|it| it.0.0 == tid)
+            && self.pop(key, |waiter| waiter.tid == tid).is_some()
+        {
+            was_waiting = true;
+        }
+        self.woken.remove(&tid);
+        was_waiting
     }
 
     /// Moves up to `limit` waiters to another word, and counts them.
@@ -92,6 +102,10 @@ impl Futexes {
         while count < limit
             && let Some(waiter) = self.pop(key, |it| it.is_plain() && it.bits & bits != 0)
         {
+            if let Some(index) = waiter.index {
+                self.cancel(waiter.tid);
+                self.woken.insert(waiter.tid, index);
+            }
             scheduler.wake(waiter.tid, Wake::Ready);
             count += 1;
         }

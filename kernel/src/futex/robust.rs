@@ -64,12 +64,12 @@ impl Task<'_> {
         let word = word_of(link, offset);
         let key = self.futex_key(word, false)?;
         let value = self.read(word)?;
-        let owned = abandoned(value, self.tid) != value;
+        let owned = abandoned(value, self.local(self.tid)) != value;
         if link & INHERITING != 0 {
             return if owned { self.hand_over(word, key, OWNER_DIED) } else { Ok(()) };
         }
         if owned {
-            self.write(word, &abandoned(value, self.tid))?;
+            self.write(word, &abandoned(value, self.local(self.tid)))?;
         }
         // An outsider may have begun to wait since the word was read.
         let has_waiters = value & WAITERS != 0 || self.is_hosts_futex(word.addr());

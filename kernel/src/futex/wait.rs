@@ -68,6 +68,22 @@ impl Task<'_> {
         self.queue_up(key, Waiter { bits, ..Waiter::new(self.tid) }, deadline, interrupted)
     }
 
+    /// Gives the index of the word that wakes it.
+    pub fn wait_on_futexes(&mut self, keys: Vec<Key>, deadline: Option<Duration>) -> SysResult {
+        for (index, key) in (0..).zip(keys) {
+            self.kernel.futexes.push(key, Waiter { index: Some(index), ..Waiter::new(self.tid) });
+        }
+        wait::block(Vec::new(), deadline, |task, wake| {
+            let woken = task.kernel.futexes.woken.remove(&task.tid);
+            task.kernel.futexes.cancel(task.tid);
+            Ok(woken.ok_or(if wake == Wake::TimedOut {
+                Errno::ETIMEDOUT
+            } else {
+                Errno::ERESTARTSYS
+            })?)
+        })
+    }
+
     pub(super) fn queue_up(
         &mut self,
         key: Key,

@@ -1,9 +1,11 @@
 //! What the host is told of a real process, so that outsiders see it as the guest does.
 
+use std::time::Duration;
+
 use hindsight_vmm::{Pid, VmmError};
 use zerocopy::IntoBytes;
 
-use super::Ids;
+use super::{Ids, Leftovers};
 use crate::error::RunError;
 use crate::kernel::Kernel;
 use crate::memory::AddressSpace;
@@ -44,6 +46,34 @@ impl Kernel {
     /// Ends the host's process of one that has left its space. That closes its files and releases its locks.
     pub fn end_on_host(&self, pid: Pid) {
         self.machine.board().inspect(|board| _ = board.end_process(self.host.ids.for_host(pid)));
+    }
+
+    /// Tells the user, once, why the recorder has not ended some time after the program did.
+    pub fn name_leftovers(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        const MOST_NAMED: usize = 3;
+        let Some(leftovers) = self.processes.first_status().map(|_| self.host.leftovers) else {
+            return;
+        };
+        match leftovers {
+            Leftovers::Unseen => self.host.leftovers = Leftovers::Due(self.now() + PATIENCE),
+            Leftovers::Due(due) if due <= self.now() => {
+                let threads =
+                    self.processes.pids().filter_map(|pid| self.processes.first_thread(pid));
+                let names = threads
+                    .take(MOST_NAMED)
+                    .map(|it| format!("{} {:?}", it.pid, String::from_utf8_lossy(&it.name)));
+                let more = self
+                    .processes
+                    .count()
+                    .checked_sub(MOST_NAMED + 1)
+                    .map(|it| format!("{} more", it + 1));
+                let names = Vec::from_iter(names.chain(more)).join(", ");
+                self.notices.once(format!("the program has ended, and record waits for the processes that it has left: {names}"));
+                self.host.leftovers = Leftovers::Named;
+            }
+            _ => {}
+        }
     }
 
     /// Frees the host's ids of the processes that have been reaped.

@@ -38,10 +38,20 @@ pub struct Host {
     /// The most threads that run at a time.
     pub cores: usize,
     pub herds: Herds,
+    pub leftovers: Leftovers,
     /// The threads whose slices have begun, and have not been taken up.
     under_way: BTreeMap<Pid, UnderWay>,
     /// The scheduler's count of changes to its pollers, if the world watches their files.
     watched: Option<u64>,
+}
+
+/// Whether the user has been told of the processes that outlive the first.
+#[derive(Clone, Copy, Default)]
+pub enum Leftovers {
+    #[default]
+    Unseen,
+    Due(std::time::Duration),
+    Named,
 }
 
 impl Kernel {

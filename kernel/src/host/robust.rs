@@ -66,6 +66,7 @@ impl Kernel {
         for tid in self.processes.tids(pid) {
             let held =
                 self.task(tid).map(|mut task| std::mem::take(&mut task.thread_mut().held_locks));
+            let tid = self.seen_by(pid, tid);
             for (object, offset) in held.into_iter().flatten() {
                 self.machine.update_word(object, offset, |word| abandoned(word, tid))?;
             }

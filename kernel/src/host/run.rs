@@ -213,9 +213,10 @@ impl Task<'_> {
         FastPath {
             futexes: words.map(|(word, waiters)| (word, count(waiters).unwrap_or(0))).collect(),
             most_calls,
-            pid: self.pid,
-            tid: self.tid,
-            parent: process.parent,
+            pid: self.local(self.pid),
+            tid: self.local(self.tid),
+            parent: self.local(process.parent),
+            unwatched: self.unwatched_calls(),
             mask: pending.is_empty().then_some(own.mask.0),
             actions: (sets_actions && pending.is_empty() && process.threads.len() == 1)
                 .then(|| process.signals.own_actions())

@@ -3,6 +3,7 @@
 //! The layout is the same in every run. From the top: the stack, room for it to grow, mappings of
 //! data, code near the translator's cache, and far below them the heap.
 
+mod forced;
 mod fork;
 mod limits;
 mod marks;

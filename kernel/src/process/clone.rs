@@ -1,12 +1,13 @@
 //! Making threads and processes.
 
-use crate::process::thread::Thread;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use hindsight_abi::call::int;
 use hindsight_vmm::{Pid, Registers, SpaceId};
 
 use super::pidfd::NewPidfd;
+use super::thread::{Sandbox, Thread};
 use super::{Attributes, Family, Process, Watchers};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
@@ -17,6 +18,7 @@ use crate::user::UserPtr;
 use crate::wait;
 use crate::world::Clock;
 
+const MDWE_NO_INHERIT: u64 = 2;
 pub const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 
 /// A call of the clone family whose arguments have been checked.
@@ -31,7 +33,7 @@ pub struct CloneRequest {
 }
 
 impl CloneRequest {
-    fn has(&self, flag: i32) -> bool {
+    pub fn has(&self, flag: i32) -> bool {
         self.flags & u64::from(flag.cast_unsigned()) != 0
     }
 }
@@ -45,10 +47,12 @@ impl Task<'_> {
             self.files().for_clone(request.has(libc::CLONE_FILES), request.has(libc::CLONE_FS));
         let pidfd =
             request.has(libc::CLONE_PIDFD).then(|| self.prepare_pidfd(request)).transpose()?;
+        let pids = self.pids_for_child(request)?;
         let (space, tid) = self.start_child(request)?;
+        self.kernel.namespaces.pids.enter(tid, pids);
         let pid = if request.has(libc::CLONE_THREAD) { self.pid } else { tid };
         if pid == tid {
-            let child = self.child_process(space, request);
+            let child = Process { pids, ..self.child_process(space, request) };
             self.kernel.machine.start_process(pid, child.parent)?;
             self.kernel.processes.add(pid, child);
         }
@@ -59,6 +63,7 @@ impl Task<'_> {
         let mut thread =
             Thread::new(id, pid, tid, parent.signals.mask, parent.sched_attr.clone(), files);
         thread.name.clone_from(&parent.name);
+        thread.sandbox = Sandbox { childrens_pids: None, ..parent.sandbox.clone() };
         // Two threads that run at once in one space cannot share a signal stack.
         if !request.has(libc::CLONE_VM) || request.has(libc::CLONE_VFORK) {
             thread.signals.stack = parent.signals.stack;
@@ -74,14 +79,16 @@ impl Task<'_> {
         }
         let mut child = self.kernel.task(tid).expect("the thread has just been made");
 
+        child.note_new_namespaces(int(request.flags))?;
         if request.has(libc::CLONE_CHILD_SETTID) {
-            tolerate(child.write(request.child_tid, &tid.0))?;
+            tolerate(child.write(request.child_tid, &child.local(tid).0))?;
         }
         if request.has(libc::CLONE_PARENT_SETTID) {
-            tolerate(self.write(request.parent_tid, &tid.0))?;
+            tolerate(self.write(request.parent_tid, &self.local(tid).0))?;
         }
         self.kernel.scheduler.enqueue(tid);
-        let result = tid.0.cast_unsigned().into();
+        self.trace_child(tid, int(request.flags), request.exit_signal);
+        let result = self.id_value(tid);
         if !request.has(libc::CLONE_VFORK) {
             self.kernel.scheduler.reconsider_turn(self.tid, PreemptionPoint::NewThread);
             return Ok(result);
@@ -89,6 +96,7 @@ impl Task<'_> {
         self.thread_mut().vfork_child = Some(tid);
         wait::block(Vec::new(), None, move |task, _| {
             task.thread_mut().vfork_child = None;
+            task.note_event(libc::PTRACE_EVENT_VFORK_DONE, task.id_for_tracer(tid));
             Ok(result)
         })
     }
@@ -137,12 +145,17 @@ impl Task<'_> {
             watchers: Watchers::default(),
             executable: own.executable.clone(),
             credentials: own.credentials.clone(),
+            outer_credentials: own.outer_credentials.clone(),
+            pids: own.pids,
             last_uid_change: None,
             limits: own.limits,
             signals,
             attributes: Attributes {
                 subreaper: false,
                 parent_death_signal: 0,
+                write_execute: Some(own.attributes.write_execute)
+                    .filter(|it| it & MDWE_NO_INHERIT == 0)
+                    .unwrap_or(0),
                 ..own.attributes.clone()
             },
             started: self.kernel.world.now(Clock::Boottime),

@@ -72,6 +72,7 @@ impl Kernel {
             process.stopped = Some(signal);
         }
         self.interrupt_host_calls(pid);
+        self.note_job_change(pid, true);
         self.tell_parent(pid, Change::Stopped(signal));
         if pid == self.first_pid() {
             self.first_process_stopped(signal, sender);
@@ -81,6 +82,7 @@ impl Kernel {
     /// What `SIGCONT` does as it is sent, whether or not it is blocked or ignored.
     pub fn continue_process(&mut self, pid: Pid) {
         self.machine.board().inspect(|board| board.resume_process(self.host.ids.for_host(pid)));
+        self.note_job_change(pid, false);
         if self.let_run(pid) {
             self.tell_parent(pid, Change::Continued);
         }

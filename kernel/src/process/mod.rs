@@ -10,7 +10,6 @@ mod parent;
 pub mod pidfd;
 pub mod table;
 pub mod thread;
-mod trace;
 mod usage;
 mod watchers;
 
@@ -24,6 +23,7 @@ pub use self::family::{Change, Family};
 pub use self::usage::{Rusage, Usage};
 pub use self::watchers::Watchers;
 use crate::credentials::{Capability, IdChange};
+use crate::namespace::PidNamespace;
 use crate::signal::{ProcessSignals, Signal};
 use crate::terminal::TerminalId;
 use crate::world::{ALL_CAPABILITIES, Contents, Credentials, Ids, Limit};
@@ -45,6 +45,9 @@ pub struct Process {
     /// The program that it runs. A zombie has none.
     pub executable: Option<Rc<Contents>>,
     pub credentials: Credentials,
+    /// What those come to for the recorder, if it is in another user namespace.
+    pub outer_credentials: Option<Credentials>,
+    pub pids: PidNamespace,
     /// The last change to its user ids, and the thread that made it.
     pub last_uid_change: Option<(Pid, IdChange)>,
     pub limits: [Limit; 16],
@@ -71,7 +74,9 @@ impl Process {
     }
 
     pub fn is_capable(&self, capability: Capability) -> bool {
-        self.credentials.is_capable(capability)
+        // A user namespace owns no resources.
+        let is_global = matches!(capability, Capability::SysNice | Capability::SysResource);
+        self.credentials.is_capable(capability) && !(is_global && self.outer_credentials.is_some())
     }
 }
 
@@ -89,6 +94,11 @@ pub struct Attributes {
     pub ambient_set: u64,
     pub timer_slack_nanos: u64,
     pub personality: u32,
+    /// But for `SECBIT_KEEP_CAPS`. Only a real process has any.
+    pub secure_bits: u64,
+    /// `PR_SET_MDWE` and `PR_MCE_KILL`.
+    pub write_execute: u64,
+    pub machine_check_policy: u64,
 }
 
 impl Attributes {
@@ -123,6 +133,9 @@ impl Default for Attributes {
             ambient_set: 0,
             timer_slack_nanos: DEFAULT_TIMER_SLACK_NANOS,
             personality: 0,
+            secure_bits: 0,
+            write_execute: 0,
+            machine_check_policy: libc::PR_MCE_KILL_DEFAULT as u64,
         }
     }
 }

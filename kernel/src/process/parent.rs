@@ -35,7 +35,30 @@ impl Kernel {
         if is_sigchld && (action.is_ignore() || action.has(libc::SA_NOCLDWAIT)) {
             self.processes.reap(pid);
         }
-        for tid in self.processes.tids(parent) {
+        self.wake_waiters(parent);
+    }
+
+    /// The same for the process that traces a thread.
+    pub fn tell_tracer(&mut self, tracer: Pid, (tid, uid): (Pid, u32), change: Change) {
+        let Some(action) = self.processes.get(tracer).map(|it| it.signals.action(Signal::SIGCHLD))
+        else {
+            return;
+        };
+        if !action.is_ignore()
+            && (matches!(change, Change::Ended(_)) || !action.has(libc::SA_NOCLDSTOP))
+        {
+            let (code, status) = change.code_and_status();
+            let status = if code == libc::CLD_TRAPPED { status & 0x7f } else { status };
+            self.send_signal(
+                Target::Process(tracer),
+                SigInfo::from_child(Signal::SIGCHLD, code, tid, uid, status, 0),
+            );
+        }
+        self.wake_waiters(tracer);
+    }
+
+    fn wake_waiters(&mut self, pid: Pid) {
+        for tid in self.processes.tids(pid) {
             if self.processes.thread(tid).is_some_and(|thread| thread.awaits_children) {
                 self.scheduler.wake(tid, Wake::Ready);
             }
@@ -60,8 +83,12 @@ impl Kernel {
     pub fn orphan_children(&mut self, pid: Pid) {
         let Some(process) = self.processes.any_mut(pid) else { return };
         let (children, parent) = (std::mem::take(&mut process.family.children), process.parent);
+        let pids = process.pids;
+        let is_near = |id: &Pid| self.processes.get(*id).is_some_and(|it| it.pids == pids);
         let heir = std::iter::successors(Some(parent), |&it| Some(self.processes.get(it)?.parent))
+            .take_while(is_near)
             .find(|&it| self.processes.get(it).is_some_and(|it| it.attributes.subreaper))
+            .or(self.namespaces.pids.init(pids))
             .unwrap_or(INIT);
         let heir_thread = self.processes.tids(heir).first().copied().unwrap_or(heir);
         self.send_parent_death_signals(pid, &children);

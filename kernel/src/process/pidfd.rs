@@ -22,7 +22,10 @@ impl FileOps for PidFd {
     }
 
     fn fdinfo(&self, task: &Task) -> String {
-        format!("Pid:\t{}\n", task.kernel.processes.any(self.0).map_or(-1, |_| self.0.0))
+        format!(
+            "Pid:\t{}\n",
+            task.kernel.processes.any(self.0).map_or(-1, |_| task.local(self.0).0)
+        )
     }
 
     fn check_readable(&self) -> ErrnoResult<()> {

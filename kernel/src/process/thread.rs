@@ -4,8 +4,13 @@ use std::time::Duration;
 
 use hindsight_vmm::{Pid, ThreadId, UserAddr};
 
+use crate::entry::UserDispatch;
 use crate::file::Files;
+use crate::namespace::{IpcNamespace, PidNamespace};
+use crate::seccomp::Seccomp;
 use crate::signal::{SigSet, ThreadSignals};
+use crate::syscall::time::Sleep;
+use crate::trace::ThreadTrace;
 use crate::wait::Continuation;
 
 /// The longest thread name, without its terminator.
@@ -35,7 +40,11 @@ pub struct Thread {
     pub vfork_parent: Option<Pid>,
     /// The thread that this one waits for in `vfork`. Until then only a signal that kills counts.
     pub vfork_child: Option<Pid>,
-    pub trace: Option<Trace>,
+    pub trace: ThreadTrace,
+    pub sandbox: Sandbox,
+    pub dispatch: Option<UserDispatch>,
+    /// For `restart_syscall`.
+    pub sleep: Option<Sleep>,
     pub cpu_time: Duration,
 }
 
@@ -76,21 +85,21 @@ impl Thread {
             herd: Default::default(),
             vfork_parent: None,
             vfork_child: None,
-            trace: None,
+            trace: ThreadTrace::default(),
+            sandbox: Sandbox::default(),
+            dispatch: None,
+            sleep: None,
             cpu_time: Duration::ZERO,
         }
     }
-
-    pub fn is_traced_by(&self, tracer: Pid) -> bool {
-        self.trace.is_some_and(|trace| trace.tracer == tracer)
-    }
 }
 
-/// Another guest holds the thread still with `ptrace`.
-#[derive(Clone, Copy)]
-pub struct Trace {
-    /// A process.
-    pub tracer: Pid,
-    /// The tracer has not waited for the stop.
-    pub unreported: bool,
+/// What confines a thread, its children and its later programs.
+#[derive(Clone, Default)]
+pub struct Sandbox {
+    pub seccomp: Seccomp,
+    pub is_landlocked: bool,
+    /// `None` if that is its process's own.
+    pub childrens_pids: Option<PidNamespace>,
+    pub ipc: IpcNamespace,
 }

@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 
-use hindsight_vmm::Pid;
+use hindsight_vmm::{Pid, UserAddr, VmmError};
 
-use super::tree::{File, Node, lookup, root_entries};
+use super::tree::{File, Node, lookup, named_namespace, root_entries};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::file::buffers::PIPE_CHUNK;
 use crate::file::{FileOps, OpenFile};
+use crate::namespace::PidNamespace;
 use crate::task::Task;
 use crate::world::{ErrnoResult, Kind, directory_record};
 
@@ -24,6 +25,32 @@ pub struct ProcFile {
 impl ProcFile {
     pub fn new(path: Vec<u8>) -> Self {
         Self { path, position: Cell::new(0), text: RefCell::default(), entries: RefCell::default() }
+    }
+
+    pub fn pid_namespace(&self) -> Option<PidNamespace> {
+        named_namespace(self.path.strip_prefix(b"/proc/")?)
+    }
+
+    /// Reads or writes `mem`, where an offset is an address. `None` if it is another file.
+    fn access_memory(
+        &self,
+        task: &mut Task,
+        offset: Option<i64>,
+        access: impl FnOnce(&mut Task, UserAddr) -> Result<usize, VmmError>,
+    ) -> Option<ErrnoResult<usize>> {
+        self.path.ends_with(b"/mem").then_some(())?;
+        let Ok(Some(Node::File(File::Memory(pid)))) = lookup(task, &self.path) else {
+            return Some(Ok(0));
+        };
+        let tid = task.kernel.processes.first_thread(pid).map(|it| it.tid);
+        let Some(mut owner) = tid.and_then(|it| task.kernel.task(it)) else { return Some(Ok(0)) };
+        let len = access(
+            &mut owner,
+            UserAddr(offset.map_or(self.position.get() as u64, i64::cast_unsigned)),
+        )
+        .unwrap_or(0);
+        self.position.update(|it| it + if offset.is_none() { len } else { 0 });
+        Some(if len == 0 { Err(Errno::EIO) } else { Ok(len) })
     }
 
     /// The process whose directory this is, if it is one.
@@ -66,6 +93,9 @@ impl FileOps for ProcFile {
         buf: &mut [u8],
         _flags: u32,
     ) -> ErrnoResult<usize> {
+        if let Some(result) = self.access_memory(task, offset, |owner, at| owner.peek(at, buf)) {
+            return result;
+        }
         let start =
             offset.map_or(Ok(self.position.get()), usize::try_from).or(Err(Errno::EINVAL))?;
         if start == 0 || self.text.borrow().is_none() {
@@ -86,15 +116,18 @@ impl FileOps for ProcFile {
         Ok(len)
     }
 
-    /// Renames a thread, which is how `pthread_setname_np` names any but the calling one.
+    /// Unless it is `mem`, it renames a thread, which is how `pthread_setname_np` names any but the calling one.
     fn write(
         &self,
         task: &mut Task,
         _: &OpenFile,
-        _offset: Option<i64>,
+        offset: Option<i64>,
         bytes: &[u8],
         _flags: u32,
     ) -> SysResult<usize> {
+        if let Some(result) = self.access_memory(task, offset, |owner, at| owner.poke(at, bytes)) {
+            return Ok(result?);
+        }
         let Ok(Some(Node::File(File::Text { pid, tid, .. }))) = lookup(task, &self.path) else {
             return Err(Errno::ESRCH.into());
         };

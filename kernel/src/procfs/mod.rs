@@ -66,7 +66,7 @@ const LIMITS: [(&str, &str); 16] = [
 
 /// The file `name` of a process, or of one of its threads.
 pub fn proc_file(task: &mut Task, pid: Pid, tid: Option<Pid>, name: &[u8]) -> Option<Vec<u8>> {
-    let kernel = &mut *task.kernel;
+    let (reader, kernel) = (task.pid, &mut *task.kernel);
     let process = kernel.processes.any(pid)?;
     let empty = AddressSpace::default();
     let thread = match tid.filter(|&tid| tid != pid) {
@@ -76,7 +76,7 @@ pub fn proc_file(task: &mut Task, pid: Pid, tid: Option<Pid>, name: &[u8]) -> Op
     let space = thread.map(|_| process.space);
     let layout = space.and_then(|space| kernel.spaces.get(space)).unwrap_or(&empty);
     let (arguments, environment) = (layout.arguments, layout.environment);
-    let subject = Subject { kernel, pid, process, thread, space, layout, tid };
+    let subject = Subject { kernel, reader, pid, process, thread, space, layout, tid };
     Some(match name {
         b"auxv" => layout
             .auxv
@@ -129,6 +129,7 @@ fn command_line(
 
 struct Subject<'a> {
     kernel: &'a Kernel,
+    reader: Pid,
     pid: Pid,
     process: &'a Process,
     /// A zombie has neither a thread nor a space.
@@ -140,6 +141,24 @@ struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    fn local(&self, id: Pid) -> Pid {
+        self.kernel.seen_by(self.reader, id)
+    }
+
+    /// From the reader's pid namespace to the subject's.
+    fn nested(&self, id: Pid) -> String {
+        let (pids, readers) = (
+            &self.kernel.namespaces.pids,
+            self.kernel.processes.any(self.reader).map(|it| it.pids),
+        );
+        let inner =
+            Vec::from_iter(pids.lineage(self.process.pids).take_while(|&it| Some(it) != readers));
+        Vec::from_iter(
+            readers.iter().chain(inner.iter().rev()).map(|&it| pids.local(it, id).to_string()),
+        )
+        .join("\t")
+    }
+
     fn name(&self) -> &[u8] {
         let zombie = self.kernel.processes.zombie(self.pid).map(|zombie| &zombie.name);
         self.thread.map(|thread| &thread.name).or(zombie).map_or(&[], Vec::as_slice)
@@ -149,7 +168,13 @@ impl Subject<'_> {
         let made_here = |child: &&Pid| {
             self.kernel.processes.any(**child).map(|it| it.family.parent_thread) == self.tid
         };
-        self.process.family.children.iter().filter(made_here).map(|pid| format!("{pid} ")).collect()
+        self.process
+            .family
+            .children
+            .iter()
+            .filter(made_here)
+            .map(|&pid| format!("{} ", self.local(pid)))
+            .collect()
     }
 
     /// The thread's pending signals and its mask.
@@ -177,7 +202,7 @@ impl Subject<'_> {
     fn state(&self) -> (char, &'static str) {
         match self.thread {
             None => ('Z', "zombie"),
-            Some(thread) if thread.trace.is_some() => ('t', "tracing stop"),
+            Some(thread) if thread.trace.stop.is_some() => ('t', "tracing stop"),
             Some(_) if self.process.stopped.is_some() => ('T', "stopped"),
             Some(thread) if thread.vfork_child.is_some() => ('D', "disk sleep"),
             Some(thread) if self.kernel.scheduler.is_blocked(thread.tid) => ('S', "sleeping"),
@@ -212,7 +237,8 @@ impl Subject<'_> {
 
     fn stat(&self) -> Vec<u8> {
         let Self { process, thread, layout, .. } = self;
-        let Process { parent, group, session, .. } = process;
+        let [parent, group, session] =
+            [process.parent, process.group, process.session].map(|it| self.local(it));
         let AddressSpace { code, data, heap, arguments, environment, first_rsp, .. } = layout;
         let sched_attr = thread.map_or_else(SchedAttr::default, |thread| thread.sched_attr.clone());
         let time = clock_ticks(self.cpu_time());
@@ -255,7 +281,7 @@ impl Subject<'_> {
             spaced(addresses.map(|address| address.0)),
             ending.map_or(0, Change::wait_status),
         );
-        let id = format!("{} (", self.tid.unwrap_or(self.pid));
+        let id = format!("{} (", self.local(self.tid.unwrap_or(self.pid)));
         [id.as_bytes(), self.name(), rest.as_bytes()].concat()
     }
 
@@ -277,15 +303,25 @@ impl Subject<'_> {
         let fields = [
             ("Umask", format!("{:04o}", thread.map_or(0, |thread| thread.files.umask()))),
             ("State", format!("{letter} ({state})")),
-            ("Tgid", self.pid.to_string()),
+            ("Tgid", self.local(self.pid).to_string()),
             ("Ngid", "0".into()),
-            ("Pid", self.tid.unwrap_or(self.pid).to_string()),
-            ("PPid", process.parent.to_string()),
-            ("TracerPid", thread.and_then(|it| it.trace).map_or(0, |it| it.tracer.0).to_string()),
+            ("Pid", self.local(self.tid.unwrap_or(self.pid)).to_string()),
+            ("PPid", self.local(process.parent).to_string()),
+            (
+                "TracerPid",
+                thread
+                    .and_then(|it| it.trace.tracee.as_ref())
+                    .map_or(0, |it| self.local(it.tracer.tid).0)
+                    .to_string(),
+            ),
             ("Uid", ids(credentials.uid)),
             ("Gid", ids(credentials.gid)),
             ("FDSize", thread.map_or(0, |it| it.files.table.capacity()).to_string()),
             ("Groups", spaced(credentials.groups.iter().map(|&group| group.into())) + " "),
+            ("NStgid", self.nested(self.pid)),
+            ("NSpid", self.nested(self.tid.unwrap_or(self.pid))),
+            ("NSpgid", self.nested(process.group)),
+            ("NSsid", self.nested(process.session)),
             ("VmPeak", size(self.bytes(|_| true))),
             ("VmSize", size(self.bytes(|_| true))),
             ("VmHWM", size(self.resident_bytes())),
@@ -306,7 +342,8 @@ impl Subject<'_> {
             ("CapBnd", set(process.attributes.bounding_set)),
             ("CapAmb", set(process.ambient_capabilities())),
             ("NoNewPrivs", u8::from(process.attributes.no_new_privileges).to_string()),
-            ("Seccomp", "0".into()),
+            ("Seccomp", thread.map_or(0, |it| it.sandbox.seccomp.mode()).to_string()),
+            ("Seccomp_filters", thread.map_or(0, |it| it.sandbox.seccomp.count()).to_string()),
             ("Cpus_allowed_list", self.allowed_cpus()),
             ("voluntary_ctxt_switches", "0".into()),
             ("nonvoluntary_ctxt_switches", "0".into()),

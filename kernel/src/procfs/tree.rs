@@ -10,6 +10,7 @@ use hindsight_vmm::Pid;
 use crate::errno::Errno;
 use crate::file::OpenFile;
 use crate::ipc::listing::{Listing, listing};
+use crate::namespace::PidNamespace;
 use crate::procfs;
 use crate::task::Task;
 use crate::world::{ErrnoResult, Kind, Location};
@@ -20,7 +21,7 @@ pub const STAND_IN_DIRECTORY: &[u8] = b"/proc/self/.";
 pub const STAND_IN_LINK: &[u8] = b"/proc/self/root";
 
 /// Entries that describe the recorder's surroundings, which are the guest's too.
-const SHARED: [(&str, Kind); 16] = [
+const SHARED: [(&str, Kind); 17] = [
     ("attr", Kind::Directory),
     ("cgroup", Kind::Regular),
     ("coredump_filter", Kind::Regular),
@@ -35,6 +36,7 @@ const SHARED: [(&str, Kind); 16] = [
     ("oom_adj", Kind::Regular),
     ("oom_score", Kind::Regular),
     ("oom_score_adj", Kind::Regular),
+    ("projid_map", Kind::Regular),
     ("setgroups", Kind::Regular),
     ("uid_map", Kind::Regular),
 ];
@@ -45,6 +47,8 @@ pub enum Node {
     Link(Vec<u8>),
     /// A link that leads to an open file, whatever its name is now.
     Open(Rc<OpenFile>),
+    /// A link to one that a guest has made.
+    PidNamespace(PidNamespace),
     /// The world's file of this path.
     World(Vec<u8>),
 }
@@ -59,6 +63,8 @@ pub enum File {
     Text { pid: Pid, tid: Option<Pid>, name: &'static str },
     DescriptorInfo { file: Rc<OpenFile>, close_on_exec: bool },
     IpcTable(Listing),
+    Memory(Pid),
+    PidNamespace,
 }
 
 /// Only a number's usual spelling names anything.
@@ -67,17 +73,74 @@ fn number(name: &[u8]) -> Option<i32> {
     (number.to_string().as_bytes() == name).then_some(number)
 }
 
-/// What an absolute path free of links names, or `None` if that is the world's business.
+/// Linux gives out the numbers of its own namespaces from 0xf000_0000 up.
+const FIRST_NAMESPACE_NUMBER: usize = 0xe000_0000;
+
+/// The text of a link to it. In `/proc` that also names its file.
+pub fn namespace_name(pids: PidNamespace) -> String {
+    format!("pid:[{}]", FIRST_NAMESPACE_NUMBER + pids.0)
+}
+
+pub fn named_namespace(name: &[u8]) -> Option<PidNamespace> {
+    let number: usize =
+        str::from_utf8(name.strip_prefix(b"pid:[")?.strip_suffix(b"]")?).ok()?.parse().ok()?;
+    number.checked_sub(FIRST_NAMESPACE_NUMBER).map(PidNamespace)
+}
+
+/// The path with other ids of processes and threads.
+fn with_ids(path: &[u8], mut change: impl FnMut(usize, Pid) -> Pid) -> Vec<u8> {
+    let names = Vec::from_iter(path.split(|&byte| byte == b'/'));
+    let changed = names.iter().enumerate().map(|(index, name)| match number(name) {
+        Some(id) if index == 2 || index == 4 && names[3] == b"task" => {
+            change(names.len() - 1 - index, Pid(id)).to_string().into()
+        }
+        _ => name.to_vec(),
+    });
+    Vec::from_iter(changed).join(&b'/')
+}
+
+/// The last name of a path in `/proc` is as the task has given it, and may be a local id.
+pub fn make_last_global(task: &Task, path: &mut Vec<u8>) -> ErrnoResult<()> {
+    let mut exists = true;
+    *path = with_ids(path, |names_after, id| {
+        let id = if names_after == 0 { task.global(id) } else { id };
+        exists &= task.kernel.processes.any(id).is_some() || task.kernel.processes.has_thread(id);
+        id
+    });
+    exists.then_some(()).ok_or(Errno::ENOENT)
+}
+
+/// The host's own entry for one that is made up.
+pub fn hosts_path(task: &Task, path: &[u8]) -> Vec<u8> {
+    with_ids(path, |_, id| task.kernel.host.ids.for_host(id))
+}
+
+/// The path of a directory of the host's `/proc` that a real process has opened, such as its `ns`.
+pub fn path_of_hosts(task: &Task, directory: &OpenFile) -> Option<Vec<u8>> {
+    let is_hosts = task.is_real() && directory.in_world_proc() && directory.proc_path().is_none();
+    let path =
+        is_hosts.then(|| directory.path().ok()).flatten().filter(|it| it.starts_with(b"/proc/"))?;
+    Some(with_ids(&path, |_, id| task.kernel.host.ids.for_guests(id)))
+}
+
+/// What an absolute path free of links and with global ids names, or `None` if that is the world's business.
 pub fn lookup(task: &Task, path: &[u8]) -> ErrnoResult<Option<Node>> {
     let Some(path) = path.strip_prefix(b"/proc/") else { return Ok(None) };
     let names: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
     let id = match names[..] {
-        [b"self"] => return Ok(Some(Node::Link(task.pid.to_string().into()))),
+        [b"self"] => return Ok(Some(Node::Link(task.local(task.pid).to_string().into()))),
         [b"thread-self"] => {
-            return Ok(Some(Node::Link(format!("{}/task/{}", task.pid, task.tid).into())));
+            return Ok(Some(Node::Link(
+                format!("{}/task/{}", task.local(task.pid), task.local(task.tid)).into(),
+            )));
         }
         [b"sysvipc", name] if !task.is_real() => {
             return Ok(listing(name).map(File::IpcTable).map(Node::File));
+        }
+        [name]
+            if named_namespace(name).is_some_and(|it| task.kernel.namespaces.pids.exists(it)) =>
+        {
+            return Ok(Some(Node::File(File::PidNamespace)));
         }
         _ => number(names[0]).map(Pid),
     };
@@ -109,7 +172,7 @@ fn listed_tids(task: &Task, pid: Pid) -> Vec<Pid> {
 
 fn entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> ErrnoResult<Node> {
     let is_private = match names {
-        [b"cwd" | b"root" | b"exe"] | [b"fd" | b"fdinfo", _] => true,
+        [b"cwd" | b"root" | b"exe" | b"mem"] | [b"fd" | b"fdinfo", _] => true,
         [name] => procfs::PRIVATE_NAMES.iter().any(|it| it.as_bytes() == *name),
         _ => false,
     };
@@ -140,9 +203,19 @@ fn permitted_entry(task: &Task, pid: Pid, tid: Option<Pid>, names: &[&[u8]]) -> 
             let close_on_exec = task.kernel.closes_on_exec(thread, fd).ok()?;
             Node::File(File::DescriptorInfo { file, close_on_exec })
         }
+        [b"mem"] => Node::File(File::Memory(pid)),
+        [b"ns", name @ (b"pid" | b"pid_for_children")]
+            if let own = task.kernel.processes.any(pid)?.pids
+                && let pids =
+                    thread?.sandbox.childrens_pids.filter(|_| *name != b"pid").unwrap_or(own)
+                && pids != PidNamespace::FIRST =>
+        {
+            Node::PidNamespace(pids)
+        }
         [first, ..] if SHARED.iter().any(|(name, _)| name.as_bytes() == *first) => {
             let process = if task.is_real() {
-                task.kernel.host.ids.for_host(pid).to_string()
+                // A thread may have namespaces of its own.
+                task.kernel.host.ids.for_host(own_thread.map_or(pid, |it| it.tid)).to_string()
             } else {
                 "self".to_owned()
             };
@@ -176,8 +249,11 @@ pub(super) fn root_entries(task: &Task) -> ErrnoResult<Vec<(String, Kind)>> {
         let mut records = &buf[..len];
         while let Some([low, high, kind, rest @ ..]) = records.get(LEN_AT..) {
             let name = rest.split(|&byte| byte == 0).next().unwrap_or_default();
-            let is_ours =
-                |pid| task.kernel.processes.any(pid).is_some() || world.is_recorders_own(pid);
+            let is_ours = |pid| {
+                task.is_in_pid_namespace()
+                    || task.kernel.processes.any(pid).is_some()
+                    || world.is_recorders_own(pid)
+            };
             if !number(name).map(Pid).is_some_and(is_ours) {
                 let kind = Kind::of_mode(u32::from(*kind) << 12);
                 entries.push((String::from_utf8_lossy(name).into_owned(), kind));
@@ -185,7 +261,13 @@ pub(super) fn root_entries(task: &Task) -> ErrnoResult<Vec<(String, Kind)>> {
             records = &records[u16::from_le_bytes([*low, *high]).into()..];
         }
     }
-    let mut guests: Vec<_> = task.kernel.processes.all().map(|(pid, _)| pid).collect();
+    let mut guests: Vec<_> = task
+        .kernel
+        .processes
+        .all()
+        .map(|(pid, _)| task.local(pid))
+        .filter(|it| it.0 != 0)
+        .collect();
     guests.sort_unstable();
     entries.extend(guests.iter().map(|pid| (pid.to_string(), Kind::Directory)));
     Ok(entries)
@@ -217,13 +299,14 @@ impl Directory {
                 let named = (directories.map(|name| (name, Kind::Directory)))
                     .chain(["cwd", "exe", "root"].map(|name| (name, Kind::Symlink)))
                     .chain(procfs::NAMES.iter().map(|&name| (name, Kind::Regular)))
+                    .chain([("mem", Kind::Regular)])
                     .chain(is_thread.then_some(("children", Kind::Regular)))
                     .chain(SHARED);
                 entries.extend(named.map(|(name, kind)| (name.to_owned(), kind)));
             }
             Self::Threads(pid) => {
                 let tids = listed_tids(task, pid).into_iter();
-                entries.extend(tids.map(|tid| (tid.to_string(), Kind::Directory)));
+                entries.extend(tids.map(|tid| (task.local(tid).to_string(), Kind::Directory)));
             }
             Self::Descriptors(pid, tid, kind) => {
                 let thread = tid.and_then(|tid| task.kernel.processes.thread(tid));
@@ -242,6 +325,7 @@ impl File {
             Self::Text { pid, tid, name } => {
                 procfs::proc_file(task, *pid, *tid, name.as_bytes()).ok_or(Errno::ESRCH)
             }
+            Self::Memory(_) | Self::PidNamespace => Err(Errno::EINVAL),
             Self::IpcTable(list) => Ok(list(task.kernel).into()),
             Self::DescriptorInfo { file, close_on_exec } => {
                 let position = task.world().seek(file.handle(), 0, libc::SEEK_CUR).unwrap_or(0);

@@ -51,7 +51,15 @@ impl Task<'_> {
 
     pub fn next_signal(&self) -> Option<Next> {
         let (own, shared) = (&self.thread().signals, &self.process().signals);
-        let heeded = if self.thread().vfork_child.is_some() { shared.fatal() } else { SigSet::ALL };
+        let is_traced = self.tracee().is_some();
+        let heeded = match self.thread().vfork_child {
+            Some(_) if is_traced => Signal::SIGKILL.into(),
+            Some(_) => shared.fatal(),
+            None => SigSet::ALL,
+        };
+        if is_traced && shared.pending.set().contains(Signal::SIGKILL) {
+            return Some(Next::Unhandled(Signal::SIGKILL));
+        }
         let signal = self.most_urgent(heeded & !(own.mask | own.awaited))?;
         // Handlers are slower here than on Linux. Between two signals of a fast timer the thread
         // gets to run, as if the second had come a little later.
@@ -60,8 +68,13 @@ impl Task<'_> {
         {
             return None;
         }
-        let handled = shared.action(signal).is_handler();
+        let handled = is_traced || shared.action(signal).is_handler();
         Some(if handled { Next::Handled(signal) } else { Next::Unhandled(signal) })
+    }
+
+    /// Whether a call that waits must end, for a handler or a tracer.
+    pub fn is_interrupted(&self) -> bool {
+        matches!(self.next_signal(), Some(Next::Handled(_))) || self.owes_trap()
     }
 
     /// Whether a call that honours `SA_RESTART` starts again after the next signal.
@@ -95,26 +108,45 @@ impl Task<'_> {
         if let Some((timer, overrun)) = info.timer() {
             self.kernel.timers.signal_taken(self.pid, timer, overrun);
         }
-        Some(info)
+        Some(info.named_by(|id| self.local(id)))
     }
 
     pub fn take_signal(&mut self, signal: Signal) -> Result<(), RunError> {
         let Some(info) = self.dequeue_signal(signal.into()) else { return Ok(()) };
+        if self.tracee().is_some() && signal != Signal::SIGKILL {
+            self.stop_at_signal(signal, info);
+            return Ok(());
+        }
+        self.act_on_signal(signal, info)
+    }
+
+    pub fn act_on_signal(&mut self, signal: Signal, info: SigInfo) -> Result<(), RunError> {
         let action = self.process().signals.action(signal);
-        if self.process().signals.ignores(signal) {
+        // The init of a pid namespace takes no default action, unless for a fault or for one of two signals from outside.
+        let is_immune = !action.is_handler()
+            && self.local(self.pid).0 == 1
+            && self.is_in_pid_namespace()
+            && info
+                .sender()
+                .is_some_and(|it| it.0 != 0 || SigSet::ALL.blockable().contains(signal));
+        if is_immune || self.process().signals.ignores(signal) {
             return Ok(());
         }
         if !action.is_handler() && signal.default_action() == DefaultAction::Stop {
-            self.kernel.stop_process(self.pid, signal, info.sender());
+            self.kernel.stop_process(self.pid, signal, info.sender().map(|it| self.global(it)));
             return Ok(());
         }
-        self.kernel.machine.begin(self.id, Occasion::Signal(signal.number()))?;
-        self.kernel.machine.note_signal(zerocopy::transmute!(info))?;
-        if action.is_handler() {
-            self.call_handler(signal, &info, &action)
-        } else {
-            self.kernel.end_process(self.pid, ExitStatus::Killed(signal.number()))
+        if !action.is_handler() {
+            return self.die_of(info);
         }
+        self.log_signal(signal, info)?;
+        self.settle_restart(Some(&action))?;
+        self.call_handler(signal, &info, &action)
+    }
+
+    pub fn log_signal(&mut self, signal: Signal, info: SigInfo) -> Result<(), RunError> {
+        self.kernel.machine.begin(self.id, Occasion::Signal(signal.number()))?;
+        Ok(self.kernel.machine.note_signal(zerocopy::transmute!(info))?)
     }
 
     fn call_handler(
@@ -136,6 +168,7 @@ impl Task<'_> {
         let own = if action.has(libc::SA_NODEFER) { SigSet::EMPTY } else { signal.into() };
         self.thread_mut().signals.saved_mask = None;
         self.set_mask(self.thread().signals.mask | action.mask | own);
+        self.note_handler_entered();
         Ok(())
     }
 }

@@ -3,10 +3,10 @@
 use hindsight_vmm::{Access, Fault, PageFaultKind, USER_RANGE, UserAddr};
 
 use super::{SigInfo, Signal};
-use crate::errno::Errno;
+use crate::entry::Gate;
 use crate::error::{RunError, tolerate};
 use crate::task::Task;
-use crate::vsyscall;
+use crate::{syscall, vsyscall};
 
 const SEGV_MAPERR: i32 = 1;
 const SEGV_ACCERR: i32 = 2;
@@ -34,16 +34,27 @@ enum Vector {
 }
 
 impl Task<'_> {
-    pub fn fault(&mut self, fault: Fault) -> Result<(), RunError> {
+    /// `was_armed` says that the trap flag was set for a tracer.
+    pub fn fault(&mut self, fault: Fault, was_armed: bool) -> Result<(), RunError> {
         let rip = self.registers()?.rip;
         let at_rip = |signal, code| SigInfo::from_fault(signal, code, rip);
         match fault {
             Fault::Page { addr, access, kind } => self.page_fault(addr, access, kind)?,
             Fault::Interrupt { vector, next } => self.interrupt(vector, next)?,
             Fault::Debug { next } => {
-                let code = if next.0 == rip { libc::TRAP_TRACE } else { libc::TRAP_BRKPT };
+                let code = if next.0 == rip {
+                    self.judge_step(was_armed)?
+                } else {
+                    Some(libc::TRAP_BRKPT)
+                };
                 self.edit_registers(|registers| registers.rip = next.0)?;
-                self.trap(Vector::Debug, 0, SigInfo::from_fault(Signal::SIGTRAP, code, next.0));
+                code.into_iter().for_each(|code| {
+                    self.raise_trap(
+                        Vector::Debug,
+                        0,
+                        SigInfo::from_fault(Signal::SIGTRAP, code, next.0),
+                    )
+                });
             }
             Fault::InvalidOpcode { missing } => {
                 if let Some(feature) = missing {
@@ -52,31 +63,39 @@ impl Task<'_> {
                          try --cpu host"
                     ));
                 }
-                self.trap(Vector::InvalidOpcode, 0, at_rip(Signal::SIGILL, ILL_ILLOPN));
+                self.raise_trap(Vector::InvalidOpcode, 0, at_rip(Signal::SIGILL, ILL_ILLOPN));
             }
-            Fault::Divide => self.trap(Vector::Divide, 0, at_rip(Signal::SIGFPE, FPE_INTDIV)),
+            Fault::Divide => self.raise_trap(Vector::Divide, 0, at_rip(Signal::SIGFPE, FPE_INTDIV)),
             Fault::StackSegment => {
-                self.trap(Vector::StackSegment, 0, SigInfo::from_kernel(Signal::SIGBUS));
+                self.raise_trap(Vector::StackSegment, 0, SigInfo::from_kernel(Signal::SIGBUS));
             }
             Fault::GeneralProtection => {
-                self.trap(Vector::GeneralProtection, 0, SigInfo::from_kernel(Signal::SIGSEGV));
+                self.raise_trap(
+                    Vector::GeneralProtection,
+                    0,
+                    SigInfo::from_kernel(Signal::SIGSEGV),
+                );
             }
             Fault::X87 => {
                 let image = self.kernel.machine.vector_state(self.id)?;
                 let (control, status) = (image[0], image[2]);
-                self.trap(Vector::X87, 0, at_rip(Signal::SIGFPE, float_code(status & !control)));
+                self.raise_trap(
+                    Vector::X87,
+                    0,
+                    at_rip(Signal::SIGFPE, float_code(status & !control)),
+                );
             }
             Fault::Simd => {
                 let image = self.kernel.machine.vector_state(self.id)?;
                 let mxcsr = u16::from_le_bytes([image[24], image[25]]);
                 let [unmasked, _] = (mxcsr & !(mxcsr >> 7)).to_le_bytes();
-                self.trap(Vector::Simd, 0, at_rip(Signal::SIGFPE, float_code(unmasked)));
+                self.raise_trap(Vector::Simd, 0, at_rip(Signal::SIGFPE, float_code(unmasked)));
             }
         }
         Ok(())
     }
 
-    fn trap(&mut self, vector: Vector, error_code: u64, info: SigInfo) {
+    fn raise_trap(&mut self, vector: Vector, error_code: u64, info: SigInfo) {
         let trap = &mut self.thread_mut().signals.trap;
         (trap.number, trap.error_code) = (vector as u64, error_code);
         self.force(info);
@@ -109,22 +128,24 @@ impl Task<'_> {
         };
         self.thread_mut().signals.trap.cr2 = addr.0;
         let error_code = USER | operation | if present { PRESENT } else { 0 };
-        self.trap(Vector::Page, error_code, SigInfo::from_fault(signal, code, addr.0));
+        self.raise_trap(Vector::Page, error_code, SigInfo::from_fault(signal, code, addr.0));
         Ok(())
     }
 
     fn interrupt(&mut self, vector: u8, next: UserAddr) -> Result<(), RunError> {
         let segv = SigInfo::from_kernel(Signal::SIGSEGV);
         match vector {
-            3 => self.trap(Vector::Breakpoint, 0, SigInfo::from_kernel(Signal::SIGTRAP)),
-            4 => self.trap(Vector::Overflow, 0, segv),
+            3 => self.raise_trap(Vector::Breakpoint, 0, SigInfo::from_kernel(Signal::SIGTRAP)),
+            4 => self.raise_trap(Vector::Overflow, 0, segv),
             0x80 => {
-                self.notice("32-bit system calls are not supported, and fail with ENOSYS".into());
-                self.edit_registers(|registers| registers.rax = Errno::ENOSYS.as_result())?;
+                self.edit_registers(|registers| registers.rip = next.0)?;
+                let registers = self.registers()?;
+                let call = Gate::Legacy.call(registers.rax & 0xffff_ffff, &registers);
+                return self.enter_call(Gate::Legacy, call, syscall::legacy::dispatch);
             }
             _ => {
                 // The error code names the gate that user code may not use.
-                self.trap(Vector::GeneralProtection, u64::from(vector) << 3 | 2, segv);
+                self.raise_trap(Vector::GeneralProtection, u64::from(vector) << 3 | 2, segv);
                 return Ok(());
             }
         }

@@ -109,7 +109,7 @@ impl Task<'_> {
         let image = self.vector_image()?;
         let signals = &self.thread().signals;
         let (stack, trap) = (signals.stack, signals.trap);
-        let mask = signals.saved_mask.unwrap_or(signals.mask);
+        let mask = signals.lasting_mask();
 
         let below = registers.rsp.wrapping_sub(RED_ZONE);
         let switched = stack.entry(below).filter(|_| action.has(libc::SA_ONSTACK));

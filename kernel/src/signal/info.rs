@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{SigSet, Signal};
 use crate::errno::Errno;
+use crate::seccomp::CallData;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,11 +43,11 @@ impl SigInfo {
         code: i32,
         pid: Pid,
         uid: u32,
-        status: u8,
+        status: i32,
         time: u64,
     ) -> Self {
         let mut info = Self::from_process(signal, code, pid, uid);
-        (info.fields[1], info.fields[2]) = (status.into(), time);
+        (info.fields[1], info.fields[2]) = (status.cast_unsigned().into(), time);
         info
     }
 
@@ -59,6 +60,27 @@ impl SigInfo {
 
     pub fn from_fault(signal: Signal, code: i32, address: u64) -> Self {
         Self::new(signal, code, [address, 0])
+    }
+
+    /// `SIGSYS`.
+    pub fn from_call(code: i32, errno: i32, data: &CallData) -> Self {
+        Self {
+            errno,
+            ..Self::new(
+                Signal::SIGSYS,
+                code,
+                [data.rip, pair(data.number.cast_unsigned(), data.architecture)],
+            )
+        }
+    }
+
+    /// With the id of its sender or child as the receiver knows that. One that a guest has filled in stays.
+    pub fn named_by(self, local: impl Fn(Pid) -> Pid) -> Self {
+        let [pid, _uid]: [i32; 2] = zerocopy::transmute!(self.fields[0]);
+        let is_childs = self.number == libc::SIGCHLD
+            && (libc::CLD_EXITED..=libc::CLD_CONTINUED).contains(&self.code);
+        let has_id = is_childs || matches!(self.code, libc::SI_USER | libc::SI_TKILL);
+        if has_id { self.with_sender(local(Pid(pid))) } else { self }
     }
 
     pub fn from_timer(signal: Signal, timer: i32, overrun: i32, value: u64) -> Self {

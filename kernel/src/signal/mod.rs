@@ -81,6 +81,10 @@ impl ProcessSignals {
         Self { actions, pending: Pending::default() }
     }
 
+    pub fn shares_actions(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.actions, &other.actions)
+    }
+
     pub fn action(&self, signal: Signal) -> Action {
         self.actions.borrow()[signal.index()]
     }
@@ -146,6 +150,11 @@ impl ThreadSignals {
     pub fn new(mask: SigSet) -> Self {
         Self { mask: mask.blockable(), ..Self::default() }
     }
+
+    /// The mask that it has once its system call has returned.
+    pub fn lasting_mask(&self) -> SigSet {
+        self.saved_mask.unwrap_or(self.mask)
+    }
 }
 
 /// The thread's last exception, which every signal frame shows.
@@ -174,7 +183,7 @@ impl Target {
 /// The signal that a thread takes next.
 #[derive(Clone, Copy)]
 pub enum Next {
-    /// It has a handler, and so interrupts a blocked call.
+    /// It has a handler or goes to a tracer, and so interrupts a blocked call.
     Handled(Signal),
     /// It is ignored, stops the process or kills it.
     Unhandled(Signal),

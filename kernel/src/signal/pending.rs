@@ -19,6 +19,11 @@ impl Pending {
         self.queues.values().map(VecDeque::len).sum()
     }
 
+    /// In the order of their numbers.
+    pub fn iter(&self) -> impl Iterator<Item = SigInfo> {
+        self.queues.values().flatten().copied()
+    }
+
     pub fn push(&mut self, signal: Signal, info: SigInfo) {
         let queue = self.queues.entry(signal).or_default();
         if queue.is_empty() || signal.is_realtime() {

@@ -28,19 +28,29 @@ impl Kernel {
             self.continue_process(pid);
         } else if signal == Signal::SIGKILL {
             self.let_run(pid);
-            self.release_tracees(|thread| thread.pid == pid);
+            let is_stopped =
+                |tid: &Pid| self.processes.thread(*tid).is_some_and(|it| it.trace.stop.is_some());
+            Vec::from_iter(self.processes.tids(pid).into_iter().filter(is_stopped))
+                .into_iter()
+                .for_each(|tid| self.scheduler.enqueue(tid));
         } else if SigSet::STOPPING.contains(signal) {
             self.discard_signals(pid, Signal::SIGCONT.into());
         }
         // A blocked signal is kept, as it may get a handler before it is unblocked.
         let blocked =
             self.processes.thread(target.id()).is_none_or(|it| it.signals.mask.contains(signal));
-        if !blocked && self.processes.get(pid).is_some_and(|it| it.signals.ignores(signal)) {
+        let is_traced =
+            self.processes.thread(target.id()).is_some_and(|it| it.trace.tracee.is_some());
+        if !blocked
+            && !is_traced
+            && self.processes.get(pid).is_some_and(|it| it.signals.ignores(signal))
+        {
             return;
         }
         // Whichever thread runs next must not get past these.
-        let target =
-            if SigSet::ALL.blockable().contains(signal) { target } else { Target::Process(pid) };
+        let is_own =
+            SigSet::ALL.blockable().contains(signal) || is_traced && signal == Signal::SIGSTOP;
+        let target = if is_own { target } else { Target::Process(pid) };
         if let Some(pending) = self.pending_mut(target) {
             pending.push(signal, info);
         }

@@ -14,14 +14,14 @@ use crate::user::UserPtr;
 syscalls! {
     fork => sys_fork;
     vfork => sys_vfork;
-    clone => sys_clone, partial("no namespaces, and no pidfd of a thread");
-    clone3 => sys_clone3, partial("no namespaces, cgroups or chosen ids, and no pidfd of a thread");
-    unshare => sys_unshare, host(Host::always(descriptors::unshare)), partial("no namespaces");
-    setns => sys_setns, partial("fails with EPERM");
+    clone => sys_clone, partial("no time namespace or pidfd of a thread; no namespace in a simulation");
+    clone3 => sys_clone3, partial("as clone; no cgroups or chosen ids");
+    unshare => sys_unshare, host(Host::always(namespaces::unshare)), partial("no time namespace; no namespace in a simulation");
+    setns => sys_setns, host(Host::always(namespaces::setns)), partial("no time namespace or outsider's pid namespace; not in a simulation");
 }
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-const NAMESPACES: i32 = libc::CLONE_NEWNS
+pub const NAMESPACES: i32 = libc::CLONE_NEWNS
     | libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWUTS
     | libc::CLONE_NEWIPC
@@ -121,9 +121,7 @@ fn clone(task: &mut Task, args: &CloneArgs) -> SysResult {
     {
         return Err(Errno::EINVAL.into());
     }
-    if args.has(NAMESPACES) {
-        return refuse_namespaces(task);
-    }
+    check_namespaces(task, hindsight_abi::call::int(args.flags))?;
     let mut registers = task.registers()?;
     registers.rax = 0;
     if args.stack != 0 {
@@ -139,29 +137,34 @@ fn clone(task: &mut Task, args: &CloneArgs) -> SysResult {
     task.clone_thread(&CloneRequest { flags, exit_signal, registers, pidfd, parent_tid, child_tid })
 }
 
-fn refuse_namespaces(task: &mut Task) -> SysResult {
-    task.notice("namespaces are not supported, and fail with EPERM".into());
-    Err(Errno::EPERM.into())
+fn check_namespaces(task: &mut Task, flags: i32) -> Result<(), Errno> {
+    if flags & NAMESPACES != 0 && !task.is_real() {
+        task.notice("a simulation has no namespaces, and they fail with EPERM".into());
+        return Err(Errno::EPERM);
+    }
+    if flags & libc::CLONE_NEWTIME == 0 { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
-fn sys_unshare(task: &mut Task, flags: u64) -> SysResult {
+pub fn check_unshare(task: &mut Task, flags: u64) -> Result<i32, Errno> {
     const IF_ALONE: i32 = libc::CLONE_THREAD | libc::CLONE_SIGHAND | libc::CLONE_VM;
     const KNOWN: i32 =
         IF_ALONE | NAMESPACES | libc::CLONE_FILES | libc::CLONE_FS | libc::CLONE_SYSVSEM;
     let flags = i32::try_from(flags).ok().filter(|it| it & !KNOWN == 0).ok_or(Errno::EINVAL)?;
-    if flags & IF_ALONE != 0 && task.process().threads.len() > 1
+    if flags & (IF_ALONE | libc::CLONE_NEWUSER) != 0 && task.process().threads.len() > 1
         || flags & libc::CLONE_VM != 0 && task.shares_space()
     {
-        return Err(Errno::EINVAL.into());
+        return Err(Errno::EINVAL);
     }
-    if flags & NAMESPACES != 0 {
-        return refuse_namespaces(task);
-    }
+    check_namespaces(task, flags).map(|()| flags)
+}
+
+fn sys_unshare(task: &mut Task, flags: u64) -> SysResult {
+    let flags = check_unshare(task, flags)?;
     task.files_mut().unshare(flags & libc::CLONE_FILES != 0, flags & libc::CLONE_FS != 0);
     Ok(0)
 }
 
 fn sys_setns(task: &mut Task, fd: i32, _kind: i32) -> SysResult {
     task.file(fd)?;
-    refuse_namespaces(task)
+    Ok(check_namespaces(task, NAMESPACES).map(|()| 0)?)
 }

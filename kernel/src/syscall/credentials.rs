@@ -191,7 +191,7 @@ fn sys_capget(task: &mut Task, header: UserPtr<u32>, out: UserPtr<CapabilityWord
         Ok(_) | Err(SysError::Guest(Errno::EINVAL)) if out.is_null() => return Ok(0),
         header => header?,
     };
-    let sets = task.named_process(pid)?.credentials.capabilities;
+    let sets = task.named_process(task.global(pid))?.credentials.capabilities;
     let halves: [[u32; 2]; 3] =
         zerocopy::transmute!([sets.effective, sets.permitted, sets.inheritable]);
     for index in 0..count {

@@ -39,6 +39,7 @@ fn sys_execveat(
     }
     let path = task.read_path(path)?;
     let file = open_executable(task, directory, &path, flags)?;
+    super::host::landlock::check_execute(task, directory, &path, flags)?;
     let loses_path = directory != libc::AT_FDCWD
         && !path.starts_with(b"/")
         && task.kernel.closes_on_exec(task.thread(), directory)?;

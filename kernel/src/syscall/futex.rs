@@ -17,6 +17,7 @@ syscalls! {
     futex => sys_futex, class(Waits),
         host(Host::always(ipc::futex)),
         partial("priority-inheriting locks pass on no priority, as none decides anything");
+    futex_waitv => sys_futex_waitv, class(Waits), partial("only guests can wake it");
 }
 
 const TIMED_BY_EITHER_CLOCK: [i32; 3] =
@@ -106,6 +107,37 @@ fn sys_futex(
             Err(Errno::ENOSYS.into())
         }
     }
+}
+
+fn sys_futex_waitv(
+    task: &mut Task,
+    list: UserPtr<[u64; 3]>,
+    count: u32,
+    flags: u32,
+    timeout: u64,
+    clock: i32,
+) -> SysResult {
+    const MOST_WORDS: u32 = 128;
+    const SIZE_U32: u64 = 2;
+    const PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
+    let clock = match clock {
+        _ if flags != 0 || list.is_null() || !(1..=MOST_WORDS).contains(&count) => {
+            return Err(Errno::EINVAL.into());
+        }
+        libc::CLOCK_REALTIME => Clock::Realtime,
+        _ if clock == libc::CLOCK_MONOTONIC || timeout == 0 => Clock::Monotonic,
+        _ => return Err(Errno::EINVAL.into()),
+    };
+    let (deadline, mut keys) = (deadline(task, timeout, Some(clock))?, Vec::new());
+    let entries = task.read_array(list, count as usize)?;
+    if entries.iter().any(|&[value, _, flags]| flags & !PRIVATE != SIZE_U32 || value >> 32 != 0) {
+        return Err(Errno::EINVAL.into());
+    }
+    for [value, word, flags] in entries {
+        keys.push(task.futex_key(UserPtr::decode(word), flags & PRIVATE != 0)?);
+        expect(task, UserPtr::decode(word), u32::decode(value))?;
+    }
+    task.wait_on_futexes(keys, deadline)
 }
 
 /// Linux wakes one waiter before it looks at the count.

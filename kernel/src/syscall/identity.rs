@@ -18,33 +18,30 @@ syscalls! {
     setsid => sys_setsid;
 }
 
-/// An id as a system call returns it.
-pub fn id_value(id: Pid) -> u64 {
-    id.0.cast_unsigned().into()
-}
-
 fn sys_getpid(task: &mut Task) -> SysResult {
-    Ok(id_value(task.pid))
+    Ok(task.id_value(task.pid))
 }
 
 fn sys_gettid(task: &mut Task) -> SysResult {
-    Ok(id_value(task.tid))
+    Ok(task.id_value(task.tid))
 }
 
 fn sys_getppid(task: &mut Task) -> SysResult {
-    Ok(id_value(task.process().parent))
+    Ok(task.id_value(task.process().parent))
 }
 
 fn sys_getpgrp(task: &mut Task) -> SysResult {
-    Ok(id_value(task.process().group))
+    Ok(task.id_value(task.process().group))
 }
 
 fn sys_getpgid(task: &mut Task, pid: Pid) -> SysResult {
-    Ok(id_value(group_and_session(task, pid)?.0))
+    let (group, _) = group_and_session(task, task.global(pid))?;
+    Ok(task.id_value(group))
 }
 
 fn sys_getsid(task: &mut Task, pid: Pid) -> SysResult {
-    Ok(id_value(group_and_session(task, pid)?.1))
+    let (_, session) = group_and_session(task, task.global(pid))?;
+    Ok(task.id_value(session))
 }
 
 /// Of any process, guest or not.
@@ -55,7 +52,7 @@ pub fn group_and_session(task: &mut Task, pid: Pid) -> Result<(Pid, Pid), Errno>
 
 fn of_stranger(task: &Task, pid: Pid) -> Option<(Pid, Pid)> {
     let (world, path, mut text) = (task.world(), format!("/proc/{pid}/stat"), [0; 256]);
-    if world.is_recorders_own(pid) {
+    if task.is_in_pid_namespace() || world.is_recorders_own(pid) {
         return None;
     }
     let file = task.own(world.open(task.caller(), Location::new(path.as_bytes()), 0, 0).ok()?);
@@ -70,8 +67,8 @@ fn sys_setpgid(task: &mut Task, pid: Pid, group: Pid) -> SysResult {
     if group.0 < 0 {
         return Err(Errno::EINVAL.into());
     }
-    let pid = if pid.0 == 0 { task.pid } else { pid };
-    let group = if group.0 == 0 { pid } else { group };
+    let pid = if pid.0 == 0 { task.pid } else { task.global(pid) };
+    let group = if group.0 == 0 { pid } else { task.global(group) };
     let Some(target) = task.kernel.processes.any(pid) else {
         let is_thread = task.kernel.processes.has_thread(pid);
         return Err(if is_thread { Errno::EINVAL } else { Errno::ESRCH }.into());
@@ -102,5 +99,5 @@ fn sys_setsid(task: &mut Task) -> SysResult {
     task.mirror_group(pid, pid, true)?;
     let process = task.process_mut();
     (process.group, process.session, process.terminal) = (pid, pid, None);
-    Ok(id_value(pid))
+    Ok(task.id_value(pid))
 }

@@ -24,13 +24,15 @@ fn sys_kill(task: &mut Task, pid: Pid, number: i32) -> SysResult {
     let signal = Signal::optional(number)?;
     let info = signal.map(|signal| task.signal_from_self(signal, libc::SI_USER));
     let group = match pid.0 {
-        1.. => return kill_one(task, pid, signal, info),
+        1.. => return kill_one(task, task.global(pid), signal, info),
         0 => Some(task.process().group),
         -1 => None,
-        negated => Some(Pid(negated.wrapping_neg())),
+        negated => Some(task.global(Pid(negated.wrapping_neg()))),
     };
     let chosen = task.kernel.processes.all().filter_map(|(pid, process)| {
-        group.map_or(pid != task.pid, |group| process.group == group).then_some(pid)
+        group
+            .map_or(pid != task.pid && task.local(pid).0 > 1, |group| process.group == group)
+            .then_some(pid)
     });
     let mut result = Err(Errno::ESRCH);
     for pid in chosen.collect::<Vec<_>>() {
@@ -56,7 +58,7 @@ pub fn signal_outsider(task: &Task, pid: Pid, signal: Option<Signal>) -> Result<
             .then_some(0)
             .ok_or(Errno::ESRCH);
     }
-    if pid.0 <= 0 || task.world().is_recorders_own(pid) {
+    if pid.0 <= 0 || task.is_in_pid_namespace() || task.world().is_recorders_own(pid) {
         return Err(Errno::ESRCH);
     }
     let arguments = [pid.0.cast_unsigned().into(), signal.map_or(0, Signal::number).into()];
@@ -81,6 +83,7 @@ fn sys_rt_sigqueueinfo(
     number: i32,
     info: UserPtr<SigInfo>,
 ) -> SysResult {
+    let pid = task.global(pid);
     let info = read_info(task, pid, number, info)?;
     let target = Target::Process(task.kernel.processes.process_of(pid).unwrap_or(pid));
     Ok(send(task, target, info)?)
@@ -93,7 +96,7 @@ fn sys_rt_tgsigqueueinfo(
     number: i32,
     info: UserPtr<SigInfo>,
 ) -> SysResult {
-    let info = read_info(task, tid, number, info)?;
+    let info = read_info(task, task.global(tid), number, info)?;
     let target = thread_target(task, Some(pid), tid)?;
     Ok(send(task, target, info)?)
 }
@@ -116,6 +119,7 @@ fn thread_target(task: &Task, pid: Option<Pid>, tid: Pid) -> Result<Target, Errn
     if tid.0 <= 0 || pid.is_some_and(|pid| pid.0 <= 0) {
         return Err(Errno::EINVAL);
     }
+    let (pid, tid) = (pid.map(|it| task.global(it)), task.global(tid));
     let owner = task.kernel.processes.process_of(tid).unwrap_or(tid);
     if pid.is_none_or(|pid| pid == owner) { Ok(Target::Thread(tid)) } else { Err(Errno::ESRCH) }
 }
@@ -126,14 +130,24 @@ pub fn send(task: &mut Task, target: Target, info: Option<SigInfo>) -> Result<u6
     let pid = task.kernel.processes.process_of(target.id()).unwrap_or(target.id());
     let (sender, receiver) = (task.process(), task.kernel.processes.any(pid).ok_or(Errno::ESRCH)?);
     let (from, to) = (sender.credentials.uid, receiver.credentials.uid);
+    let is_entitled = || match task.is_judged_by_host(pid) {
+        true => task.may_signal_on_host(pid),
+        false => {
+            [from.real, from.effective].iter().any(|id| [to.real, to.saved].contains(id))
+                || sender.is_capable(Capability::Kill)
+        }
+    };
     let permitted = pid == task.pid
-        || [from.real, from.effective].iter().any(|id| [to.real, to.saved].contains(id))
-        || sender.is_capable(Capability::Kill)
+        || is_entitled()
         || signal == Some(Signal::SIGCONT) && sender.session == receiver.session;
     if !permitted {
         return Err(Errno::EPERM);
     }
     let Some((signal, info)) = signal.zip(info) else { return Ok(0) };
+    // Only from outside its namespace can an init be killed.
+    if signal == Signal::SIGKILL && task.kernel.namespaces.pids.init(sender.pids) == Some(pid) {
+        return Ok(0);
+    }
     let handled = receiver.signals.action(signal).is_handler();
     let limit = receiver.limit(libc::RLIMIT_SIGPENDING).min(LONGEST_QUEUE);
     if let Some(pending) = task.kernel.pending_mut(target)

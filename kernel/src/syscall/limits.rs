@@ -37,7 +37,7 @@ fn sys_setrlimit(task: &mut Task, resource: u32, new: Rlimit) -> SysResult {
 
 fn sys_prlimit64(task: &mut Task, pid: Pid, resource: u32, new: Rlimit, old: Rlimit) -> SysResult {
     let new = task.read_optional(new)?;
-    let previous = exchange(task, pid, resource, new)?;
+    let previous = exchange(task, task.global(pid), resource, new)?;
     task.write_optional(old, &previous)?;
     Ok(0)
 }
@@ -86,7 +86,7 @@ fn io_priority_of<'t>(task: &'t mut Task, which: i32, who: Pid) -> Result<&'t mu
     const GROUP: i32 = 2;
     const USER: i32 = 3;
     let tid = match which {
-        PROCESS => who,
+        PROCESS => task.global(who),
         GROUP | USER => task.tid,
         _ => return Err(Errno::EINVAL),
     };

@@ -101,6 +101,7 @@ fn sys_mmap(
         _ => return Err(Errno::EINVAL.into()),
     };
     let protection = memory::protection(prot);
+    check_write_execute(task, protection, true)?;
     if let Some(file) = &file {
         check_file(file, protection.write && shared, offset, len)?;
     }
@@ -152,6 +153,13 @@ fn sys_mmap(
         task.advise_huge_pages(range, false)?;
     }
     Ok(range.start.0)
+}
+
+/// `PR_SET_MDWE`: memory is never both writable and executable, and never becomes executable.
+fn check_write_execute(task: &Task, new: Protection, may_execute: bool) -> Result<(), Errno> {
+    let is_refused =
+        task.process().attributes.write_execute != 0 && new.execute && (new.write || !may_execute);
+    if is_refused { Err(Errno::EACCES) } else { Ok(()) }
 }
 
 fn check_file(file: &OpenFile, writes: bool, offset: u64, len: u64) -> Result<(), Errno> {
@@ -221,6 +229,7 @@ fn sys_mprotect(task: &mut Task, addr: UserAddr, len: u64, prot: i32) -> SysResu
 
     // As on Linux, the pages before the first that cannot be changed are changed.
     let protection = memory::protection(prot);
+    check_write_execute(task, protection, regions.within(range).all(|it| it.protection.execute))?;
     let mut changed = AddrRange { start: range.start, end: range.start };
     let mut error = Errno::ENOMEM;
     for part in regions.within(range).map(|region| region.range) {

@@ -23,9 +23,12 @@ pub mod host;
 mod identity;
 mod io;
 mod ipc;
+mod keys;
 mod kill;
+pub mod legacy;
 mod limits;
 mod mm;
+mod mount;
 mod mremap;
 mod net;
 mod paging;
@@ -33,11 +36,12 @@ mod peer;
 mod poll;
 mod prctl;
 mod ptrace;
+mod sandbox;
 mod sched;
 mod signal;
 mod system;
 mod thread;
-mod time;
+pub mod time;
 mod timer;
 mod wait;
 
@@ -59,14 +63,17 @@ const FAMILIES: &[&[Row]] = &[
     exec::CALLS,
     futex::CALLS,
     identity::CALLS,
+    keys::CALLS,
     kill::CALLS,
     limits::CALLS,
     mm::CALLS,
+    mount::CALLS,
     mremap::CALLS,
     paging::CALLS,
     peer::CALLS,
     prctl::CALLS,
     ptrace::CALLS,
+    sandbox::CALLS,
     sched::CALLS,
     signal::CALLS,
     system::CALLS,
@@ -79,6 +86,7 @@ const FAMILIES: &[&[Row]] = &[
     fs::entry::CALLS,
     fs::metadata::CALLS,
     fs::open::CALLS,
+    fs::resolve::CALLS,
     fs::status::CALLS,
     io::asynchronous::CALLS,
     io::control::CALLS,

@@ -1,5 +1,8 @@
 //! Reaching into another process: pidfds, and its memory.
 
+use std::cmp::Ordering;
+
+use hindsight_abi::call::int;
 use hindsight_vmm::{Pid, UserAddr};
 
 use super::identity::group_and_session;
@@ -16,6 +19,7 @@ syscalls! {
     pidfd_open => sys_pidfd_open, partial("guest processes only; fstat shows a pipe");
     pidfd_send_signal => sys_pidfd_send_signal, class(SignalsPidfd), partial("no flags");
     pidfd_getfd => sys_pidfd_getfd;
+    kcmp => sys_kcmp, partial("guests only; says that things differ, and orders only files");
     process_vm_readv => sys_process_vm_readv, partial("guests only");
     process_vm_writev => sys_process_vm_writev, partial("guests only");
 }
@@ -24,6 +28,7 @@ fn sys_pidfd_open(task: &mut Task, pid: Pid, flags: i32) -> SysResult {
     if pid.0 <= 0 || flags & !libc::O_NONBLOCK != 0 {
         return Err(Errno::EINVAL.into());
     }
+    let pid = task.global(pid);
     if task.kernel.processes.any(pid).is_none() {
         if task.kernel.processes.has_thread(pid) {
             return Err(Errno::ENOENT.into());
@@ -69,6 +74,41 @@ fn sys_pidfd_getfd(task: &mut Task, pidfd: i32, fd: i32, flags: u32) -> SysResul
     }
     let file = task.kernel.file_of(thread, fd)?;
     task.install(file, libc::O_CLOEXEC)
+}
+
+fn sys_kcmp(task: &mut Task, first: Pid, second: Pid, kind: i32, fd: u64, other: u64) -> SysResult {
+    const UNORDERED: u64 = 3;
+    let [first, second] = [first, second].map(|id| {
+        let thread = task.kernel.processes.thread(task.global(id)).ok_or(Errno::ESRCH)?;
+        let process =
+            task.kernel.processes.get(thread.pid).filter(|_| task.may_inspect(thread.pid));
+        process.map(|process| (thread, process)).ok_or(Errno::EPERM)
+    });
+    let ((thread, process), (other_thread, other_process)) = (first?, second?);
+    // The kinds are `KCMP_FILE`, `VM`, `FILES`, `FS`, `SIGHAND`, `IO` and `SYSVSEM`.
+    let is_same = match kind {
+        0 if task.is_real() => {
+            let [first, second] = [thread, other_thread]
+                .map(|it| task.kernel.host.ids.for_host(it.tid).0.cast_unsigned().into());
+            return Ok(task.host()?.syscall(libc::SYS_kcmp, &[first, second, 0, fd, other])??);
+        }
+        0 => {
+            let [first, second] = [(thread, fd), (other_thread, other)]
+                .map(|(it, fd)| it.files.table.get_any(int(fd)));
+            return Ok(match first?.handle().0.cmp(&second?.handle().0) {
+                Ordering::Equal => 0,
+                Ordering::Less => 1,
+                Ordering::Greater => 2,
+            });
+        }
+        1 => process.space == other_process.space,
+        2 => thread.files.table.is_same(&other_thread.files.table),
+        3 => thread.files.shares_context(&other_thread.files),
+        4 => process.signals.shares_actions(&other_process.signals),
+        5 | 6 => thread.pid == other_thread.pid,
+        _ => return Err(Errno::EINVAL.into()),
+    };
+    Ok(if is_same { 0 } else { UNORDERED })
 }
 
 /// An array of `struct iovec`: addresses and lengths.
@@ -127,7 +167,7 @@ fn copy(
     if local.is_empty() || remote.is_empty() {
         return Ok(0);
     }
-    let pid = task.kernel.processes.process_of(pid)?;
+    let pid = task.kernel.processes.process_of(task.global(pid))?;
     if !task.may_inspect(pid) {
         return Err(Errno::EPERM.into());
     }

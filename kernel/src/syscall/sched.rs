@@ -50,6 +50,7 @@ fn hints_mut<'t>(task: &'t mut Task, tid: Pid) -> Result<&'t mut SchedAttr, Errn
     if tid.0 < 0 {
         return Err(Errno::ESRCH);
     }
+    let tid = task.global(tid);
     if task.named_thread(tid).is_ok() {
         return Ok(&mut task.named_thread(tid)?.sched_attr);
     }
@@ -248,10 +249,12 @@ fn sys_sched_rr_get_interval(task: &mut Task, tid: Pid, out: UserPtr<Timespec>) 
 fn subject(task: &Task, which: u32, who: Pid) -> Result<Pid, Errno> {
     match which {
         libc::PRIO_PROCESS => Ok(who),
-        libc::PRIO_PGRP if who.0 != 0 && task.kernel.session_of_group(who).is_none() => {
+        libc::PRIO_PGRP
+            if who.0 != 0 && task.kernel.session_of_group(task.global(who)).is_none() =>
+        {
             Err(Errno::ESRCH)
         }
-        libc::PRIO_PGRP | libc::PRIO_USER => Ok(task.tid),
+        libc::PRIO_PGRP | libc::PRIO_USER => Ok(Pid(0)),
         _ => Err(Errno::EINVAL),
     }
 }

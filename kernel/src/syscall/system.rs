@@ -15,6 +15,7 @@ syscalls! {
     set_mempolicy => sys_numa, partial("fails with ENOSYS, as without NUMA");
     mbind => sys_numa, partial("fails with ENOSYS, as without NUMA");
     move_pages => sys_numa, partial("fails with ENOSYS, as without NUMA");
+    perf_event_open => sys_perf_event_open, partial("fails with EACCES, as where counters are forbidden");
     io_uring_setup => sys_io_uring_setup, partial("fails with ENOSYS, and libraries fall back");
 }
 
@@ -63,6 +64,10 @@ fn is_variable_of_libc(task: &Task, addr: UserAddr) -> bool {
 
 fn sys_numa(_: &mut Task, _: u64, _: u64, _: u64, _: u64, _: u64) -> SysResult {
     Err(Errno::ENOSYS.into())
+}
+
+fn sys_perf_event_open(_: &mut Task, _: u64, _: u64, _: u64, _: u64, _: u64) -> SysResult {
+    Err(Errno::EACCES.into())
 }
 
 fn sys_io_uring_setup(_: &mut Task, _entries: u32, _parameters: UserAddr) -> SysResult {

@@ -2,9 +2,9 @@
 
 use hindsight_vmm::{ExitStatus, Pid, USER_RANGE, UserAddr};
 
-use super::identity::id_value;
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
+use crate::exit::Scope;
 use crate::task::Task;
 use crate::user::UserPtr;
 
@@ -15,33 +15,25 @@ syscalls! {
     set_robust_list => sys_set_robust_list, host(Host::always(identity::set_robust_list));
     get_robust_list => sys_get_robust_list;
     arch_prctl => sys_arch_prctl, partial("segment bases only");
+    modify_ldt => sys_modify_ldt, partial("only reads the table, which is empty");
     rseq => sys_rseq, partial("fails with ENOSYS, and the C library falls back");
 }
 
 const ROBUST_HEAD_SIZE: u64 = 24;
 
 fn sys_exit(task: &mut Task, status: u8) -> SysResult {
-    if task.process().threads.len() == 1 {
-        return sys_exit_group(task, status);
-    }
-    let (pid, tid) = (task.pid, task.tid);
-    let departure = task.is_real().then(|| task.kernel.machine.departure(task.id)).transpose()?;
-    task.kernel.end_thread(tid)?;
-    departure.map_or(Ok(()), |departure| task.kernel.machine.dismiss(departure))?;
-    let heir = task.kernel.processes.tids(pid).first().copied().unwrap_or(pid);
-    let children = task.kernel.processes.move_children(pid, |maker| maker == tid, heir);
-    task.kernel.send_parent_death_signals(pid, &children);
+    task.exit(Scope::Thread, ExitStatus::Exited(status))?;
     Err(SysError::Diverted)
 }
 
 fn sys_exit_group(task: &mut Task, status: u8) -> SysResult {
-    task.kernel.end_process(task.pid, ExitStatus::Exited(status))?;
+    task.exit(Scope::Process, ExitStatus::Exited(status))?;
     Err(SysError::Diverted)
 }
 
 fn sys_set_tid_address(task: &mut Task, word: UserAddr) -> SysResult {
     task.thread_mut().clear_tid = word;
-    Ok(id_value(task.tid))
+    Ok(task.id_value(task.tid))
 }
 
 fn sys_set_robust_list(task: &mut Task, head: UserAddr, size: u64) -> SysResult {
@@ -58,7 +50,7 @@ fn sys_get_robust_list(
     head: UserPtr<u64>,
     size: UserPtr<u64>,
 ) -> SysResult {
-    let list = task.named_thread(tid)?.robust_list;
+    let list = task.named_thread(task.global(tid))?.robust_list;
     task.write(size, &ROBUST_HEAD_SIZE)?;
     task.write(head, &list.0)?;
     Ok(0)
@@ -86,6 +78,16 @@ fn sys_arch_prctl(task: &mut Task, code: i32, value: u64) -> SysResult {
     }
     task.kernel.machine.set_registers(task.id, &registers)?;
     Ok(0)
+}
+
+fn sys_modify_ldt(task: &mut Task, function: i32, out: UserAddr, len: usize) -> SysResult {
+    const DEFAULT_TABLE: [u8; 128] = [0; 128];
+    let table = &DEFAULT_TABLE[..len.min(DEFAULT_TABLE.len())];
+    match function {
+        0 => Ok(0),
+        2 => task.write_bytes(out, table).map(|()| table.len() as u64),
+        _ => Err(Errno::ENOSYS.into()),
+    }
 }
 
 fn sys_rseq(_: &mut Task, _area: UserAddr, _len: u32, _flags: i32, _signature: u32) -> SysResult {

@@ -19,6 +19,9 @@ syscalls! {
     time => sys_time, class(ReadsWallClock);
     clock_settime => sys_clock_settime, partial("fails with EPERM");
     settimeofday => sys_settimeofday, partial("fails with EPERM");
+    restart_syscall => sys_restart_syscall;
+    adjtimex => sys_adjtimex, host(Host::always(identity::adjust_clock)), partial("only reads");
+    clock_adjtime => sys_clock_adjtime, host(Host::always(identity::adjust_clock)), partial("only reads");
     nanosleep => sys_nanosleep, class(Waits);
     clock_nanosleep => sys_clock_nanosleep, class(Waits);
     times => sys_times, partial("all CPU time counts as user time");
@@ -73,6 +76,42 @@ fn sys_settimeofday(task: &mut Task, time: UserPtr<Timeval>, zone: UserPtr<[i32;
     Err(Errno::EPERM.into())
 }
 
+fn sys_restart_syscall(task: &mut Task) -> SysResult {
+    task.restart_call()
+}
+
+/// `struct timex`, which starts with its modes.
+pub type Timex = [u64; 26];
+
+pub fn check_only_reads(task: &mut Task, state: UserPtr<Timex>) -> SysResult<()> {
+    let modes = task.read(UserPtr::<u32>::new(state.addr()))?;
+    Ok([0, libc::ADJ_OFFSET_SS_READ].contains(&modes).then_some(()).ok_or(Errno::EPERM)?)
+}
+
+fn sys_adjtimex(task: &mut Task, state: UserPtr<Timex>) -> SysResult {
+    sys_clock_adjtime(task, libc::CLOCK_REALTIME, state)
+}
+
+/// The clock is synchronised, and needs no correction.
+fn sys_clock_adjtime(task: &mut Task, id: i32, state: UserPtr<Timex>) -> SysResult {
+    const TOLERANCE: u64 = 500 << 16;
+    const TICK_MICROS: u64 = 10_000;
+    check_only_reads(task, state)?;
+    if task.clock(id).map(|_| id)? != libc::CLOCK_REALTIME {
+        return Err(Errno::EOPNOTSUPP.into());
+    }
+    let (now, mut answer) = (task.kernel.world.now(Clock::Realtime), Timex::default());
+    answer[6..12].copy_from_slice(&[
+        2,
+        1,
+        TOLERANCE,
+        now.as_secs(),
+        now.subsec_micros().into(),
+        TICK_MICROS,
+    ]);
+    task.write(state, &answer).map(|()| 0)
+}
+
 /// A clock that can time a sleep or a timer. Some can only be read.
 pub fn timing_clock(task: &Task, id: i32) -> Result<GuestClock, Errno> {
     match id {
@@ -107,6 +146,19 @@ fn sys_clock_nanosleep(
     sleep_until(task, clock, task.kernel.read_clock(clock) + time, Some(left))
 }
 
+/// One that has been interrupted.
+#[derive(Clone, Copy)]
+pub struct Sleep {
+    clock: GuestClock,
+    end: Duration,
+    left: Option<UserPtr<Timespec>>,
+}
+
+pub fn finish_sleep(task: &mut Task) -> SysResult {
+    let Sleep { clock, end, left } = task.thread_mut().sleep.take().ok_or(Errno::EINTR)?;
+    sleep_until(task, clock, end, left)
+}
+
 fn sleep_until(
     task: &mut Task,
     clock: GuestClock,
@@ -125,6 +177,7 @@ fn sleep_until(
         if wake != Wake::Interrupted {
             return sleep_until(task, clock, end, left);
         }
+        task.thread_mut().sleep = Some(Sleep { clock, end, left });
         left.map_or(Ok(()), |left| task.write_optional(left, &remaining.into()))?;
         Err(Errno::EINTR.into())
     })

@@ -118,8 +118,10 @@ fn sys_timer_create(
             let notify = match notify {
                 libc::SIGEV_NONE => None,
                 libc::SIGEV_SIGNAL | libc::SIGEV_THREAD => Some((process, Signal::new(signal)?)),
-                libc::SIGEV_THREAD_ID if task.process().threads.contains(&Pid(tid)) => {
-                    Some((Target::Thread(Pid(tid)), Signal::new(signal)?))
+                libc::SIGEV_THREAD_ID
+                    if task.process().threads.contains(&task.global(Pid(tid))) =>
+                {
+                    Some((Target::Thread(task.global(Pid(tid))), Signal::new(signal)?))
                 }
                 _ => return Err(Errno::EINVAL.into()),
             };

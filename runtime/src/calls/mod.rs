@@ -147,6 +147,13 @@ pub extern "C" fn syscall() -> ! {
 }
 
 fn record() -> Result<Next, Slow> {
+    if given()
+        .unwatched
+        .get((number() / 64) as usize)
+        .is_none_or(|it| it.get() >> (number() % 64) & 1 == 0)
+    {
+        return Err(Slow);
+    }
     match local::call() {
         Some(next) => next,
         None if settings().vcpu.is_set() => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hindsight_abi::call::{NOT_BEGUN, Output, Plan};
-use hindsight_abi::fast_path::{Actions, MODELLED_WORDS, MOST_FUTEXES};
+use hindsight_abi::fast_path::{Actions, CallSet, MODELLED_WORDS, MOST_FUTEXES};
 use hindsight_abi::layout::{ACTIONS, BEGUN};
 use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
@@ -33,6 +33,7 @@ pub struct FastPath {
     /// A bit for each descriptor that the kernel must see being used. The last stands for all higher ones too.
     pub modelled: [u64; MODELLED_WORDS],
     pub is_cwd_modelled: bool,
+    pub unwatched: CallSet<u64>,
     /// Each private futex word that has waiters, and how many of those the thread may wake unseen: all or none.
     /// If there are more words than the runtime has room for, it wakes nobody.
     pub futexes: Vec<(UserAddr, u32)>,
@@ -126,6 +127,7 @@ impl Recorder {
             word.set(value);
         }
         settings.modelled.iter().zip(given.modelled).for_each(|(word, value)| word.set(value));
+        settings.unwatched.iter().zip(given.unwatched).for_each(|(word, value)| word.set(value));
         settings.futex_count.set(given.futexes.len().try_into().unwrap_or(u32::MAX));
         for (futex, &(address, waiters)) in settings.futexes.iter().zip(&given.futexes) {
             futex.address.set(address.0);

@@ -124,6 +124,13 @@ impl HostThread<'_> {
         self.helper.scratch(0, bytes)
     }
 
+    /// The same for a path, of any length. It takes the place of what scratch memory holds.
+    pub fn put_path(&self, path: &[u8]) -> Result<u64, VmmError> {
+        self.grow_scratch(path.len() as u64 + 1)?;
+        self.write_scratch(self.scratch().start, &[path, &[0]].concat())
+            .map(|()| self.scratch().start)
+    }
+
     /// Makes a call that fills `reply`, which is at most a page. `arguments` is given the address to pass.
     pub fn ask<const N: usize>(
         &self,

@@ -141,6 +141,8 @@ pub enum Stop {
 pub enum Occasion {
     SyscallEnd,
     Signal(u8),
+    /// Something is done for its tracer.
+    Tracer,
 }
 
 /// The one handle through which a kernel changes the machine. Every change is applied and logged.
@@ -465,6 +467,7 @@ impl Recorder {
         self.turn_to(thread)?;
         self.open_event(match occasion {
             Occasion::SyscallEnd => Cause::SyscallEnd,
+            Occasion::Tracer => Cause::Preempt,
             Occasion::Signal(signal) => Cause::Signal(signal),
         })
     }

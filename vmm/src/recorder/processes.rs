@@ -38,7 +38,13 @@ impl Recorder {
             | libc::CLONE_FILES
             | libc::CLONE_FS
             | libc::CLONE_SYSVSEM
-            | libc::CLONE_PARENT;
+            | libc::CLONE_PARENT
+            | libc::CLONE_NEWUSER
+            | libc::CLONE_NEWNS
+            | libc::CLONE_NEWNET
+            | libc::CLONE_NEWUTS
+            | libc::CLONE_NEWIPC
+            | libc::CLONE_NEWCGROUP;
         let parent = self.machine.thread(thread)?.info.space;
         let new =
             (flags & arg(libc::CLONE_VM) == 0).then(|| SpaceId(self.next_number(Numbered::Space)));

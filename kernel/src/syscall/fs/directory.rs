@@ -81,8 +81,7 @@ fn sys_chroot(task: &mut Task, path: UserAddr) -> SysResult {
     if !task.process().is_capable(Capability::SysChroot) {
         return Err(Errno::EPERM.into());
     }
-    let root = Root::new(task, directory);
-    task.files_mut().set_root(root);
+    task.files_mut().set_root(Root { directory });
     Ok(0)
 }
 

@@ -5,6 +5,7 @@ pub mod directory;
 pub mod entry;
 pub mod metadata;
 pub mod open;
+pub mod resolve;
 pub mod status;
 
 pub use self::open::open_executable;

@@ -31,11 +31,21 @@ fn sys_creat(task: &mut Task, path: UserAddr, mode: u32) -> SysResult {
     sys_openat(task, AT_FDCWD, path, O_CREAT | libc::O_WRONLY | O_TRUNC, mode)
 }
 
-fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, mut flags: i32, mode: u32) -> SysResult {
+fn sys_openat(task: &mut Task, dirfd: i32, path: UserAddr, flags: i32, mode: u32) -> SysResult {
+    let path = task.read_path(path)?;
+    open_path(task, dirfd, path, flags, mode)
+}
+
+pub fn open_path(
+    task: &mut Task,
+    dirfd: i32,
+    path: Vec<u8>,
+    mut flags: i32,
+    mode: u32,
+) -> SysResult {
     if flags & O_PATH != 0 {
         flags &= O_PATH | O_DIRECTORY | libc::O_NOFOLLOW | libc::O_CLOEXEC;
     }
-    let path = task.read_path(path)?;
     let exclusive = flags & O_CREAT != 0 && flags & libc::O_EXCL != 0;
     let at_flags = if exclusive || flags & libc::O_NOFOLLOW != 0 { NO_FOLLOW } else { 0 };
     let path = GuestPath::new(task, dirfd, path, at_flags)?;

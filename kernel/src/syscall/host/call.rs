@@ -18,7 +18,6 @@ use super::{descriptors, outputs};
 use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::scheduler::Wake;
-use crate::signal::Next;
 use crate::syscall::emulate;
 use crate::task::Task;
 use crate::time::Timespec;
@@ -52,12 +51,8 @@ struct Attempt {
     is_fast: bool,
 }
 
-fn has_signal(task: &Task) -> bool {
-    matches!(task.next_signal(), Some(Next::Handled(_)))
-}
-
 fn answer(result: u64) -> SysResult {
-    if is_error(result) { Err(Errno(int(result.wrapping_neg())).into()) } else { Ok(result) }
+    Errno::of_result(result).map_or(Ok(result), |errno| Err(errno.into()))
 }
 
 impl HostCall {
@@ -76,6 +71,18 @@ impl HostCall {
     /// If the call succeeds, this gets its result once its outputs are in guest memory.
     pub fn then(self, then: impl FnOnce(&mut Task, u64) -> SysResult + 'static) -> Self {
         Self { then: Some(Box::new(then)), ..self }
+    }
+
+    /// The host makes it even if a path leads to what the kernel makes up, on its own entry of that name.
+    pub fn past_the_model(mut self) -> Self {
+        self.paths.is_past_model = true;
+        self
+    }
+
+    /// The host finds these bytes, and a NUL, in place of an argument.
+    pub fn with_bytes(mut self, index: usize, bytes: Vec<u8>) -> Self {
+        self.paths.given.push((index, bytes));
+        self
     }
 
     pub fn make(self, task: &mut Task) -> SysResult {
@@ -166,7 +173,8 @@ impl HostCall {
     /// A poll does not wait if its mask has let a signal through. And a signalfd is right only for the
     /// thread that has just refreshed it. Gives the result if the look settles the call.
     fn poll_once(&self, task: &mut Task) -> SysResult<Option<u64>> {
-        if self.shape.wait != Wait::Poll || !has_signal(task) && task.kernel.signal_pipes.is_empty()
+        if self.shape.wait != Wait::Poll
+            || !task.is_interrupted() && task.kernel.signal_pipes.is_empty()
         {
             return Ok(None);
         }
@@ -178,7 +186,7 @@ impl HostCall {
         let is_epoll = self.shape.args[0] == Arg::Fd;
         Ok(match end.map_or(0, |end| end.result) {
             0 if is_epoll && never_waits => Some(0),
-            0 => has_signal(task).then_some(Errno::EINTR.as_result()),
+            0 => task.is_interrupted().then_some(Errno::EINTR.as_result()),
             result => Some(outputs::deliver(task, self.call, &attempt.outputs, result)?),
         })
     }
@@ -221,6 +229,7 @@ impl HostCall {
             for (index, path) in &self.paths.replaced {
                 plan.args[*index] = planner.store([&path[..], &[0]].concat());
             }
+            self.paths.directory.inspect(|&(index, held)| plan.args[index] = held);
             if let Some((index, time)) = timeout {
                 plan.args[index] = planner.store(Timespec::from(time).as_bytes().to_vec());
             }
@@ -258,7 +267,7 @@ impl HostCall {
             && !self.kind(task)?.never_waits();
         if is_cut_short || is_partial {
             task.kernel.take_notices()?;
-            if !has_signal(task) {
+            if !task.is_interrupted() {
                 self.done += if is_partial && !peeks { result } else { 0 };
                 return self.result_if_overdue(task, result);
             }

@@ -3,7 +3,6 @@
 use hindsight_abi::call::{Arg, Outcome, Shape, int};
 use hindsight_abi::fast_path::FileKind;
 use hindsight_vmm::{Pid, RawSyscall, UserAddr};
-use syscalls::Sysno;
 use zerocopy::IntoBytes;
 
 use super::words::*;
@@ -234,9 +233,9 @@ pub fn fcntl(task: &mut Task, call: RawSyscall) -> SysResult {
             )??;
             let [kind, id] = owner;
             let id = if kind == F_OWNER_PGRP {
-                ids.group_for_guests(Pid(id))
+                task.local(ids.group_for_guests(Pid(id)))
             } else {
-                ids.for_guests(Pid(id))
+                task.id_for_guest(Pid(id))
             };
             match command {
                 F_GETOWN_EX => task.write(UserPtr::new(at), &[kind, id.0]).map(|()| 0),
@@ -281,11 +280,12 @@ fn set_owner(task: &Task, fd: u64, kind: Option<i32>, id: i32) -> SysResult {
     const F_OWNER_PID: i32 = 1;
     let (host, ids) = (task.host()?, task.kernel.host.ids);
     let owner = match kind {
-        Some(F_OWNER_PGRP) => [F_OWNER_PGRP, ids.group_for_host(Pid(id)).0],
-        None if id < 0 => {
-            [F_OWNER_PGRP, ids.group_for_host(Pid(id.checked_neg().ok_or(Errno::EINVAL)?)).0]
-        }
-        _ => [kind.unwrap_or(F_OWNER_PID), ids.for_host(Pid(id)).0],
+        Some(F_OWNER_PGRP) => [F_OWNER_PGRP, ids.group_for_host(task.global(Pid(id))).0],
+        None if id < 0 => [
+            F_OWNER_PGRP,
+            ids.group_for_host(task.global(Pid(id.checked_neg().ok_or(Errno::EINVAL)?))).0,
+        ],
+        _ => [kind.unwrap_or(F_OWNER_PID), task.id_for_host(Pid(id)).0],
     };
     Ok(host.syscall(libc::SYS_fcntl, &[fd, F_SETOWN_EX as u64, host.put(owner.as_bytes())])??)
 }
@@ -307,17 +307,6 @@ pub fn ioctl(task: &mut Task, call: RawSyscall) -> SysResult {
         Some(shape) => forward(task, call, shape),
         None => emulate(task, call),
     }
-}
-
-/// `unshare`, once the kernel has agreed to it.
-pub fn unshare(task: &mut Task, call: RawSyscall) -> SysResult {
-    emulate(task, call)?;
-    let flags = int(call.args[0]) & (libc::CLONE_FILES | libc::CLONE_FS | libc::CLONE_SYSVSEM);
-    task.host()?.syscall(Sysno::unshare as i64, &[flags.cast_unsigned().into()])??;
-    if flags & libc::CLONE_FILES != 0 {
-        task.host()?.note_unshared();
-    }
-    Ok(0)
 }
 
 pub fn memfd_create(task: &mut Task, call: RawSyscall) -> SysResult {

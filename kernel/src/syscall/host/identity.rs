@@ -6,7 +6,7 @@ use syscalls::Sysno;
 use zerocopy::IntoBytes;
 
 use super::HostCall;
-use super::words::{In, Items, Value};
+use super::words::{Bytes, Fixed, In, InOut, Items, Name, Value};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::syscall::emulate;
@@ -28,7 +28,7 @@ pub(super) fn translate_ids(task: &mut Task, start: UserAddr, offsets: &[usize])
     for &offset in offsets {
         let field = UserPtr::<i32>::new(start.checked_add(offset as u64).ok_or(Errno::EFAULT)?);
         let id = Pid(task.read(field)?);
-        let known = task.kernel.host.ids.for_guests(id);
+        let known = task.id_for_guest(id);
         if known != id {
             task.write(field, &known.0)?;
         }
@@ -45,7 +45,7 @@ pub fn change_credentials(task: &mut Task, call: RawSyscall) -> SysResult {
 
 pub fn capset(task: &mut Task, call: RawSyscall) -> SysResult {
     let [version, id] = task.read(UserPtr::<[i32; 2]>::new(UserAddr(call.args[0])))?;
-    let (header, id) = (call.args[0], task.kernel.host.ids.for_host(Pid(id)));
+    let (header, id) = (call.args[0], task.id_for_host(Pid(id)));
     let (_, count) =
         crate::syscall::credentials::read_header(task, UserPtr::new(UserAddr(header)))?;
     let sets = task.read_bytes(UserAddr(call.args[1]), 12 * count)?;
@@ -75,4 +75,37 @@ pub fn set_robust_list(task: &mut Task, call: RawSyscall) -> SysResult {
         true => in_both(task, call),
         false => emulate(task, call),
     }
+}
+
+/// `adjtimex` and `clock_adjtime`.
+pub fn adjust_clock(task: &mut Task, call: RawSyscall) -> SysResult {
+    let (index, mut shape) =
+        (usize::from(call.number == Sysno::clock_adjtime as u64), Shape::of(&[]));
+    crate::syscall::time::check_only_reads(task, UserPtr::new(UserAddr(call.args[index])))?;
+    shape.args[index] = InOut(Fixed(208));
+    HostCall::new(task, call, shape).make(task)
+}
+
+pub fn keyctl(task: &mut Task, call: RawSyscall) -> SysResult {
+    use libc::*;
+    // A read says how long the whole is, and may have written less.
+    let args: &[_] = match hindsight_abi::call::int(call.args[0]).cast_unsigned() {
+        KEYCTL_JOIN_SESSION_KEYRING => &[Value, Name],
+        KEYCTL_UPDATE => &[Value, Value, In(Bytes(3))],
+        KEYCTL_DESCRIBE | KEYCTL_READ | KEYCTL_GET_SECURITY => &[Value, Value, InOut(Bytes(3))],
+        KEYCTL_SEARCH => &[Value, Value, Name, Name],
+        KEYCTL_GET_KEYRING_ID
+        | KEYCTL_REVOKE
+        | KEYCTL_CHOWN
+        | KEYCTL_SETPERM
+        | KEYCTL_CLEAR
+        | KEYCTL_LINK
+        | KEYCTL_UNLINK
+        | KEYCTL_SET_REQKEY_KEYRING
+        | KEYCTL_SET_TIMEOUT
+        | KEYCTL_INVALIDATE
+        | KEYCTL_GET_PERSISTENT => &[],
+        _ => return Err(Errno::EOPNOTSUPP.into()),
+    };
+    HostCall::new(task, call, Shape::of(args)).make(task)
 }

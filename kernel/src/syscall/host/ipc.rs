@@ -8,6 +8,7 @@ use super::words::*;
 use super::{HostCall, forward, identity};
 use crate::errno::Errno;
 use crate::error::SysResult;
+use crate::namespace::IpcNamespace;
 use crate::syscall::emulate;
 use crate::syscall::ipc::segments::{self, SHM_INFO, SHM_STAT, SHM_STAT_ANY};
 use crate::task::Task;
@@ -55,9 +56,8 @@ pub fn semctl(task: &mut Task, call: RawSyscall) -> SysResult {
             Out(Fixed((2 * status[COUNT]).try_into().or(Err(Errno::ENOMEM))?))
         }
         libc::GETPID => {
-            let id = task.kernel.host.ids;
-            return control(task, call, 3, Value)
-                .map(|pid| id.for_guests(Pid(int(pid))).0.cast_unsigned().into());
+            let pid = Pid(int(control(task, call, 3, Value)?));
+            return Ok(task.id_for_guest(pid).0.cast_unsigned().into());
         }
         libc::IPC_RMID | libc::GETVAL | libc::GETNCNT | libc::GETZCNT | libc::SETVAL => Value,
         _ => return Err(Errno::EINVAL.into()),
@@ -65,20 +65,35 @@ pub fn semctl(task: &mut Task, call: RawSyscall) -> SysResult {
     control(task, call, 3, last)
 }
 
+/// How the segment is known, if it lies in a namespace that a guest has made.
+fn made_segment(task: &Task, id: u64) -> Option<(u64, i32)> {
+    if let IpcNamespace::Made(namespace) = task.thread().sandbox.ipc {
+        Some((namespace, int(id)))
+    } else {
+        None
+    }
+}
+
 pub fn shmctl(task: &mut Task, call: RawSyscall) -> SysResult {
     const STATUS: u16 = 112;
     match int(call.args[1]) {
         command @ (libc::IPC_STAT | SHM_STAT | SHM_STAT_ANY) => {
-            let (result, ids) = (control(task, call, 2, Out(Fixed(STATUS)))?, task.kernel.host.ids);
+            let result = control(task, call, 2, Out(Fixed(STATUS)))?;
             let (out, id) = (
                 UserPtr::<segments::Status>::new(UserAddr(call.args[2])),
                 if command == libc::IPC_STAT { call.args[0] } else { result },
             );
             let mut status = task.read(out)?;
             [status.creator, status.last_user] =
-                [status.creator, status.last_user].map(|it| ids.for_guests(Pid(it)).0);
+                [status.creator, status.last_user].map(|it| task.id_for_guest(Pid(it)).0);
             // The host counts the recorder and the aliases, and not the guests' own mappings.
-            if let Some(object) = task.kernel.objects.segment(int(id)) {
+            if let Some(&object) =
+                made_segment(task, id).and_then(|it| task.kernel.namespaces.segments.get(&it))
+            {
+                status.attachments = task.kernel.spaces.attachments(&task.kernel.machine, object);
+            } else if let (IpcNamespace::Recorders, Some(object)) =
+                (task.thread().sandbox.ipc, task.kernel.objects.segment(int(id)))
+            {
                 let ours = 1 + task.kernel.machine.alias_count(object);
                 status.attachments = status.attachments.saturating_sub(ours)
                     + task.kernel.spaces.attachments(&task.kernel.machine, object);
@@ -88,7 +103,13 @@ pub fn shmctl(task: &mut Task, call: RawSyscall) -> SysResult {
         libc::IPC_INFO => control(task, call, 2, Out(Fixed(72))),
         SHM_INFO => control(task, call, 2, Out(Fixed(48))),
         libc::IPC_SET => control(task, call, 2, In(Fixed(STATUS))),
-        libc::IPC_RMID | libc::SHM_LOCK | libc::SHM_UNLOCK => control(task, call, 2, Value),
+        libc::IPC_RMID => {
+            control(task, call, 2, Value)?;
+            let object = made_segment(task, call.args[0])
+                .and_then(|it| task.kernel.namespaces.segments.remove(&it));
+            Ok(object.map_or(Ok(()), |it| task.kernel.machine.release_object(it)).map(|()| 0)?)
+        }
+        libc::SHM_LOCK | libc::SHM_UNLOCK => control(task, call, 2, Value),
         _ => Err(Errno::EINVAL.into()),
     }
 }
@@ -107,9 +128,29 @@ pub fn shmat(
     )??;
     let range =
         segments::choose_range(task, start, status.len.next_multiple_of(PAGE_SIZE), int(flags))?;
-    let credentials = task.process().credentials.clone();
-    let object =
-        task.kernel.mapped_files().segment_object(int(id), status.permissions.key, &credentials)?;
+    let object = match (task.thread().sandbox.ipc, made_segment(task, id)) {
+        (_, Some(name)) if let Some(&known) = task.kernel.namespaces.segments.get(&name) => known,
+        (_, Some(name)) => {
+            let path = format!("/SYSV{:08x} (deleted)", status.permissions.key);
+            let object = task.kernel.machine.create_object(path.as_bytes(), range.len())?;
+            *task.kernel.namespaces.segments.entry(name).or_insert(object)
+        }
+        (IpcNamespace::Joined, _) => {
+            task.notice(
+                "shmat fails with EPERM in an IPC namespace that a guest has joined by its file"
+                    .into(),
+            );
+            return Err(Errno::EPERM.into());
+        }
+        _ => {
+            let credentials = task.caller().credentials.clone();
+            task.kernel.mapped_files().segment_object(
+                int(id),
+                status.permissions.key,
+                &credentials,
+            )?
+        }
+    };
     let attached = segments::attach(task, range, protection, object);
     task.kernel.mapped_files().release_unmapped_files()?;
     attached
@@ -117,7 +158,7 @@ pub fn shmat(
 
 pub fn shmdt(task: &mut Task, call: RawSyscall) -> SysResult {
     segments::detach(task, UserAddr(call.args[0]), |task, object| {
-        task.kernel.objects.is_segment(object)
+        task.kernel.machine.object(object).is_ok_and(|it| it.name.starts_with(b"/SYSV"))
     })
     .map(|_| 0)
 }

@@ -9,6 +9,8 @@ mod call;
 pub mod descriptors;
 pub mod identity;
 pub mod ipc;
+pub mod landlock;
+pub mod namespaces;
 pub mod net;
 mod outputs;
 pub mod paths;
@@ -33,7 +35,7 @@ pub mod words {
     pub use hindsight_abi::call::Wait::{Input, Often, Output, Poll, Rarely};
     use hindsight_abi::call::{Arg, Follow};
 
-    pub use super::{Host, descriptors, identity, ipc, net, paths, polls};
+    pub use super::{Host, descriptors, identity, ipc, landlock, namespaces, net, paths, polls};
 
     /// A path whose last link is followed, and one whose last link is itself what is meant.
     pub const PATH: Arg = Path(Follow::Always);

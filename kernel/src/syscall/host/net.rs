@@ -93,7 +93,7 @@ pub(super) fn translate_sent(task: &mut Task, control: &mut [u8]) -> SysResult<(
                 }
             }
             (CREDENTIALS, [pid, ..]) => {
-                *pid = task.kernel.host.ids.for_host(Pid(i32::from_ne_bytes(*pid))).0.to_ne_bytes()
+                *pid = task.id_for_host(Pid(i32::from_ne_bytes(*pid))).0.to_ne_bytes()
             }
             _ => {}
         }
@@ -130,8 +130,7 @@ pub(super) fn translate_received(
                 }
             }
             (CREDENTIALS, [pid, ..]) => {
-                *pid =
-                    task.kernel.host.ids.for_guests(Pid(i32::from_ne_bytes(*pid))).0.to_ne_bytes()
+                *pid = task.id_for_guest(Pid(i32::from_ne_bytes(*pid))).0.to_ne_bytes()
             }
             _ => {}
         }

@@ -12,13 +12,14 @@ use libc::{
 use syscalls::Sysno;
 
 use super::words::{Bytes, Fd, Out, PATH};
-use super::{HostCall, by_row, forward};
+use super::{HostCall, by_row, forward, landlock};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
 use crate::file::Root;
 use crate::file::kinds::open_named;
 use crate::file::path::{GuestPath, Target};
 use crate::file::world_file::OWN_TERMINAL;
+use crate::procfs::tree;
 use crate::syscall::emulate;
 use crate::task::Task;
 use crate::user::PATH_MAX;
@@ -28,6 +29,11 @@ use crate::world::{Location, Stat};
 pub struct Paths {
     /// The arguments that the host gets other paths for.
     pub replaced: Vec<(usize, Vec<u8>)>,
+    /// The same for every attempt. The kernel too goes by such a path.
+    pub given: Vec<(usize, Vec<u8>)>,
+    /// The argument that the host gets another directory for.
+    pub directory: Option<(usize, u64)>,
+    pub is_past_model: bool,
     /// The host has ended up in `/proc`, through a link that gave no sign of that.
     pub must_walk: bool,
     /// The call cuts a regular file short, which nobody may map meanwhile.
@@ -78,13 +84,14 @@ impl Paths {
     /// Readies the paths for an attempt. False if the call is the kernel's to answer.
     pub fn resolve(&mut self, task: &mut Task, call: RawSyscall, shape: &Shape) -> SysResult<bool> {
         let mut texts = Vec::new();
-        self.replaced.clear();
+        (self.replaced, self.directory) = (self.given.clone(), None);
         for (index, &arg) in
             shape.args.iter().enumerate().filter(|it| matches!(it.1, Arg::Path(_) | Arg::Name))
         {
             let addr = UserAddr(call.args[index]);
             let text = if addr.0 == 0 { Vec::new() } else { task.read_string(addr, PATH_MAX)? };
             texts.extend((addr.0 != 0).then(|| (addr, text.clone())));
+            let text = self.given.iter().find(|it| it.0 == index).map_or(text, |it| it.1.clone());
             if task.kernel.machine.is_shadowed(task.space, addr, text.len() as u64 + 1) {
                 self.replaced.push((index, text.clone()));
             }
@@ -98,16 +105,39 @@ impl Paths {
             } else {
                 path.resolve(task)
             }?;
-            if target.made_up_path().is_some() {
-                return Ok(false);
-            }
+            let target = match target.made_up_path() {
+                None => target,
+                Some(path) if self.is_past_model => Target {
+                    path: tree::hosts_path(task, path),
+                    made_up: None,
+                    is_through_proc: true,
+                    ..target
+                },
+                Some(_) if shape.outcome == Outcome::Opened => {
+                    return landlock::check_open(
+                        task,
+                        AT_FDCWD.cast_unsigned().into(),
+                        b"/proc/self/stat",
+                        0,
+                    )
+                    .map(|()| false);
+                }
+                Some(_) => return Ok(false),
+            };
             if open_flags(call, shape) & O_TRUNC != 0 {
                 self.prepare_truncation(task, &target)?;
             }
             if target.is_through_proc {
                 self.stream = target.base.stream().filter(|_| target.path.is_empty());
-                let path = self.name_for_host(task, target)?;
-                self.replaced.push((index, path));
+                let path = match task.sees_proc() {
+                    true => Some(self.name_for_host(task, target)?),
+                    false => self.name_from_directory(
+                        task,
+                        target,
+                        index.checked_sub(1).filter(|&it| shape.args[it] == Arg::Dir),
+                    )?,
+                };
+                self.replaced.extend(path.map(|path| (index, path)));
             }
         }
         if !std::mem::replace(&mut self.is_logged, true) {
@@ -135,14 +165,41 @@ impl Paths {
         let start = if self.is_holding && !self.replaced.is_empty() {
             task.path_in_root(&base, base.path()?).ok_or(Errno::EXDEV)?
         } else {
-            let who = task.world().inherited().caller();
-            let name =
-                task.world_file(task.world().open(who, Location::of(base.handle()), O_PATH, 0)?);
-            self.is_holding = true;
-            let number = task.host()?.hold(task.world().descriptor(name.handle())?)?;
-            format!("/proc/thread-self/fd/{number}").into_bytes()
+            format!("/proc/thread-self/fd/{}", self.hold(task, Location::of(base.handle()))?)
+                .into_bytes()
         };
         Ok(if path.is_empty() { start } else { [&start[..], b"/", &path].concat() })
+    }
+
+    /// A task with no `/proc` under its root has come there from a descriptor, which is in this argument. Without
+    /// another name, the guest's own is right for all but the ids in it.
+    fn name_from_directory(
+        &mut self,
+        task: &Task,
+        target: Target,
+        index: Option<usize>,
+    ) -> SysResult<Option<Vec<u8>>> {
+        let Some(index) = index.filter(|_| !target.path.is_empty() && !self.is_holding) else {
+            return Ok(None);
+        };
+        let (start, path) = match target.path.strip_prefix(b"/proc/") {
+            Some(rest) => (Location::new(b"/proc"), [b"./", rest].concat()),
+            None => (Location::of(target.base.handle()), target.path.clone()),
+        };
+        self.directory = Some((index, self.hold(task, start)?));
+        Ok(Some(path))
+    }
+
+    /// Gives the task a descriptor that names the file, until the attempt is over.
+    fn hold(&mut self, task: &Task, file: Location) -> SysResult {
+        let name = task.world_file(task.world().open(
+            task.world().inherited().caller(),
+            file,
+            O_PATH,
+            0,
+        )?);
+        self.is_holding = true;
+        Ok(task.host()?.hold(task.world().descriptor(name.handle())?)?)
     }
 
     /// The attempt is over.
@@ -216,9 +273,9 @@ pub fn change_directory(task: &mut Task, call: RawSyscall) -> SysResult {
 
 pub fn chroot(task: &mut Task, call: RawSyscall) -> SysResult {
     let entered = |task: &mut Task, _| {
-        let root = Root::new(task, open_named(task.borrow_directory(c"/")?));
-        task.files_mut().set_root(root);
+        let directory = open_named(task.borrow_directory(c"/")?);
+        task.files_mut().set_root(Root { directory });
         Ok(0)
     };
-    HostCall::new(task, call, Shape::of(&[PATH])).then(entered).make(task)
+    HostCall::new(task, call, Shape::of(&[PATH])).past_the_model().then(entered).make(task)
 }

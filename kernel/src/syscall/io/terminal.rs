@@ -46,11 +46,14 @@ pub fn control(
         TIOCSCTTY => task.take_terminal(file, id, i32::decode(argument) == 1)?,
         TIOCNOTTY if is_own && !is_master => task.give_up_terminal(id),
         TIOCGPGRP if is_own || is_master => {
-            task.write(number, &task.kernel.terminals.foreground(id).map_or(0, |group| group.0))?;
+            task.write(
+                number,
+                &task.kernel.terminals.foreground(id).map_or(0, |group| task.local(group).0),
+            )?;
         }
         TIOCGSID if is_own || is_master => {
             let session = task.kernel.terminals.session(id).ok_or(Errno::ENOTTY)?;
-            task.write(number, &session.0)?;
+            task.write(number, &task.local(session).0)?;
         }
         TIOCSPGRP => set_foreground(task, file, id, number)?,
         TIOCSWINSZ => {
@@ -79,7 +82,8 @@ fn set_foreground(
 ) -> SysResult<()> {
     task.check_terminal_access(file, TerminalUse::Change)
         .map_err(|errno| if errno == Errno::EIO { Errno::ENOTTY } else { errno })?;
-    let mut group = Pid(task.read(group)?);
+    let group = Pid(task.read(group)?);
+    let mut group = task.global(group);
     if group.0 < 0 {
         return Err(Errno::EINVAL.into());
     }

@@ -11,7 +11,6 @@ use crate::errno::Errno;
 use crate::error::{SysError, SysResult};
 use crate::file::OpenFile;
 use crate::scheduler::Wake;
-use crate::signal::Next;
 use crate::task::Task;
 use crate::time::{Timespec, Timeval};
 use crate::user::UserPtr;
@@ -104,10 +103,6 @@ trait PollCall: 'static {
     }
 }
 
-fn has_signal(task: &Task) -> bool {
-    matches!(task.next_signal(), Some(Next::Handled(_)))
-}
-
 fn wait_for<Q: PollCall>(
     task: &mut Task,
     mut call: Q,
@@ -118,7 +113,8 @@ fn wait_for<Q: PollCall>(
     let count = match call.poll(task)? {
         Ok(count) => count,
         Err(_)
-            if wake == Some(Wake::Interrupted) || (Q::ALWAYS_INTERRUPTIBLE && has_signal(task)) =>
+            if wake == Some(Wake::Interrupted)
+                || (Q::ALWAYS_INTERRUPTIBLE && task.is_interrupted()) =>
         {
             timeout.report(task)?;
             return Err(Errno::EINTR.into());
