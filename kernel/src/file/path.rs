@@ -200,7 +200,9 @@ fn walk(task: &Task, given: Target, mut links_left: u32) -> ErrnoResult<Target> 
             },
             Some(Node::Link(link)) if stops_at_link => return link_itself(link),
             Some(Node::Open(file)) if stops_at_link => {
-                let path = file.path()?;
+                let path = file
+                    .proc_path()
+                    .map_or_else(|| file.path(), |it| Ok(tree::local_path(task, it)))?;
                 return link_itself(task.path_in_root(&file, path.clone()).unwrap_or(path));
             }
             Some(Node::PidNamespace(pids)) if stops_at_link => {

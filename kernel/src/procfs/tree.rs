@@ -110,6 +110,10 @@ pub fn make_last_global(task: &Task, path: &mut Vec<u8>) -> ErrnoResult<()> {
     exists.then_some(()).ok_or(Errno::ENOENT)
 }
 
+pub fn local_path(task: &Task, path: &[u8]) -> Vec<u8> {
+    with_ids(path, |_, id| task.local(id))
+}
+
 /// The host's own entry for one that is made up.
 pub fn hosts_path(task: &Task, path: &[u8]) -> Vec<u8> {
     with_ids(path, |_, id| task.kernel.host.ids.for_host(id))

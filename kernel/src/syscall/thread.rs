@@ -15,7 +15,7 @@ syscalls! {
     set_robust_list => sys_set_robust_list, host(Host::always(identity::set_robust_list));
     get_robust_list => sys_get_robust_list;
     arch_prctl => sys_arch_prctl, partial("segment bases only");
-    modify_ldt => sys_modify_ldt, partial("only reads the table, which is empty");
+    modify_ldt => sys_modify_ldt, partial("the table stays empty");
     rseq => sys_rseq, partial("fails with ENOSYS, and the C library falls back");
 }
 
@@ -86,6 +86,13 @@ fn sys_modify_ldt(task: &mut Task, function: i32, out: UserAddr, len: usize) -> 
     match function {
         0 => Ok(0),
         2 => task.write_bytes(out, table).map(|()| table.len() as u64),
+        // A `struct user_desc` with no base and no limit clears its entry.
+        1 | 0x11
+            if len == 16
+                && matches!(task.read::<[u32; 4]>(UserPtr::new(out))?, [..8192, 0, 0, _]) =>
+        {
+            Ok(0)
+        }
         _ => Err(Errno::ENOSYS.into()),
     }
 }

@@ -20,6 +20,8 @@ const SYS_SHUTDOWN: u64 = 48;
 const SYS_EPOLL_CTL: u64 = 233;
 const EPOLL_CTL_ADD: i32 = 1;
 const EPOLLEXCLUSIVE: u32 = 1 << 28;
+/// `O_TMPFILE | O_EXCL`.
+const PRIVATE_FILE: u64 = 0o2020_0200;
 const SO_PEERCRED: (i32, i32) = (1, 17);
 
 pub fn shape(number: u64, args: &[u64; 6]) -> Option<&'static Shape> {
@@ -82,6 +84,7 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
                 record.add(value, value, text.len() as u64, true);
                 (path, admitted.has_path) = (value, !text.is_empty());
             }
+            Arg::OpenFlags if value & PRIVATE_FILE == PRIVATE_FILE => return Err(Slow),
             Arg::OpenFlags => {
                 admitted.opens_to_write = value & (linux::O_ACCMODE | linux::O_TRUNC) != 0;
                 admitted.truncates = value & linux::O_TRUNC != 0;

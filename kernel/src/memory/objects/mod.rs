@@ -42,7 +42,7 @@ pub struct Objects {
     changed: BTreeSet<FileId>,
     /// The files that the fast path has been told are mapped.
     announced: BTreeSet<FileId>,
-    /// The memfds that guests have made, and have not sent to anybody.
+    /// The memfds and other nameless files that guests have made, and have not sent to anybody.
     unshared: BTreeSet<FileId>,
     /// The host's System V segments that are mapped, by their ids.
     segments: BTreeMap<i32, ObjectId>,
@@ -88,7 +88,7 @@ impl Objects {
         self.changed.insert(version.id);
     }
 
-    /// A real process has made a memfd.
+    /// A real process has made such a file.
     pub fn note_unshared(&mut self, id: FileId) {
         self.unshared.insert(id);
     }

@@ -3,12 +3,14 @@
 use hindsight_abi::call::{Shape, int};
 use hindsight_vmm::{RawSyscall, UserAddr};
 use libc::{CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER};
+use syscalls::Sysno;
+use zerocopy::IntoBytes;
 
 use super::words::*;
 use super::{HostCall, forward};
 use crate::credentials::Capability;
 use crate::errno::Errno;
-use crate::error::{SysError, SysResult};
+use crate::error::SysResult;
 use crate::namespace::{IpcNamespace, PidNamespace};
 use crate::procfs::file::ProcFile;
 use crate::syscall::clone::{NAMESPACES, check_unshare};
@@ -122,8 +124,16 @@ pub fn mount(task: &mut Task, call: RawSyscall) -> SysResult {
         && flags & CHANGES == 0
         && kind != 0
         && task.read_string(UserAddr(kind), 8)? == b"proc";
-    if let Some(source) = is_proc.then(|| mounted_proc(task)).flatten() {
-        return bind_proc(task, call, &source);
+    if let Some(copy) = is_proc.then(|| copy_proc(task, flags)).transpose()?.flatten() {
+        let flags = (libc::MOVE_MOUNT_F_EMPTY_PATH | libc::MOVE_MOUNT_T_SYMLINKS).into();
+        let args = [copy, 0, argument(libc::AT_FDCWD), call.args[1], flags, 0];
+        let moving = HostCall::new(
+            task,
+            RawSyscall { number: Sysno::move_mount as u64, args },
+            Shape::of(&[Fd, Name, Dir, PATH]),
+        );
+        let result = moving.with_bytes(1, Vec::new()).make(task);
+        return task.mirror(libc::SYS_close, &[copy]).map_err(Into::into).and(result);
     }
     let shape = Shape::of(&[if moves { PATH } else { Name }, PATH, Name, Value, Name]);
     HostCall::new(task, call, shape).past_the_model().make(task)
@@ -146,27 +156,40 @@ fn mounted_proc(task: &Task) -> Option<Vec<u8>> {
     whole.next().map(|it| it[4].to_vec())
 }
 
+/// A descriptor of a private copy of that mount, with the attributes among these flags of `mount`.
+///
 /// The host would refuse a new `/proc` in a user namespace, as that owns no pid namespace of the host's. The kernel shows each
 /// guest its own pids in the recorder's, so that serves.
-fn bind_proc(task: &mut Task, call: RawSyscall, source: &[u8]) -> SysResult {
-    let [_, target, _, flags, ..] = call.args;
-    let mount = |task: &mut Task, flags| {
-        let call = RawSyscall { args: [0, target, 0, flags, 0, 0], ..call };
-        HostCall::new(task, call, Shape::of(&[Name, PATH]))
-            .with_bytes(0, source.to_vec())
-            .make(task)
+fn copy_proc(task: &Task, flags: u64) -> SysResult<Option<u64>> {
+    const OPEN_TREE_CLONE: u64 = 1;
+    /// These have the same values as attributes.
+    const KEPT: u64 = libc::MS_RDONLY | libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
+    let Some(source) = mounted_proc(task) else { return Ok(None) };
+    let (host, recursive) = (task.host()?, argument(libc::AT_RECURSIVE));
+    let open = |more| {
+        host.syscall(
+            libc::SYS_open_tree,
+            &[argument(libc::AT_FDCWD), host.put_path(&source)?, OPEN_TREE_CLONE | more],
+        )
     };
-    // What is mounted under it comes along only where the host insists, and from there nothing propagates back.
-    match mount(task, libc::MS_BIND) {
-        Err(SysError::Guest(Errno::EINVAL)) => mount(task, libc::MS_BIND | libc::MS_REC),
-        result => result,
-    }?;
-    mount(task, libc::MS_PRIVATE | libc::MS_REC)?;
-    if flags & libc::MS_RDONLY == 0 {
-        Ok(0)
-    } else {
-        mount(task, libc::MS_BIND | libc::MS_REMOUNT | flags)
+    // What is mounted under it comes along only where the host insists.
+    let Some(copy) =
+        open(0)?.ok().map_or_else(|| open(recursive).map(Result::ok), |it| Ok(Some(it)))?
+    else {
+        return Ok(None);
+    };
+    let attributes = [flags & KEPT, 0, libc::MS_PRIVATE, 0];
+    let arguments = [
+        copy,
+        host.put_path(b"")?,
+        argument(libc::AT_EMPTY_PATH) | recursive,
+        host.put(attributes.as_bytes()),
+        32,
+    ];
+    if host.syscall(libc::SYS_mount_setattr, &arguments)?.is_err() {
+        return Ok(task.mirror(libc::SYS_close, &[copy]).map(|()| None)?);
     }
+    Ok(Some(copy))
 }
 
 pub fn unmount(task: &mut Task, call: RawSyscall) -> SysResult {

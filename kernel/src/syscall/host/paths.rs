@@ -131,6 +131,8 @@ impl Paths {
                 self.stream = target.base.stream().filter(|_| target.path.is_empty());
                 let path = match task.sees_proc() {
                     true => Some(self.name_for_host(task, target)?),
+                    // The host has no name for it.
+                    false if target.path.is_empty() && !self.is_past_model => return Ok(false),
                     false => self.name_from_directory(
                         task,
                         target,
@@ -182,8 +184,8 @@ impl Paths {
         let Some(index) = index.filter(|_| !target.path.is_empty() && !self.is_holding) else {
             return Ok(None);
         };
-        let (start, path) = match target.path.strip_prefix(b"/proc/") {
-            Some(rest) => (Location::new(b"/proc"), [b"./", rest].concat()),
+        let (start, path) = match target.path.strip_prefix(b"/proc") {
+            Some(rest) => (Location::new(b"/proc"), [b".", rest].concat()),
             None => (Location::of(target.base.handle()), target.path.clone()),
         };
         self.directory = Some((index, self.hold(task, start)?));
