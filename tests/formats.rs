@@ -171,7 +171,10 @@ fn frozen_recordings_hold_every_kind_of_event_and_effect() {
     };
     let windows = [service("--last=50ms", ["400", ""]), service("--last=1h", ["0", "compute"])];
     let new = Vec::from_iter(new.into_iter().chain(windows.map(|it| it.record(platform()))));
-    let frozen = FROZEN.iter().map(|it| path(it.name));
+    let home = scratch();
+    let simulated = home.path().join("simulated");
+    run(hindsight().args(["run", "-o"]).arg(&simulated).arg("true")).expect_code(0);
+    let frozen = FROZEN.iter().map(|it| path(it.name)).chain([simulated]);
     for path in frozen.chain(new.iter().map(|it| it.path().into())) {
         for event in Recording::open(&path).unwrap().events().unwrap() {
             let event = event.unwrap();

@@ -160,7 +160,7 @@ fn files_that_cannot_be_loaded_are_refused_with_the_cause() {
         (good[..5000].to_vec(), 126, "past the end of the file"),
         (patched(loader, b"/nil"), 127, "dynamic loader"),
         (b"#!/missing\r\n".to_vec(), 127, r#"interpreter "/missing\r""#),
-        (Vec::new(), 126, "neither an ELF program nor a script"),
+        (vec![0; 9], 126, "neither an ELF program nor a script"),
     ] {
         let directory = scratch();
         let recording = Program::new(write_program(directory.path(), &file)).record(platforms()[0]);

@@ -1,4 +1,5 @@
-//! Builds the two freestanding programs that the VMM carries: the runtime and the gate of the checks.
+//! Builds the freestanding programs that the VMM carries: the runtime, the gate of the checks, and the
+//! program that boots a kernel.
 //!
 //! They need flags that Cargo can give only to a whole build, so this calls rustc itself.
 
@@ -13,6 +14,10 @@ use hindsight_abi::layout::{GATE, RUNTIME, check_body};
 const NO_VECTORS: [&str; 3] =
     ["-Cno-vectorize-loops", "-Cno-vectorize-slp", "-Cllvm-args=-force-attribute=noimplicitfloat"];
 
+const IMAGE: &str = "../runtime/image.ld";
+/// Where linkers put an executable.
+const USUAL_START: u64 = 0x40_0000;
+
 fn main() {
     for source in ["../abi/src", "../runtime"] {
         println!("cargo::rerun-if-changed={source}");
@@ -20,7 +25,7 @@ fn main() {
     run(rustc("../abi/src/lib.rs", "hindsight_abi")
         .args(["--crate-type=rlib", "-Clinker-plugin-lto"]));
 
-    let runtime = link("../runtime/src/lib.rs", "runtime", RUNTIME.start);
+    let runtime = link("../runtime/src/lib.rs", "runtime", IMAGE, RUNTIME.start);
     assert!(
         segment(&runtime).len() as u64 <= RUNTIME.end - RUNTIME.start,
         "the runtime is too long"
@@ -33,9 +38,11 @@ fn main() {
         listing.display()
     );
 
-    let gate = link("../runtime/gate/src/lib.rs", "gate", GATE.start);
+    let gate = link("../runtime/gate/src/lib.rs", "gate", IMAGE, GATE.start);
     assert!(segment(&gate).len() as u64 <= check_body(0) - GATE.start, "the gate is too long");
     fs::write(out("gate.bin"), segment(&gate)).expect("the build directory is writable");
+
+    link("../runtime/boot/src/lib.rs", "boot", "../runtime/boot/image.ld", USUAL_START);
 }
 
 fn variable(name: &str) -> String {
@@ -57,13 +64,13 @@ fn rustc(source: &str, name: &str) -> Command {
 }
 
 /// Gives a static executable that is loaded at `address`.
-fn link(source: &str, name: &str, address: u64) -> Vec<u8> {
+fn link(source: &str, name: &str, script: &str, address: u64) -> Vec<u8> {
     let mut command = rustc(source, name);
     command.args(["--crate-type=bin", "--emit=link,asm", "-Clto", "-Cstrip=symbols"]);
     command.args(["--extern", "hindsight_abi", "-L"]).arg(out(""));
     // The address needs more than 32 bits, so the code is position-independent although the file is not.
     command.args(["-Crelocation-model=pie", "-Crelro-level=off"]);
-    command.arg("-Clink-args=-nostartfiles -nostdlib -static -no-pie -T ../runtime/image.ld");
+    command.arg(format!("-Clink-args=-nostartfiles -nostdlib -static -no-pie -T {script}"));
     command.arg(format!("-Clink-arg=-Wl,--defsym=image_start={address:#x},-z,max-page-size=4096"));
     if variable("CARGO_CFG_TARGET_ENV") == "musl" {
         command.args(["-Clink-self-contained=no", "-Ctarget-feature=-crt-static"]);

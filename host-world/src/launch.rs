@@ -7,7 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hindsight_kernel::{
-    LaunchError, OnTimeout, Program, RealTimeOptions, RunError, find_program, run_in_real_time,
+    GuestKernel, LaunchError, OnTimeout, Program, RealTimeOptions, RunError, find_program,
+    run_in_real_time,
 };
 use hindsight_vmm::{ExitStatus, Recorder};
 
@@ -37,13 +38,15 @@ impl Launch {
     /// variables whose names are `unset`.
     pub fn prepare(
         command: &[OsString],
+        kernel: Option<&GuestKernel>,
         unset: impl Fn(&OsStr) -> bool,
     ) -> Result<Self, LaunchError> {
         let name = command.first().ok_or(LaunchError::NoCommand)?;
         let world = HostWorld::new()?;
         let path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
         let environment = env::vars_os().filter(|(name, _)| !unset(name));
-        let program = find_program(&world, name, env::split_paths(&path), command, environment)?;
+        let directories = Vec::from_iter(env::split_paths(&path));
+        let program = find_program(&world, name, &directories, command, environment, kernel)?;
         Ok(Self {
             world,
             program,

@@ -17,6 +17,7 @@ use crate::exec::{ExecError, Invocation, Program, is_script};
 use crate::file::kinds::open_file;
 use crate::file::world_file::WorldFile;
 use crate::file::{FdTable, Files};
+use crate::guest_kernel::GuestKernel;
 use crate::kernel::Kernel;
 use crate::process::thread::{SchedAttr, Thread};
 use crate::process::{Attributes, Family, Process, Watchers};
@@ -34,6 +35,8 @@ pub enum LaunchError {
     NotInPath { program: OsString },
     #[error("cannot run {program:?}: {cause}")]
     Exec { program: OsString, cause: ExecError },
+    #[error("cannot boot {file:?}: {cause}")]
+    Kernel { file: OsString, cause: String },
     #[error("cannot inspect the recorder's own process: {0}")]
     Host(#[from] io::Error),
     #[error("cannot start in {directory:?} in the model: {errno}")]
@@ -46,18 +49,20 @@ impl LaunchError {
         match self {
             Self::NoCommand | Self::NotInPath { .. } => true,
             Self::Exec { cause, .. } => cause.errno() == Errno::ENOENT,
-            Self::Host(_) | Self::Directory { .. } => false,
+            Self::Kernel { .. } | Self::Host(_) | Self::Directory { .. } => false,
         }
     }
 }
 
 /// Opens and checks a program. As in `execvp`, a `name` without a slash is looked for in `directories`.
+/// With a `kernel`, it gives the program that boots that and runs this one inside.
 pub fn find_program(
     world: &dyn World,
     name: &OsStr,
-    directories: impl IntoIterator<Item = PathBuf>,
+    directories: &[PathBuf],
     arguments: &[OsString],
     environment: impl IntoIterator<Item = (OsString, OsString)>,
+    kernel: Option<&GuestKernel>,
 ) -> Result<Program, LaunchError> {
     let program = || arguments.first().map_or(name, |it| it).to_owned();
     let (path, file) = search_path(world, name, directories).map_err(|errno| match errno {
@@ -79,10 +84,11 @@ pub fn find_program(
         }
         false => (path, Ok(file)),
     };
-    file.and_then(|file| {
-        Program::resolve(file, Invocation { path, arguments, environment }, &mut open)
-    })
-    .map_err(|cause| LaunchError::Exec { program: program(), cause })
+    let invocation = Invocation { path, arguments, environment };
+    let found = file
+        .and_then(|file| Program::resolve(file, invocation.clone(), &mut open))
+        .map_err(|cause| LaunchError::Exec { program: program(), cause })?;
+    kernel.map_or(Ok(found), |kernel| kernel.launcher(world, directories, invocation))
 }
 
 /// Whether it is text with no `#!`, which `execvp` and the shells give to the shell.
@@ -93,10 +99,10 @@ fn is_bare_script(file: &Contents) -> bool {
 }
 
 /// Fails with `None` if no directory has a file of that name.
-fn search_path(
+pub(crate) fn search_path(
     world: &dyn World,
     name: &OsStr,
-    directories: impl IntoIterator<Item = PathBuf>,
+    directories: &[PathBuf],
 ) -> Result<(Vec<u8>, Contents), Option<Errno>> {
     let who = world.inherited().caller();
     if name.is_empty() {
@@ -109,7 +115,7 @@ fn search_path(
         ));
     }
     let mut error = None;
-    for candidate in directories.into_iter().map(|directory| directory.join(name)) {
+    for candidate in directories.iter().map(|directory| directory.join(name)) {
         let at = Location::new(candidate.as_os_str().as_bytes());
         match world.open_executable(who, at) {
             Ok(file) => return Ok((at.path.to_vec(), file)),

@@ -11,6 +11,7 @@ mod exec;
 mod exit;
 mod file;
 mod futex;
+mod guest_kernel;
 pub mod heartbeat;
 mod host;
 mod ipc;
@@ -48,6 +49,7 @@ pub use error::RunError;
 #[doc(hidden)]
 pub use exec::Elf;
 pub use exec::Program;
+pub use guest_kernel::GuestKernel;
 pub use heartbeat::{EndRequest, Heartbeat};
 pub use launch::{LaunchError, find_program};
 pub use real_time::{RealTimeOptions, run_in_real_time};

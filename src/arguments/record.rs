@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use glob::Pattern;
 use hindsight_vmm::CpuLevel;
 
-use super::{PlatformChoice, parse_duration, parse_size};
+use super::{KernelChoice, PlatformChoice, parse_duration, parse_size};
 
 #[derive(Args)]
 pub struct RecordArguments {
@@ -37,6 +37,8 @@ pub struct RecordArguments {
     /// Keep the variables that match, such as '*_TOKEN', from the program (repeatable)
     #[arg(long, value_name = "GLOB", value_parser = Pattern::new)]
     pub unset_env: Vec<Pattern>,
+    #[command(flatten)]
+    pub kernel: KernelChoice,
     #[command(flatten)]
     pub platform: PlatformChoice,
     /// The most that the program sees of this machine's CPU; replay needs as much

@@ -12,7 +12,7 @@ use hindsight_kernel::{
 };
 use hindsight_vmm::{Aim, AimSite};
 
-use super::{Cpu, PlatformChoice, parse_duration};
+use super::{Cpu, KernelChoice, PlatformChoice, parse_duration};
 
 /// The longest label of a host name.
 const LONGEST_NAME: usize = 63;
@@ -78,6 +78,7 @@ pub fn describe_aims(row: &[Aim]) -> String {
 pub struct ModelOptions {
     /// What may go wrong, separated by commas
     #[arg(long, value_name = "FAULTS", value_delimiter = ',', value_parser = fault_parser())]
+    #[arg(conflicts_with = "kernel")]
     pub faults: Vec<Fault>,
     /// Have no fault before this virtual time, or before `setup`: an Antithesis SDK's setup_complete
     #[arg(long, value_name = "TIME", value_parser = parse_start, requires = "faults")]
@@ -92,7 +93,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_signal)]
     pub allow_signal: Vec<u8>,
     /// Also run this shell command on a node of its own, which suffers the faults (repeatable)
-    #[arg(long = "node", value_name = "NAME=COMMAND")]
+    #[arg(long = "node", value_name = "NAME=COMMAND", conflicts_with = "kernel")]
     #[arg(value_parser = OsStringValueParser::new().try_map(parse_node))]
     pub nodes: Vec<NodeCommand>,
     /// Set a variable, or with no value pass on your own (repeatable)
@@ -103,6 +104,8 @@ pub struct ModelOptions {
     /// run, and virtual running time for explore, where the default is 60
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub kernel: KernelChoice,
     #[command(flatten)]
     pub platform: PlatformChoice,
     /// The most that the program sees of this machine's CPU; replay needs as much

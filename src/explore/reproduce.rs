@@ -112,6 +112,10 @@ pub fn command(
         .for_each(|&it| option("--allow-signal", &[signal_name(it).as_ref()]));
     options.nodes.iter().for_each(|node| option("--node", &[node.name.as_ref(), &node.command]));
     options.environment.iter().for_each(|(name, value)| option("--env", &[name, value]));
+    if let Some(kernel) = &scenario.kernel {
+        option("--kernel", &[&kernel.file]);
+        kernel.arguments.iter().for_each(|it| option("--kernel-arg", &[it]));
+    }
     if let Some(cpu) = options.cpu.to_possible_value().filter(|_| !matches!(options.cpu, Cpu::V3)) {
         option("--cpu", &[cpu.get_name().as_ref()]);
     }

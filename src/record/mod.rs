@@ -45,7 +45,7 @@ pub fn exit_code(ended: Result<ExitStatus>) -> ExitCode {
             terminal::say_error(&error);
             ExitCode::from(match error.downcast_ref::<LaunchError>() {
                 Some(error) if error.is_not_found() => NOT_FOUND,
-                None | Some(LaunchError::Directory { .. }) => FAILED,
+                None | Some(LaunchError::Directory { .. } | LaunchError::Kernel { .. }) => FAILED,
                 Some(_) => CANNOT_EXECUTE,
             })
         }
@@ -59,7 +59,8 @@ fn record(arguments: &RecordArguments) -> Result<ExitStatus> {
         name == FAST_PATH_VARIABLE
             || arguments.unset_env.iter().any(|pattern| pattern.matches(&name.to_string_lossy()))
     };
-    let mut launch = Launch::prepare(&arguments.command, unset)?;
+    let mut launch =
+        Launch::prepare(&arguments.command, arguments.kernel.resolve().as_ref(), unset)?;
     let label = label::choose(arguments.label.as_deref(), &arguments.command[0]);
     let (path, mut recorder) = create_recording(arguments, label.as_deref())?;
     watchdog::look_after(path.clone());

@@ -48,6 +48,7 @@ pub fn scenario(
     let groups = getgroups()?.into_iter().map(|group| group.as_raw()).collect();
     Ok(Scenario {
         command: options.command.clone(),
+        kernel: options.kernel.resolve(),
         nodes: nodes.clone(),
         environment: options.environment.clone(),
         further_path: std::env::var_os("PATH").unwrap_or_default(),

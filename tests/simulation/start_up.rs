@@ -45,6 +45,7 @@ fn events(
     let scenario = Scenario {
         allowed_signals: Default::default(),
         varied_file: None,
+        kernel: None,
         hang_after: None,
         command: vec![program.path().into()],
         nodes: Vec::new(),

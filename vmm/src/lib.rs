@@ -59,6 +59,9 @@ pub use replay::{
 pub use replay::{PageAddress, Passed, PassedCalls, ReplaySnapshot, Written, descriptor_written};
 pub use space::{Fault, PageFaultKind, Site, Tallies, Tally, TracePlan};
 
+/// The executable that `runtime/boot` compiles to.
+pub const BOOT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/boot"));
+
 /// [`PAGE_SIZE`] as an index.
 const PAGE: usize = 4096;
 

@@ -78,6 +78,7 @@ impl ExecError {
 }
 
 /// What `execve` is given.
+#[derive(Clone)]
 pub struct Invocation {
     pub path: Vec<u8>,
     pub arguments: Vec<Vec<u8>>,
@@ -119,6 +120,12 @@ impl Program {
             follow(file, &invocation.path, &mut invocation.arguments, open, 0)?;
         Ok(Self { invocation, executable, loader })
     }
+}
+
+/// The lowest address of an executable that cannot be moved.
+pub fn fixed_start(file: &Contents) -> Option<u64> {
+    let elf = Elf::parse(&file.file, file.version.len).ok()?;
+    (!elf.relocatable).then_some(elf.span.start.0)
 }
 
 pub fn is_script(file: &Contents) -> bool {

@@ -45,6 +45,7 @@ use self::timetable::Timetable;
 use self::turn::{Progress, Scheduling};
 use crate::error::RunError;
 use crate::exec::Program;
+use crate::guest_kernel::GuestKernel;
 use crate::kernel::Kernel;
 use crate::launch::{LaunchError, find_program};
 use crate::time_limit::LiveThread;
@@ -61,6 +62,8 @@ const ENVIRONMENT: [(&str, &str); 4] = [
 #[derive(Clone)]
 pub struct Scenario {
     pub command: Vec<OsString>,
+    /// What the command runs inside.
+    pub kernel: Option<GuestKernel>,
     pub nodes: Vec<NodeCommand>,
     /// Added to the fixed environment.
     pub environment: Vec<(OsString, OsString)>,
@@ -191,9 +194,9 @@ impl Simulation {
         }
         let lists = [environment[OsStr::new("PATH")].clone(), scenario.further_path];
         let nodes = Nodes::new(&world, nodes, environment, scenario.allowed_signals);
-        let directories = lists.iter().flat_map(std::env::split_paths);
-        let program =
-            find_program(&*world, name, directories, &command, nodes.environment(Node::CHECKER))?;
+        let directories = Vec::from_iter(lists.iter().flat_map(std::env::split_paths));
+        let (environment, kernel) = (nodes.environment(Node::CHECKER), scenario.kernel.as_ref());
+        let program = find_program(&*world, name, &directories, &command, environment, kernel)?;
         let simulator = Simulator {
             world,
             priorities: Priorities::new(&plan),

@@ -174,8 +174,14 @@ impl Nodes {
             let Some(NodeCommand { command, .. }) = self.command(node) else { continue };
             self.world.enter(node);
             let arguments = ["sh".into(), "-c".into(), command.clone()];
-            let found =
-                find_program(&*self.world, SHELL.as_ref(), [], &arguments, self.environment(node));
+            let found = find_program(
+                &*self.world,
+                SHELL.as_ref(),
+                &[],
+                &arguments,
+                self.environment(node),
+                None,
+            );
             let program = match found {
                 Ok(program) => program,
                 Err(error) => {

@@ -1,9 +1,12 @@
 //! Having a real thread make calls of the host's, and logging what those write.
 
+use std::fs;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use hindsight_abi::call::Blocking;
 use hindsight_abi::fast_path::{FileClass, FileKind};
@@ -30,6 +33,25 @@ impl Recorder {
     pub fn host(&self, thread: ThreadId) -> Result<HostThread<'_>, VmmError> {
         let (helper, task) = (self.machine.helper(thread)?, self.machine.task(thread)?);
         helper.select(task).map(|()| HostThread { helper, task })
+    }
+
+    /// Linux 6.13 and newer give a process that has a VM one more thread, and so keep it out of other user
+    /// and mount namespaces. That thread is gone shortly after the VM.
+    pub fn leave_vm(&mut self, thread: ThreadId, space: SpaceId) -> Result<(), VmmError> {
+        const LONGEST_WAIT_MS: u32 = 5000;
+        let tasks = format!("/proc/{}/task", self.host(thread)?.task.pid());
+        let is_kvms = |task: &PathBuf| {
+            fs::read(task.join("comm")).is_ok_and(|name| name.starts_with(b"kvm-nx-lpage"))
+        };
+        let worker =
+            fs::read_dir(tasks).into_iter().flatten().flatten().map(|it| it.path()).find(is_kvms);
+        if let Some(worker) = worker {
+            self.machine.memory_mut(space)?.leave_vm()?;
+            for _ in (0..LONGEST_WAIT_MS).take_while(|_| worker.exists()) {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Ok(())
     }
 
     /// Whether the thread's call that was left to wait is over, so that finishing it cuts nothing short.

@@ -118,6 +118,11 @@ impl Memory {
         Ok(Self::with(&self.host, helper, platform))
     }
 
+    /// From now on its code runs in the helper itself.
+    pub fn leave_vm(&mut self) -> Result<(), VmmError> {
+        self.platform.admit_all(&self.helper)
+    }
+
     /// A process of the space has been killed, and another may go on in it.
     pub fn recover(&self) -> Result<(), VmmError> {
         match self.helper.living_task() {

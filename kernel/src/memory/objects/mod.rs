@@ -93,6 +93,14 @@ impl Objects {
         self.unshared.insert(id);
     }
 
+    /// One that can be given a name may have the inode of an earlier one that could not.
+    pub fn note_temporary(&mut self, id: FileId, stays_nameless: bool) {
+        match stays_nameless {
+            true => self.note_unshared(id),
+            false => _ = self.unshared.remove(&id),
+        }
+    }
+
     /// Whether the object stands for something that has a name in the world.
     pub fn is_hosts(&self, object: ObjectId) -> bool {
         self.origins.contains_key(&object) || self.is_segment(object)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
+use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError, is_in_memory};
 
 use super::{MappedFiles, Origin, is_program, is_stored_whole};
 use crate::file::world_file::WorldFile;
@@ -110,7 +110,7 @@ impl MappedFiles<'_> {
 
     fn way_to_follow(&self, contents: &Contents) -> Follow {
         let has_no_outsider = self.machine.board().is_none()
-            || self.objects.unshared.contains(&contents.version.id)
+            || self.objects.unshared.contains(&contents.version.id) && !has_reused_inode(contents)
             || contents.path.ends_with(CHARSET_CACHE);
         if has_no_outsider { Follow::Itself } else { Follow::Shadow }
     }
@@ -178,4 +178,10 @@ impl MappedFiles<'_> {
         let file = self.open_origin(object, self.machine.followed_file(object)?)?;
         Ok(self.world.cache_op(file.handle(), CacheOp::SyncData)?)
     }
+}
+
+/// Whether it cannot be the nameless file that once had its inode. Only files in memory never inherit one.
+fn has_reused_inode(contents: &Contents) -> bool {
+    let nameless = format!("/#{} (deleted)", contents.version.id.inode);
+    !is_in_memory(&contents.file) && !contents.path.ends_with(nameless.as_bytes())
 }

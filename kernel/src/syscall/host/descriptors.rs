@@ -24,8 +24,6 @@ const F_GETOWN_EX: i32 = 16;
 const F_OWNER_PGRP: i32 = 2;
 const F_DUPFD_QUERY: i32 = 1027;
 
-const PRIVATE_FILE: i32 = libc::O_TMPFILE | libc::O_EXCL;
-
 const PLAIN: Shape = Shape::of(&[Fd]);
 const LOCKING: Shape = Shape::of(&[Fd, Value, In(Fixed(32))]);
 const DUPLICATING: Shape = Shape::of(&[Fd, Value, NewFd]).giving(Descriptor);
@@ -136,12 +134,9 @@ fn take_opened(
     if flags & libc::O_TRUNC != 0 {
         sink::reshaped(task, &file, 0..0)?;
     }
-    // It can never have a name. Only tmpfs gives no later file its inode.
-    if flags & PRIVATE_FILE == PRIVATE_FILE {
-        let system = task.world().statfs(task.caller(), Location::of(file.handle()));
-        if system.is_ok_and(|it| it.starts_with(&libc::TMPFS_MAGIC.to_ne_bytes())) {
-            task.kernel.objects.note_unshared(file.id());
-        }
+    if flags & libc::O_TMPFILE == libc::O_TMPFILE {
+        // With O_EXCL it can never have a name.
+        task.kernel.objects.note_temporary(file.id(), flags & libc::O_EXCL != 0);
     }
     task.note_opened(&file, flags);
     task.adopt(fd, file);

@@ -26,6 +26,9 @@ pub fn unshare(task: &mut Task, call: RawSyscall) -> SysResult {
     let pids = (flags & CLONE_NEWPID != 0).then(|| task.new_pid_namespace(flags)).transpose()?;
     let passed =
         NAMESPACES & !CLONE_NEWPID | libc::CLONE_FILES | libc::CLONE_FS | libc::CLONE_SYSVSEM;
+    if flags & CLONE_NEWUSER != 0 {
+        task.kernel.machine.leave_vm(task.id, task.space)?;
+    }
     task.host()?.syscall(libc::SYS_unshare, &[argument(flags & passed)])??;
     if flags & libc::CLONE_FILES != 0 {
         task.host()?.note_unshared();
@@ -49,6 +52,7 @@ pub fn setns(task: &mut Task, RawSyscall { args: [fd, kinds, ..], .. }: RawSysca
             Err(Errno::EINVAL.into())
         };
     }
+    task.kernel.machine.leave_vm(task.id, task.space)?;
     let mut ipc = IpcNamespace::Joined;
     if let Ok(pid) = task.process_of_descriptor(int(fd)) {
         let leader = task.kernel.processes.first_thread(pid).ok_or(Errno::ESRCH)?;
