@@ -23,6 +23,7 @@ test:
 	cargo test --workspace --locked --no-fail-fast $(FEATURES)
 
 test-all:
+	@scripts/dependencies.sh kernel
 	HINDSIGHT_TEST_ALL=1 $(MAKE) test FEATURES='--features slow-tests'
 	scripts/check-fuzz.sh
 
@@ -55,6 +56,10 @@ determinism:
 gallery:
 	@scripts/dependencies.sh test
 	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --features slow-tests --test simulation -- gallery sqlite
+
+races: $(BUILD_FIRST)
+	@scripts/dependencies.sh races
+	HINDSIGHT="$$(realpath "$(HINDSIGHT)")" examples/races/explore.sh
 
 anchors:
 	@scripts/dependencies.sh test
@@ -95,6 +100,6 @@ fuzz:
 	@scripts/dependencies.sh fuzz
 	scripts/fuzz.sh $(TARGETS)
 
-.PHONY: build demo test test-all bench flight recipes page slurm determinism gallery anchors scale
+.PHONY: build demo test test-all bench flight recipes page slurm determinism gallery races anchors scale
 .PHONY: deb install-check soak standard-kvm other-cpu debuggers fuzz
 .NOTPARALLEL:

@@ -65,6 +65,15 @@ find_missing() {
         need slurm-client has sbatch
         need iproute2 has ip
     fi
+    if [[ $target == kernel ]]; then
+        PATH=$PATH:/usr/sbin
+        need user-mode-linux has linux.uml
+        need kmod has modprobe
+        need iproute2 has ip
+        need strace has strace
+        need bubblewrap has bwrap
+    fi
+    if [[ $target == races ]]; then need default-jdk-headless has javac; fi
     if [[ $target == page ]]; then need chromium has "${CHROMIUM:-chromium}"; fi
     if [[ $target == soak ]]; then need procps has ps; fi
     if [[ $target == package ]]; then
@@ -150,7 +159,7 @@ install_missing() {
 }
 
 target=${1:-}
-targets='build|demo|test|bench|recipes|page|slurm|package|soak|qemu|fuzz'
+targets='build|demo|test|bench|kernel|races|recipes|page|slurm|package|soak|qemu|fuzz'
 [[ $target =~ ^($targets)$ ]] || fail "usage: dependencies.sh $targets"
 [[ $(uname -sm) == 'Linux x86_64' ]] || fail "Hindsight runs on x86-64 Linux, not on $(uname -sm)."
 check_rust

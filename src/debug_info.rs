@@ -35,7 +35,14 @@ impl DebugInfoArguments {
         let mut source_map = SourceMap::default();
         self.source_map.iter().for_each(|(from, to)| source_map.add(from, to));
         let debuginfod = self.debuginfod.then(|| FETCHER.clone()).flatten();
-        Search { directories: self.debug_dir.clone(), source_map, debuginfod, warn: warn_once }
+        let cache = hindsight_cache::user_cache().map(|it| it.join("symbols"));
+        Search {
+            directories: self.debug_dir.clone(),
+            source_map,
+            debuginfod,
+            cache,
+            warn: warn_once,
+        }
     }
 }
 

@@ -112,6 +112,39 @@ round_trips! { "process/rare.c":
 }
 
 #[test]
+fn a_script_with_no_interpreter_goes_to_the_shell() {
+    let directory = scratch();
+    let program = Program::new(write_program(directory.path(), b"echo \"bare $1\"\n"));
+    let recording = program.arg("script").record(platforms()[0]);
+    assert_eq!(recording.outcome.expect_code(0).stdout, "bare script\n");
+}
+
+#[test]
+fn the_recorder_names_a_leftover_child_that_it_waits_for() {
+    let program = Program::new("sh").args(["-c", "sleep 1000 &"]);
+    program.record_while(platforms()[0], |recorder| {
+        recorder.wait_until(|it| it.stderr().contains("sleep"));
+        recorder.signal(rustix::process::Signal::TERM);
+    });
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn tracers_and_sandboxes_record_and_replay() {
+    let debugged =
+        "gdb -nx -batch -ex 'break _exit' -ex run -ex 'print $rdi' /bin/false | tail -n 1";
+    let sandboxed =
+        "bwrap --unshare-all --ro-bind / / --proc /proc --hostname box sh -c 'uname -n; echo $$'";
+    for script in [
+        "strace -f -qq -e trace=exit_group -e signal=none sh -c '/bin/false; exit 0' 2>&1 | grep -o 'exit_group(.)'",
+        debugged,
+        sandboxed,
+    ] {
+        Program::new("sh").args(["-c", script]).round_trip();
+    }
+}
+
+#[test]
 fn programs_load_however_they_were_linked() {
     for flags in [
         ["-pie", "-fPIE"],

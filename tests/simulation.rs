@@ -10,10 +10,14 @@ mod explore;
 mod faults;
 #[path = "simulation/guidance.rs"]
 mod guidance;
+#[path = "simulation/kernel.rs"]
+mod kernel;
 #[path = "simulation/model.rs"]
 mod model;
 #[path = "simulation/start_up.rs"]
 mod start_up;
+#[path = "simulation/story.rs"]
+mod story;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

@@ -1,11 +1,13 @@
 //! What the source says of each assertion in a recording's files.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use hindsight_replay_log::{FILES, FileHash, Recording};
+use hindsight_replay_log::{FILES, FileHash, PAGE_SIZE, Recording};
 use hindsight_symbols::{SiteRecord, list_sites};
 use hindsight_timeline::Timeline;
 use hindsight_vmm::{Checks, Site};
@@ -20,11 +22,13 @@ pub struct Catalog {
     folder: PathBuf,
     checks: Option<&'static Checks>,
     files: RefCell<BTreeMap<FileHash, Listing>>,
+    pages: OnceCell<BTreeMap<(u64, u64), report::Site>>,
 }
 
 impl Catalog {
     pub fn new(recording: &Recording, checks: Option<&'static Checks>) -> Self {
-        Self { folder: recording.path().join(FILES), checks, files: RefCell::default() }
+        let (files, pages) = Default::default();
+        Self { folder: recording.path().join(FILES), checks, files, pages }
     }
 
     /// Makes the timeline number failures as a report does, with all copies of an assertion as one.
@@ -61,8 +65,31 @@ impl Catalog {
                 report::Site { expression, ..bare(format!("check-{}", u32::from(number) + 1)) }
             }
             Site::Address(address) => bare(address.to_string()),
+            Site::Page(hash, offset) => {
+                let known = self.pages.get_or_init(|| sites_by_page(&self.folder));
+                let known = known.get(&(hash, offset)).cloned();
+                known.unwrap_or_else(|| bare(format!("{hash:016x}+{offset:#x}")))
+            }
         }
     }
+}
+
+/// The sites of all the stored files, as [`Site::Page`] names them.
+fn sites_by_page(folder: &Path) -> BTreeMap<(u64, u64), report::Site> {
+    let mut sites = BTreeMap::new();
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
+    for path in BTreeSet::from_iter(paths) {
+        for record in list_sites(&path) {
+            let (offset, mut page) = (record.offset % PAGE_SIZE, [0; 4096]);
+            if File::open(&path)
+                .and_then(|it| it.read_at(&mut page, record.offset - offset))
+                .is_ok()
+            {
+                sites.insert((xxh3_64(&page), offset), describe(record));
+            }
+        }
+    }
+    sites
 }
 
 fn bare(id: String) -> report::Site {

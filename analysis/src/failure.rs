@@ -2,8 +2,9 @@
 
 use hindsight_symbols::{Mapping, Search, Symbols};
 use hindsight_timeline::{Observer, StopReason, Timeline, Writer};
-use hindsight_vmm::{Failure, FailureKind, Moment, Replay, SpaceId, ThreadInfo};
+use hindsight_vmm::{Failure, FailureKind, Moment, Replay, Site, SpaceId, ThreadInfo};
 
+use crate::catalog::Catalog;
 use crate::error::{AnalysisError, Result};
 use crate::report::{self, Frame, Scene};
 use crate::{Blame, backtrace, blame, file_mappings};
@@ -38,6 +39,17 @@ impl FailureDetails {
         let scene = scene(replay, &mut symbols, &thread)?;
         let site = match failure.check.and_then(|number| replay.check_text(number)) {
             Some(text) => Some(check_site(text, &scene.backtrace)),
+            None if let Some(page @ Site::Page(..)) = replay.site(&failure) => {
+                let report::Site { file, line, expression, .. } =
+                    Catalog::new(replay.recording(), None).site(page);
+                file.zip(line).zip(expression).map(|((file, line), expression)| {
+                    hindsight_symbols::Site {
+                        file: search.source_map.apply(&file),
+                        line,
+                        expression,
+                    }
+                })
+            }
             None => symbols.site(&mappings(replay, thread.space)?, failure.site.0),
         };
         Ok(Self { failure, site, moment: replay.moment(), scene, blame: Vec::new() })

@@ -4,20 +4,21 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use hindsight_vmm::BOOT_PROGRAM;
+use hindsight_vmm::{BOOT_NAME, BOOT_PROGRAM, VmmError};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::errno::Errno;
 use crate::exec::{Invocation, Program, fixed_start};
+use crate::file::OpenFile;
+use crate::kernel::Kernel;
 use crate::launch::{LaunchError, search_path};
-use crate::world::{Contents, FileId, FileVersion, World};
+use crate::world::{Contents, FileId, FileVersion, Kind, World};
 
 /// Where User-Mode Linux is linked to run.
 const START: u64 = 0x6000_0000;
-const LAUNCHER: &[u8] = b"/hindsight-boot";
 
 #[derive(Clone)]
 pub struct GuestKernel {
@@ -43,10 +44,10 @@ impl GuestKernel {
             return Err(refuse("it is not User-Mode Linux, as Debian's linux.uml is".into()));
         }
         let own = self.arguments.iter().map(|it| it.as_bytes().to_vec());
-        let arguments = [LAUNCHER.to_vec(), path].into_iter().chain(own);
+        let arguments = [BOOT_NAME.to_vec(), path].into_iter().chain(own);
         let arguments = arguments.chain([b"--".to_vec(), inside.path]).chain(inside.arguments);
         let invocation =
-            Invocation { path: LAUNCHER.to_vec(), arguments: arguments.collect(), ..inside };
+            Invocation { path: BOOT_NAME.to_vec(), arguments: arguments.collect(), ..inside };
         Program::resolve(launcher_file()?, invocation, &mut |_| Err(Errno::ENOENT))
             .map_err(|cause| refuse(cause.to_string()))
     }
@@ -62,5 +63,37 @@ fn launcher_file() -> io::Result<Contents> {
         modified: [it.mtime(), it.mtime_nsec()],
         changed: [it.ctime(), it.ctime_nsec()],
     };
-    Ok(Contents { file, path: LAUNCHER.to_vec(), version, mode: libc::S_IFREG | 0o755 })
+    Ok(Contents { file, path: BOOT_NAME.to_vec(), version, mode: libc::S_IFREG | 0o755 })
+}
+
+impl Kernel {
+    /// A guest kernel only reads its programs. Those that have assertions are stored too, for their records.
+    pub fn store_if_asserting(&mut self, file: &OpenFile) -> Result<(), VmmError> {
+        if self.has_guest_kernel
+            && file.kind() == Kind::Regular
+            && let Ok(contents) = self.world.contents(file.handle())
+            && has_sites(&contents.file) == Some(true)
+        {
+            self.mapped_files().program_object(&contents)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether it is an ELF file that names the section of the assertions' records.
+fn has_sites(file: &File) -> Option<bool> {
+    const SECTION: &[u8] = b"\0vassert_sites\0";
+    const SECTION_HEADER_LEN: u64 = 64;
+    const LONGEST_NAMES: u64 = 1 << 20;
+    let word = |at: u64| {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, at).ok().map(|()| u64::from_le_bytes(bytes))
+    };
+    word(0)?.to_le_bytes().starts_with(b"\x7fELF").then_some(())?;
+    // `e_shoff` and `e_shstrndx`, and then `sh_offset` and `sh_size`.
+    let header = word(40)?.checked_add((word(56)? >> 48) * SECTION_HEADER_LEN)?;
+    let (start, len) = (word(header.checked_add(24)?)?, word(header.checked_add(32)?)?);
+    let mut names = vec![0; len.min(LONGEST_NAMES).try_into().ok()?];
+    file.read_exact_at(&mut names, start).ok()?;
+    Some(names.windows(SECTION.len()).any(|name| name == SECTION))
 }

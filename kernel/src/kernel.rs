@@ -65,6 +65,8 @@ pub struct Kernel {
     pub passed_outputs: PassedOutputs,
     /// Once a program has been given it.
     pub vdso: Option<hindsight_vmm::ObjectId>,
+    /// The first process has booted one.
+    pub has_guest_kernel: bool,
     pub notices: Notices,
     pub on_timeout: Option<OnTimeout>,
 }
@@ -76,6 +78,7 @@ impl Kernel {
         Self {
             machine,
             host: Host::default(),
+            has_guest_kernel: false,
             processes: ProcessTable::new(world.inherited().pid, world.inherited().pid_max),
             scheduler: Scheduler::new(u64::from_le_bytes(seed)),
             terminals: Terminals::new(&world),

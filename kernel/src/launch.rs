@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hindsight_vmm::ThreadId;
+use hindsight_vmm::{BOOT_NAME, ThreadId};
 
 use crate::errno::Errno;
 use crate::error::{RunError, SysError};
@@ -148,6 +148,7 @@ fn inherited_files(world: &Rc<dyn World>) -> Result<Files, Errno> {
 impl Kernel {
     /// Starts the program that the user named, with all that the world has it inherit.
     pub fn start_first_process(&mut self, program: Program) -> Result<(), RunError> {
+        self.has_guest_kernel = program.path() == BOOT_NAME;
         self.stamp_clock();
         self.start_process(program, self.world.inherited().clone())
     }

@@ -164,7 +164,7 @@ impl Request<'_> {
     /// Where checkpoints, reports and the state for `--resume` go.
     fn writable(&self, recording: &Recording) -> Vec<PathBuf> {
         // Not all of the cache, which also holds code for later recordings to run.
-        let cache = ["checkpoints", "unfinished"].into_iter();
+        let cache = ["checkpoints", "symbols", "unfinished"].into_iter();
         let cache = cache.filter_map(|name| Some(hindsight_cache::user_cache()?.join(name)));
         let cache = cache.filter(|it| data_directory::create(it).is_ok());
         let fixed = [recording.path().into(), "/dev/kvm".into()];

@@ -48,6 +48,7 @@ pub(crate) struct Identity {
     /// From `.gnu_debugaltlink`: the file into which dwz moved what several files had in common.
     pub supplement: Option<(PathBuf, BuildId)>,
     pub has_dwarf: bool,
+    pub is_kernel: bool,
     /// It is a `.dwo` or a `.dwp` file.
     pub is_split: bool,
     /// It has DWARF, strings for another file's DWARF, or a full symbol table.
@@ -70,6 +71,7 @@ impl Identity {
             supplement: supplement
                 .and_then(|(name, id)| Some((path(name).into(), BuildId::new(id)?))),
             has_dwarf: has(".debug_info") || has(".zdebug_info"),
+            is_kernel: has(crate::kernel_symbols::MARK),
             is_split: has(".debug_info.dwo"),
             is_informative: [".debug_info", ".zdebug_info", ".debug_str", ".symtab"]
                 .into_iter()

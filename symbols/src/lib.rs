@@ -9,6 +9,8 @@ mod debuginfod;
 mod demangle;
 mod epilogue;
 mod identity;
+mod kallsyms;
+mod kernel_symbols;
 mod layout;
 mod lines;
 mod linking;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::debuginfod::Debuginfod;
 use crate::identity::{BuildId, Identity, crc};
+use crate::kernel_symbols;
 use crate::sources::SourceMap;
 
 /// Where distributions install debug files.
@@ -22,6 +23,8 @@ pub struct Search {
     pub source_map: SourceMap,
     /// Asked last. It is there only if the user has asked for it.
     pub debuginfod: Option<Debuginfod>,
+    /// Where a debug file may be made, for a kernel that has none.
+    pub cache: Option<PathBuf>,
     /// Hears of a debug file from another build, and of a server that fails.
     pub warn: fn(&str),
 }
@@ -29,7 +32,7 @@ pub struct Search {
 impl Default for Search {
     fn default() -> Self {
         let source_map = SourceMap::default();
-        Self { directories: Vec::new(), source_map, debuginfod: None, warn: |_| {} }
+        Self { directories: Vec::new(), source_map, debuginfod: None, cache: None, warn: |_| {} }
     }
 }
 
@@ -63,6 +66,11 @@ impl Search {
         let Some(owner) = Identity::read(path) else { return DebugFiles::default() };
         let name = Path::new(OsStr::from_bytes(name));
         let separate = if owner.has_dwarf { None } else { self.separate(&owner, name) };
+        let separate = separate.or_else(|| {
+            let id = owner.build_id.clone().filter(|_| owner.is_kernel && !owner.is_informative)?;
+            let path = kernel_symbols::make(path, &id, self.cache.as_ref()?)?;
+            Some(DebugFile { path, build_id: Some(id), link_name: None })
+        });
         let supplement = match &separate {
             Some(DebugFile { path, .. }) => {
                 Identity::read(path).and_then(|holder| self.supplement(&holder, path))

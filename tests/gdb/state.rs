@@ -82,14 +82,19 @@ fn a_signal_has_its_details() {
     debug(build("signals.c", &[]), "start", script);
 }
 
+/// The log of packets can break into the line that shows the frame.
+const ROUND: &str = r#"printf "round %d.\n", round"#;
+
 #[test]
 fn conditions_are_evaluated_without_waking_gdb() {
     let script: Script = &[
         ("break visit if round == 1500", &[]),
         ("break visit if totals.visits == 2500 && round % 2 == 0", &[]),
         ("set debug remote on", &[]),
-        ("continue", &["Breakpoint 1, visit", "=1500)"]),
-        ("continue", &["Breakpoint 2, visit", "=2500)"]),
+        ("continue", &["Breakpoint 1, visit"]),
+        (ROUND, &["round 1500."]),
+        ("continue", &["Breakpoint 2, visit"]),
+        (ROUND, &["round 2500."]),
         ("set debug remote off", &[]),
         ("break visit if round * 0.5 == 1255.0", &[]),
         ("continue", &["Breakpoint 3, visit", "=2510)"]),
@@ -131,17 +136,23 @@ fn conditions_on_floating_point_do_not_wake_gdb_either() {
     let script: Script = &[
         ("break move if step > 200.25 && !(body->mass < 0)", &[]),
         ("set debug remote on", &[]),
-        ("continue", &["Breakpoint 1, move", "=401)"]),
+        ("continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 401."]),
         ("condition 1 body->place[1] - step * 2 >= 1e5 || round < 0", &[]),
-        ("continue", &["Breakpoint 1, move", "=635)"]),
+        ("continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 635."]),
         ("condition 1 body->mass == 100.1f", &[]),
-        ("continue", &["Breakpoint 1, move", "=1001)"]),
+        ("continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 1001."]),
         ("condition 1 total != total", &[]),
-        ("continue", &["Breakpoint 1, move", "=2001)"]),
+        ("continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 2001."]),
         ("condition 1 (double)round / -4 == -0.75", &[]),
-        ("reverse-continue", &["Breakpoint 1, move", "=3)"]),
+        ("reverse-continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 3."]),
         ("condition 1 round < 2.5", &[]),
-        ("reverse-continue", &["Breakpoint 1, move", "=2)"]),
+        ("reverse-continue", &["Breakpoint 1, move"]),
+        (ROUND, &["round 2."]),
         ("set debug remote off", &[]),
         // Another breakpoint at the address is not hidden, and neither is one of gdb's own.
         ("up", &[]),

@@ -50,6 +50,13 @@ fn a_conflict_far_from_any_system_call_is_aimed_at_whatever_the_jobs() {
 }
 
 #[test]
+fn an_instruction_that_updates_memory_can_be_split_unless_it_is_locked() {
+    let place = Place::with_bugs();
+    place.check_reproduced(&place.search("--runs=200 ./hidden instruction"));
+    place.search("--runs=40 ./hidden instruction mended").expect_code(0);
+}
+
+#[test]
 fn choices_follow_what_they_are_compared_with() {
     let place = Place::with_bugs();
     place.check_reproduced(&place.search("./hidden combination"));

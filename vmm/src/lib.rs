@@ -61,6 +61,8 @@ pub use space::{Fault, PageFaultKind, Site, Tallies, Tally, TracePlan};
 
 /// The executable that `runtime/boot` compiles to.
 pub const BOOT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/boot"));
+/// The name of its object. While there is one, guests may be the processes of a kernel that is a guest itself.
+pub const BOOT_NAME: &[u8] = b"/hindsight-boot";
 
 /// [`PAGE_SIZE`] as an index.
 const PAGE: usize = 4096;

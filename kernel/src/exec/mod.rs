@@ -120,6 +120,11 @@ impl Program {
             follow(file, &invocation.path, &mut invocation.arguments, open, 0)?;
         Ok(Self { invocation, executable, loader })
     }
+
+    /// That of the ELF file.
+    pub fn path(&self) -> &[u8] {
+        &self.executable.contents.path
+    }
 }
 
 /// The lowest address of an executable that cannot be moved.

@@ -5,8 +5,9 @@
 
 use crate::linux::{Errno, Fd};
 
-/// A pipe with any room has room for this much.
-pub const MOST_INPUT: usize = 4096;
+/// A pipe with any room has room for this much, and it leaves the terminal's buffer half empty. Linux 6.1 never
+/// again reads from a console that has once been full.
+pub const MOST_INPUT: usize = 2048;
 pub const MOST_OUTPUT: usize = 32 << 10;
 const HEADER_LEN: usize = 4;
 

@@ -11,19 +11,18 @@ use crate::strings::Strings;
 use crate::{FAILED, filter, give_up};
 
 /// The user's come after these, and so prevail.
-const KERNEL_ARGUMENTS: [&CStr; 9] = [
+const KERNEL_ARGUMENTS: [&CStr; 8] = [
     c"mem=1G",
     c"initrd=/proc/self/fd/3",
     c"con=null",
-    c"ssl=null",
     c"con0=null,fd:1",
     c"con1=fd:4,fd:5",
-    // Three kinds of work that take most of a boot: a process for each of 512 old terminals, and timing
-    // a delay loop and RAID's checksums.
+    // Most of a boot would go to timing a delay loop and RAID's checksums, and to starting a process for
+    // each old terminal, serial line and slab.
     c"pty.legacy_count=0",
     c"lpj=10000000",
     // The last two would make a directory and a socket on the host.
-    c"initcall_blacklist=raid6_select_algo,calibrate_xor_blocks,make_umid_init,mconsole_init",
+    c"initcall_blacklist=raid6_select_algo,calibrate_xor_blocks,ssl_init,slab_sysfs_init,make_umid_init,mconsole_init",
 ];
 const MEMORY_BYTES: usize = 1 << 30;
 /// The directories that may hold the kernel's memory, as variables.

@@ -29,6 +29,20 @@ static int race(int count, long rounds) {
     return total != count;
 }
 
+/* With no lock prefix, so that another processor can store between its load and its store. */
+static void *add_at_once(void *unused) {
+    if (is_mended) __asm__ volatile("lock addl $1, %0" : "+m"(total));
+    else __asm__ volatile("addl $1, %0" : "+m"(total));
+    return unused;
+}
+
+static int one_instruction(void) {
+    pthread_t threads[2];
+    for (int i = 0; i < 2; i++) pthread_create(&threads[i], NULL, add_at_once, NULL);
+    for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
+    return total != 2;
+}
+
 static int combination(void) {
     volatile unsigned dial[4];
     for (int i = 0; i < 4; i++) dial[i] = vassert_choose(1000);
@@ -85,6 +99,7 @@ int main(int argc, char **argv) {
     is_mended = argc > 2;
     if (!strcmp(argv[1], "late")) return race(2, 20000);
     if (!strcmp(argv[1], "crowd")) return race(100, 2000);
+    if (!strcmp(argv[1], "instruction")) return one_instruction();
     if (!strcmp(argv[1], "combination")) return combination();
     if (!strcmp(argv[1], "header")) return header();
     if (!strcmp(argv[1], "journal")) return journal();

@@ -10,7 +10,7 @@ mod undo;
 
 use hindsight_abi::layout::{CHECK_SHIFT, SITE_VECTOR};
 use hindsight_abi::undo::{LIBRARY_MARK, LOAD_MARK};
-use hindsight_replay_log::{AddrRange, Moment, Pid, Ticks, UserAddr};
+use hindsight_replay_log::{AddrRange, Moment, PAGE_SIZE, Pid, Ticks, UserAddr};
 use hindsight_translator::{
     Access, ExitKind, External, Hypercall, Mode, Outcome, Phase, Raise, Registers, SITE_LEN, Step,
     Unfetchable,
@@ -123,7 +123,7 @@ impl Assertions<'_> {
 enum Verdict {
     Held,
     Happened,
-    /// It would have had to wait for a thread that is frozen.
+    /// It would have had to wait for a thread that is frozen, or for a guest kernel.
     Skipped,
     Failed(FailureKind, Vec<u8>),
 }
@@ -396,7 +396,16 @@ impl<'a, 'b> Evaluation<'a, 'b> {
         Verdict::Failed(FailureKind::Timeout, message.into_bytes())
     }
 
+    fn is_inside_kernel(&self) -> bool {
+        self.space.memory.is_paged_by_guest(self.objects, self.moment.rip)
+    }
+
     fn faulted(&self, fault: Fault) -> Verdict {
+        if matches!(fault, Fault::Page { addr, .. } if addr.0 >= PAGE_SIZE)
+            && self.is_inside_kernel()
+        {
+            return Verdict::Skipped;
+        }
         if let Fault::Page { addr, .. } = fault
             && let Some(name) = self.space.checks().and_then(|checks| checks.missing_at(addr.0))
         {

@@ -95,6 +95,11 @@ impl Evaluation<'_, '_> {
             }
             _ => Err(libc::EPERM),
         };
+        // Only that kernel knows the ids, and has the rest of the pages.
+        let asks_id = matches!(r.rax.cast_signed(), libc::SYS_getpid | libc::SYS_gettid);
+        if (asks_id || answer == Err(libc::EFAULT)) && self.is_inside_kernel() {
+            return Ok(Some(Verdict::Skipped));
+        }
         self.registers.rax = answer.unwrap_or_else(|errno| arg(-errno));
         Ok(None)
     }

@@ -202,6 +202,10 @@ impl Object {
         ObjectInfo { name: &self.name, len: self.len, stored }
     }
 
+    pub fn name(&self) -> &[u8] {
+        &self.name
+    }
+
     /// The stored file that it started as.
     pub fn origin(&self) -> Option<FileHash> {
         self.stored.as_ref().map(|&(hash, ..)| hash)

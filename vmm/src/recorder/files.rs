@@ -374,6 +374,11 @@ impl Recorder {
     }
 
     fn unmapped_parts(&self, object: ObjectId, range: Range<u64>) -> Vec<Range<u64>> {
+        // That is quick to see, where an object has thousands of views.
+        let covers = |(_, it): (_, Range<u64>)| it.start <= range.start && range.end <= it.end;
+        if self.machine.views(object).filter_map(|(_, region)| region.offsets()).any(covers) {
+            return Vec::new();
+        }
         self.mapped_offsets(object).gaps(&range).collect()
     }
 

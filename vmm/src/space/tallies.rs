@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 
 use hindsight_abi::layout::TALLIES;
 use hindsight_abi::tally::{ENTRIES, TallyEntry, probes};
-use hindsight_replay_log::{AddrRange, FileHash, UserAddr};
+use hindsight_replay_log::{AddrRange, Backing, FileHash, PAGE_SIZE, UserAddr};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Memory;
 use crate::objects::Objects;
+use crate::{BOOT_NAME, PAGE};
 
 /// Where an assertion is, in terms that hold in every process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,6 +24,8 @@ pub enum Site {
     Address(UserAddr),
     /// The check of this number, at whichever entry.
     Check(u16),
+    /// At this offset of a page with this XXH3-64, which a guest kernel has read from some file.
+    Page(u64, u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,7 +55,19 @@ pub type Tallies = BTreeMap<Site, Tally>;
 pub type Entries = BTreeMap<u64, (usize, Site)>;
 
 impl Memory {
+    /// Whether the code there belongs to a program inside a guest kernel, which maps pages only as they are used.
+    pub fn is_paged_by_guest(&self, objects: &Objects, address: UserAddr) -> bool {
+        self.regions.find(address).is_some_and(|it| matches!(it.backing, Backing::Shared { .. }))
+            && objects.iter().any(|(_, object, _)| object.name() == BOOT_NAME)
+    }
+
     pub fn site(&self, objects: &Objects, address: UserAddr) -> Site {
+        let (offset, mut page) = (address.0 % PAGE_SIZE, [0; PAGE]);
+        if self.is_paged_by_guest(objects, address)
+            && self.read_protected(address.0 - offset, &mut page).is_ok()
+        {
+            return Site::Page(xxh3_64(&page), offset);
+        }
         let in_file = self.regions.find(address).and_then(|region| {
             let (object, offset) = region.object()?;
             let offset = offset + (address.0 - region.range.start.0);

@@ -96,6 +96,7 @@ pub fn open_path(
         if flags & O_TRUNC != 0 {
             sink::reshaped(task, &file, 0..0)?;
         }
+        task.kernel.store_if_asserting(&file)?;
         task.note_opened(&file, flags);
         task.install(file, flags).map(Attempt::Done)
     })

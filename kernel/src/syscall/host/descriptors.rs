@@ -138,6 +138,7 @@ fn take_opened(
         // With O_EXCL it can never have a name.
         task.kernel.objects.note_temporary(file.id(), flags & libc::O_EXCL != 0);
     }
+    task.kernel.store_if_asserting(&file)?;
     task.note_opened(&file, flags);
     task.adopt(fd, file);
     Ok(true)
