@@ -27,8 +27,8 @@ const KERNEL_ARGUMENTS: [&CStr; 8] = [
 const MEMORY_BYTES: usize = 1 << 30;
 /// The directories that may hold the kernel's memory, as variables.
 const TEMPORARY: [&CStr; 3] = [c"TMPDIR=/dev/shm", c"TMPDIR=/tmp", c"TMPDIR=/var/tmp"];
-/// SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2 and SIGTERM are passed on.
-const SIGNALS: [u8; 8] = [1, 2, 3, 10, 12, 15, SIGPIPE, SIGCHLD];
+/// SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM and SIGTERM are passed on.
+const SIGNALS: [u8; 10] = [1, 2, 3, 6, 10, 12, 14, 15, SIGPIPE, SIGCHLD];
 const SHOWN_BYTES: usize = 2048;
 
 pub fn run(arguments: Strings, environment: Strings) -> Result<Infallible, Failure> {
