@@ -43,6 +43,9 @@ pub struct RunArguments {
     /// Have the program find the bytes of FILE in its file PATH
     #[arg(long, num_args = 2, value_names = ["PATH", "FILE"], action = clap::ArgAction::Set)]
     pub input: Vec<PathBuf>,
+    /// Keep this file from the program, as `explore` keeps its own reports (repeatable)
+    #[arg(long, value_name = "PATH")]
+    pub hide: Vec<PathBuf>,
     /// Fail with 125 unless the recording has this digest
     #[arg(long, value_name = "DIGEST")]
     pub expect_digest: Option<String>,

@@ -122,6 +122,9 @@ pub fn command(
     if let Some(limit) = scenario.hang_after.filter(|_| trial.outcome.ending == Ending::Hang) {
         option("--hang-after", &[time(limit).as_ref()]);
     }
+    for file in [&arguments.report, &arguments.html].into_iter().flatten() {
+        option("--hide", &[file.as_ref()]);
+    }
     option("--expect-digest", &[digest.as_ref()]);
     option("--compare", &[recording.as_ref()]);
     if let Some(path) = &scenario.varied_file {

@@ -33,8 +33,9 @@ pub fn run(arguments: &RunArguments) -> ExitCode {
 fn simulate(arguments: &RunArguments) -> Result<ExitStatus> {
     let RunArguments { seed, output, only, schedule, hang_after, report, model, compare, .. } =
         arguments;
-    let mut scenario =
-        scenario(model, *seed, &[output.as_deref(), report.as_deref(), compare.as_deref()])?;
+    let own_files = [output, report, compare].map(Option::as_deref).into_iter();
+    let own_files = own_files.chain(arguments.hide.iter().map(|it| Some(it.as_path())));
+    let mut scenario = scenario(model, *seed, &Vec::from_iter(own_files))?;
     scenario.plan.aims.extend(arguments.preempt_at.iter().flat_map(|it| &it.0));
     scenario.plan.choices.extend(arguments.choose.iter().copied());
     scenario.plan.branches.extend(arguments.branch.iter().copied());

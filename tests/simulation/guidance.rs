@@ -53,7 +53,15 @@ fn a_conflict_far_from_any_system_call_is_aimed_at_whatever_the_jobs() {
 fn an_instruction_that_updates_memory_can_be_split_unless_it_is_locked() {
     let place = Place::with_bugs();
     place.check_reproduced(&place.search("--runs=200 ./hidden instruction"));
-    place.search("--runs=40 ./hidden instruction mended").expect_code(0);
+    for right in ["instruction mended", "pinned", "stopped"] {
+        place.search(&format!("--runs=40 ./hidden {right}")).expect_code(0);
+    }
+}
+
+#[test]
+fn the_page_of_a_search_does_not_change_the_run_that_it_names() {
+    let place = Place::new();
+    place.check_reproduced(&place.explore(&["--html=page.html", "sh", "-c", "echo *; false"]));
 }
 
 #[test]

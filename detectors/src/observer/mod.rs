@@ -60,7 +60,6 @@ pub struct Observer {
     /// `None` until there have been two threads at a time, from when passes are counted.
     conflicts: Option<Conflicts>,
     comparisons: Comparisons,
-    threads: u64,
     records: u64,
 }
 
@@ -106,15 +105,9 @@ impl Tool for Observer {
         self.records = first + records.len() as u64;
     }
 
-    fn after(&mut self, _: &Replay, event: &Event) -> Result<(), ToolError> {
-        for effect in &event.effects {
-            match effect {
-                Effect::CreateThread { .. } => self.threads += 1,
-                Effect::EndThread { .. } => self.threads = self.threads.saturating_sub(1),
-                _ => {}
-            }
-        }
-        if self.threads > 1 {
+    fn after(&mut self, replay: &Replay, event: &Event) -> Result<(), ToolError> {
+        let makes_thread = event.effects.iter().any(|it| matches!(it, Effect::CreateThread { .. }));
+        if makes_thread && self.conflicts.is_none() && replay.threads().len() > 1 {
             self.conflicts.get_or_insert_default();
         }
         self.conflicts

@@ -104,6 +104,11 @@ impl Simulator {
             return Ok(false);
         }
 
+        if let Stop::Syscall(call) = stop {
+            for other in self.progress.values_mut() {
+                other.update.take_if(|it| it.is_ended_by(call));
+            }
+        }
         let threads = task.kernel.processes.thread_count();
         task.answer_stop(stop, time, |task, call| self.system_call(task, call))?;
         if task.kernel.processes.thread_count() > threads {

@@ -47,13 +47,13 @@ fn sys_prctl(
         libc::PR_GET_KEEPCAPS => return Ok(attributes.keep_capabilities.into()),
         libc::PR_SET_KEEPCAPS => attributes.keep_capabilities = flag()?,
         libc::PR_GET_SECUREBITS => {
-            return Ok(
-                u64::from(attributes.keep_capabilities) * SECBIT_KEEP_CAPS | attributes.secure_bits
-            );
+            return Ok((u64::from(attributes.keep_capabilities) * SECBIT_KEEP_CAPS)
+                | attributes.secure_bits);
         }
         libc::PR_SET_SECUREBITS => {
             let (old, locks) = (
-                attributes.secure_bits | u64::from(attributes.keep_capabilities) * SECBIT_KEEP_CAPS,
+                attributes.secure_bits
+                    | (u64::from(attributes.keep_capabilities) * SECBIT_KEEP_CAPS),
                 attributes.secure_bits & LOCKING_SECURE_BITS,
             );
             if !may_drop || value & !known_bits != 0 || (old ^ value) & (locks | locks >> 1) != 0 {

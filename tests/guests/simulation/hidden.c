@@ -1,10 +1,14 @@
 /* Bugs that seeds alone do not find. The first argument chooses one, and a second mends it. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 #include <vassert.h>
@@ -36,11 +40,26 @@ static void *add_at_once(void *unused) {
     return unused;
 }
 
-static int one_instruction(void) {
-    pthread_t threads[2];
-    for (int i = 0; i < 2; i++) pthread_create(&threads[i], NULL, add_at_once, NULL);
-    for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
+/* The program has only two threads, of which one is its first. */
+static int one_instruction(int is_pinned) {
+    unsigned long first_processor = 1;
+    if (is_pinned) syscall(SYS_sched_setaffinity, 0, sizeof first_processor, &first_processor);
+    pthread_t thread;
+    pthread_create(&thread, NULL, add_at_once, NULL);
+    add_at_once(NULL);
+    pthread_join(thread, NULL);
     return total != 2;
+}
+
+/* It is right, since a process stops only between instructions. */
+static int while_stopped(void) {
+    int status, *word = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pid_t child = fork();
+    if (child != 0) kill(child, SIGSTOP), waitpid(child, &status, WUNTRACED);
+    __asm__ volatile("addl $1, %0" : "+m"(*word));
+    if (child == 0) _exit(0);
+    if (WIFSTOPPED(status)) kill(child, SIGCONT), wait(NULL);
+    return *word != 2;
 }
 
 static int combination(void) {
@@ -99,7 +118,9 @@ int main(int argc, char **argv) {
     is_mended = argc > 2;
     if (!strcmp(argv[1], "late")) return race(2, 20000);
     if (!strcmp(argv[1], "crowd")) return race(100, 2000);
-    if (!strcmp(argv[1], "instruction")) return one_instruction();
+    if (!strcmp(argv[1], "instruction")) return one_instruction(0);
+    if (!strcmp(argv[1], "pinned")) return one_instruction(1);
+    if (!strcmp(argv[1], "stopped")) return while_stopped();
     if (!strcmp(argv[1], "combination")) return combination();
     if (!strcmp(argv[1], "header")) return header();
     if (!strcmp(argv[1], "journal")) return journal();
