@@ -14,6 +14,8 @@ demo:
 	@scripts/dependencies.sh demo
 	@scripts/demo.sh
 
+# Many tests mostly wait, so one more runs than there are processors.
+test: export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
 test:
 	@scripts/dependencies.sh test
 	cargo fmt --all --check
@@ -31,6 +33,7 @@ bench:
 	@scripts/dependencies.sh bench
 	cargo bench --locked --bench overhead --bench time_travel --bench jobs
 	benches/explore.sh
+	benches/kernel.sh
 	benches/detectors/run.sh
 
 flight: $(BUILD_FIRST)

@@ -108,6 +108,7 @@ find_missing() {
         # Nor nginx, whose packages all start a server on port 80.
         need redis-tools has redis-benchmark
         need python3-pytest-xdist /usr/bin/python3 -c 'import xdist' 2>/dev/null
+        need user-mode-linux has linux.uml
         need xz-utils has xz
         need nodejs has node
         need default-jdk-headless has javac

@@ -118,6 +118,7 @@ fn what_cannot_be_found_is_named() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn two_checks_that_fail_at_one_entry_are_two_failures() {
     let (library, recording) = (library(), record(&[], &["skim"]));
     let checks = ["transfer=is_conserved", "transfer=follows_the_model"];

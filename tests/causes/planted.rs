@@ -53,6 +53,7 @@ fn in_cpp() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn in_rust() {
     check("planted.rs");
 }

@@ -74,6 +74,7 @@ fn await_blocked(recorder: &mut Child) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_host_call_that_never_returns_is_given_up() {
     let Some(home) = Home::with_fuse() else { return };
     let script = "test -e nfs/hang-up; echo ready; test -e nfs/file";

@@ -48,6 +48,7 @@ fn an_interrupted_replay_resumes_to_the_same_report() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_terminal_gets_a_bar_and_a_replay_with_no_report_resumes_too() {
     let (recording, cache) = (shop("3000 1000000"), scratch());
     let replay =

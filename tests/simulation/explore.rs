@@ -98,6 +98,7 @@ fn gallery_wall_clock() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn gallery_rename_without_fsync() {
     check_bug("rename-without-fsync", "exit", 2);
 }

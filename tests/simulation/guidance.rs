@@ -120,6 +120,7 @@ fn faults_come_at_any_time_and_keep_to_their_limits() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn an_allowed_signal_restarts_a_node_and_still_fails_the_checker() {
     let place = Place::with_bugs();
     let explore = |options: &[&str], checker| {

@@ -73,6 +73,7 @@ fn an_assertion_inside_is_reported_with_its_line() {
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn gdb_stops_in_the_kernels_functions_and_goes_backward() {
     let ran = Place::new().run(&[KERNEL, "uname"]);
+    run(ran.recording.command("replay").args(["--to", "output:Run /init"])).expect_code(0);
     let mut gdb = ran.recording.command("debug");
     gdb.args(["--pid", "1001", "--", "-nx", "-batch"]);
     for command in
@@ -85,4 +86,11 @@ fn gdb_stops_in_the_kernels_functions_and_goes_backward() {
         ["in handle_syscall", "in start_kernel"].iter().all(|it| shown.stdout.contains(it)),
         "{shown}"
     );
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn what_is_left_running_inside_is_no_failure_of_a_search() {
+    let script = "sleep 100 & sleep 100 & sleep 0.5";
+    Place::new().explore(&["--runs=2", KERNEL, "sh", "-c", script]).expect_code(0);
 }

@@ -14,8 +14,8 @@ use crate::{FAILED, filter, give_up};
 const KERNEL_ARGUMENTS: [&CStr; 8] = [
     c"mem=1G",
     c"initrd=/proc/self/fd/3",
-    c"con=null",
-    c"con0=null,fd:1",
+    c"con=none",
+    c"con0=fd:0,fd:1",
     c"con1=fd:4,fd:5",
     // Most of a boot would go to timing a delay loop and RAID's checksums, and to starting a process for
     // each old terminal, serial line and slab.
@@ -53,8 +53,9 @@ pub fn run(arguments: Strings, environment: Strings) -> Result<Infallible, Failu
     let signals = Fd::for_signals(&SIGNALS).doing(BOOT)?;
     let kernel = arguments.and_then(|it| Kernel::boot(file, it, &command)).doing(BOOT)?;
     let end = kernel.relay(signals);
-    linux::kill(kernel.pid, SIGKILL);
+    // Its group goes first and all at once, as a process that outlived it would run wild and crash. It may not have one yet.
     linux::kill(kernel.pid.wrapping_neg(), SIGKILL);
+    linux::kill(kernel.pid, SIGKILL);
     match end? {
         Some(Frame::Exited(code)) => linux::exit(code),
         Some(Frame::Killed(signal)) => linux::die_of(signal),

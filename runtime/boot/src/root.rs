@@ -27,6 +27,15 @@ const LINKS: [(&CStr, &CStr); 4] = [
     (c"/proc/self/fd/2", c"/dev/stderr"),
 ];
 
+/// Opening one loads its module, and udev would make them. These are their minor numbers.
+const ON_DEMAND: [(&CStr, usize); 4] = [
+    (c"/dev/net/tun", 200),
+    (c"/dev/fuse", 229),
+    (c"/dev/mapper/control", 236),
+    (c"/dev/loop-control", 237),
+];
+const MISC_MAJOR: usize = 10;
+
 /// Where Debian has them.
 const MODULES: &str = "/usr/lib/uml/modules";
 
@@ -54,6 +63,10 @@ pub fn set_up() -> Result<(), Failure> {
     }
     for (target, path) in LINKS {
         let _ = linux::make_link(target, path);
+    }
+    [c"/dev/net", c"/dev/mapper"].into_iter().for_each(linux::make_directory);
+    for (path, minor) in ON_DEMAND {
+        let _ = linux::make_character_device(path, MISC_MAJOR, minor);
     }
     // For modprobe, which the kernel calls when it needs a module.
     let _ = mount(
