@@ -127,6 +127,7 @@ fn replay_stops_in_the_module_that_overflowed() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_guards_only_build_gives_up_its_overflow_to_a_later_check() {
     let (example, platform) = (Example::build(), platforms().pop().unwrap());
     let recording = example.record_with("guards", "event", OVERFLOWING_URL, platform);

@@ -47,11 +47,13 @@ fn round_trip_after(shell: &[&str], setup: &str, case: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn many_processes_fit_a_limit_on_addresses() {
     round_trip_after(&["sh"], "ulimit -v 1000000", "many_processes");
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_program_goes_on_when_it_has_used_up_a_small_limit_on_addresses() {
     round_trip_after(&["sh"], "ulimit -v 200000", "exhaustion");
 }

@@ -164,6 +164,7 @@ fn shell_round_trip(start: impl Fn(&str) -> Session) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn bash_controls_jobs_as_a_session_leader() {
     shell_round_trip(|recorder| Session::start(&format!("{recorder} {BASH}")));
 }

@@ -191,6 +191,7 @@ fn going_back_meets_the_pauses_of_going_forward() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn checkpoints_on_disk_give_the_same_state_and_damaged_ones_are_passed_over() {
     let (recording, platform) = (busy("30000000"), platforms().pop().unwrap());
     let (mut timeline, mut seen) = (open(&recording, platform), BTreeMap::new());

@@ -132,6 +132,7 @@ fn moves_that_kvm_can_emulate_fault_as_they_do_natively() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_trap_flag_shows_the_native_state_after_every_instruction() {
     let driver = driver();
     for seed in seeds(10..12) {

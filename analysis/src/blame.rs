@@ -145,7 +145,7 @@ fn test(
     if !writes.is_empty() && !timeline.go_to(failure, witness)? {
         return Ok(None);
     }
-    let (mut blame, mut likeliest, mut latest) = (Vec::new(), None::<(u64, _)>, None::<usize>);
+    let (mut blame, mut confirmed) = (Vec::new(), Vec::new());
     for (index, write) in writes.iter().enumerate() {
         let parts = writes
             .iter()
@@ -155,29 +155,38 @@ fn test(
         let mut trial = |traces| timeline.try_assertion((space, &changes), check, limit, traces);
         let is_confirmed = trial(false)?.is_some();
         if is_confirmed {
-            // Of the values that a check compares, the last to change has broken it. An index that has moved on to a bad
-            // element is not one of those: with that undone, the element is not read.
-            let (reads, address) = (trial(true)?.map(|it| it.checked), write.range.start.0);
-            let reads_first = likeliest.as_ref().is_some_and(|(first, _)| {
-                reads.as_ref().is_some_and(|it| it.byte(*first).is_some())
-            });
-            let reads_latest = latest
-                .zip(reads.as_ref())
-                .is_some_and(|(it, reads)| reads.byte(writes[it].range.start.0).is_some());
-            let (_, firsts_reads) = likeliest.get_or_insert((address, reads));
-            let is_first_an_index = latest
-                .is_some_and(|it| Some(it) == blame.iter().position(|it: &Blame| it.is_confirmed))
-                && firsts_reads.as_ref().is_some_and(|it| it.byte(address).is_none());
-            let is_later =
-                latest.is_some_and(|it| writes[it].moment < write.moment) && reads_latest;
-            if latest.is_none() || reads_first && (is_later || is_first_an_index) {
-                latest = Some(index);
-            }
+            confirmed.push(Confirmed { index, write, reads: trial(true)? });
         }
         blame.push(Blame { write: write.clone(), is_confirmed });
     }
-    latest.into_iter().for_each(|index| blame[..=index].rotate_right(1));
+    culprit(&confirmed).into_iter().for_each(|it| blame[..=it.index].rotate_right(1));
     Ok(Some(blame))
+}
+
+/// A write without which the assertion holds.
+struct Confirmed<'a> {
+    index: usize,
+    write: &'a Write,
+    /// What the assertion then reads.
+    reads: Option<Reads>,
+}
+
+impl Confirmed<'_> {
+    fn still_reads(&self, other: &Self) -> bool {
+        self.reads.as_ref().is_some_and(|it| it.checked.byte(other.write.range.start.0).is_some())
+    }
+}
+
+/// Of the values that a check compares, the last to change has broken it. An index that has moved on to a bad
+/// element is not one of those: with that undone, the element is not read.
+fn culprit<'a>(confirmed: &'a [Confirmed<'a>]) -> Option<&'a Confirmed<'a>> {
+    let (first, others) = confirmed.split_first()?;
+    Some(others.iter().filter(|it| it.still_reads(first)).fold(first, |best, next| {
+        let is_later = best.write.moment < next.write.moment && next.still_reads(best);
+        let is_first_an_index =
+            best.index == first.index && first.reads.is_some() && !first.still_reads(next);
+        if is_later || is_first_an_index { next } else { best }
+    }))
 }
 
 fn bytes_of(timeline: &Timeline, space: SpaceId, Write { range, thread, .. }: &Write) -> Vec<u8> {

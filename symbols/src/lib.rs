@@ -133,14 +133,13 @@ impl Symbols {
                             (&module.debug(&self.search).names, at.wrapping_sub(address));
                         let above =
                             above.filter(|_| mapping.is_some_and(|it| !is_c_library(&it.name)));
-                        if let Some(jump) = above.and_then(|it| {
-                            tail_calls::jump_before((names, bias), activation.pc, it, &mut memory)
-                        }) {
-                            let left = names.frames(
-                                jump.ip().wrapping_sub(bias),
-                                &Frame { address: jump.next_ip(), ..bare.clone() },
-                            );
-                            frames.extend(left.into_iter().filter(|it| it.line.is_some()));
+                        if let Some(above) = above {
+                            frames.extend(tail_calls::frames(
+                                (names, bias),
+                                &bare,
+                                above,
+                                &mut memory,
+                            ));
                         }
                         frames.extend(names.frames(address, &bare));
                         start = names.function_range(address).map(|it| it.start.wrapping_add(bias));

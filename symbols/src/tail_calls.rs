@@ -4,6 +4,7 @@
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 
+use crate::Frame;
 use crate::epilogue::decode;
 use crate::names::Names;
 use crate::unwind::Memory;
@@ -29,10 +30,25 @@ fn past_stub(address: u64, memory: &mut Memory) -> u64 {
         .unwrap_or(address)
 }
 
+/// The frames that a tail call has taken from between `caller` and the frame `above`, if their lines are known.
+pub(crate) fn frames(
+    (names, bias): (&Names, u64),
+    caller: &Frame,
+    above: (u64, Option<u64>),
+    memory: &mut Memory,
+) -> Vec<Frame> {
+    let Some(jump) = jump_before((names, bias), caller.address, above, memory) else {
+        return Vec::new();
+    };
+    let bare = Frame { address: jump.next_ip(), ..caller.clone() };
+    let all = names.frames(jump.ip().wrapping_sub(bias), &bare);
+    all.into_iter().filter(|it| it.line.is_some()).collect()
+}
+
 /// The jump by which the function that was called before `return_address` has gone on to other code, if it has and
 /// only one can be meant. The frame above is `at` an instruction, in a function that has this `start` if that is known.
 /// `names` are of the caller's file, whose addresses lie `bias` below those in memory.
-pub(crate) fn jump_before(
+fn jump_before(
     (names, bias): (&Names, u64),
     return_address: u64,
     (at, start): (u64, Option<u64>),

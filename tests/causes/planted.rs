@@ -42,6 +42,7 @@ fn check(name: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn in_c() {
     check("planted.c");
 }

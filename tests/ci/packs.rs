@@ -33,6 +33,7 @@ fn every_verb_takes_a_pack() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_pack_debugs_with_source_after_the_build_tree_is_gone() {
     let split =
         "objcopy --only-keep-debug a a.dbg && strip a && objcopy --add-gnu-debuglink=a.dbg a";

@@ -18,6 +18,7 @@ const CARGO: &str =
     "unset CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG; export CARGO_BUILD_TARGET_DIR=target; cargo";
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn cargo_test_keeps_the_binary_that_failed() {
     let home = project("cargo");
     home.ok(&format!("{CARGO} test --lib deposit"));

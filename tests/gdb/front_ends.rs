@@ -67,6 +67,7 @@ fn lldb_stops_in_a_library_that_is_loaded_later() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn lldb_sees_threads_and_separate_debug_files() {
     let listed = ["#1: tid", "audit(", "name = 'auditor'", "name = 'threads'", "name = 'worker-0'"];
     let recording = build("threads.c", &[]).record(platform());
@@ -107,6 +108,7 @@ fn launch(configuration: &Value) -> (Child, Interface) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_launch_configuration_works_through_the_machine_interface() {
     let whole = build("ledger.c", &[]).record(platform());
     let splits = ["-Wl,--build-id", "-Wl,--build-id=none"].map(|id| Split::new(&[id], true));

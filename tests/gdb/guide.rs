@@ -35,6 +35,7 @@ fn lines(text: &str) -> Vec<String> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_transcripts_are_true() {
     let (guide, work) = (fs::read_to_string(checkout("docs/debugging.md")).unwrap(), scratch());
     for (before, source) in [blocks(&guide, "c"), blocks(&guide, "rust")].concat() {

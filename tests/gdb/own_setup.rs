@@ -22,6 +22,7 @@ end
 "#;
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_chosen_gdb_has_printers_and_keeps_the_users_hooks() {
     let (recording, home) = (build("containers.cc", &[]).record(platform()), scratch());
     let gdb = home.path().join("my gdb");

@@ -86,6 +86,7 @@ fn the_added_commands_move_through_the_recording() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn goto_crosses_an_exec_and_blame_changes_the_process() {
     let ledger = build("ledger.c", &[]);
     let script: Script = &[
@@ -115,6 +116,7 @@ fn a_failed_check_is_named_in_gdb() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_moment_or_a_time_can_be_named() {
     let recording = build("ledger.c", &[]).record(platform());
     let (failure, _) = failure(&recording, platform());
@@ -142,6 +144,7 @@ fn the_end_is_that_of_the_process_that_crashed() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn an_end_that_was_slow_to_reach_opens_from_disk_and_blame_shows_progress() {
     let programs = [build("distant.c", &["-O1"]), build("signals.c", &[])];
     let shell = Program::new("sh").args(["-c", r#""$0"; "$1"; true"#]);

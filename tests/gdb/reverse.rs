@@ -38,6 +38,7 @@ fn every_reverse_command_follows_the_source() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn reverse_next_passes_over_library_calls_and_failures() {
     let after = format!("tbreak {}", line("ledger.c", "return 0"));
     let script: Script = &[

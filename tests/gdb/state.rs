@@ -22,6 +22,7 @@ fn every_kind_of_register_is_shown() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn each_thread_has_its_own_thread_local_variables() {
     let library = build("locals_library.c", &["-shared", "-fPIC"]);
     let own: Script = &[

@@ -159,6 +159,7 @@ fn with_debuginfod(command: &mut Command, urls: &str, cache: &TempDir) -> Outcom
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn debuginfod_is_asked_once_for_the_report_and_for_gdb() {
     let split = Split::new(&["-Wl,--build-id"], false);
     let path = format!("/buildid/{}/debuginfo", split.build_id);
@@ -203,6 +204,7 @@ fn ask_everyone(split: &Split, options: &[&str], urls: &str) -> Vec<Outcome> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn debuginfod_is_not_asked_without_consent_or_where_signatures_are_required() {
     let split = Split::new(&["-Wl,--build-id"], false);
     let path = format!("/buildid/{}/debuginfo", split.build_id);

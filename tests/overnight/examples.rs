@@ -8,6 +8,7 @@ use crate::harness::{Program, run, scratch};
 use crate::*;
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_cache_example_blames_the_line_that_forgets() {
     let target = scratch();
     let mut cargo = Command::new("cargo");

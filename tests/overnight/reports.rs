@@ -8,6 +8,7 @@ use crate::harness::{Build, run, scratch};
 use crate::*;
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn failures_are_grouped_by_their_place_in_the_source() {
     let recording = shop("120 10 break");
     let Replayed { outcome, report } = replay(&recording, "--keep-going");
@@ -91,6 +92,7 @@ fn junit_has_a_case_for_each_site_and_keeps_text_as_text() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn spans_that_meet_add_up_to_the_whole() {
     let recording = shop("120 1 break");
     let span = |options: &str| replay(&recording, &format!("--keep-going --timestamps {options}"));

@@ -181,6 +181,7 @@ fn a_node_that_ends_badly_or_never_starts_is_a_failure() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_node_that_ends_well_or_is_ended_by_others_is_no_failure() {
     let place = Place::new();
     let stop = "sleep 1; kill $(cat pid); sleep 1";
