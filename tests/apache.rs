@@ -66,6 +66,7 @@ fn the_detector_raises_no_false_alarm_and_loses_no_guard() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn natively_only_the_inline_build_sees_the_overflow() {
     let example = Example::build();
     run(&mut example.serve("event", "guards", OVERFLOWING_URL)).expect_code(0);
@@ -142,6 +143,7 @@ fn the_guards_only_build_gives_up_its_overflow_to_a_later_check() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn the_heap_detector_finds_the_overflow_in_apache_as_it_comes() {
     let example = Example::build();
     let recording = example.record_with("none", "event", OVERFLOWING_URL, "process");

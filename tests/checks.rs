@@ -49,6 +49,7 @@ fn checks_get_their_arguments_keep_their_model_and_leave_no_trace() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_failed_check_gets_blame_and_gdb() {
     let (library, recording, platform) =
         (library(), record(&[], &["skim"]), platforms().pop().unwrap());

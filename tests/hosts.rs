@@ -81,6 +81,7 @@ fn only_the_used_stack_counts_against_a_limit_on_addresses() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn no_memfd_need_be_executable() {
     // The setting belongs to the new pid namespace alone.
     let shell = ["unshare", "--pid", "--fork", "--mount-proc", "sh"];

@@ -67,6 +67,7 @@ round_trips! { "ipc/bad_arguments.c":
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn senseless_arguments_upset_neither_recorder_nor_replay() {
     let program = case("bad_arguments", "nonsense");
     for variant in fast_path_on_and_off() {

@@ -170,11 +170,13 @@ fn bash_controls_jobs_as_a_session_leader() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn bash_takes_a_terminal_that_controls_nobody() {
     shell_round_trip(|recorder| Session::start_script(&format!("exec {recorder} {BASH}")));
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn bash_controls_jobs_as_a_job_of_the_users_shell() {
     shell_round_trip(|recorder| {
         let mut session = Session::start(BASH);

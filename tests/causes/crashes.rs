@@ -10,6 +10,7 @@ fn summary(report: &Value, name: &str) -> Vec<(String, Option<u64>, Option<u64>)
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn signals_and_exceptions_in_children_are_reported_and_nothing_else_is() {
     let name = "endings.cpp";
     let cases = [

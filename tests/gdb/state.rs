@@ -47,6 +47,7 @@ fn each_thread_has_its_own_thread_local_variables() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn thread_local_variables_are_right_after_a_library_was_unloaded_unseen() {
     let libraries = ["first", "second", "third"].map(|name| {
         build("locals_library.c", &["-shared", "-fPIC", &format!("-Dtheirs={name}_local")])

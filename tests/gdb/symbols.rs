@@ -107,6 +107,7 @@ fn a_debug_file_is_found_by_its_link() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn a_debug_file_from_another_build_is_named_and_not_used() {
     for build_id in ["-Wl,--build-id", "-Wl,--build-id=none"] {
         let (split, other) = (Split::new(&[build_id], true), Split::new(&[build_id, "-O1"], true));
@@ -116,6 +117,7 @@ fn a_debug_file_from_another_build_is_named_and_not_used() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn moved_sources_are_found_through_the_map() {
     let (sources, work) = (checkout("tests/guests/gdb"), scratch());
     let moved = work.path().join("my \"sources\"");

@@ -70,6 +70,7 @@ fn record_family() -> Vec<(&'static str, Recording, Vec<String>)> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn any_process_can_be_debugged() {
     for (platform, recording, pids) in record_family() {
         let session = |pid: &str, at, script: Script| {

@@ -17,6 +17,7 @@ fn talkative() -> Recording {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn an_interrupted_replay_resumes_to_the_same_report() {
     let (recording, home) = (talkative(), scratch());
     let (whole, report) = (replay(&recording, "--keep-going"), home.path().join("report.json"));

@@ -14,6 +14,7 @@ fn jobs_change_nothing(platform: &str, recording: &Recording, options: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn jobs_give_the_output_and_the_report_of_one() {
     let recording = shop("120 30000 break");
     for platform in harness::sample(platforms()) {
