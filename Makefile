@@ -42,11 +42,11 @@ flight: $(BUILD_FIRST)
 
 recipes:
 	@scripts/dependencies.sh recipes
-	cargo test --locked --test ci recipes -- --include-ignored
+	cargo test --locked --test main ci::recipes -- --include-ignored
 
 page:
 	@scripts/dependencies.sh page
-	cargo test --locked --test causes page -- --include-ignored
+	cargo test --locked --test main causes::page -- --include-ignored
 
 slurm: build
 	@scripts/dependencies.sh slurm
@@ -54,11 +54,11 @@ slurm: build
 
 determinism:
 	@scripts/dependencies.sh test
-	HINDSIGHT_TEST_RUNS=100 cargo test --release --locked --features slow-tests --test simulation determinism
+	HINDSIGHT_TEST_RUNS=100 cargo test --release --locked --features slow-tests --test main simulation::determinism
 
 gallery:
 	@scripts/dependencies.sh test
-	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --features slow-tests --test simulation -- gallery sqlite
+	HINDSIGHT_TEST_RUNS=1000 cargo test --release --locked --features slow-tests --test main -- gallery sqlite
 
 races: $(BUILD_FIRST)
 	@scripts/dependencies.sh races
@@ -66,7 +66,7 @@ races: $(BUILD_FIRST)
 
 anchors:
 	@scripts/dependencies.sh test
-	cargo test --release --locked --test direct --test gdb -- --ignored every_
+	cargo test --release --locked --test main -- --ignored direct::every_ gdb::anchors
 
 scale: build
 	@scripts/scale.sh

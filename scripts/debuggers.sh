@@ -87,7 +87,7 @@ for release; do
     wrap gdb "$home/root/usr/bin/gdb"
     wrap lldb "$home/root/usr/bin/lldb"
     echo "$release: $("$home/bin/gdb" --version | sed -n 1p), $("$home/bin/lldb" --version | sed -n 1p)"
-    PATH=$home/bin:$PATH cargo test --locked --features slow-tests --test gdb || failed+=("$release")
+    PATH=$home/bin:$PATH cargo test --locked --features slow-tests --test main gdb:: || failed+=("$release")
 done
 if ((${#failed[@]} > 0)); then
     echo "${0##*/}: the tests fail with the debuggers of: ${failed[*]}" >&2

@@ -1,11 +1,9 @@
 //! The Apache example: its detector natively, and the distribution's server recorded and replayed.
 
-mod harness;
-
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harness::{HINDSIGHT, Outcome, TempDir, checkout, hindsight, platforms, run, scratch};
+use crate::harness::{HINDSIGHT, Outcome, TempDir, checkout, hindsight, platforms, run, scratch};
 use serde_json::Value;
 
 const REQUESTS: u64 = 40;

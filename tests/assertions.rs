@@ -1,11 +1,9 @@
 //! Assertions end to end: the guest API, their evaluation at replay, and the sandbox's rules.
 
-mod harness;
-
 use std::fs;
 use std::process::Command;
 
-use harness::{Build, Program, Replayed, TempDir, checkout, guest, platforms, run, scratch};
+use crate::harness::{Build, Program, Replayed, TempDir, checkout, guest, platforms, run, scratch};
 use serde_json::{Value, json};
 
 const FALSE: &str = "false";
@@ -18,7 +16,7 @@ fn leaves_no_trace(program: &Program, evaluated: u64, skipped: u64) -> Vec<Repla
     let native = program.native();
     native.expect_code(0);
     let mut all = Vec::new();
-    for platform in harness::sample(platforms()) {
+    for platform in crate::harness::sample(platforms()) {
         let recording = program.record(platform);
         assert_eq!(recording.outcome.expect_code(0).stdout, native.stdout);
         let plain = recording.replay(platform, &["--no-asserts"]);
@@ -40,7 +38,7 @@ fn fails_at(program: &Program, source: &str, name: &str, kind: &str) -> Value {
     let text = fs::read_to_string(checkout("tests/guests/assertions").join(source)).unwrap();
     let line = text.lines().position(|line| line.ends_with(&format!("site: {name}"))).unwrap() + 1;
     let mut failure = Value::Null;
-    for platform in harness::sample(platforms()) {
+    for platform in crate::harness::sample(platforms()) {
         let recording = program.record(platform);
         recording.outcome.expect_code(0);
         recording.replay(platform, &["--no-asserts"]).outcome.expect_code(0);

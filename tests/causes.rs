@@ -1,17 +1,13 @@
 //! From a symptom to its cause: blame, crashes and their origins, printed lines, and the page.
 
-mod harness;
-
-mod causes {
-    mod crashes;
-    mod page;
-    mod planted;
-    mod printed;
-}
+mod crashes;
+mod page;
+mod planted;
+mod printed;
 
 use std::process::Command;
 
-use harness::{
+use crate::harness::{
     Build, Outcome, Program, Recording, Replayed, checkout, platform, platforms, run, scratch,
 };
 use serde_json::Value;

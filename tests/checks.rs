@@ -1,8 +1,6 @@
 //! Checks that are written after the recording: `--check-at` and `--check-lib`.
 
-mod harness;
-
-use harness::{Build, Program, Recording, Replayed, checkout, platforms, run, scratch};
+use crate::harness::{Build, Program, Recording, Replayed, checkout, platforms, run, scratch};
 
 fn library() -> Program {
     Build::new("checks/audit.c").flags(["-O2", "-shared", "-fPIC"]).finish()

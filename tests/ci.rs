@@ -1,21 +1,17 @@
 //! Recording in CI and debugging elsewhere: `record`'s options, packs, and looking after recordings.
 
-mod harness;
-
-mod ci {
-    mod folders;
-    mod incomplete;
-    mod last;
-    mod output;
-    mod packs;
-    mod recipes;
-    mod record;
-    mod secrets;
-    mod stored;
-    mod stuck;
-    mod survival;
-    mod writes;
-}
+mod folders;
+mod incomplete;
+mod last;
+mod output;
+mod packs;
+mod recipes;
+mod record;
+mod secrets;
+mod stored;
+mod stuck;
+mod survival;
+mod writes;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -23,7 +19,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harness::{HINDSIGHT, Outcome, TempDir, run, scratch};
+use crate::harness::{HINDSIGHT, Outcome, TempDir, run, scratch};
 use serde_json::Value;
 
 /// A user's home, in which commands run.
@@ -46,7 +42,7 @@ impl Home {
         let path = std::env::join_paths([own].into_iter().chain(std::env::split_paths(&inherited)));
         command.current_dir(self.path("")).env("PATH", path.unwrap());
         command.env("XDG_DATA_HOME", self.path("data")).env("XDG_CACHE_HOME", self.path("cache"));
-        command.env("HINDSIGHT_PLATFORM", harness::platforms().pop().unwrap());
+        command.env("HINDSIGHT_PLATFORM", crate::harness::platforms().pop().unwrap());
         let prefixes = ["NEXTEST", "HINDSIGHT_LABEL", "DEBUGINFOD"];
         for (name, _) in std::env::vars_os() {
             if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
@@ -71,7 +67,7 @@ impl Home {
     /// Compiles a guest to a file of its name, less the `.c`.
     #[track_caller]
     fn build(&self, source: &str) {
-        let program = harness::guest(source);
+        let program = crate::harness::guest(source);
         fs::copy(program.path(), self.path(program.path().file_name().unwrap())).unwrap();
     }
 

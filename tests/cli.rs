@@ -1,27 +1,23 @@
 //! The `hindsight` command: statuses, messages and JSON.
 
-mod harness;
-
-mod cli {
-    mod integrity;
-    mod logging;
-    mod queries;
-    mod record;
-    mod replay;
-    mod translations;
-}
+mod integrity;
+mod logging;
+mod queries;
+mod record;
+mod replay;
+mod translations;
 
 use std::fs::File;
 use std::process::{Command, Stdio};
 
-use harness::{Child, Outcome, Program, Recording, platform};
+use crate::harness::{Child, Outcome, Program, Recording, platform};
 
 fn exiting_with(code: &str) -> Program {
-    harness::guest("cli/ending.c").args(["exit", code])
+    crate::harness::guest("cli/ending.c").args(["exit", code])
 }
 
 fn asserting(mode: &str) -> Recording {
-    let recording = harness::guest("cli/asserting.c").arg(mode).record(platform());
+    let recording = crate::harness::guest("cli/asserting.c").arg(mode).record(platform());
     recording.outcome.expect_code(0);
     recording
 }

@@ -7,7 +7,7 @@ use hindsight_kernel::{SyscallInfo, describe_syscall};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/compatibility.md");
 const MARK: &str =
-    "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --test compatibility -->\n";
+    "<!-- The rest is generated: UPDATE_DOCS=1 cargo test --test main compatibility:: -->\n";
 
 /// A paragraph of names.
 fn list(calls: &[SyscallInfo]) -> String {
@@ -62,7 +62,7 @@ fn the_page_lists_every_system_call_as_it_is_declared() {
     } else {
         assert!(
             page == wanted,
-            "{PAGE} is stale; run: UPDATE_DOCS=1 cargo test --test compatibility"
+            "{PAGE} is stale; run: UPDATE_DOCS=1 cargo test --test main compatibility::"
         );
     }
 }

@@ -2,7 +2,6 @@
 
 #[path = "../src/confine/mod.rs"]
 mod confine;
-mod harness;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -12,7 +11,7 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harness::{Child, Program, guest, platforms, run, scratch};
+use crate::harness::{Child, Program, guest, platforms, run, scratch};
 use rustix::process::Signal;
 
 /// Runs on a thread of its own, as confinement cannot be undone.

@@ -1,15 +1,11 @@
 //! `--detect`, `--suppress`, `--allocator` and `--coverage`.
 
-mod harness;
+mod coverage;
+mod planted;
+mod reports;
+mod suppressions;
 
-mod detectors {
-    mod coverage;
-    mod planted;
-    mod reports;
-    mod suppressions;
-}
-
-use harness::{Build, Outcome, Recording, Replayed, checkout, platform};
+use crate::harness::{Build, Outcome, Recording, Replayed, checkout, platform};
 use serde_json::Value;
 
 fn source(name: &str) -> String {

@@ -1,11 +1,9 @@
 //! A thread with no rival runs its own code, and is placed by an anchor where it needs a place.
 
-mod harness;
-
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use harness::{Program, Recording, guest, platform, rewrite, run};
+use crate::harness::{Program, Recording, guest, platform, rewrite, run};
 use hindsight_replay_log::{self as log, Anchor, Cause, Effect, Event, TickCount, Ticks};
 use rustix::process::Signal;
 
@@ -74,6 +72,29 @@ fn check_loop(name: &str, end: &str) {
     } else {
         0
     });
+}
+
+/// Without one, replay leaves the cache each time round, and takes minutes.
+#[test]
+fn an_anchor_has_its_witness_however_slow_the_recorder_is() {
+    let variant =
+        crate::harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
+    let Some(variant) = variant.filter(|_| is_supported()) else { return };
+    let program = looping("flags", "thread").env("DELAY_MS", "1500");
+    let recording = program.record_watched(variant, |child, _| {
+        child.wait_for(|child| {
+            child.signal(Signal::STOP);
+            std::thread::sleep(Duration::from_millis(3));
+            child.signal(Signal::CONT);
+            std::thread::sleep(Duration::from_micros(100));
+            !child.stdout().is_empty()
+        });
+    });
+    recording.outcome.expect_code(0);
+    let events = events(&recording);
+    let mut anchors = events.iter().filter_map(Event::anchor);
+    assert!(anchors.all(|it| !it.witnesses.is_empty()));
+    recording.replay(platform(), &[]).outcome.expect_code(0);
 }
 
 #[test]
@@ -159,7 +180,8 @@ fn a_loop_with_no_event_survives_the_recorder() {
         let events = log::Recording::open(path).and_then(|it| it.events());
         events.is_ok_and(|it| it.map_while(Result::ok).any(|event| event.anchor().is_some()))
     };
-    let variant = harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
+    let variant =
+        crate::harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
     let Some(variant) = variant else { return };
     let recording = looping("interpreter", "never").record_watched(variant, |child, path| {
         child.wait_until(|_| {

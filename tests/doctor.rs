@@ -1,12 +1,10 @@
 //! `doctor` on machines that cannot record or debug: it says so, with the cause and the cure.
 
-mod harness;
-
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use harness::{HINDSIGHT, Outcome, guest, hindsight, platforms, run, scratch};
+use crate::harness::{HINDSIGHT, Outcome, guest, hindsight, platforms, run, scratch};
 
 /// The text of the row with this name.
 #[track_caller]
@@ -81,7 +79,7 @@ fn a_gdb_without_xml_is_unusable() {
     let said = row(outcome.expect_code(0), "gdb");
     assert!(said.starts_with("unusable") && said.contains("built without XML"), "{outcome}");
 
-    let recording = harness::Program::new("true").record("process");
+    let recording = crate::harness::Program::new("true").record("process");
     let outcome = with_gdb(script, recording.command("debug").args(["--", "-batch"]));
     assert!(outcome.expect_code(2).stderr.contains("built without XML"), "{outcome}");
 }

@@ -1,12 +1,10 @@
 //! Files, descriptors, sockets and polling. Each guest passes natively first.
 
-mod harness;
-
 use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
-use harness::{
+use crate::harness::{
     Child, HINDSIGHT, Program, Recording, fast_path_on_and_off, guest, hindsight, platform, run,
     scratch, variants,
 };

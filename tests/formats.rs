@@ -2,14 +2,12 @@
 //!
 //! If one of these fails, mend the code. Never record them again.
 
-mod harness;
-
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::process::Command;
 
-use harness::{Replayed, checkout, guest, hindsight, platform, platforms, run, scratch};
+use crate::harness::{Replayed, checkout, guest, hindsight, platform, platforms, run, scratch};
 use hindsight_replay_log::{Backing, Cause, Content, Effect, Exception, ExitStatus, Instruction};
 use hindsight_replay_log::{Recording, Register, Stream};
 use hindsight_vmm::VirtualCpu;
@@ -73,13 +71,13 @@ fn path(name: &str) -> PathBuf {
 }
 
 /// A replay may leave checkpoints in its recording.
-fn verified_copy(name: &str) -> harness::Recording {
+fn verified_copy(name: &str) -> crate::harness::Recording {
     let home = scratch();
     run(Command::new("cp").arg("-r").arg(path(name)).arg(home.path())).expect_code(0);
     let copied = home.path().join(name);
     let verified = run(hindsight().arg("verify").arg(&copied));
     verified.expect_code(0);
-    harness::Recording::new(home, copied, verified)
+    crate::harness::Recording::new(home, copied, verified)
 }
 
 #[test]

@@ -1,29 +1,25 @@
 //! Real gdb, driven through `hindsight debug` and `hindsight replay --on-failure gdb`.
 
-mod harness;
-
-mod gdb {
-    mod anchors;
-    mod calls;
-    mod forward;
-    mod front_ends;
-    mod guide;
-    mod interface;
-    mod own_setup;
-    mod places;
-    mod processes;
-    mod reverse;
-    mod sessions;
-    mod state;
-    mod symbols;
-    mod threads;
-    mod vdso;
-}
+mod anchors;
+mod calls;
+mod forward;
+mod front_ends;
+mod guide;
+mod interface;
+mod own_setup;
+mod places;
+mod processes;
+mod reverse;
+mod sessions;
+mod state;
+mod symbols;
+mod threads;
+mod vdso;
 
 use std::fs;
 use std::process::Command;
 
-use harness::{
+use crate::harness::{
     Build, Child, Outcome, Program, Recording, checkout, platform, platforms, run, scratch,
 };
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -45,7 +41,7 @@ fn line(source: &str, marker: &str) -> String {
 
 /// A recording on each platform of the sample. The program is deleted, unless it has a clone.
 fn record(program: Program) -> Vec<(&'static str, Recording)> {
-    harness::sample(platforms())
+    crate::harness::sample(platforms())
         .into_iter()
         .map(|platform| (platform, program.record(platform)))
         .collect()

@@ -1,7 +1,5 @@
 //! Hosts with limits and with hardening, and the guest's wild accesses to Hindsight's own memory.
 
-mod harness;
-
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -9,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
 
-use harness::{HINDSIGHT, Outcome, Program, guest, platforms, run, scratch};
+use crate::harness::{HINDSIGHT, Outcome, Program, guest, platforms, run, scratch};
 
 const SIGSEGV: i32 = 11;
 const OWN_FAILURE: i32 = 125;
@@ -131,7 +129,7 @@ fn record_with_large_file(case: &str, home: &Path) -> Option<Outcome> {
 }
 
 fn replay_in(home: &Path) -> Outcome {
-    run(harness::hindsight().arg("replay").arg(home.join("r")))
+    run(crate::harness::hindsight().arg("replay").arg(home.join("r")))
 }
 
 #[test]

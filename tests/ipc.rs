@@ -2,9 +2,7 @@
 //!
 //! Linux is the oracle: each guest passes natively before it is recorded and replayed.
 
-mod harness;
-
-use harness::{Program, fast_path_on_and_off, guest, platforms};
+use crate::harness::{Program, fast_path_on_and_off, guest, platforms};
 
 fn case(family: &str, name: &str) -> Program {
     guest(&format!("ipc/{family}.c")).arg(name)

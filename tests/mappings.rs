@@ -1,7 +1,5 @@
 //! Mapped files: recording harms none, shows them as Linux does, and costs what is mapped.
 
-mod harness;
-
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -9,8 +7,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use harness::{Build, Child, HINDSIGHT, Program, Recording, Replayed, TempDir, Variant};
-use harness::{
+use crate::harness::{Build, Child, HINDSIGHT, Program, Recording, Replayed, TempDir, Variant};
+use crate::harness::{
     fast_path_on_and_off, guest, hindsight, platform, platforms, run, scratch, variants,
 };
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};

@@ -1,18 +1,13 @@
 //! Unattended replay: the summary, spans, jobs, shards and interruptions.
 
-#[path = "overnight/examples.rs"]
 mod examples;
-mod harness;
-#[path = "overnight/interruptions.rs"]
 mod interruptions;
-#[path = "overnight/parallel.rs"]
 mod parallel;
-#[path = "overnight/reports.rs"]
 mod reports;
 
 use std::path::Path;
 
-use harness::{Outcome, Recording, Replayed, checkout, guest, platform, platforms};
+use crate::harness::{Outcome, Recording, Replayed, checkout, guest, platform, platforms};
 use serde_json::Value;
 
 const SHOP: &str = "overnight/shop.c";

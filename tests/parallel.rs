@@ -1,8 +1,8 @@
 //! The groups of a process tree run at the same time, when recorded and when replayed.
 
-mod harness;
-
-use harness::{Program, Recording, guest, platform, platforms, rewrite, run, scratch, variants};
+use crate::harness::{
+    Program, Recording, guest, platform, platforms, rewrite, run, scratch, variants,
+};
 use hindsight_replay_log::{self as log, AddrRange, Cause, Effect, Event, Register, UserAddr};
 use rustix::thread::sched_getaffinity;
 
@@ -51,7 +51,7 @@ fn two_processes_run_at_once_unless_cores_says_otherwise() {
 #[test]
 fn a_bound_on_cores_must_be_positive() {
     let directory = scratch();
-    let mut command = harness::hindsight();
+    let mut command = crate::harness::hindsight();
     let outcome = run(command
         .args(["record", "--cores=0", "-o"])
         .arg(directory.path().join("r"))

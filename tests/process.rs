@@ -2,14 +2,12 @@
 //!
 //! Linux is the oracle: each guest passes natively before it is recorded and replayed.
 
-mod harness;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
-use harness::{Build, Program, guest, platforms, scratch, variants};
+use crate::harness::{Build, Program, guest, platforms, scratch, variants};
 use rustix::process::Signal;
 
 fn case(family: &str, name: &str) -> Program {

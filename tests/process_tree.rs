@@ -1,14 +1,12 @@
 //! Process trees: making and ending processes, what they learn of each other, and how a recording
 //! shows them. Each guest passes natively before it is recorded and replayed.
 
-mod harness;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 
-use harness::{
+use crate::harness::{
     Build, HINDSIGHT, Program, fast_path_on_and_off, guest, platforms, run, scratch, variants,
 };
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};

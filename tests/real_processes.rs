@@ -1,32 +1,28 @@
 //! A recorded process is a process of the host's: what outsiders see of it, share with it and can
 //! do to it. Each guest passes natively first, unless its test says otherwise.
 
-mod harness;
-
 use std::process::Command;
 
-use harness::{Child, Program, Recording, TempDir, Variant, guest, scratch, variants};
+use crate::harness::{Child, Program, Recording, TempDir, Variant, guest, scratch, variants};
 
 /// Declares tests that each round-trip one case of a guest that uses `real/outsider.h`.
 macro_rules! round_trips_beside_outsider {
     ($source:literal: $($test:ident => $case:literal,)*) => {$(
         #[test]
         fn $test() {
-            $crate::beside_outsider($source, $case, |recording| drop(recording.check_replays()));
+            $crate::real_processes::beside_outsider($source, $case, |recording| drop(recording.check_replays()));
         }
     )*};
 }
 
-mod real_processes {
-    mod descriptors;
-    mod endings;
-    mod locks;
-    mod memory;
-    mod pids;
-    mod rights;
-    mod sharing;
-    mod waits;
-}
+mod descriptors;
+mod endings;
+mod locks;
+mod memory;
+mod pids;
+mod rights;
+mod sharing;
+mod waits;
 
 /// Checks that a case and its outsider pass, natively and in each variant, and lets `check` look
 /// at each recording.

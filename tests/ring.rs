@@ -1,12 +1,10 @@
 //! Replaying system calls from the helper's ring, which must change nothing but the speed.
 
-mod harness;
-
 use std::cell::RefCell;
 use std::process::Command;
 use std::rc::Rc;
 
-use harness::{Build, Program, Recording, platform, platforms, rewrite, run};
+use crate::harness::{Build, Program, Recording, platform, platforms, rewrite, run};
 use hindsight_replay_log::{Cause, Effect, Event, Recording as Log, Register, SpaceId};
 use hindsight_timeline::{Purpose, Resume, Reverse, StopReason, Timeline};
 use hindsight_vmm::{Console, DEFAULT_ASSERTION_LIMIT, MachinePool, Moment, Pid, PlatformKind};

@@ -1,8 +1,6 @@
 //! Programs built with the sanitizers find their mistakes under `record`, and replay.
 
-mod harness;
-
-use harness::{Build, platforms, variants};
+use crate::harness::{Build, platforms, variants};
 
 /// Checks a clean run, and that each case gets its report.
 fn check(sanitizer: &str, cases: &[(&str, &str)]) {

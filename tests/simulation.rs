@@ -1,29 +1,19 @@
 //! `run` and `explore`: the model world, its faults, and the search for failures.
 
-mod harness;
-
-#[path = "simulation/determinism.rs"]
 mod determinism;
-#[path = "simulation/explore.rs"]
 mod explore;
-#[path = "simulation/faults.rs"]
 mod faults;
-#[path = "simulation/guidance.rs"]
 mod guidance;
-#[path = "simulation/kernel.rs"]
 mod kernel;
-#[path = "simulation/model.rs"]
 mod model;
-#[path = "simulation/start_up.rs"]
 mod start_up;
-#[path = "simulation/story.rs"]
 mod story;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harness::{Child, Outcome, Recording, TempDir, checkout, hindsight, platforms, scratch};
+use crate::harness::{Child, Outcome, Recording, TempDir, checkout, hindsight, platforms, scratch};
 use serde_json::Value;
 
 /// A verb's run, with its report and the recording that it may have made.

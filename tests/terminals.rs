@@ -1,13 +1,11 @@
 //! Terminals and job control, on the recorder's own terminal and on those that guests open.
 
-mod harness;
-
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
-use harness::{Child, HINDSIGHT, Outcome, Recording, TempDir, Variant, scratch, variants};
+use crate::harness::{Child, HINDSIGHT, Outcome, Recording, TempDir, Variant, scratch, variants};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};

@@ -1,11 +1,9 @@
 //! Seeks, steps back, watches and blame, driven through the timeline itself.
 
-mod harness;
-
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use harness::{Build, Recording, platforms};
+use crate::harness::{Build, Recording, platforms};
 use hindsight_replay_log::Recording as Log;
 use hindsight_timeline::{
     Observer, Purpose, ReplaySession, Resume, Reverse, StopReason, Timeline, Watch, WatchKind,
@@ -147,7 +145,7 @@ fn steps_back_retrace_the_steps_forward() {
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn going_back_meets_the_pauses_of_going_forward() {
     let recording = busy("3000");
-    for platform in harness::sample(platforms()) {
+    for platform in crate::harness::sample(platforms()) {
         let mut timeline = open(&recording, platform);
         let first = timeline.current_thread().unwrap();
         timeline.follow(first.pid);
@@ -236,7 +234,8 @@ fn checkpoints_on_disk_give_the_same_state_and_damaged_ones_are_passed_over() {
 
 fn first_writer(case: &str, level: &str, platform: &str) -> (Writer, bool) {
     let program = Build::new("timeline/blame.c").flags([level, "-no-pie"]).finish().arg(case);
-    let symbols = harness::run(std::process::Command::new("nm").arg(program.path())).stdout_bytes;
+    let symbols =
+        crate::harness::run(std::process::Command::new("nm").arg(program.path())).stdout_bytes;
     let symbols = String::from_utf8(symbols).unwrap();
     let scribble = symbols.lines().find(|line| line.contains(" scribble")).unwrap();
     let scribble = u64::from_str_radix(&scribble[..16], 16).unwrap();
@@ -285,7 +284,7 @@ fn memory_of_helpers() -> u64 {
 fn checkpoints_and_bookmarks_stay_within_their_cap_as_the_heap_is_rewritten() {
     const HEAP: u64 = 32;
     const CAP: u64 = 80;
-    let recording = harness::guest("timeline/heap.c").record("process");
+    let recording = crate::harness::guest("timeline/heap.c").record("process");
     let (mut timeline, mut most) = (open(&recording, "process"), 0);
     timeline.cap_checkpoints(CAP << 20);
     timeline.seek(Moment::END, &mut || false).unwrap();

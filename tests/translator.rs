@@ -3,29 +3,25 @@
 //!
 //! The seeds are fixed. `HINDSIGHT_TEST_SEEDS=100..200` runs each test with those seeds instead.
 
-mod harness;
-mod translator {
-    pub mod addresses;
-    pub mod flow;
-    pub mod generator;
-    pub mod instructions;
-    pub mod opcodes;
-    pub mod program;
-    pub mod replays;
-    pub mod state;
-}
+pub mod addresses;
+pub mod flow;
+pub mod generator;
+pub mod instructions;
+pub mod opcodes;
+pub mod program;
+pub mod replays;
+pub mod state;
 
 use std::ops::Range;
 
-use harness::platforms;
+use crate::harness::platforms;
+use generator::Generator;
 use hindsight_vmm::{CpuLevel, FailureKind};
 use iced_x86::{Code, Register};
+use program::{Alarm, Batch, Mapping, Options, driver};
 use rand::RngCore;
-use translator::generator::Generator;
-use translator::opcodes;
-use translator::program::{Alarm, Batch, Mapping, Options, driver};
-use translator::replays::Session;
-use translator::state::{LOW_PAGE, MEMORY, NOT_CANONICAL, PAGE, Place, RAX, RIP, Report, SIGNAL};
+use replays::Session;
+use state::{LOW_PAGE, MEMORY, NOT_CANONICAL, PAGE, Place, RAX, RIP, Report, SIGNAL};
 
 const SIGILL: u64 = 4;
 

@@ -1,8 +1,6 @@
 //! The vDSO that guests are given.
 
-mod harness;
-
-use harness::{Build, Program, guest, hindsight, platform, platforms, run};
+use crate::harness::{Build, Program, guest, hindsight, platform, platforms, run};
 use hindsight_replay_log::{Content, Effect, Recording};
 
 const SOURCE: &str = "process/vdso.c";
@@ -56,7 +54,7 @@ fn checks_find_the_c_librarys_functions_and_not_its_aliases() {
 fn a_simulation_has_it() {
     let program = guest(SOURCE);
     for case in ["named", "functions", "unwinding"] {
-        let data = harness::scratch();
+        let data = crate::harness::scratch();
         let mut command = hindsight();
         command.args(["run", "--platform", platform(), "--"]).arg(program.path()).arg(case);
         run(command.env("XDG_DATA_HOME", data.path())).expect_code(0);

@@ -1,6 +1,6 @@
 //! Each crash is reported once, at its original fault.
 
-use crate::*;
+use super::*;
 
 fn summary(report: &Value, name: &str) -> Vec<(String, Option<u64>, Option<u64>)> {
     let of = |it: &Value| {
@@ -71,7 +71,7 @@ fn signals_and_exceptions_in_children_are_reported_and_nothing_else_is() {
         path
     });
     assert_eq!(
-        run(harness::hindsight().arg("merge").args(shards)).json()["crashes"],
+        run(crate::harness::hindsight().arg("merge").args(shards)).json()["crashes"],
         report["crashes"]
     );
 }

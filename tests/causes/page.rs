@@ -1,6 +1,6 @@
 //! `--html`. `make page` runs the test that needs a browser.
 
-use crate::*;
+use super::*;
 
 /// A false assertion, a crash, and so many lines of output.
 fn page(lines: u32) -> String {

@@ -1,6 +1,6 @@
 //! The first blame, or the origin, names the guilty line of each planted bug.
 
-use crate::*;
+use super::*;
 
 /// The cases in which it does not.
 fn missed(name: &str, level: &str, platform: &str) -> (Vec<String>, Outcome) {
@@ -34,7 +34,7 @@ fn missed(name: &str, level: &str, platform: &str) -> (Vec<String>, Outcome) {
 #[track_caller]
 fn check(name: &str) {
     for (level, platform) in
-        harness::sample(["0", "2"].into_iter().zip(platforms().into_iter().cycle()))
+        crate::harness::sample(["0", "2"].into_iter().zip(platforms().into_iter().cycle()))
     {
         let (missed, outcome) = missed(name, level, platform);
         assert!(missed.is_empty(), "{missed:?} in {outcome}");

@@ -1,6 +1,6 @@
 //! A printed line is a place.
 
-use crate::*;
+use super::*;
 
 fn talk() -> Recording {
     build("talk.c", "0").1.record("process")

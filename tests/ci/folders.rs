@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use serde_json::json;
 
-use crate::{Home, expect_words};
+use super::{Home, expect_words};
 
 /// The inodes of the stored files of all the recordings in `all`.
 fn copies(home: &Home) -> BTreeSet<u64> {

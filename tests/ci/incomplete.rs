@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{Home, expect_words};
+use super::{Home, expect_words};
 
 #[test]
 fn nothing_failing_in_an_incomplete_recording_is_status_5() {

@@ -7,8 +7,8 @@ use hindsight_replay_log::Effect;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use super::{Home, expect_words};
 use crate::harness::{Child, guest, platform, platforms, rewrite, sample};
-use crate::{Home, expect_words};
 
 fn home() -> Home {
     let home = Home::new();

@@ -1,6 +1,6 @@
 //! Whatever reaches the recorder's standard output or error is replayed, and nothing else is.
 
-use crate::Home;
+use super::Home;
 use crate::harness::run;
 
 #[track_caller]

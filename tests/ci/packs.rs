@@ -6,8 +6,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
+use super::{Home, expect_words};
 use crate::harness::{Child, checkout};
-use crate::{Home, expect_words};
 
 /// A recording `r` of `echo hello`, and its pack `p`.
 fn packed() -> Home {

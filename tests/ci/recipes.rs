@@ -4,8 +4,8 @@
 
 use serde_json::json;
 
+use super::{Home, expect_words};
 use crate::harness::{HINDSIGHT, checkout, run};
-use crate::{Home, expect_words};
 
 fn project(name: &str) -> Home {
     let home = Home::new();

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
+use super::{Home, expect_words};
 use crate::harness::{Child, platforms};
-use crate::{Home, expect_words};
 
 #[test]
 fn only_failures_are_kept_and_a_pass_is_silent() {

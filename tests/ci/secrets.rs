@@ -5,7 +5,7 @@ use std::fs;
 use age::secrecy::ExposeSecret;
 use serde_json::json;
 
-use crate::{Home, expect_words};
+use super::{Home, expect_words};
 
 #[test]
 fn secrets_are_named_and_never_shown() {

@@ -5,8 +5,8 @@ use std::fs;
 use hindsight_replay_log::{Recording, Writer};
 use serde_json::json;
 
+use super::{Home, expect_words};
 use crate::harness::Child;
-use crate::{Home, expect_words};
 
 #[test]
 fn ls_shows_each_state_and_its_names_can_be_used() {

@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::survival::{await_end, descendants};
+use super::{Home, expect_words};
 use crate::harness::Child;
-use crate::{Home, expect_words};
 
 /// Starts a script that says "ready", and waits for that.
 fn start(mut command: Command, options: &str, script: &str) -> Child {

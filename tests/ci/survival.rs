@@ -8,8 +8,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rustix::process::Signal;
 
+use super::{Home, expect_words};
 use crate::harness::{Child, Outcome, platforms};
-use crate::{Home, expect_words};
 
 /// The living processes of a session.
 fn members(session: u32) -> Vec<String> {

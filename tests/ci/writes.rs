@@ -5,8 +5,8 @@ use std::io::Write;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::{Home, expect_words};
 use crate::harness::{Child, Variant, fast_path_on_and_off};
-use crate::{Home, expect_words};
 
 #[test]
 fn close_reports_what_linux_reports() {

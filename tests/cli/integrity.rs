@@ -8,10 +8,10 @@ use hindsight_replay_log::{Cause, Effect, Event, SpaceId};
 use rustix::process::Signal;
 use serde_json::json;
 
+use super::{exiting_with, expect_words, platform};
 use crate::harness::{
     Child, Recording, Replayed, checkout, guest, hindsight, platforms, rewrite, run, scratch,
 };
-use crate::{exiting_with, expect_words, platform};
 
 const SEEN: &[u8] = b"is seen.";
 const UNSEEN: &[u8] = b"unseen..";

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::{expect_refusal, expect_words, platform};
 use crate::harness::{Program, checkout, guest, hindsight, platforms, run, scratch};
-use crate::{expect_refusal, expect_words, platform};
 
 #[test]
 fn info_sums_up_a_recording() {

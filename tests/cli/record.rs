@@ -9,8 +9,8 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::{exiting_with, expect_refusal, expect_words, platform};
 use crate::harness::{Build, Child, HINDSIGHT, guest, hindsight, platforms, run, scratch};
-use crate::{exiting_with, expect_refusal, expect_words, platform};
 
 fn is_empty(directory: &Path) -> bool {
     fs::read_dir(directory).unwrap().next().is_none()

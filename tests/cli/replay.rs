@@ -6,11 +6,11 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{self, Child, HINDSIGHT, Replayed, checkout, hindsight, run, scratch};
-use crate::{
+use super::{
     asserting, exiting_with, expect_refusal, expect_words, platform, run_into_closed_pipe,
     run_into_full_device,
 };
+use crate::harness::{Child, HINDSIGHT, Replayed, checkout, hindsight, run, scratch};
 
 fn line_of_the_false_assertion() -> usize {
     let source = fs::read_to_string(checkout("tests/guests/cli/asserting.c")).unwrap();
@@ -195,7 +195,7 @@ fn a_closed_output_keeps_the_verdict_and_a_full_one_is_an_error() {
 
 #[test]
 fn a_recording_replays_after_its_program_is_deleted() {
-    for platform in harness::platforms() {
+    for platform in crate::harness::platforms() {
         let program = exiting_with("0");
         let recording = program.record(platform);
         fs::remove_file(program.path()).unwrap();

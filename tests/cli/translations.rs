@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use crate::harness::{self, Program, TempDir, platform, run, scratch};
+use crate::harness::{Program, TempDir, platform, run, scratch};
 
 fn with_own_cache(program: Program) -> (Program, TempDir) {
     let cache = scratch();
@@ -61,7 +61,7 @@ fn a_rebuilt_program_runs_its_new_code() {
 
 #[test]
 fn replay_evaluates_the_assertions_that_the_kept_code_skips() {
-    let (program, cache) = with_own_cache(harness::guest("cli/asserting.c").arg("false"));
+    let (program, cache) = with_own_cache(crate::harness::guest("cli/asserting.c").arg("false"));
     let recording = program.record(platform());
     kept_file(&cache);
     let mut replay = recording.command("replay");

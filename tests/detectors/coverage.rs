@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use super::*;
 use crate::harness::{platforms, run, scratch};
-use crate::*;
 
 #[test]
 fn lines_and_functions_have_their_counts_and_genhtml_reads_them() {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
+use super::*;
 use crate::harness::{Program, platforms, run, scratch};
-use crate::*;
 
 /// The lines of each case, by its name, and the kind of its finding.
 fn cases(name: &str) -> BTreeMap<String, (String, Vec<u64>)> {
@@ -61,7 +61,7 @@ fn levels() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 fn at_both_levels(name: &str) {
-    for (level, platform) in harness::sample(levels()) {
+    for (level, platform) in crate::harness::sample(levels()) {
         if !name.ends_with(".rs") {
             check(name, &build(name, &[&format!("-O{level}")]), platform, &[]);
             continue;

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
+use super::*;
 use crate::harness::{Child, Program, hindsight, run, scratch};
-use crate::*;
 
 fn mixed() -> Program {
     Build::new("detect/mixed.c").flags(["-O0", "-w"]).finish()

@@ -1,7 +1,7 @@
 //! Valgrind's files, as people have them.
 
+use super::*;
 use crate::harness::{run, scratch};
-use crate::*;
 
 const SAVED: &str = "\
 # Known since the port.

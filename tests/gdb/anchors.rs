@@ -2,7 +2,7 @@
 
 use hindsight_replay_log as log;
 
-use crate::*;
+use super::*;
 
 /// The place of the last event that has an anchor, and its `rip`.
 fn last_anchor(recording: &Recording) -> Option<(String, u64)> {
@@ -13,7 +13,7 @@ fn last_anchor(recording: &Recording) -> Option<(String, u64)> {
 }
 
 fn step_across(name: &str, end: &str, platform: &str) {
-    let program = harness::guest("direct/anchors.c").arg(format!("{name}/{end}"));
+    let program = crate::harness::guest("direct/anchors.c").arg(format!("{name}/{end}"));
     let record = |delay: u32| {
         let recording = program.clone().env("DELAY_MS", delay.to_string()).record("process");
         last_anchor(&recording).map(|anchor| (recording, anchor))

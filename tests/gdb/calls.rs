@@ -1,6 +1,6 @@
 //! Function calls and assignments, none of which lasts.
 
-use crate::*;
+use super::*;
 
 #[test]
 fn a_call_runs_in_the_sandbox_and_is_undone() {

@@ -1,6 +1,6 @@
 //! Running forward, and where it stops.
 
-use crate::*;
+use super::*;
 
 #[test]
 fn a_failure_shows_its_line_backtrace_and_locals() {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::interface::Interface;
 use super::symbols::Split;
-use crate::*;
+use super::*;
 
 /// The command line that the server printed for `debugger`, with more arguments.
 pub fn connection(server: &Child, debugger: &str, arguments: &[&str]) -> Command {

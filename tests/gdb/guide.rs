@@ -1,6 +1,6 @@
 //! The transcripts in `docs/debugging.md`, in which `…` stands for any text within a line.
 
-use crate::*;
+use super::*;
 
 /// Each with the text before it.
 fn blocks<'a>(guide: &'a str, language: &str) -> Vec<(&'a str, &'a str)> {
@@ -57,7 +57,7 @@ fn check(transcript: &str, work: &tempfile::TempDir) {
         let more = if command.starts_with("hindsight debug") { gdb.as_str() } else { "" };
         script += &format!("cat <<'END'\n$ {command}\nEND\n{command} {more}\n");
     }
-    let binaries = std::path::Path::new(harness::HINDSIGHT).parent().unwrap();
+    let binaries = std::path::Path::new(crate::harness::HINDSIGHT).parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     let mut shell = Command::new("sh");
     shell.args(["-c", &script]).current_dir(work).env("PATH", path).env_remove("DEBUGINFOD_URLS");

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::*;
+use super::*;
 
 const HOOKS: &str = r#"
 define hook-print

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use serde_json::Value;
 
-use crate::*;
+use super::*;
 
 fn culprits(how: &str) -> Program {
     build("culprits.c", &["-O2"]).arg(how)
@@ -162,7 +162,7 @@ fn an_end_that_was_slow_to_reach_opens_from_disk_and_blame_shows_progress() {
 
     let recording = build("ledger.c", &[]).record(platform());
     let path = recording.path().display();
-    let debug = format!("'{}' debug '{path}' --at blame -- -nx -batch", harness::HINDSIGHT);
+    let debug = format!("'{}' debug '{path}' --at blame -- -nx -batch", crate::harness::HINDSIGHT);
     let mut terminal = Command::new("script");
     terminal.args(["--quiet", "--return", "--command", &debug, "/dev/null"]).env("TERM", "dumb");
     let outcome = run(terminal.env_remove("DEBUGINFOD_URLS"));

@@ -1,6 +1,6 @@
 //! One gdb for a tree of processes.
 
-use crate::*;
+use super::*;
 
 #[test]
 fn gdb_moves_through_the_process_tree_with_its_breakpoints() {

@@ -1,6 +1,6 @@
 //! Running backward, and what stops the program in either direction.
 
-use crate::*;
+use super::*;
 
 const START: &str = "hindsight: the recording starts here";
 /// Going back, gdb 13 stops once for each column of a line.

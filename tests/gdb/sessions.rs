@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 
 use hindsight_replay_log::Effect;
 
-use crate::*;
+use super::*;
 
 /// A program that loads a library by a relative path, through a link, from a directory whose name
 /// means something to gdb, to a shell and to XML. Only the recordings outlive the call.

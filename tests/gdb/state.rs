@@ -1,6 +1,6 @@
 //! What gdb can see of a stopped thread, and the conditions that depend on it.
 
-use crate::*;
+use super::*;
 
 #[test]
 fn every_kind_of_register_is_shown() {

@@ -5,10 +5,10 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 
-use harness::TempDir;
+use crate::harness::TempDir;
 
 use super::front_ends::connection;
-use crate::*;
+use super::*;
 
 /// A recording of the ledger without its debug information, which is in `debug_file`.
 pub struct Split {

@@ -1,6 +1,6 @@
 //! Threads and processes.
 
-use crate::*;
+use super::*;
 
 #[test]
 fn all_threads_have_names_and_stacks() {

@@ -1,7 +1,7 @@
 //! The vDSO, which debuggers read from the program's memory.
 
 use super::front_ends::lldb;
-use crate::*;
+use super::*;
 
 const BACKTRACE: &[&str] = &["#0", "clock_gettime ()", "#1", "clock_gettime", "failing_call"];
 

@@ -1,8 +1,7 @@
 //! Builds guests, and runs them natively, recorded and replayed.
 //!
 //! ```ignore
-//! mod harness;
-//! use harness::{Build, Program, guest};
+//! use crate::harness::{Build, Program, guest};
 //!
 //! // Passes natively, then gives the same output recorded and replayed in every variant.
 //! guest("process/futex.c").arg("wake-order").round_trip();
@@ -27,8 +26,8 @@
 //! Every child has a session of its own and a deadline. Nothing is written outside temporary
 //! directories and cargo's. `HINDSIGHT_TEST_PLATFORMS=kvm` narrows the platforms.
 
-// Each test binary uses its own part of the harness.
-#![allow(dead_code, unused_imports)]
+// Each benchmark uses its own part of the harness.
+#![allow(dead_code, unused_imports, unused_macros)]
 
 mod build;
 mod child;
@@ -52,7 +51,6 @@ pub use tempfile::TempDir;
 pub use variant::{Variant, fast_path_on_and_off, variants};
 
 /// Declares tests that each round-trip one case of a guest that uses `process/cases.h`.
-#[macro_export]
 macro_rules! round_trips {
     ($source:literal: $($test:ident => $case:literal,)*) => {$(
         #[test]

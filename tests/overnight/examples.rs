@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::*;
 use crate::harness::{Program, run, scratch};
-use crate::*;
 
 #[test]
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]

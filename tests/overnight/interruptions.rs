@@ -6,8 +6,8 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
+use super::*;
 use crate::harness::{Child, HINDSIGHT, Program, run, scratch};
-use crate::*;
 
 /// Fails, prints more than a pipe holds, and fails again. Until its output is read, its replay cannot end.
 fn talkative() -> Recording {
@@ -76,12 +76,12 @@ fn no_old_pass_survives_and_no_evidence_is_overwritten() {
     let (recording, home) = (shop("30 1"), scratch());
     let file = |name: &str| home.path().join(name);
     let shard = |recording: &Path| {
-        let mut command = harness::hindsight();
+        let mut command = crate::harness::hindsight();
         command.arg("replay").arg(recording).args(["--shard", "1/1", "--resume", "--report"]);
         run(command.arg(file("shard.json")))
     };
     shard(recording.path()).expect_code(0);
-    let merged = run(harness::hindsight()
+    let merged = run(crate::harness::hindsight()
         .args(["merge", "--junit"])
         .args([file("shard.json"), file("other.json")]));
     says(merged.expect_code(2), &["would overwrite"]);
@@ -94,7 +94,7 @@ fn no_old_pass_survives_and_no_evidence_is_overwritten() {
         run(recording.command("replay").arg("--junit").arg(file("pack"))).expect_code(2),
         &["holds a recording"],
     );
-    run(harness::hindsight().arg("verify").arg(file("pack"))).expect_code(0);
+    run(crate::harness::hindsight().arg("verify").arg(file("pack"))).expect_code(0);
 
     let script = r#"echo earlier >log; "$0" replay "$1" --report /dev/stdout >>log; cat log"#;
     let logged = run(Command::new("sh")

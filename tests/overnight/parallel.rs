@@ -1,7 +1,7 @@
 //! `--jobs`, `--shard` and `merge`.
 
+use super::*;
 use crate::harness::{Build, Program, hindsight, run, scratch};
-use crate::*;
 
 #[track_caller]
 fn jobs_change_nothing(platform: &str, recording: &Recording, options: &str) {
@@ -17,7 +17,7 @@ fn jobs_change_nothing(platform: &str, recording: &Recording, options: &str) {
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn jobs_give_the_output_and_the_report_of_one() {
     let recording = shop("120 30000 break");
-    for platform in harness::sample(platforms()) {
+    for platform in crate::harness::sample(platforms()) {
         jobs_change_nothing(platform, &recording, "--keep-going --timestamps");
     }
     for options in ["", "--no-asserts", "--keep-going --from 150 --to 300 --shard 2/3"] {

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::*;
 use crate::harness::{Build, run, scratch};
-use crate::*;
 
 #[test]
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
@@ -56,7 +56,7 @@ fn every_site_is_listed_with_its_count_and_cost() {
 #[test]
 fn the_sites_of_a_library_that_is_never_called_are_listed() {
     let library = Build::new(SHOP).flags(["-shared", "-fPIC"]).finish();
-    let recording = harness::Program::new("env");
+    let recording = crate::harness::Program::new("env");
     let preload = format!("LD_PRELOAD={}", library.path().display());
     let recording = recording.args([&preload, "true"]).record(platform());
     let Replayed { outcome, report } = replay(&recording, "--strict");
@@ -119,7 +119,7 @@ fn spans_that_meet_add_up_to_the_whole() {
 #[test]
 fn each_line_bears_its_recorded_time_and_from_starts_with_it() {
     let script = "printf a; sleep 0.01; echo b; sleep 0.01; echo c";
-    let recording = harness::Program::new("sh").args(["-c", script]).record(platform());
+    let recording = crate::harness::Program::new("sh").args(["-c", script]).record(platform());
     let stdout = replay(&recording, "--timestamps").outcome.stdout;
     let lines: Vec<_> = stdout.lines().map(|line| line[1..].split_once("] ").unwrap()).collect();
     let [(first, "ab"), (second, "c")] = lines[..] else { panic!("{stdout}") };

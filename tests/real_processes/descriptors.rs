@@ -1,7 +1,6 @@
 //! Each process has its own table of descriptors, and its own limit.
 
 use crate::harness::guest;
-use crate::round_trips;
 
 /// Round-trips a case of `descriptors.c` with a soft and a hard limit on descriptors.
 #[track_caller]

@@ -1,7 +1,7 @@
 //! What a guest reads of memory that an outsider writes is replayed, after the files have gone.
 
+use super::{beside_outsider, record_beside_outsider};
 use crate::harness::{Build, Replayed, guest, platforms, variants};
-use crate::{beside_outsider, record_beside_outsider};
 
 round_trips_beside_outsider! { "real/memory.c":
     a_spin_ends_when_an_outsider_sets_the_flag => "spin",

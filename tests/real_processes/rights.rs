@@ -5,8 +5,8 @@ use std::io::Write;
 use std::process::Command;
 
 use super::endings::kill_recorder;
+use super::record_beside_outsider;
 use crate::harness::{fast_path_on_and_off, guest, run};
-use crate::record_beside_outsider;
 
 /// Records the cases that most depend on the recorder's rights over its guests.
 #[track_caller]

@@ -12,12 +12,12 @@ fn a_thread_changes_the_buffer_that_another_is_reading_into() {
     guest("real/waits.c").arg("changing_buffer").round_trip_varying();
 }
 
-crate::round_trips! { "real/waits.c":
+round_trips! { "real/waits.c":
     a_waiting_read_keeps_its_file_when_a_child_ends => "replaced_descriptor",
     truncating_a_leased_file_lets_the_holder_run => "leased",
 }
 
-crate::round_trips! { "real/herd.c":
+round_trips! { "real/herd.c":
     the_polls_of_a_herd_behave_as_any_others => "semantics",
 }
 

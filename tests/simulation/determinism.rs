@@ -3,8 +3,8 @@
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::harness::{self, Build, HINDSIGHT, platforms};
-use crate::{Place, Reported, reported, script, text};
+use super::{Place, Reported, reported, script, text};
+use crate::harness::{Build, HINDSIGHT, platforms};
 
 /// Runs `work` while every processor is kept busy.
 fn under_load<T>(work: impl FnOnce() -> T) -> T {
@@ -30,7 +30,7 @@ fn under_load<T>(work: impl FnOnce() -> T) -> T {
 
 /// The order in which the threads had their events.
 fn schedule(run: &Reported) -> Vec<String> {
-    let dump = harness::run(&mut run.recording.command("dump"));
+    let dump = crate::harness::run(&mut run.recording.command("dump"));
     let tids = dump.expect_code(0).stdout.lines().filter_map(|line| line.split_whitespace().nth(1));
     let mut tids: Vec<_> = tids.map(str::to_owned).collect();
     tids.dedup();
@@ -87,7 +87,7 @@ fn make_with_gcc() {
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn apache_with_ab() {
     let ask = |name| {
-        harness::run(Command::new("apxs").args(["-q", name]))
+        crate::harness::run(Command::new("apxs").args(["-q", name]))
             .expect_code(0)
             .stdout
             .trim()
@@ -112,7 +112,7 @@ fn neither_the_load_nor_the_environment_nor_the_kind_of_output_changes_a_run() {
         format!("{run} >&- 2>/dev/null"),
         format!("script -qec '{run}' /dev/null"),
     ] {
-        let home = harness::scratch();
+        let home = crate::harness::scratch();
         let mut shell = Command::new("sh");
         shell
             .args(["-c", &format!("umask 77; ulimit -n 500; {surroundings}")])
@@ -121,7 +121,8 @@ fn neither_the_load_nor_the_environment_nor_the_kind_of_output_changes_a_run() {
             .env("HINDSIGHT", HINDSIGHT)
             .env("PROGRAM", program.path())
             .env("XDG_DATA_HOME", home.path());
-        let outcome = under_load(|| harness::run(shell.env("REPORT", home.path().join("report"))));
+        let outcome =
+            under_load(|| crate::harness::run(shell.env("REPORT", home.path().join("report"))));
         let report = std::fs::read_to_string(home.path().join("report")).unwrap();
         assert!(report.contains(first.report["digest"].as_str().unwrap()), "{outcome}");
     }

@@ -5,14 +5,15 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{self, Child, HINDSIGHT, Recording, checkout, guest, platforms};
-use crate::{Place, Reported, reported, text};
+use super::{Place, Reported, reported, text};
+use crate::harness::{Child, HINDSIGHT, Recording, checkout, guest, platforms};
 
 impl Place {
     fn build_bug(&self, name: &str) -> PathBuf {
         let (mut make, program) = (Command::new("make"), self.path().join(name));
         make.arg("-C").arg(checkout("examples/bugs")).env_remove("MAKEFLAGS");
-        harness::run(make.arg(format!("BUILD={}", text(self.path()))).arg(&program)).expect_code(0);
+        crate::harness::run(make.arg(format!("BUILD={}", text(self.path()))).arg(&program))
+            .expect_code(0);
         program
     }
 
@@ -29,16 +30,16 @@ impl Place {
     /// Checks that the reported command makes the very run that was kept, and fails.
     #[track_caller]
     pub fn check_reproduced(&self, found: &Reported) {
-        let home = harness::scratch();
+        let home = crate::harness::scratch();
         let mut shell = Command::new("sh");
         shell.args(["-c", found.report["reproduce"].as_str().unwrap()]).current_dir(self.path());
-        let outcome = harness::run(shell.env("XDG_DATA_HOME", home.path()));
+        let outcome = crate::harness::run(shell.env("XDG_DATA_HOME", home.path()));
         assert!(
             !outcome.status.success() && !outcome.stderr.contains("not the expected"),
             "{outcome}"
         );
-        let info = harness::run(
-            harness::hindsight().args(["info", "--json"]).env("XDG_DATA_HOME", home.path()),
+        let info = crate::harness::run(
+            crate::harness::hindsight().args(["info", "--json"]).env("XDG_DATA_HOME", home.path()),
         );
         assert_eq!(info.json()["digest"], found.recording.info()["digest"], "{outcome}");
     }
@@ -161,7 +162,8 @@ fn neither_real_time_nor_a_long_sleep_makes_a_hang() {
     let search = "explore --timeout=200ms --runs=1 sh -c 'read -r line; sleep 365d'";
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("(sleep 2; echo) | \"$0\" {search}"), HINDSIGHT]);
-    harness::run(shell.current_dir(place.path()).env("XDG_DATA_HOME", place.path())).expect_code(0);
+    crate::harness::run(shell.current_dir(place.path()).env("XDG_DATA_HOME", place.path()))
+        .expect_code(0);
 }
 
 #[test]
@@ -198,7 +200,7 @@ fn a_node_that_ends_well_or_is_ended_by_others_is_no_failure() {
 
 #[test]
 fn a_search_that_is_ended_as_it_finds_a_failure_keeps_it() {
-    let (place, home) = (Place::new(), harness::scratch());
+    let (place, home) = (Place::new(), crate::harness::scratch());
     let [recording, report] = ["recording", "report"].map(|name| home.path().join(name));
     let script = "i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done; echo data >file";
     let mut command = place.command("explore");
@@ -213,7 +215,7 @@ fn a_search_that_is_ended_as_it_finds_a_failure_keeps_it() {
     let seed = report["seed"].as_str().expect("a seed that a double would round");
     assert!(outcome.stderr.contains(&format!("seed {seed} fails")), "{outcome}");
     let found = Reported { recording: Recording::new(home, recording, outcome), report };
-    found.recording.replay(harness::platform(), &[]).outcome.expect_code(0);
+    found.recording.replay(crate::harness::platform(), &[]).outcome.expect_code(0);
     place.check_reproduced(&found);
 }
 
@@ -251,7 +253,7 @@ fn a_search_that_cannot_start_says_why() {
         (&["--shard=3/2", "true"], "I/N"),
         (&["-o", ".", "true"], "exists"),
     ] {
-        let outcome = harness::run(place.command("explore").args(words));
+        let outcome = crate::harness::run(place.command("explore").args(words));
         assert!(outcome.expect_code(2).stderr.contains(cause), "{outcome}");
     }
 }

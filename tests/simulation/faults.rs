@@ -1,7 +1,7 @@
 //! Faults and nodes.
 
-use crate::harness::{self, guest};
-use crate::{Place, Reported, script, text};
+use super::{Place, Reported, script, text};
+use crate::harness::guest;
 
 /// Checks that the run lists a fault of this kind, at the moment of a system call.
 #[track_caller]
@@ -10,7 +10,7 @@ fn check_listed(run: &Reported, kind: &str) {
     assert_eq!(fault["kind"], kind, "{}", **run);
     let moment = fault["moment"].as_str().unwrap();
     assert!(run.stderr.contains(&format!(" at {moment} ")), "{}", **run);
-    let dump = harness::run(&mut run.recording.command("dump")).stdout;
+    let dump = crate::harness::run(&mut run.recording.command("dump")).stdout;
     let line = dump.lines().find(|line| line.starts_with(&format!("{moment} "))).unwrap();
     assert!(line.contains(&format!(" {} ", fault["tid"])) && line.contains('('), "{line}");
     assert_eq!(run.recording.replay("process", &[]).report["digest"], run.report["digest"]);

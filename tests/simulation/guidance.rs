@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{self, guest};
-use crate::{Place, Reported, text};
+use super::{Place, Reported, text};
+use crate::harness::guest;
 
 impl Place {
     fn with_bugs() -> Self {
@@ -91,7 +91,8 @@ fn a_run_that_is_not_the_expected_one_names_the_file_that_has_changed() {
     fs::write(place.path().join("list"), "c\n").unwrap();
     let mut shell = std::process::Command::new("sh");
     shell.args(["-c", found.report["reproduce"].as_str().unwrap()]).current_dir(place.path());
-    let outcome = harness::run(shell.env("XDG_DATA_HOME", text(harness::scratch().path())));
+    let outcome =
+        crate::harness::run(shell.env("XDG_DATA_HOME", text(crate::harness::scratch().path())));
     assert!(outcome.expect_code(125).stderr.contains("list has changed"), "{outcome}");
 }
 

@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::json;
 
+use super::{Place, text};
 use crate::harness::{Program, checkout, guest, platform, run};
-use crate::{Place, text};
 
 const KERNEL: &str = "--kernel=linux.uml";
 

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 
 use rustix::process::Signal;
 
+use super::{Place, reported, text};
 use crate::harness::{Build, Child, guest};
-use crate::{Place, reported, text};
 
 /// These pass natively, in the tests of `record`.
 #[test]

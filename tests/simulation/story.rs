@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::Place;
+use super::Place;
 use crate::harness::{Program, hindsight, platform, run};
 
 #[test]

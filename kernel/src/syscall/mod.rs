@@ -3,7 +3,7 @@
 //! To add a call, write a handler that takes a [`Task`] and typed arguments, and give it a row in the
 //! `syscalls!` table of its file. A new file also goes into `FAMILIES`. The handler learns of the outside
 //! through `task.world()` and changes the guest through `task`, so replay needs nothing more. Then run
-//! `UPDATE_DOCS=1 cargo test --test compatibility`.
+//! `UPDATE_DOCS=1 cargo test --test main compatibility::`.
 //!
 //! Fault injection goes by the row's [`Class`], so a call that reads, writes, waits or reads a clock needs one.
 //! A call on files, sockets or anything else that Linux holds for a real process needs a shape too: see
