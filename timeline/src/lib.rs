@@ -235,16 +235,20 @@ impl Timeline {
         let stop = loop {
             let distance = aim.map_or(0, |aim| aim.saturating_sub(self.session.work()));
             let next = aim.filter(|_| distance > NEAR).map(|aim| aim - distance / CLOSING_IN);
-            let leg = RunPlan { work: next.map_or(plan.work, |next| next.min(plan.work)), ..plan };
-            let (due, mut is_interrupted) = (self.checkpoints.due(), false);
+            let work = next.map_or(plan.work, |next| next.min(plan.work));
+            let leg = RunPlan { work, pause: Some(self.checkpoints.due()), ..plan };
+            let mut is_interrupted = false;
             let (began, work_before) = (Instant::now(), self.session.work());
             let stop = self.session.advance(&leg, &mut || {
                 is_interrupted = observer.interrupted();
-                is_interrupted || Instant::now() >= due
+                is_interrupted
             })?;
             if let Some(start) = self.session.torn_at() {
                 self.restore_before(start, &|_| true, &mut || false)?;
                 self.go_quietly(start, None, &mut || false)?;
+                if is_interrupted {
+                    break stop;
+                }
                 continue;
             }
             let work = self.session.work();

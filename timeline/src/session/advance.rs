@@ -1,5 +1,7 @@
 //! Driving the replay a turn at a time, and deciding where a debugger sees it stop.
 
+use std::time::Instant;
+
 use hindsight_replay_log::{Cause, Effect, Event, Moment, ThreadId};
 use hindsight_vmm::{Mark, Passed, ReplayError, RunLimit, Stepping, Turn};
 
@@ -39,10 +41,11 @@ impl ReplaySession {
             return Ok(Some(StopReason::Arrived));
         }
         let is_running = !self.has_arrived() && !self.is_at_failure();
-        if is_running && (self.work() >= plan.work || interrupted()) {
+        let is_due = || plan.pause.is_some_and(|it| Instant::now() >= it);
+        if is_running && (self.work() >= plan.work || interrupted() || is_due()) {
             return Ok(Some(StopReason::Interrupted));
         }
-        if is_running && self.overlap(plan)? {
+        if is_running && self.overlap(plan, interrupted)? {
             return Ok(self.torn_at().map(|_| StopReason::Interrupted));
         }
         if self.replay.check_arrival(turn)? {
@@ -58,12 +61,16 @@ impl ReplaySession {
     }
 
     /// Replays many events at once, if the plan allows that and it pays. Says whether it has.
-    fn overlap(&mut self, plan: &RunPlan) -> Result<bool, ReplayError> {
+    fn overlap(
+        &mut self,
+        plan: &RunPlan,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<bool, ReplayError> {
         let &RunPlan { until, work, evaluates, prints, overlaps, .. } = plan;
         let (stepping, passes_calls) = (Stepping::AsNeeded, true);
         let limit = RunLimit { until, work, stepping, evaluates, prints, passes_calls };
         let pass = &mut |passed: Passed<'_>| self.history.pass_overlapped(passed);
-        Ok(overlaps && self.replay.overlap(&limit, self.followed, pass)?)
+        Ok(overlaps && self.replay.overlap(&limit, self.followed, pass, interrupted)?)
     }
 
     /// What a debugger should see before the thread executes anything.

@@ -60,6 +60,8 @@ pub(crate) struct RunPlan {
     pub until: Moment,
     /// It is interrupted once the work has reached this.
     pub work: u64,
+    /// It is also interrupted after this time, but only where that wastes nothing.
+    pub pause: Option<std::time::Instant>,
     /// Whether breakpoints, watches and system calls stop it.
     pub observes: bool,
     pub evaluates: bool,
@@ -78,6 +80,7 @@ impl RunPlan {
             how: Resume::Continue,
             until,
             work: u64::MAX,
+            pause: None,
             observes,
             evaluates,
             prints,

@@ -94,6 +94,7 @@ pub struct CodeCache<M> {
     cold_end: u64,
     /// The number of flushes.
     generation: u64,
+    entries: u64,
     units: Units,
     directory: Directory,
     side_table: SideTable,
@@ -130,6 +131,7 @@ impl<M: CacheMemory> CodeCache<M> {
             hot_end: HOT.start,
             cold_end: COLD.start,
             generation: 0,
+            entries: 0,
             units: Units::default(),
             directory: Directory::new(),
             side_table: SideTable::new(2 * STEP_EXITS),
@@ -168,6 +170,7 @@ impl<M: CacheMemory> CodeCache<M> {
         code: &mut impl GuestCode,
         request: EntryRequest,
     ) -> Result<u64, Unfetchable> {
+        self.entries += 1;
         if !self.is_in_use {
             self.update_anchors();
         }
@@ -178,6 +181,11 @@ impl<M: CacheMemory> CodeCache<M> {
         let entry = self.prepare_entry(view, code, request);
         self.patches.drain(..).for_each(|(address, bytes)| self.memory.patch(address, bytes));
         entry
+    }
+
+    /// How often it has been asked for an [entry](Self::entry).
+    pub fn entries(&self) -> u64 {
+        self.entries
     }
 
     /// Whether other spaces run, or have left the cache by exits that are yet to be looked up. While they do, nothing

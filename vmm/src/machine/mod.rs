@@ -252,6 +252,11 @@ impl Machine {
         self.host.cache.borrow().has_bodies()
     }
 
+    /// How often a free run has entered the cache, which it does again after each miss.
+    pub fn cache_entries(&self) -> u64 {
+        self.host.cache.borrow().entries()
+    }
+
     /// Whether all runs must end before another can begin.
     pub fn is_jammed(&self) -> bool {
         self.host.is_jammed()

@@ -19,10 +19,13 @@ use crate::error::VmmError;
 use crate::fingerprint::{is_vsyscall, writable_entries};
 use crate::space::{Fault, RunExit, RunMode};
 
-/// The trace ends after so many stores, ticks or so much time.
+/// The trace ends after so many stores, ticks or entries into the cache. The wall clock must have no say: on a busy
+/// machine it would leave an anchor with no witness, and replay would then hash a page at every visit.
 const MOST_STORES: usize = 1 << 13;
 const MOST_TICKS: u64 = 1 << 16;
-const LONGEST_TRACE: Duration = Duration::from_millis(1);
+const MOST_ENTRIES: u64 = 128;
+/// It also ends once the guest has computed this long in each of two runs, as `rep` instructions take no ticks.
+const LONG_RUN: Duration = Duration::from_millis(1);
 /// How far a thread is stepped toward a place where its flags are dead.
 const MOST_STEPS: usize = 48;
 
@@ -91,8 +94,9 @@ impl Recorder {
         let registers = Registers::from_array(anchor.registers);
         let ticks = TickCount::new(Ticks(self.unlogged.unwrap_or(0)), false).estimate();
         self.open_event(Cause::Preempt)?;
+        let (is_partial, witnesses) = (unsure.is_some(), anchor.witnesses.len());
         self.note(Effect::Anchor(anchor.into()))?;
-        tracing::debug!(%thread, is_partial = unsure.is_some(), cost = ?start.elapsed(), "an anchor");
+        tracing::debug!(%thread, is_partial, witnesses, cost = ?start.elapsed(), "an anchor");
         let Some(unsure) = unsure else {
             self.machine.memory_mut(space)?.penalise(super::runs::PATIENCE + start.elapsed());
             return Ok(Placed::Exactly);
@@ -163,20 +167,27 @@ impl Recorder {
         let memory = self.machine.memory_mut(space)?;
         memory.helper().prepare_run(false);
         memory.watch(Probe::Trace, &[]);
-        let (shared, start) = (memory.helper().shared().clone(), Instant::now());
+        let (shared, task) = (memory.helper().shared().clone(), self.machine.task(thread)?.clone());
         let (log, cursor) = (shared.view(UNDO_LOG), &shared.slots().undo_cursor);
         let first = UNDO_LOG.range().end - (MOST_STORES * size_of::<UndoEntry>()) as u64;
         cursor.set(first);
-        // A `rep` instruction, or code that has yet to be translated, takes far longer than its ticks say.
-        let mut ticks = 1;
-        while ticks <= MOST_TICKS && start.elapsed() < LONGEST_TRACE {
+        let last_entry = self.machine.cache_entries() + MOST_ENTRIES;
+        let (mut ticks, mut was_long) = (1, false);
+        while ticks <= MOST_TICKS && self.machine.cache_entries() < last_entry {
             if self.machine.is_jammed() {
                 self.stop_all_runs();
             }
+            let (start, before) = (Instant::now(), task.cpu_time().unwrap_or_default());
             if let Some(exit) = self.run_on(thread, RunMode::Ticks(ticks))? {
                 return Ok(Err(exit));
             }
-            ticks *= 4;
+            // The host's count lags while the task runs, so it can exceed the time that has passed.
+            let computed = task.cpu_time().unwrap_or_default().saturating_sub(before);
+            let is_long = computed.min(start.elapsed()) >= LONG_RUN;
+            if is_long && was_long {
+                break;
+            }
+            (ticks, was_long) = (if is_long { ticks } else { 4 * ticks }, is_long);
         }
         self.machine.memory_mut(space)?.watch(Probe::None, &[]);
         let count = crate::index(cursor.get().wrapping_sub(first)) / size_of::<UndoEntry>();

@@ -62,12 +62,16 @@ impl HostProcess {
 
     /// The processor time that it has had since this was last asked.
     pub fn take_cpu_time(&self) -> Option<Duration> {
+        self.cpu_time().map(|now| now.saturating_sub(self.cpu_time.replace(now)))
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
         const CPUCLOCK_SCHED: i32 = 2;
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: it fills one `struct timespec`.
         let result = unsafe { libc::clock_gettime(!self.pid.0 << 3 | CPUCLOCK_SCHED, &mut time) };
         let now = Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?);
-        (result == 0).then(|| now.saturating_sub(self.cpu_time.replace(now)))
+        (result == 0).then_some(now)
     }
 
     /// Lets it run, if an outsider has stopped it. The kernel keeps the guest stopped if it should be.

@@ -57,6 +57,11 @@ impl HostTask {
         self.process.take_cpu_time()
     }
 
+    /// All that its process has had.
+    pub fn cpu_time(&self) -> Option<std::time::Duration> {
+        self.process.cpu_time()
+    }
+
     pub fn is_gone(&self) -> bool {
         self.state.get() == State::Gone
     }

@@ -4,7 +4,7 @@
 //! done. A task is replayed by the same code as any event, with a cursor and a position of its own. Only once the whole
 //! window is done is the machine at a moment again, and is its output printed.
 //!
-//! If anything goes wrong, or code with an assertion is met, the replay is **torn**. Its owner restores a snapshot, and
+//! If anything goes wrong, code with an assertion is met, or a slow window is interrupted, the replay is **torn**. Its owner restores a snapshot, and
 //! the window is replayed in order.
 
 mod graph;
@@ -14,6 +14,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::mem::swap;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use hindsight_replay_log::{Event, Moment, Pid, Stream, ThreadId};
 
@@ -32,6 +33,8 @@ use crate::space::RunExit;
 /// As many as Linux can wait for.
 const MOST_AT_ONCE: usize = 128;
 const MOST_SPARE: usize = 64;
+/// An interruption waits this long for the end of a window.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Overlap {
@@ -120,14 +123,15 @@ impl Replay {
         self.overlap.torn_at
     }
 
-    /// Replays some events with their groups at the same time, and shows them to `pass` in order. It stops for
-    /// nothing, but short of `limit` and of the end of the process that is `followed`, or of the last. Says
+    /// Replays some events with their groups at the same time, and shows them to `pass` in order. It stops
+    /// short of `limit` and of the end of the process that is `followed`, or of the last. Says
     /// whether it has moved, or is [torn](Self::torn_at).
     pub fn overlap(
         &mut self,
         limit: &RunLimit,
         followed: Option<Pid>,
         pass: &mut dyn FnMut(Passed<'_>),
+        interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<bool, ReplayError> {
         let (start, evaluates) = (self.moment(), limit.evaluates && self.options.assertions);
         if self.overlap.in_order.contains(&start.event) || self.overlap.refused == Some(start.event)
@@ -171,7 +175,7 @@ impl Replay {
             },
         };
         let console = std::mem::replace(&mut self.console, Box::new(Buffer(board.printed.clone())));
-        let outcome = self.run_tasks(&mut board);
+        let outcome = self.run_tasks(&mut board, interrupted);
         for flight in board.running.iter().filter_map(|lane| lane.flight.as_ref()) {
             while let Ok((_, RunExit::UnderWay)) = self.machine.resume(flight.turn.thread) {}
         }
@@ -228,8 +232,13 @@ impl Replay {
         self.overlap.spare.truncate(MOST_SPARE);
     }
 
-    /// Says false if it has given up, as there may be an assertion to evaluate.
-    fn run_tasks(&mut self, board: &mut Board<'_>) -> Result<bool, ReplayError> {
+    /// Says false if it has given up, as there may be an assertion to evaluate or it is interrupted.
+    fn run_tasks(
+        &mut self,
+        board: &mut Board<'_>,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<bool, ReplayError> {
+        let start = Instant::now();
         let cores = rustix::thread::sched_getaffinity(None).map_or(1, |it| it.count() as usize);
         let most = if self.machine.can_patch_cache() { cores.min(MOST_AT_ONCE) } else { 1 };
         for (index, task) in board.tasks.iter().enumerate() {
@@ -278,7 +287,9 @@ impl Replay {
                     board.ready.extend(std::mem::take(&mut state.waiters));
                 }
             }
-            if board.limit.evaluates && self.machine.has_met_sites() {
+            if board.limit.evaluates && self.machine.has_met_sites()
+                || start.elapsed() > PATIENCE && interrupted()
+            {
                 return Ok(false);
             }
         }
