@@ -10,11 +10,13 @@ use crate::Word;
 pub const WIDEST: usize = 32;
 pub const MOST_ROUTES: usize = 16;
 
-/// Guest addresses that have aliases. One with no `len` ends the list.
+/// Guest addresses that have aliases. The longest comes first, and one with no `len` ends the list.
 #[repr(C)]
 pub struct Route {
     pub start: Word,
     pub len: Word,
+    /// How many offsets have eight bytes of it.
+    pub word_offsets: Word,
     /// Zero if the guest may not store there.
     pub writable_len: Word,
     /// What must be added to an address to reach each alias.

@@ -23,6 +23,7 @@ mod samples;
 mod series;
 mod server;
 mod servers;
+mod sharing;
 mod short;
 mod start;
 mod svg;
@@ -112,6 +113,7 @@ enum Part {
     Calls,
     Servers,
     Threads,
+    Sharing,
     Idle,
     Vmware,
     Assertion,
@@ -155,6 +157,7 @@ impl Part {
             Self::Calls => calls::measure(bench, &calls::COMMANDS),
             Self::Servers => calls::measure(bench, &calls::SERVERS),
             Self::Threads => threads::measure(bench),
+            Self::Sharing => sharing::measure(bench),
             Self::Idle => idle::measure(bench),
             Self::Vmware => vmware::measure(bench),
             Self::Assertion => assertion::measure(bench),

@@ -204,6 +204,12 @@ impl Assembler {
         self.relative_label(false)
     }
 
+    /// `jmp label`
+    pub fn jmp_forward(&mut self) -> Label {
+        self.jmp(self.here());
+        self.relative_label(false)
+    }
+
     /// `jmp rel8`
     #[inline]
     pub fn jmp_short(&mut self) -> Label {

@@ -266,10 +266,13 @@ impl Memory {
     }
 
     pub(super) fn publish_routes(&self) {
-        let routes = self.aliases.routes.iter().map(Some).chain(std::iter::repeat(None));
+        let mut routes = Vec::from_iter(&self.aliases.routes);
+        routes.sort_by_key(|it| std::cmp::Reverse(it.range.len()));
+        let routes = routes.into_iter().map(Some).chain(std::iter::repeat(None));
         for (words, route) in self.shared().settings().routes.iter().zip(routes) {
             let len = route.map_or(0, |it| it.range.len());
             words.len.set(len);
+            words.word_offsets.set(len.saturating_sub(7));
             words.writable_len.set(if route.is_some_and(|it| it.is_writable) { len } else { 0 });
             if let Some(route) = route {
                 words.start.set(route.range.start.0);

@@ -9,6 +9,7 @@ mod anchor;
 mod assertions;
 mod branches;
 mod copy;
+mod quick_relay;
 mod relay;
 mod ticks;
 mod trace;

@@ -30,7 +30,7 @@ struct Access {
     spilled: Spilled,
 }
 
-fn encode(code: &mut Assembler, instruction: Result<Instruction, iced_x86::IcedError>) {
+pub(super) fn encode(code: &mut Assembler, instruction: Result<Instruction, iced_x86::IcedError>) {
     code.encode(&instruction.expect("the operands suit the opcode"));
 }
 
@@ -46,8 +46,21 @@ fn within(slot: Slot, offset: usize) -> Mem {
     Mem::At(slot.address() + offset as u64)
 }
 
-fn absolute(slot: Slot) -> MemoryOperand {
-    MemoryOperand::with_base_displ(Register::RIP, slot.address().cast_signed())
+pub(super) fn absolute(address: u64) -> MemoryOperand {
+    MemoryOperand::with_base_displ(Register::RIP, address.cast_signed())
+}
+
+/// Keeps the guest's flags in their slot, by way of `rax`.
+pub(super) fn save_flags(code: &mut Assembler) {
+    code.encode(&Instruction::with(Code::Lahf));
+    encode(code, Instruction::with1(Code::Seto_rm8, Register::AL));
+    code.store(Slot::RelayFlags, RAX);
+}
+
+pub(super) fn load_flags(code: &mut Assembler) {
+    code.load(RAX, Slot::RelayFlags);
+    encode(code, Instruction::with2(Code::Add_AL_imm8, Register::AL, 0x7f));
+    code.encode(&Instruction::with(Code::Sahf));
 }
 
 /// The comparison and the compare-and-swap of that much memory, and as much of `rcx`.
@@ -62,9 +75,7 @@ fn sized(size: Size) -> (Code, Code, Register) {
 
 /// Gives the guest its flags, and the registers that are spilled but for the base.
 fn restore(code: &mut Assembler, access: &Access) {
-    code.load(RAX, Slot::RelayFlags);
-    encode(code, Instruction::with2(Code::Add_AL_imm8, Register::AL, 0x7f));
-    code.encode(&Instruction::with(Code::Sahf));
+    load_flags(code);
     let others = access.spilled.slots().filter(|&(register, _)| register != access.base);
     others.for_each(|(register, slot)| code.load(register, slot));
 }
@@ -74,7 +85,11 @@ fn remove_bias(code: &mut Assembler, access: &Access) {
     if has_bit_offset(&access.instruction) {
         encode(
             code,
-            Instruction::with2(Code::Sub_r64_rm64, access.base, absolute(Slot::RelayBias)),
+            Instruction::with2(
+                Code::Sub_r64_rm64,
+                access.base,
+                absolute(Slot::RelayBias.address()),
+            ),
         );
     }
 }
@@ -93,6 +108,8 @@ impl Emitter<'_> {
         let Some((kind, len)) = relayable(&op.instruction, self.info) else {
             return false;
         };
+        let is_done =
+            (relay == Relay::Through).then(|| self.quick_relay(&op.instruction)).flatten();
         let mut access = self.redirect(op, len);
         let (rip, base, hot) = (access.rip, access.base, &mut self.out.hot);
         if kind == RelayKind::Update {
@@ -134,6 +151,7 @@ impl Emitter<'_> {
         self.recovery_point(rip, Phase::Guest, Spilled::Other(base));
         self.out.hot.encode(&access.instruction);
         self.out.hot.load(base, Slot::SpilledOther);
+        is_done.into_iter().for_each(|label| self.out.hot.bind(label));
         true
     }
 
@@ -169,9 +187,7 @@ impl Emitter<'_> {
             };
             encode(code, Instruction::with2(extension, RCX, bit));
         }
-        code.encode(&Instruction::with(Code::Lahf));
-        encode(code, Instruction::with1(Code::Seto_rm8, Register::AL));
-        code.store(Slot::RelayFlags, RAX);
+        save_flags(code);
         if has_bit_offset(&access.instruction) {
             encode(code, Instruction::with2(Code::Sar_rm64_imm8, RCX, 3));
             encode(code, Instruction::with2(Code::And_rm64_imm8, RCX, -len));
