@@ -166,3 +166,9 @@ fn a_tail_call_hides_no_race_and_a_static_heaps_top_no_leak() {
         ["data-race", "leak"]
     );
 }
+
+#[test]
+fn what_a_thread_writes_after_an_unseen_release_is_not_taken_for_the_rest_of_its_word() {
+    let recording = build("published.c", &["-O2"]).record(platform());
+    replay(&recording, "--detect races").outcome.expect_code(0);
+}

@@ -47,7 +47,16 @@ impl Running<'_> {
             if RACES && scope <= Scope::Custom {
                 let (races, by) = self.races();
                 let sound = records.get(position..sound_end).unwrap_or_default();
-                position += races.take_repeats(&by, first + position as u64, sound);
+                let (count, conflict) = races.take_accesses(&by, first + position as u64, sound);
+                position += count;
+                if let Some(conflict) = conflict {
+                    self.racing_instruction(
+                        conflict,
+                        Record(sound[count - 1]),
+                        first + position as u64 - 1,
+                    );
+                    continue;
+                }
             } else if HEAP {
                 position = sound_end;
             }
@@ -96,17 +105,21 @@ impl Running<'_> {
             self.bad_instruction(record, number);
         }
         if RACES && atomicity != Atomicity::Library && scope <= Scope::Custom {
-            let (is_load, is_store) = (record.kind() != Kind::Store, record.kind() != Kind::Load);
             let (races, mut by) = self.races();
-            let touch = Touch { is_load, is_store, atomicity, record: number };
-            if let Some(conflict) = races.access(&mut by, address, len, touch) {
-                self.race(
-                    conflict,
-                    record.rip(),
-                    &Access { address, len, is_write: is_store, record: number, by: None },
-                );
-            }
+            let conflict = races.access(&mut by, span(address, len), Touch::of(record, number));
+            conflict.into_iter().for_each(|it| self.racing_instruction(it, record, number));
         }
+    }
+
+    #[cold]
+    fn racing_instruction(&mut self, conflict: Conflict, record: Record, number: u64) {
+        let (address, len, is_write) =
+            (record.value(), record.detail(), record.kind() != Kind::Load);
+        self.race(
+            conflict,
+            record.rip(),
+            &Access { address, len, is_write, record: number, by: None },
+        );
     }
 
     /// Gives the number of operands that it has taken too.
@@ -224,7 +237,7 @@ impl Running<'_> {
             let (races, mut by) = self.races();
             let touch = Touch { is_load: !is_write, is_store: is_write, atomicity, record };
             races
-                .access(&mut by, address, len, touch)
+                .access(&mut by, span(address, len), touch)
                 .into_iter()
                 .for_each(|it| self.race(it, rip, access));
         }

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hindsight_abi::trace::{Atomicity, Kind, Record};
-use hindsight_vmm::{Replay, SpaceId};
+use hindsight_vmm::{PAGE_SIZE, Replay, SpaceId};
 
 use self::channels::Channels;
 pub use self::channels::Syscall;
@@ -24,7 +24,7 @@ use self::shadow::{Cell, Location, Owner, Repeats, Shadow, Use, Word};
 pub use self::shadow::{MOST_RECORDS, View};
 pub use self::sharing::shares_memory;
 use self::sync::SyncObject;
-use self::threads::Threads;
+use self::threads::{Thread, Threads};
 use crate::finding::{Access, Finding, Problem, Role};
 
 /// A store this few records after a load of the same bytes is taken to depend on it.
@@ -58,50 +58,57 @@ pub struct Touch {
     pub record: u64,
 }
 
+impl Touch {
+    /// That of an instruction's access.
+    #[inline]
+    pub fn of(record: Record, number: u64) -> Self {
+        let (is_load, is_store) = (record.kind() != Kind::Store, record.kind() != Kind::Load);
+        Self { is_load, is_store, atomicity: record.atomicity(), record: number }
+    }
+}
+
+/// A bit for each of the bytes, which lie in one word.
+#[inline]
+fn bytes_of(address: u64, len: u64) -> u8 {
+    (((1_u32 << (len % 16)) - 1) << (address % 8)).to_le_bytes()[0]
+}
+
 impl Races {
-    /// Takes the first records for as long as they are accesses that only [repeat](Repeats) others, and says how many
-    /// those are. Most of the time goes here.
+    /// Takes the first records for as long as they are accesses to pages that it has at hand, and says how many those are.
+    /// It stops after one that has a conflict. Most of the time goes here.
     #[inline(never)]
-    pub fn take_repeats(&mut self, by: &Accessing<'_>, first: u64, records: &[[u64; 2]]) -> usize {
-        let Some(mut known) = self.shadow.known_to(by.view) else { return 0 };
-        let repeats = Repeats::new(by.slot, self.threads.all[by.slot].released);
-        let mut is_repeat = |record: Record, number| {
-            let (address, len) = (record.value(), record.detail());
-            match record.atomicity() {
-                _ if !record.is_access() => false,
-                Atomicity::Library => true,
-                Atomicity::Atomic => false,
-                _ if len.wrapping_sub(1) >= 8 - address % 8 => false,
-                _ => known.word(address).is_some_and(|word| {
-                    let (bytes, is_store) =
-                        (u8::MAX >> (8 - len) << (address % 8), record.kind() != Kind::Load);
-                    word.is_none_or(|word| repeats.renew(word, bytes, is_store, number))
-                }),
-            }
-        };
-        records
-            .iter()
-            .zip(first..)
-            .take_while(|&(&record, number)| is_repeat(Record(record), number))
-            .count()
-    }
-
-    #[inline(always)]
-    pub fn access(
+    pub fn take_accesses(
         &mut self,
-        by: &mut Accessing<'_>,
-        address: u64,
-        len: u64,
-        touch: Touch,
-    ) -> Option<Conflict> {
-        if len == 0 || address % 8 + len > 8 {
-            return self.access_range(by, crate::span(address, len), touch);
+        by: &Accessing<'_>,
+        first: u64,
+        records: &[[u64; 2]],
+    ) -> (usize, Option<Conflict>) {
+        let Some(mut known) = self.shadow.known_to(by.view) else { return (0, None) };
+        for (index, &record) in records.iter().enumerate() {
+            let (record, number) = (Record(record), first + index as u64);
+            let (address, len) = (record.value(), record.detail());
+            if !record.is_access() {
+                return (index, None);
+            }
+            if record.atomicity() == Atomicity::Library {
+                continue;
+            }
+            let Some(words) = known.words(address, len) else { return (index, None) };
+            let touch = Touch::of(record, number);
+            if let [word] = words
+                && self.threads.renew(word, bytes_of(address, len), by.slot, touch)
+            {
+                continue;
+            }
+            let conflict = self.threads.touch_all(words, crate::span(address, len), by.slot, touch);
+            if conflict.is_some() {
+                return (index + 1, conflict);
+            }
         }
-        let word = self.shadow.words(by.view, by.replay, by.space, address)?.first_mut()?;
-        self.threads.touch(word, u8::MAX >> (8 - len) << (address % 8), by.slot, touch)
+        (records.len(), None)
     }
 
-    fn access_range(
+    pub fn access(
         &mut self,
         by: &mut Accessing<'_>,
         range: Range<u64>,
@@ -119,19 +126,9 @@ impl Races {
                 at = region.map_or(range.end, |region| region.range.end.0);
                 continue;
             };
-            for word in words {
-                let len = (8 - at % 8).min(range.end - at);
-                first = first.or(self.threads.touch(
-                    word,
-                    u8::MAX >> (8 - len) << (at % 8),
-                    by.slot,
-                    touch,
-                ));
-                at += len;
-                if at == range.end {
-                    break;
-                }
-            }
+            let end = range.end.min((at | (PAGE_SIZE - 1)).saturating_add(1));
+            first = first.or(self.threads.touch_all(words, at..end, by.slot, touch));
+            at = end;
         }
         first
     }
@@ -188,20 +185,50 @@ impl Threads {
         cell.slot() == slot || cell.record() <= self.all[slot].clock.get(cell.slot())
     }
 
-    /// Checks an access to some bytes of a word, and enters it there.
-    #[inline(always)]
-    fn touch(&mut self, word: &mut Word, bytes: u8, slot: Slot, touch: Touch) -> Option<Conflict> {
-        let is_repeat = touch.atomicity != Atomicity::Atomic
-            && Repeats::new(slot, self.all[slot].released).renew(
-                word,
-                bytes,
-                touch.is_store,
-                touch.record,
-            );
-        if is_repeat { None } else { self.touch_anew(word, bytes, slot, touch) }
+    /// The thread's accesses after this record are as one with this. Plain code is held to more, as only it gets reports of all races.
+    #[inline]
+    fn last_release(&self, slot: Slot, atomicity: Atomicity) -> u64 {
+        let Thread { released, unsure_store, .. } = self.all[slot];
+        if atomicity == Atomicity::Plain { released.max(unsure_store) } else { released }
     }
 
+    /// Enters the access if it only [repeats](Repeats) one, and says whether it has.
+    #[inline(always)]
+    fn renew(&mut self, word: &mut Word, bytes: u8, slot: Slot, touch: Touch) -> bool {
+        let Touch { is_store, atomicity, record, .. } = touch;
+        let (latest, is_unsure) =
+            (&mut self.all[slot].unsure_store, atomicity == Atomicity::Unknown);
+        *latest = if is_store && is_unsure { record } else { *latest };
+        atomicity != Atomicity::Atomic
+            && Repeats::new(slot, self.last_release(slot, atomicity))
+                .renew(word, bytes, is_store, record)
+    }
+
+    /// Checks an access to a range that starts in the first of the words, and enters it there.
     #[inline(never)]
+    fn touch_all(
+        &mut self,
+        words: &mut [Word],
+        Range { start: mut at, end }: Range<u64>,
+        slot: Slot,
+        touch: Touch,
+    ) -> Option<Conflict> {
+        let mut first = None;
+        for word in words {
+            let len = (8 - at % 8).min(end - at);
+            let bytes = bytes_of(at, len);
+            if !self.renew(word, bytes, slot, touch) {
+                first = first.or(self.touch_anew(word, bytes, slot, touch));
+            }
+            at += len;
+            if at == end {
+                break;
+            }
+        }
+        first
+    }
+
+    #[inline]
     fn touch_anew(
         &mut self,
         word: &mut Word,
@@ -238,7 +265,11 @@ impl Threads {
             (false, _) => Use::Read,
         };
         if is_store || !is_atomic {
-            self.enter(word, Cell::new(record, slot, how, bytes));
+            let new = Cell::new(record, slot, how, bytes);
+            match word.iter_mut().find(|cell| cell.bytes() == 0) {
+                Some(free) => *free = new,
+                None => make_room(word, new, self.last_release(slot, atomicity)),
+            }
         }
         if atomicity == Atomicity::Plain && !is_atomic {
             return unordered_write.or(unordered_read.filter(|_| is_store)).map(Conflict);
@@ -263,28 +294,30 @@ impl Threads {
         }
         .map(Conflict)
     }
+}
 
-    #[inline]
-    fn enter(&self, word: &mut Word, new: Cell) {
-        match word.iter_mut().find(|cell| cell.bytes() == 0) {
-            Some(free) => *free = new,
-            None => self.make_room(word, new),
+/// Accesses that no release lies between are as one. Failing that, the one goes whose loss can hide least.
+fn make_room(word: &mut Word, new: Cell, released: u64) {
+    let is_recent = |cell: Cell| cell.slot() == new.slot() && cell.record() > released;
+    let (mut merged, mut other): (_, Option<usize>) = (None, None);
+    for index in 0..word.len() {
+        let cell = word[index];
+        if is_recent(cell) && cell.is_like(new) {
+            merged = Some(merged.unwrap_or(new).with(std::mem::take(&mut word[index]).bytes()));
+        } else if is_recent(cell)
+            && let Some(like) = other.replace(index).filter(|&it| word[it].is_like(cell))
+        {
+            let earlier = std::mem::take(&mut word[like]);
+            word[index] = cell.max(earlier).with(cell.bytes() | earlier.bytes());
         }
     }
-
-    /// Accesses that no release lies between are as one. Failing that, the one goes whose loss can hide least.
-    fn make_room(&self, word: &mut Word, new: Cell) {
-        let released = self.all[new.slot()].released;
-        if let Some(like) =
-            word.iter_mut().find(|cell| cell.is_like(new) && cell.record() > released)
-        {
-            *like = new.with(like.bytes());
-        } else if let Some(least) = word
-            .iter_mut()
-            .min_by_key(|it| (it.how() != Use::Read, it.how() == Use::AtomicWrite, it.record()))
-            && (least.how() == Use::Read || new.how() != Use::Read)
-        {
-            *least = new;
-        }
+    if let Some(free) = word.iter_mut().find(|cell| cell.bytes() == 0) {
+        *free = merged.unwrap_or(new);
+    } else if let Some(least) = word
+        .iter_mut()
+        .min_by_key(|it| (it.how() != Use::Read, it.how() == Use::AtomicWrite, it.record()))
+        && (least.how() == Use::Read || new.how() != Use::Read)
+    {
+        *least = new;
     }
 }

@@ -103,8 +103,8 @@ impl Repeats {
 
     #[inline(always)]
     pub fn renew(self, word: &mut Word, bytes: u8, is_store: bool, record: u64) -> bool {
-        // Text is taken a byte at a time, so an access to one byte may be part of a wider cell.
-        let compared = if bytes & bytes.wrapping_sub(1) == 0 { bytes } else { u8::MAX };
+        // Text is taken a byte at a time, so an access to less than an `int` may be part of a wider cell.
+        let compared = if matches!(bytes, 0x0f | 0xf0) { u8::MAX } else { bytes };
         let (how, either) = if is_store { ((Use::Write as u64) << 8, 1 << 8) } else { (0, 0) };
         let (wanted, mask) =
             (self.slot | how | u64::from(bytes), REST & !0xff & !either | u64::from(compared));
@@ -179,11 +179,12 @@ pub struct KnownPages<'a> {
 }
 
 impl KnownPages<'_> {
-    /// `None` if its page must be looked up, and `Some(None)` if that is not watched.
+    /// Those that hold the bytes, or none if these are not watched. `None` if their page must be looked up, or they have two.
     #[inline(always)]
-    pub fn word(&mut self, address: u64) -> Option<Option<&mut Word>> {
-        let page = self.pages.get_mut(self.tlb.get(address / PAGE_SIZE)?);
-        Some(page.map(|page| &mut page[index(address % PAGE_SIZE / 8)]))
+    pub fn words(&mut self, address: u64, len: u64) -> Option<&mut [Word]> {
+        let (page, start) = (self.tlb.get(address / PAGE_SIZE)?, address % PAGE_SIZE);
+        let Some(page) = self.pages.get_mut(page) else { return Some(&mut []) };
+        page.get_mut(index(start / 8)..index((start + len).div_ceil(8))).filter(|_| len != 0)
     }
 }
 

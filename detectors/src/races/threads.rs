@@ -14,6 +14,8 @@ pub struct Thread {
     pub latest: u64,
     /// The last of its records that another thread may be ordered after.
     pub released: u64,
+    /// Its last store that may have been a release, for all that the debug information says.
+    pub unsure_store: u64,
     /// The record of a load that may be half of a lost update, and the other thread's update that it read.
     pub overwritten: Option<(u64, Cell)>,
     pub waiting: Option<Waiting>,
@@ -88,6 +90,7 @@ impl Races {
             clock,
             latest,
             released,
+            unsure_store: 0,
             overwritten: None,
             waiting: None,
             pid,
