@@ -75,7 +75,7 @@ find_missing() {
     fi
     if [[ $target == races ]]; then need default-jdk-headless has javac; fi
     if [[ $target == page ]]; then need chromium has "${CHROMIUM:-chromium}"; fi
-    if [[ $target == soak ]]; then need procps has ps; fi
+    if [[ $target == soak || $target == bench ]]; then need procps has ps; fi
     if [[ $target == package ]]; then
         need gdb has gdb
         need dpkg-dev has dpkg-shlibdeps

@@ -35,6 +35,8 @@ pub struct Task {
     pub call: Word32,
     /// Set once it has made the call of [`crate::direct::DISPATCH`].
     pub traps_calls: Word32,
+    /// Set while [`TaskSlot::saved_vectors`] has the state with which its last run ended.
+    pub has_saved_vectors: Word32,
     /// Linux clears it when the task has ended.
     pub is_alive: Word32,
     /// Not zero while `signal` is in use. The handler waits on it as a futex.

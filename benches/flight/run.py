@@ -28,6 +28,7 @@ class Redis:
 
     requests = 200_000
     fault = (b"ECHO OVERDRAW\r\n", b"ECHO AUDIT\r\n")
+    fork, errors = b"ECHO FORK\r\n", "messages"
 
     def command(self, home: Path, port: int) -> list[str]:
         # The checker is the server under another name, in a package that starts no service.
@@ -50,6 +51,7 @@ class Redis:
 class Apache:
     requests = 20_000
     fault = (b"HEAD /OVERDRAW HTTP/1.1\r\nHost: a\r\n\r\n", b"HEAD /AUDIT HTTP/1.0\r\n\r\n")
+    fork, errors = b"HEAD /FORK HTTP/1.0\r\n\r\n", "httpd.log"
 
     def command(self, home: Path, port: int) -> list[str]:
         programs, name, modules = (output("apxs", "-q", it).strip() for it in ("SBINDIR", "TARGET", "LIBEXECDIR"))
@@ -98,10 +100,16 @@ def disk_use(recording: Path) -> float:
     return int(subprocess.run(["du", "-sk", recording], capture_output=True, text=True).stdout.split()[0]) / 1024
 
 
+def preloading(hindsight: str, home: Path) -> list[str]:
+    """The words before a command that is to have the fault. Apache's children give up root's rights."""
+    os.chmod(home, 0o711)
+    output("cc", "-g", "-O2", "-shared", "-fPIC", output(hindsight, "cflags").strip(), HERE / "fault.c", "-o", home / "f.so")
+    return ["env", f"LD_PRELOAD={home}/f.so"]
+
+
 def measure(hindsight: str, server: Redis | Apache, options: list[str], seconds: float, home: Path) -> Samples:
     port = free_port()
-    output("cc", "-g", "-O2", "-shared", "-fPIC", output(hindsight, "cflags").strip(), HERE / "fault.c", "-o", home / "f.so")
-    command = [hindsight, "record", "-o", "rec", *options, "--", "env", f"LD_PRELOAD={home}/f.so"]
+    command = [hindsight, "record", "-o", "rec", *options, "--", *preloading(hindsight, home)]
     samples, environment = Samples(), {**os.environ, "HINDSIGHT_LOG": "hindsight_vmm::recorder::snapshots=debug"}
     with open(home / "messages", "w") as log:
         words = command + server.command(home, port)
@@ -126,24 +134,28 @@ def measure(hindsight: str, server: Redis | Apache, options: list[str], seconds:
     return samples
 
 
-def own_forks(server: Redis, seconds: float, home: Path) -> list[float]:
-    """What Redis takes natively, in ms, for each of five forks between which it is loaded for so long."""
-    port, times = free_port(), []
-    with subprocess.Popen(server.command(home, port), cwd=home, stdout=subprocess.DEVNULL) as process:
-        try:
-            connect(port).close()
-            server.fill(port)
-            for _ in range(5):
-                end = time.monotonic() + seconds
-                while time.monotonic() < end:
-                    server.load(port)
-                output("redis-cli", "-p", port, "bgsave")
-                while "rdb_bgsave_in_progress:1" in (info := output("redis-cli", "-p", port, "info")):
-                    time.sleep(0.1)
-                times.append(int(re.findall(r"latest_fork_usec:(\d+)", info)[0]) / 1000)
-        finally:
-            process.terminate()
-    return times
+def report_own_forks(hindsight: str, server: Redis | Apache, seconds: float, home: Path) -> None:
+    """Times five native forks of a process that serves, between which the server is loaded for so long."""
+    port = free_port()
+    with open(home / "messages", "w") as log:
+        words = preloading(hindsight, home) + server.command(home, port)
+        process = subprocess.Popen(words, cwd=home, stdout=log, stderr=log, start_new_session=True)
+    try:
+        connect(port).close()
+        server.fill(port)
+        for _ in range(5):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                server.load(port)
+            with connect(port) as client:
+                client.sendall(server.fork)
+                client.recv(4096)
+        count = len(output("pgrep", "--session", process.pid).split())
+    finally:
+        process.terminate()
+        process.wait()
+    times = [float(it) for it in re.findall(r"fork=([\d.]+)", (home / server.errors).read_text())]
+    print(f"its own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms; processes: {count}")
 
 
 def thirds(values: list[float]) -> str:
@@ -176,15 +188,12 @@ def main() -> None:
     plain: tuple[list[str], float] = ([], arguments.plain_minutes)
     for name in arguments.servers:
         server: Redis | Apache = Redis() if name == "redis" else Apache()
-        if isinstance(server, Redis) and arguments.plain_minutes:
+        if arguments.plain_minutes:
             with scratch() as home:
-                times = own_forks(server, 12 * arguments.plain_minutes, Path(home))
-                print(f"redis's own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms")
+                report_own_forks(arguments.hindsight, server, 6 * arguments.plain_minutes, Path(home))
         for options, minutes in (plain, (["--last", arguments.last], arguments.minutes), plain):
             if minutes:
                 with scratch() as home:
-                    # Apache's children give up root's rights.
-                    os.chmod(home, 0o711)
                     samples = measure(arguments.hindsight, server, options, 60 * minutes, Path(home))
                     rate = statistics.harmonic_mean(samples.rates)
                     print(f"{name}, {' '.join(['record', *options])}: {rate:.0f} requests a second", flush=True)

@@ -5,10 +5,13 @@ use hindsight_abi::layout::{REPLY, VECTOR};
 use hindsight_abi::task::Task;
 
 use crate::shared::{control, settings, task};
-use crate::{calls, cpu, direct, entry, host_side, mailbox};
+use crate::{calls, cpu, direct, entry, host_side, mailbox, waiting};
 
 /// Returns unless it enters the cache, which leads to [`left_cache`].
 pub fn execute(command: Command) {
+    if matches!(command, Command::Run | Command::LoadVector) {
+        task().has_saved_vectors.set(0);
+    }
     match command {
         Command::Run => enter_cache(),
         Command::SaveVector => cpu::save_vector(REPLY.start),
@@ -38,6 +41,7 @@ pub extern "C" fn left_cache() -> ! {
         direct::try_at(control().registers.rip.get());
     }
     cpu::save_segment_bases(&control().registers);
+    task.has_saved_vectors.set(waiting::save_vectors().into());
     mailbox::give_turn(task);
     if !is_in_vm {
         host_side::serve(task);

@@ -27,6 +27,18 @@ pub fn call_pinned(number: u64, args: &[u64; 6]) -> u64 {
     }
 }
 
+/// Puts the vector state where a snapshot finds it without waking the task, if snapshots are taken. Says whether it has.
+#[inline(always)]
+pub fn save_vectors() -> bool {
+    let is_wanted = settings().has_board.is_set()
+        && view(BOARD).saves_vectors.get() != 0
+        && !settings().vcpu.is_set();
+    if is_wanted {
+        cpu::save_vector(TaskSlot(settings().task.get()).saved_vectors());
+    }
+    is_wanted
+}
+
 /// Returns only if the task still has the turn.
 #[inline(always)]
 pub fn call(task: &'static Task, number: u64, args: &[u64; 6], blocking: Blocking) -> u64 {
@@ -39,9 +51,7 @@ pub fn call(task: &'static Task, number: u64, args: &[u64; 6], blocking: Blockin
         }
     }
     task.call.set(int(number).cast_unsigned());
-    if view(BOARD).saves_vectors.get() != 0 && !settings().vcpu.is_set() {
-        cpu::save_vector(TaskSlot(settings().task.get()).saved_vectors());
-    }
+    let has_saved = save_vectors();
     let before = task.state.fetch_or(if will_wait { IN_CALL | DETACHED } else { IN_CALL }, SeqCst);
     // If it has only just become contested, the VMM may have found the task not yet in its call.
     if will_wait || !is_contested && before & CONTESTED != 0 {
@@ -49,6 +59,7 @@ pub fn call(task: &'static Task, number: u64, args: &[u64; 6], blocking: Blockin
     }
     let result = entry::interruptible_syscall(args, number, &task.is_interrupted);
     if task.state.fetch_and(!IN_CALL, SeqCst) & DETACHED != 0 {
+        task.has_saved_vectors.set(has_saved.into());
         report(task, result);
     }
     result

@@ -168,3 +168,26 @@ os.wait()";
         home.ok("hindsight replay r");
     }
 }
+
+#[test]
+fn snapshots_do_not_keep_a_call_from_timing_out() {
+    // Its poll lets a snapshot fork it, and the other process gives the later ones something new.
+    let script = "import os, select, socket, struct, time
+a, b = socket.socketpair()
+if not os.fork():
+    a.close()
+    while not select.select([b], [], [], 0.01)[0]:
+        pass
+    os._exit(0)
+a.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack('qq', 1, 0))
+select.select([], [], [], 0.3)
+try:
+    a.recv(1)
+except BlockingIOError:
+    print('timed out')";
+    let home = Home::new();
+    fs::write(home.path("wait.py"), script).unwrap();
+    let line = "hindsight record --last 50ms --timeout 30s -o r /usr/bin/python3 wait.py";
+    assert_eq!(home.ok(line).stdout, "timed out\n");
+    home.ok("hindsight replay r");
+}

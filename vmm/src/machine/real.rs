@@ -34,11 +34,11 @@ impl Machine {
         Ok(self.memory(self.thread(id)?.info.space)?.helper())
     }
 
-    /// A thread of the process that the host knows as `pid`, and one that is in no call if there is one.
+    /// A thread of the process that the host knows as `pid`, and one whose call, if any, may be cut short if there is one.
     pub fn thread_of(&self, pid: Pid) -> Option<ThreadId> {
         let tasks = self.threads().filter_map(|it| Some((it.info.id, it.task.as_ref()?)));
         let own = tasks.filter(|(_, task)| task.pid() == pid);
-        own.min_by_key(|(_, task)| task.has_call()).map(|(id, _)| id)
+        own.min_by_key(|(_, task)| (task.is_in_fragile_call(), task.has_call())).map(|(id, _)| id)
     }
 
     /// Has the thread call `clone`. With a `new` space, that is the child's.

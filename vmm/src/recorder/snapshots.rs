@@ -26,6 +26,8 @@ use crate::space::Scan;
 /// Past this many copied pages the guests wait for the disk.
 const MOST_COPIES: usize = 1 << 16;
 
+type Forked = (Fork, WrittenRuns);
+
 #[derive(Default)]
 pub(super) struct Snapshots {
     lineage: Lineage,
@@ -159,8 +161,8 @@ impl Recorder {
                 capture.copy(snapshot, PageOwner::Object(object), offset, page)
             })?;
         }
-        for space in Vec::from_iter(self.machine.space_ids()) {
-            self.capture_space(space, &mut capture, snapshot)?;
+        for (space, forked) in self.fork_spaces()? {
+            self.capture_space(space, forked, &mut capture, snapshot)?;
         }
         for thread in Vec::from_iter(self.machine.threads().map(|it| it.info.id)) {
             let image = self.vector_image(thread)?;
@@ -192,30 +194,60 @@ impl Recorder {
         Ok(())
     }
 
+    fn has_spare_task(&self, space: SpaceId) -> Result<bool, VmmError> {
+        Ok(self.machine.memory(space)?.helper().spare_task().is_some())
+    }
+
+    fn scan(&self, space: SpaceId, scan: Scan) -> Result<WrittenRuns, VmmError> {
+        let memory = self.machine.memory(space)?;
+        let written = memory.scan_for_writes(memory.regions().iter(), scan);
+        memory.helper().check_alive().and(written)
+    }
+
+    /// Gives every space, and for each large one a fork and the coarse runs of all its regions. Linux makes the forks side by side.
+    fn fork_spaces(&mut self) -> Result<Vec<(SpaceId, Option<Forked>)>, VmmError> {
+        let spaces = Vec::from_iter(self.machine.space_ids());
+        // To reap takes a task of the parent's, whose own fork may be under way by then.
+        for &space in &spaces {
+            if self.has_spare_task(space)? {
+                self.reap_forks(space)?;
+            }
+        }
+        let begun = Vec::from_iter(spaces.iter().map(|&space| {
+            if !self.has_spare_task(space)? || self.pages_for_fork(space)?.is_none() {
+                return Ok(None);
+            }
+            let all = self.scan(space, Scan::Coarse)?;
+            Ok(self.machine.memory(space)?.helper().begin_copy()?.map(|forking| (forking, all)))
+        }));
+        // Each is finished, whatever has become of the others.
+        let finished = Vec::from_iter(spaces.into_iter().zip(begun).map(|(space, begun)| {
+            let begun: Result<_, VmmError> = begun;
+            let Some((forking, all)) = begun? else { return Ok((space, None)) };
+            let kept = all.iter().filter(|it| !self.machine.objects.may_change(&it.0));
+            let runs = Vec::from_iter(kept.flat_map(|it| it.1.clone()));
+            Ok((space, self.finish_fork(space, forking, runs.into_iter())?.map(|fork| (fork, all))))
+        }));
+        finished.into_iter().collect()
+    }
+
     fn capture_space(
         &mut self,
         space: SpaceId,
+        forked: Option<Forked>,
         capture: &mut Capture,
         snapshot: &mut Snapshot,
     ) -> Result<(), VmmError> {
-        let scan = |this: &Self, scan| {
-            let memory = this.machine.memory(space)?;
-            let written = memory.scan_for_writes(memory.regions().iter(), scan);
-            memory.helper().check_alive().and(written)
-        };
-        let mut forked = None;
-        let has_task = self.machine.memory(space)?.helper().spare_task().is_some();
-        if has_task && self.pages_for_fork(space)?.is_some() {
-            let all = scan(self, Scan::Coarse)?;
-            let (copied, kept): (Vec<_>, Vec<_>) =
-                all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
-            if let Some(fork) = self.fork_for(space, kept.iter().flat_map(|it| it.1.clone()))? {
+        let has_task = self.has_spare_task(space)?;
+        let (all, copied) = match forked {
+            Some((fork, all)) => {
+                let (copied, kept) =
+                    all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
                 capture.forks.push((space, fork, kept));
-                forked = Some((all, copied));
+                (all, copied)
             }
-        }
-        let (all, copied) =
-            forked.map_or_else(|| scan(self, Scan::Exact).map(|all| (all.clone(), all)), Ok)?;
+            None => self.scan(space, Scan::Exact).map(|all| (all.clone(), all))?,
+        };
         let memory = self.machine.memory(space)?;
         recipe::add_space(&mut capture.recipe, space, memory, self.machine.program(space), &all);
         let copy =

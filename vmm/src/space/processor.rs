@@ -396,7 +396,7 @@ impl Space {
         Ok(VectorState::from_hardware(self.cpu(), &self.memory.helper.save_vector()?))
     }
 
-    /// That of a thread which is in a call, and whose task has saved it at `address` unless there is a VM.
+    /// That of a thread which may be in a call, and whose task has saved it at `address` unless there is a VM.
     pub fn vector_state_in_call(
         &mut self,
         address: u64,

@@ -177,7 +177,7 @@ impl Board {
         self.shared.view(BOARD).mapped[usize::from(hash)].store((*count != 0).into(), SeqCst);
     }
 
-    /// From now on each task saves its vector state before it waits.
+    /// From now on each task saves its vector state before it waits, be that in a call or for its turn.
     pub(crate) fn have_vectors_saved(&self) {
         self.shared.view(BOARD).saves_vectors.set(1);
     }

@@ -10,6 +10,7 @@ use hindsight_replay_log::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
+use super::Forking;
 use crate::error::VmmError;
 use crate::helper::remote::read_process;
 use crate::helper::{Call, Helper, PageMap, arg};
@@ -41,6 +42,13 @@ impl Drop for Keeper {
     }
 }
 
+fn if_room<T>(made: Result<T, VmmError>) -> Result<Option<T>, VmmError> {
+    match made {
+        Err(VmmError::Refused(_) | VmmError::Host { .. }) => Ok(None),
+        made => made.map(Some),
+    }
+}
+
 impl Helper {
     /// The keeper first makes `calls`. There is none if the host has no room for it.
     pub fn keep_memory(&self, calls: &[Call]) -> Result<Option<Keeper>, VmmError> {
@@ -48,22 +56,25 @@ impl Helper {
         self.check_alive()?;
         let file = self.tasks().memory_file.borrow().as_ref().map(File::try_clone).transpose();
         let Ok(file) = file else { return Ok(None) };
-        let task = match self.clone_task(0) {
-            Err(VmmError::Refused(_) | VmmError::Host { .. }) => return Ok(None),
-            task => task?,
-        };
+        let Some(task) = if_room(self.clone_task(0))? else { return Ok(None) };
         self.select(&task)?;
         let keeper = self.empty_into_keeper(file, calls);
         self.select(&before).and(keeper)
     }
 
-    /// The same with a copy of the memory. The helper that is given must outlive the keeper, and has no other use.
-    pub fn keep_copy(&self, calls: &[Call]) -> Result<Option<(Keeper, PageMap, Self)>, VmmError> {
+    /// Begins the fork for [`Self::keep_copy`].
+    pub fn begin_copy(&self) -> Result<Option<Forking>, VmmError> {
         self.free_task()?;
-        let child = match self.fork_with(0) {
-            Err(VmmError::Refused(_) | VmmError::Host { .. }) => return Ok(None),
-            child => child?,
-        };
+        if_room(self.begin_fork(0))
+    }
+
+    /// The same with a copy of the memory. The helper that is given must outlive the keeper, and has no other use.
+    pub fn keep_copy(
+        &self,
+        forking: Forking,
+        calls: &[Call],
+    ) -> Result<Option<(Keeper, PageMap, Self)>, VmmError> {
+        let Some(child) = if_room(self.finish_fork(forking))? else { return Ok(None) };
         // If memory runs out, the copy goes before any guest does.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.selected().pid()), "1000");
         let prepare = || {

@@ -31,6 +31,15 @@ const ACTION: &str = "start a guest's process";
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const SHARED_FIXED: i32 = libc::MAP_SHARED | libc::MAP_FIXED;
 
+/// A fork that Linux is making. Its helper can be asked nothing else until that is finished.
+#[must_use]
+pub struct Forking {
+    mailbox: Mailbox,
+    /// The descriptor of the child's shared memory.
+    memory: u64,
+    flags: u64,
+}
+
 fn has(flags: u64, flag: i32) -> bool {
     flags & arg(flag) != 0
 }
@@ -220,13 +229,17 @@ impl Helper {
     }
 
     /// Has the selected task call `clone`. The child starts with all signals blocked.
-    fn clone_with(&self, arguments: &[u64]) -> Result<Pid, VmmError> {
+    fn begin_clone(&self, arguments: &[u64]) -> Result<(), VmmError> {
         self.tasks().board.free_number()?;
         if !has(arguments[0], libc::CLONE_THREAD) {
             self.tasks().board.deaths.watch().map_err(VmmError::Refused)?;
         }
         let clone = Call::new(libc::SYS_clone, arguments).main();
-        new_id(self.batch(&[self.mask(true), clone, self.mask(false)])?.map_err(VmmError::Refused)?)
+        self.begin_batch(&[self.mask(true), clone, self.mask(false)])
+    }
+
+    fn finish_clone(&self) -> Result<Pid, VmmError> {
+        new_id(self.finish_batch()?.map_err(VmmError::Refused)?)
     }
 
     /// The process and the table of the selected task's new child.
@@ -245,17 +258,24 @@ impl Helper {
 
     /// Makes a child of the selected task in a copy of this space. `flags` are those of `clone`.
     pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
-        self.fork_with(flags | arg(libc::SIGCHLD))
+        self.finish_fork(self.begin_fork(flags | arg(libc::SIGCHLD))?)
     }
 
-    /// The same, with the signal for its parent among the flags.
-    pub(super) fn fork_with(&self, flags: u64) -> Result<Self, VmmError> {
+    /// The first half of that, with the signal for its parent among the flags.
+    pub(super) fn begin_fork(&self, flags: u64) -> Result<Forking, VmmError> {
         let mailbox = Mailbox::new(self.pool.memory()?);
         let (own, new) = (self.shared().settings(), mailbox.shared.settings());
         [&new.is_real, &new.has_board].into_iter().for_each(|word| word.set(1));
         new.has_host_vdso.set(own.has_host_vdso.get());
         let memory = self.lend(mailbox.shared.file())?;
-        let pid = self.clone_with(&[flags, 0, 0, 0, 0, memory]);
+        if let Err(error) = self.begin_clone(&[flags, 0, 0, 0, 0, memory]) {
+            return self.close(memory).and(Err(error));
+        }
+        Ok(Forking { mailbox, memory, flags })
+    }
+
+    pub(super) fn finish_fork(&self, forking: Forking) -> Result<Self, VmmError> {
+        let (Forking { mailbox, memory, flags }, pid) = (forking, self.finish_clone());
         if pid.is_err() || !has(flags, libc::CLONE_FILES) {
             self.close(memory)?;
         }
@@ -285,8 +305,9 @@ impl Helper {
         let own =
             own | if has(flags, libc::CLONE_THREAD) { libc::CLONE_SIGHAND } else { libc::SIGCHLD };
         let is_alive = place.address() + std::mem::offset_of!(Task, is_alive) as u64;
-        let tid = self.clone_with(&[flags | arg(own), slot.stack_top(), 0, is_alive]);
-        let tid = tid.inspect_err(|_| block.is_alive.set(0))?;
+        let begun = self.begin_clone(&[flags | arg(own), slot.stack_top(), 0, is_alive]);
+        let tid =
+            begun.and_then(|()| self.finish_clone()).inspect_err(|_| block.is_alive.set(0))?;
         let (process, table) = self.inheritance(tid, flags)?;
         let task = self.tasks().board.enter(tid, (self.shared(), slot), process, table)?;
         // It may have had a signal already, and under another number.

@@ -118,9 +118,11 @@ impl HostTask {
             && !polls.contains(&self.block().call.get().into())
     }
 
-    /// Where it has saved its vector state, if it is in a call and has been told to.
+    /// Where it has saved its vector state, if it has been told to. It must not be running.
     pub fn saved_vectors(&self) -> Option<u64> {
-        (self.state.get() == State::Busy && self.is_in_call()).then_some(self.slot.saved_vectors())
+        let is_in_call = self.state.get() == State::Busy && self.is_in_call();
+        (is_in_call || self.block().has_saved_vectors.get() != 0)
+            .then_some(self.slot.saved_vectors())
     }
 
     /// Sets bits of its state, and detaches its call if it is in one that may wait.

@@ -136,12 +136,16 @@ impl Helper {
 
     /// Has `task` carry out a command of ours.
     pub(crate) fn call_task(&self, task: &Rc<HostTask>, command: Command) -> Result<u64, VmmError> {
-        self.post_task(task, command, 0)?;
+        self.post_task(task, command, 0).and_then(|()| self.await_result(task))
+    }
+
+    /// That of the command that it has been given, unless it is gone.
+    pub(crate) fn await_result(&self, task: &HostTask) -> Result<u64, VmmError> {
         self.await_reply(task, Patience::Endless).map(|()| task.block().result.get())
     }
 
     /// The task starts with these bits of [`hindsight_abi::task::Task::state`].
-    pub(super) fn post_task(
+    pub(crate) fn post_task(
         &self,
         task: &HostTask,
         command: Command,
