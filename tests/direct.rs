@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use crate::harness::{Program, Recording, guest, platform, rewrite, run};
+use crate::harness::{Build, Program, Recording, guest, platform, rewrite, run};
 use hindsight_replay_log::{self as log, Anchor, Cause, Effect, Event, TickCount, Ticks};
 use rustix::process::Signal;
 
@@ -129,6 +129,22 @@ fn a_long_stretch_has_partial_anchors_on_its_way() {
         recording.replay(platform(), &[]).outcome.expect_code(0);
         let is_partial = |event: &Event| event.anchor().is_some_and(|it| it.pages.is_none());
         assert!(events(&recording).iter().any(is_partial));
+    }
+}
+
+#[test]
+fn a_thread_that_reads_the_clock_stays_direct() {
+    if !is_supported() {
+        return;
+    }
+    let program = Build::new("direct/clock.c").flags(["-fno-plt"]).finish();
+    for case in ["plain", "counter", "signals"] {
+        let recording = program.clone().arg(case).record("process");
+        recording.outcome.expect_code(0);
+        recording.check_replays();
+        // A balance pays for a thousand traps.
+        let direct = events(&recording).iter().filter(|it| is_uncounted(it)).count();
+        assert!(direct > 10_000 || case == "signals", "{case}: {direct}");
     }
 }
 

@@ -82,5 +82,5 @@ fn it_is_stored_once_and_has_the_same_bytes_everywhere() {
             _ => None,
         })
         .collect();
-    assert_eq!(stored, ["bc72e58280173136b1d40cfcc29e37078dc85957183323ea88d61c6df8cdf096"]);
+    assert_eq!(stored, ["bdb5c524624b0b573d0a9ba80ab71d7762babc821eca5a91fa347eb5c1fb817e"]);
 }

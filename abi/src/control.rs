@@ -119,18 +119,6 @@ pub struct SavedRegisters {
 }
 
 impl SavedRegisters {
-    /// One of the twenty fields.
-    #[inline(always)]
-    pub fn at(&self, index: usize) -> &Word {
-        match index {
-            16 => &self.rip,
-            17 => &self.rflags,
-            18 => &self.fs_base,
-            19 => &self.gs_base,
-            _ => &self.general[index % 16],
-        }
-    }
-
     /// All fields, in their order.
     #[inline]
     pub fn get(&self) -> [u64; 20] {

@@ -5,11 +5,18 @@
 //! timestamp counts.
 
 use crate::layout::{HOST_VDSO, RUNTIME};
-use crate::{Word, Word32};
+use crate::{EntryPoint, Word, Word32};
 
 /// The arguments of the `prctl` after which a task's system calls raise `SIGSYS`, but for those of the runtime and of
 /// the host's vDSO. It is `PR_SET_SYSCALL_USER_DISPATCH`.
 pub const DISPATCH: [u64; 5] = [59, 1, RUNTIME.start, HOST_VDSO.end - RUNTIME.start, 0];
+
+/// What the guests' vDSO has before each `syscall`, with its own address in `rcx`: a jump through the operand of the
+/// `mov r11` that follows. Run directly, it enters the runtime with no trap. The translator takes the jump for a NOP.
+pub const SHORTCUT: [u8; 16] = {
+    let [a, b, c, d, e, f, g, h] = EntryPoint::Shortcut.address().to_le_bytes();
+    [0xff, 0x25, 2, 0, 0, 0, 0x49, 0xbb, a, b, c, d, e, f, g, h]
+};
 
 pub const TRAP_COST: i64 = 10_000;
 /// What a trap costs on top while the timestamp counter is hidden.
@@ -54,4 +61,6 @@ pub struct Direct {
     pub is_uncounted: Word32,
     /// How many faults the runtime has dealt with by itself.
     pub faults: Word32,
+    /// How many of the run's calls have read the clock, which takes no trap.
+    pub clock_reads: Word,
 }

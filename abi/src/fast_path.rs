@@ -131,6 +131,15 @@ pub struct Calls {
     pub awaits_host: Word32,
     /// The last answers from the host's first two clocks, for a thread in a VM to count on from.
     pub clocks: [ClockReading; 2],
+    pub stamped: StampedReading,
+}
+
+/// The last reading of a clock for which the timestamp counter was read too.
+#[repr(C)]
+pub struct StampedReading {
+    /// In nanoseconds, mixed with the clock's id.
+    pub time: Word,
+    pub timestamp: Word,
 }
 
 #[repr(C)]

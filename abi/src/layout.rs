@@ -127,6 +127,9 @@ pub const REPLY: Range<u64> = span(CONTROL_PAGE.start - 4 * PAGE, 4 * PAGE);
 /// The page of [`CONTROL`], the runtime's stacks and the tick counters.
 pub const CONTROL_PAGE: Range<u64> = span(table(Mode::Normal) - PAGE, PAGE);
 pub const CONTROL: Place<Control> = Place::at(CONTROL_PAGE.start);
+/// [`Control::registers`], by their numbers.
+pub const REGISTERS: Place<[Word; 20]> =
+    Place::at(CONTROL.address() + core::mem::offset_of!(Control, registers) as u64);
 /// The stack of the runtime's guest side.
 pub const GUEST_STACK: Range<u64> = span(CONTROL_PAGE.end - 1024, 1024);
 /// The stack of its host side. A vCPU can be interrupted anywhere, so the two cannot share one.

@@ -64,11 +64,17 @@ pub enum EntryPoint {
     SignalHandler,
     /// That of the other signals, in a real process.
     SignalForwarder,
+    /// Where [`crate::direct::SHORTCUT`] leads.
+    Shortcut,
 }
 
 impl EntryPoint {
     pub const fn address(self) -> u64 {
-        Routine::RewindHappened.address() + Routine::SPACING * (1 + self as u64)
+        match self {
+            // Recordings have it, so it must not move.
+            Self::Shortcut => 0x7e80_f000_00b8,
+            _ => Routine::RewindHappened.address() + Routine::SPACING * (1 + self as u64),
+        }
     }
 }
 

@@ -61,6 +61,7 @@ assemble! {
         EntryPoint::Vcpu => ".Lserve_in_vm",
         EntryPoint::SignalHandler => ".Lsignal",
         EntryPoint::SignalForwarder => ".Lforward_signal",
+        EntryPoint::Shortcut => ".Lshortcut",
     }
 
     attach = sym host_side::attach,
@@ -78,6 +79,7 @@ assemble! {
     rewind = sym rewind::rewind,
     anchor = sym anchor::visit,
     trapped = sym direct::trapped,
+    shortcut = sym calls::shortcut,
 
     registers = const control!(registers),
     site_registers = const control!(site_registers),

@@ -68,6 +68,35 @@ pub fn enter() -> ! {
     entry::resume()
 }
 
+/// Whether the runtime can, in the midst of direct execution.
+#[inline(always)]
+pub fn may_read_counter() -> bool {
+    given().hides_counter.get() == 0
+}
+
+/// A call is entering the ring, with the thread's ticks so far.
+#[inline(always)]
+pub fn note_event(now: u64) {
+    state().is_uncounted.set(0);
+    // A shared timestamp may be from before the thread went direct.
+    if state().since.is_set() && now.wrapping_sub(state().since.get()) < 1 << 63 {
+        charge(now, 0);
+        state().since.set(now | 1);
+    }
+}
+
+/// Goes on after such a call, for which direct execution has not ended.
+#[inline(always)]
+pub fn go_on_at(rip: u64) -> ! {
+    state().is_uncounted.set(1);
+    control().registers.rip.set(rip);
+    entry::resume()
+}
+
+pub fn end() {
+    state().since.set(0);
+}
+
 fn set_counter(mode: u64) {
     if given().hides_counter.get() != 0 {
         require_prctl([linux::PR_SET_TSC, mode]);
@@ -117,7 +146,9 @@ pub fn intercept(signal: i32, info: &SignalInfo, context: &mut SignalContext) ->
 /// Goes on once the general registers and the flags are saved.
 pub extern "C" fn trapped() -> ! {
     set_counter(linux::PR_TSC_ENABLE);
-    charge();
+    // The time includes most of the trap.
+    charge(cpu::timestamp(), 3 * (TRAP_COST + i64::from(!may_read_counter()) * HIDING_COST) / 2);
+    end();
     let control = control();
     let (rip, faults) = (control.registers.rip.get(), &state().faults);
     let is_routine = match control.slots.exit.get() {
@@ -138,13 +169,12 @@ pub extern "C" fn trapped() -> ! {
     guest_side::left_cache()
 }
 
-fn charge() {
+/// Accounts for the direct time up to `now`.
+#[inline(always)]
+fn charge(now: u64, cost: i64) {
     let (state, ticks) = (state(), &control().slots.ticks);
-    let time = cpu::timestamp().checked_sub(state.since.get() - 1).unwrap_or(UNKNOWN_TIME);
-    state.since.set(0);
+    let time = now.checked_sub(state.since.get().wrapping_sub(1)).unwrap_or(UNKNOWN_TIME);
     ticks.set(ticks.get().saturating_sub(time / COUNTS_PER_TICK));
-    // The time includes most of the trap.
-    let cost = 3 * (TRAP_COST + i64::from(given().hides_counter.get() != 0) * HIDING_COST) / 2;
     let balance = state.balance.get().cast_signed().saturating_add((time / 2).cast_signed() - cost);
     state.balance.set(balance.min(MOST_BALANCE).cast_unsigned());
 }

@@ -220,6 +220,12 @@ public hindsight_trap
     cld
     call {trapped}
 
+.Lshortcut:
+    save_registers {registers}
+    cld
+    push rax // A call that never returns would make the guest's next returns mispredict.
+    jmp {shortcut}
+
 .Lsyscall:
     save_registers {registers}
     cld

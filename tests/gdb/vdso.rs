@@ -14,8 +14,8 @@ fn gdb_names_its_functions_and_unwinds_through_them() {
     let script: Script = &[
         ("break __vdso_clock_gettime", &["Breakpoint 1 at"]),
         ("continue", &["Breakpoint 1, "]),
-        ("stepi 2", &[]),
-        ("info symbol $pc", &["clock_gettime + 7 in section .text of"]),
+        ("stepi 5", &[]),
+        ("info symbol $pc", &["clock_gettime + 30 in section .text of"]),
         ("backtrace", BACKTRACE),
         ("info proc mappings", &["[vdso]"]),
     ];

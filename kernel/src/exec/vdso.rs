@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::Write;
 
+use hindsight_abi::direct::SHORTCUT;
 use hindsight_vmm::{Backing, ObjectId, PAGE_SIZE, Protection, SpaceId, UserAddr};
 use rustix::fs::{MemfdFlags, memfd_create};
 use syscalls::Sysno;
@@ -18,6 +19,9 @@ use crate::memory::{self, Zone};
 
 /// The name of its object, which `/proc/PID/maps` shows.
 const OBJECT_NAME: &[u8] = b"[vdso]";
+/// Its code has the second page to itself, as one with other bytes could not run directly.
+const TEXT: u32 = 4096;
+const LEN: u64 = 2 * PAGE_SIZE;
 const SONAME: &str = "linux-vdso.so.1";
 const VERSION: &str = "LINUX_2.6";
 /// Each is exported as `__vdso_NAME`, and weakly as `NAME`. None has a fourth argument, which a
@@ -33,7 +37,7 @@ impl Kernel {
             None => self.store_vdso()?,
         };
         self.vdso = Some(object);
-        let range = memory::place(self.machine.regions(space)?, Zone::Code, PAGE_SIZE, PAGE_SIZE);
+        let range = memory::place(self.machine.regions(space)?, Zone::Code, LEN, PAGE_SIZE);
         let range = range.ok_or(Errno::ENOMEM)?;
         let protection = Protection { read: true, write: false, execute: true };
         self.machine.map(space, range, protection, Backing::Private { object, offset: 0 })?;
@@ -57,7 +61,8 @@ const FILE_HEADER_LEN: u16 = 64;
 const PROGRAM_HEADER_LEN: u16 = 56;
 const SEGMENTS: u16 = 3;
 const HEADERS_LEN: usize = (FILE_HEADER_LEN + SEGMENTS * PROGRAM_HEADER_LEN) as usize;
-const FUNCTION_LEN: u32 = 8;
+const FUNCTION_LEN: u32 = 32;
+const INT3: u8 = 0xcc;
 const SYMBOL_LEN: u32 = 24;
 const DYNAMIC_ENTRY_LEN: u64 = 16;
 
@@ -97,17 +102,16 @@ const DW_EH_PE_DATAREL_SDATA4: u8 = 0x3b;
 /// build id, so that none of them asks a server for a debug file.
 fn image() -> Vec<u8> {
     let mut file = ElfWriter::new();
-    let code = SectionHeader { flags: SHF_ALLOC | SHF_EXECINSTR, ..header(SHT_PROGBITS, 0, 0) };
-    let text = file.add(".text", code, &CALLS.map(function).concat());
+    let text = file.add_text(CALLS.map(function).concat());
     let entries: Vec<u32> = (text.start..text.end).step_by(FUNCTION_LEN as usize).collect();
     let frame_table = add_call_frames(&mut file, &entries);
     let dynamic = add_exports(&mut file, text, &entries);
     file.finish(dynamic, frame_table)
 }
 
-/// `mov eax, NUMBER; syscall; ret`
+/// `mov eax, NUMBER; lea rcx, [rip]`, the [`SHORTCUT`], and `syscall; ret`.
 fn function(call: Sysno) -> Vec<u8> {
-    bytes![0xb8u8, call.id(), [0x0fu8, 0x05], 0xc3u8]
+    bytes![0xb8u8, call.id(), [0x48u8, 0x8d, 0x0d], 0u32, SHORTCUT, [0x0fu8, 0x05, 0xc3, INT3]]
 }
 
 /// Adds `.eh_frame` and gives `.eh_frame_hdr`, as the Linux Standard Base specifies them.
@@ -203,7 +207,7 @@ fn elf_hash(name: &str) -> u32 {
 }
 
 fn len<T, Len: TryFrom<usize>>(items: &[T]) -> Len {
-    items.len().try_into().ok().expect("the image is less than a page")
+    items.len().try_into().ok().expect("the image is small")
 }
 
 struct StringTable(Vec<u8>);
@@ -252,6 +256,7 @@ struct ElfWriter {
     bytes: Vec<u8>,
     sections: Vec<SectionHeader>,
     section_names: StringTable,
+    text: Vec<u8>,
 }
 
 impl ElfWriter {
@@ -259,7 +264,7 @@ impl ElfWriter {
 
     fn new() -> Self {
         let (bytes, sections) = (vec![0; HEADERS_LEN], vec![SectionHeader::default()]);
-        Self { bytes, sections, section_names: StringTable::new() }
+        Self { bytes, sections, section_names: StringTable::new(), text: Vec::new() }
     }
 
     fn next_address(&self) -> u32 {
@@ -269,6 +274,23 @@ impl ElfWriter {
     fn add(&mut self, name: &str, header: SectionHeader, content: &[u8]) -> Section {
         let name = self.section_names.add(name);
         self.append(SectionHeader { name, address: self.next_address().into(), ..header }, content)
+    }
+
+    /// It goes after all the others.
+    fn add_text(&mut self, code: Vec<u8>) -> Section {
+        let text =
+            Section { index: len(&self.sections), start: TEXT, end: TEXT + len::<_, u32>(&code) };
+        self.sections.push(SectionHeader {
+            name: self.section_names.add(".text"),
+            flags: SHF_ALLOC | SHF_EXECINSTR,
+            address: TEXT.into(),
+            offset: TEXT.into(),
+            size: len(&code),
+            align: FUNCTION_LEN.into(),
+            ..header(SHT_PROGBITS, 0, 0)
+        });
+        self.text = code;
+        text
     }
 
     fn append(&mut self, header: SectionHeader, content: &[u8]) -> Section {
@@ -288,6 +310,10 @@ impl ElfWriter {
             self.append(SectionHeader { name, kind: SHT_STRTAB, ..Default::default() }, &names);
         let section_table = self.next_address();
         self.bytes.extend(self.sections.as_bytes());
+        assert!(self.next_address() <= TEXT, "the other sections fit before the code");
+        self.bytes.resize(TEXT as usize, 0);
+        self.bytes.append(&mut self.text);
+        self.bytes.resize(2 * TEXT as usize, INT3);
 
         let segment = |kind: u32, flags: u32, start: u32, end: u32, align: u64| {
             let place = [start, start, start, end - start, end - start].map(u64::from);
@@ -316,8 +342,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_image_fits_its_one_page() {
-        assert!(image().len() as u64 <= PAGE_SIZE);
+    fn the_image_fills_its_mapping() {
+        assert_eq!(image().len() as u64, LEN);
     }
 
     #[test]

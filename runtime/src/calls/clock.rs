@@ -13,7 +13,7 @@ use super::record::Record;
 use super::{Next, Slow, arguments, calls, number};
 use crate::cpu;
 use crate::linux::{self, syscall};
-use crate::shared::{pointer, settings, view};
+use crate::shared::{control, pointer, settings, view};
 
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 /// About a millisecond.
@@ -43,6 +43,7 @@ pub fn call(ask: impl FnOnce(u64) -> Result<Time, Slow>) -> Result<Next, Slow> {
     };
     require(out, len, Use::Store)?;
     let ([seconds, nanos], mut record) = (ask(clock)?, Record::begin());
+    record.timestamp = Some(timestamp_at(clock, [seconds, nanos]));
     if len != 0 {
         write(out, seconds);
         if len == 16 {
@@ -50,7 +51,23 @@ pub fn call(ask: impl FnOnce(u64) -> Result<Time, Slow>) -> Result<Next, Slow> {
         }
         record.add(out, out, len, false);
     }
+    control().direct.clock_reads.add(1);
     Ok(record.commit(if number() == linux::SYS_TIME { seconds } else { 0 }))
+}
+
+/// The counter is as slow to read as the clock. So readings that follow each other closely share a timestamp.
+#[inline(always)]
+fn timestamp_at(clock: u64, [seconds, nanos]: Time) -> u64 {
+    const SHARED_NANOS: u64 = 4000;
+    let (last, stamp) = (
+        &calls().stamped,
+        clock << 56 ^ seconds.wrapping_mul(NANOS_PER_SECOND).wrapping_add(nanos),
+    );
+    if stamp.wrapping_sub(last.time.get()) >= SHARED_NANOS {
+        last.time.set(stamp);
+        last.timestamp.set(cpu::timestamp());
+    }
+    last.timestamp.get()
 }
 
 #[inline(always)]

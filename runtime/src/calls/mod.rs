@@ -17,10 +17,12 @@ mod vector;
 
 use core::mem::offset_of;
 
+use hindsight_abi::control::TRAPPED;
+use hindsight_abi::direct::SHORTCUT;
 use hindsight_abi::fast_path::{CallMode, CallSettings, Calls};
-use hindsight_abi::layout::{CACHE, COUNTERS, TICK_COUNTERS};
+use hindsight_abi::layout::{CACHE, COUNTERS, REGISTERS, TICK_COUNTERS};
 use hindsight_abi::ring::{SYSCALL_LEN, is_lost_by_trap};
-use hindsight_abi::{Answered, SyscallSite};
+use hindsight_abi::{Answered, SyscallSite, Word};
 
 pub use self::clock::note_entry;
 use crate::shared::{control, pointer, settings, view};
@@ -81,7 +83,7 @@ fn arguments() -> [u64; 6] {
 /// One of the guest's twenty registers.
 #[inline(always)]
 fn register(index: usize) -> u64 {
-    let value = control().registers.at(index).get();
+    let value = view(REGISTERS).get(index).map_or(0, Word::get);
     if index == RFLAGS { value & REAL_FLAGS | given().virtual_flags.get() } else { value }
 }
 
@@ -146,12 +148,38 @@ pub extern "C" fn syscall() -> ! {
     guest_side::left_cache()
 }
 
+/// [`hindsight_abi::EntryPoint::Shortcut`], once the general registers and the flags are saved. It reads the clock
+/// for a thread that runs directly, and is otherwise a trap.
+pub extern "C" fn shortcut() -> ! {
+    let registers = &control().registers;
+    let jump = registers.general[RCX].get();
+    let is_fast = given().mode.get() == CallMode::Record as u32 && is_unwatched();
+    if is_fast && clock::is_read_by(number()) && direct::may_read_counter() {
+        let call = jump.wrapping_add(SHORTCUT.len() as u64);
+        cpu::save_segment_bases(registers);
+        registers.rip.set(call);
+        match clock::call(clock::ask_host) {
+            Ok(Next::Cache) => direct::go_on_at(call.wrapping_add(SYSCALL_LEN)),
+            Ok(Next::Vmm) => {
+                direct::end();
+                guest_side::left_cache()
+            }
+            Err(Slow) => {}
+        }
+    }
+    registers.rip.set(jump);
+    control().slots.exit.set(TRAPPED);
+    direct::trapped()
+}
+
+#[inline(always)]
+fn is_unwatched() -> bool {
+    let word = given().unwatched.get((number() / 64) as usize);
+    word.is_some_and(|it| it.get() >> (number() % 64) & 1 != 0)
+}
+
 fn record() -> Result<Next, Slow> {
-    if given()
-        .unwatched
-        .get((number() / 64) as usize)
-        .is_none_or(|it| it.get() >> (number() % 64) & 1 == 0)
-    {
+    if !is_unwatched() {
         return Err(Slow);
     }
     match local::call() {

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use hindsight_abi::control::MISSED;
-use hindsight_abi::layout::{BEGUN, BELL, RING};
+use hindsight_abi::layout::{BEGUN, BELL, REGISTERS, RING};
 use hindsight_abi::ring::IS_UNCOUNTED;
 use hindsight_abi::ring::{
     HAS_REQUEST, IS_INSTRUCTION, LEN, PieceHead, Recorded, Request, SYSCALL_LEN, register_check,
@@ -28,6 +28,8 @@ pub struct Record {
     has_request: bool,
     /// That of a call that sends.
     sequence: Option<u64>,
+    /// When it happens, if that is known already.
+    pub timestamp: Option<u64>,
 }
 
 #[inline(always)]
@@ -47,15 +49,15 @@ impl Record {
         let start = calls().head.load(Relaxed) & !7;
         let (count, mut end) = (calls().count.get(), start + size_of::<Recorded>() as u64);
         let last = &view(BEGUN).answered[(!count & 1) as usize];
-        let has_request = count == 0
-            || Request::REGISTERS.iter().any(|&index| last[index].get() != register(index));
+        let changes = Request::REGISTERS.map(|index| last[index].get() ^ register(index));
+        let has_request = count == 0 || changes.iter().fold(0, |all, it| all | it) != 0;
         if has_request {
             for index in Request::REGISTERS {
                 put(end, register(index));
                 end += 8;
             }
         }
-        Self { start, end, has_request, sequence: None }
+        Self { start, end, has_request, sequence: None, timestamp: None }
     }
 
     /// The call is about to begin, and what it does must come before whatever other processes learn of that.
@@ -89,9 +91,10 @@ impl Record {
     /// Ends the call with `result`.
     #[inline(always)]
     pub fn commit(self, result: u64) -> Next {
+        let rip = control().registers.rip.get();
         self.publish(result, 0);
         answer(result, register(RFLAGS));
-        self.go_on()
+        self.go_on(rip)
     }
 
     /// Ends an instruction, after which the first four registers have these values.
@@ -103,15 +106,17 @@ impl Record {
         self.publish(instruction as u64, IS_INSTRUCTION);
         control().registers.general.iter().zip(values).for_each(|(word, value)| word.set(value));
         pass_instruction();
-        self.go_on()
+        self.go_on(site_rip())
     }
 
     #[inline(always)]
     fn publish(&self, result: u64, mut flags: u32) {
         let kept = &view(BEGUN).answered[(calls().count.get() & 1) as usize];
-        kept.iter().enumerate().for_each(|(index, word)| word.set(register(index)));
+        kept.iter().zip(view(REGISTERS)).for_each(|(word, value)| word.set(value.get()));
+        kept[RFLAGS].set(register(RFLAGS));
+        let now = self.timestamp.unwrap_or_else(cpu::timestamp);
         if direct::is_uncounted() {
-            control().direct.is_uncounted.set(0);
+            direct::note_event(now);
             flags |= IS_UNCOUNTED;
         }
         let check = match flags {
@@ -121,7 +126,7 @@ impl Record {
         let len = self.end - self.start
             + u64::from(flags | if self.has_request { HAS_REQUEST } else { 0 });
         let sequence = self.sequence.unwrap_or_else(|| view(BELL).sequence.load(SeqCst));
-        let head = [len | u64::from(check) << 32, ticks_left(), cpu::timestamp(), sequence, result];
+        let head = [len | u64::from(check) << 32, ticks_left(), now, sequence, result];
         for (index, value) in head.into_iter().enumerate() {
             put(self.start + 8 * index as u64, value);
         }
@@ -129,8 +134,9 @@ impl Record {
         calls().sending.store(0, Release);
     }
 
+    /// `rip` is that of the call.
     #[inline(always)]
-    fn go_on(&self) -> Next {
+    fn go_on(&self, rip: u64) -> Next {
         let mut is_over = calls().count.get() >= given().most_calls.get().into()
             || task().state.load(Relaxed) & (STOP | LEAVE) != 0
             || task().is_interrupted.get() != 0;
@@ -145,7 +151,7 @@ impl Record {
             return Next::Cache;
         }
         let control = control();
-        control.registers.rip.set(site_rip() + SYSCALL_LEN);
+        control.registers.rip.set(rip.wrapping_add(SYSCALL_LEN));
         control.slots.exit.set(MISSED);
         control.is_late.set(1);
         Next::Vmm

@@ -1,5 +1,6 @@
 //! The first pass: decodes and classifies instructions, and decides where the block ends.
 
+use hindsight_abi::direct::SHORTCUT;
 use iced_x86::{ConstantOffsets, DecoderError, Instruction, InstructionInfoFactory};
 
 use super::request::Request;
@@ -54,9 +55,10 @@ impl Block {
         self.skips_sites = false;
         let mut decoder = decoder(request.bytes, request.rip);
         while self.ops.len() < request.most_instructions.min(MOST_INSTRUCTIONS) {
-            let left = request.bytes.len() - decoder.position();
+            let rest = &request.bytes[decoder.position()..];
             let instruction = decoder.decode();
-            if decoder.last_error() == DecoderError::NoMoreBytes && left < LONGEST_INSTRUCTION {
+            if decoder.last_error() == DecoderError::NoMoreBytes && rest.len() < LONGEST_INSTRUCTION
+            {
                 break;
             }
             let class = match classify(&instruction, request.bytes_of(&instruction), request.cpu) {
@@ -65,6 +67,7 @@ impl Block {
                     Class::Nop
                 }
                 Class::Hypercall(_) if request.mode == Mode::Normal => Class::Nop,
+                Class::IndirectJump if rest.starts_with(&SHORTCUT) => Class::Nop,
                 class => class,
             };
             let stores = if (request.volatile || request.logs_stores) && class != Class::Emulated {

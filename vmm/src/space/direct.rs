@@ -11,7 +11,7 @@ use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
 use hindsight_translator::{ExitKind, Hazard, VirtualCpu};
 use rangemap::RangeSet;
 
-use super::memory::FEW_REGIONS;
+use super::memory::{FEW_REGIONS, host_protection};
 use super::{CacheExit, Memory};
 use crate::error::VmmError;
 use crate::helper::{Call, arg};
@@ -29,6 +29,8 @@ const TRANSLATION_COST: i64 = 30_000;
 /// What translated code loses with each tick.
 const TICK_COST: i64 = 3;
 
+/// So many in one run are worth more than the pages that have `rdtsc`.
+const MANY_CLOCK_READS: u64 = 256;
 /// So much code is never all translated, however many processes run it.
 const LARGE: u64 = 4 << 20;
 const FIRST_PROGRAMS: u8 = 3;
@@ -53,7 +55,7 @@ pub struct Direct {
     hides_counter: bool,
     /// The host has refused to make a page executable, as it does on a `noexec` mount.
     is_impossible: bool,
-    /// What the present run had retired and answered when it last left the cache.
+    /// What the present run had retired, and how many traps its calls would have taken, when it last left the cache.
     seen: (u64, u64),
 }
 
@@ -112,6 +114,7 @@ impl Memory {
         given.is_allowed.set(is_allowed.into());
         state.is_uncounted.set(is_uncounted.into());
         state.since.set(0);
+        state.clock_reads.set(0);
         self.direct.seen = (0, 0);
         is_allowed
     }
@@ -157,7 +160,9 @@ impl Memory {
     /// A run that may go direct has left the cache, having retired `ticks` so far.
     pub(super) fn settle_balance(&mut self, ticks: u64, exit: CacheExit) {
         let control = self.shared().control();
-        let (calls, balance) = (control.calls.count.get(), control.direct.balance.get());
+        let spared = if self.direct.hides_counter { 0 } else { control.direct.clock_reads.get() };
+        let calls = control.calls.count.get().saturating_sub(spared);
+        let balance = control.direct.balance.get();
         let signed = |count: u64| i64::try_from(count).unwrap_or(i64::MAX).min(1 << 40);
         let direct = &mut self.direct;
         let seen = std::mem::replace(&mut direct.seen, (ticks, calls));
@@ -175,7 +180,7 @@ impl Memory {
             CacheExit::Exit(ExitKind::Continue) | CacheExit::Missed => TRANSLATION_COST,
             _ => 0,
         };
-        let traps = signed(calls.wrapping_sub(seen.1)) * TRAP_COST;
+        let traps = signed(calls.saturating_sub(seen.1)) * TRAP_COST;
         direct.save(signed(ticks.wrapping_sub(seen.0)) * TICK_COST - traps + last);
     }
 
@@ -189,6 +194,11 @@ impl Memory {
         let is_miss = matches!(last, Some(CacheExit::Missed | CacheExit::Exit(ExitKind::Continue)));
         if is_miss && self.direct.price == LOWEST_PRICE && self.is_in_large_file(rip) {
             self.direct.save(LOWEST_PRICE);
+        }
+        let clock_reads = self.shared().control().direct.clock_reads.get();
+        if self.direct.hides_counter && self.direct.balance <= 0 && clock_reads >= MANY_CLOCK_READS
+        {
+            self.show_counter()?;
         }
         let is_wanted = self.direct.balance > 0
             && !self.helper.must_leave(self.is_uncounted())
@@ -211,6 +221,20 @@ impl Memory {
         state.balance.set(self.direct.balance.cast_unsigned());
         state.is_wanted.set(goes_direct.into());
         Ok(goes_direct)
+    }
+
+    /// The runtime needs the timestamp counter to read the clock with no trap. So no page that has `rdtsc` may stay executable.
+    fn show_counter(&mut self) -> Result<(), VmmError> {
+        let code = self.regions.iter().filter(|it| it.protection.execute && !it.protection.write);
+        for Region { range, protection, .. } in
+            code.filter(|it| matches!(it.backing, Backing::Private { .. }))
+        {
+            let arguments = [range.start.0, range.len(), host_protection(protection)];
+            self.helper.call_soon(Call::new(libc::SYS_mprotect, &arguments))?;
+        }
+        self.direct.executable.clear();
+        self.direct.hides_counter = false;
+        Ok(())
     }
 
     fn is_in_large_file(&self, rip: u64) -> bool {
