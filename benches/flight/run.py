@@ -1,17 +1,19 @@
 #!/usr/bin/env python3
-"""Loads a server under `record --last` and under plain `record`, and then plants a fault and replays the end."""
+"""Loads a server under `record --last`, in turns with one under plain `record`, and then plants a fault and replays the end."""
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
-import signal
 import socket
 import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,7 +51,7 @@ class Redis:
 
 
 class Apache:
-    requests = 20_000
+    requests = 10_000
     fault = (b"HEAD /OVERDRAW HTTP/1.1\r\nHost: a\r\n\r\n", b"HEAD /AUDIT HTTP/1.0\r\n\r\n")
     fork, errors = b"HEAD /FORK HTTP/1.0\r\n\r\n", "httpd.log"
 
@@ -72,6 +74,7 @@ class Apache:
 @dataclass
 class Samples:
     rates: list[float] = field(default_factory=list)
+    plain_rates: list[float] = field(default_factory=list)
     disk: list[float] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
 
@@ -107,55 +110,73 @@ def preloading(hindsight: str, home: Path) -> list[str]:
     return ["env", f"LD_PRELOAD={home}/f.so"]
 
 
-def measure(hindsight: str, server: Redis | Apache, options: list[str], seconds: float, home: Path) -> Samples:
-    port = free_port()
-    command = [hindsight, "record", "-o", "rec", *options, "--", *preloading(hindsight, home)]
-    samples, environment = Samples(), {**os.environ, "HINDSIGHT_LOG": "hindsight_vmm::recorder::snapshots=debug"}
+@contextmanager
+def serving(hindsight: str, server: Redis | Apache, wrapper: list[str], home: Path) -> Iterator[tuple[int, int]]:
+    """Starts the server after the words of `wrapper`, and fills it. Gives the pid and the port."""
+    port, environment = free_port(), {**os.environ, "HINDSIGHT_LOG": "hindsight_vmm::recorder::snapshots=debug"}
     with open(home / "messages", "w") as log:
-        words = command + server.command(home, port)
-        recorder = subprocess.Popen(words, cwd=home, env=environment, stdout=log, stderr=log, start_new_session=True)
+        words = wrapper + preloading(hindsight, home) + server.command(home, port)
+        process = subprocess.Popen(words, cwd=home, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
         connect(port).close()
         server.fill(port)
-        end = time.monotonic() + seconds
-        while (start := time.monotonic()) < end:
-            server.load(port)
-            samples.rates.append(server.requests / (time.monotonic() - start))
-            samples.disk.append(disk_use(home / "rec"))
-            status = Path(f"/proc/{recorder.pid}/status").read_text()
-            samples.memory.append(int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024)
-        with connect(port) as client:
-            for request in server.fault:
-                client.sendall(request)
-                client.recv(4096)
-    finally:
-        recorder.send_signal(signal.SIGTERM)
-        recorder.wait()
-    return samples
-
-
-def report_own_forks(hindsight: str, server: Redis | Apache, seconds: float, home: Path) -> None:
-    """Times five native forks of a process that serves, between which the server is loaded for so long."""
-    port = free_port()
-    with open(home / "messages", "w") as log:
-        words = preloading(hindsight, home) + server.command(home, port)
-        process = subprocess.Popen(words, cwd=home, stdout=log, stderr=log, start_new_session=True)
-    try:
-        connect(port).close()
-        server.fill(port)
-        for _ in range(5):
-            end = time.monotonic() + seconds
-            while time.monotonic() < end:
-                server.load(port)
-            with connect(port) as client:
-                client.sendall(server.fork)
-                client.recv(4096)
-        count = len(output("pgrep", "--session", process.pid).split())
+        yield process.pid, port
     finally:
         process.terminate()
         process.wait()
+
+
+def ask(port: int, *requests: bytes) -> None:
+    with connect(port) as client:
+        for request in requests:
+            client.sendall(request)
+            client.recv(4096)
+
+
+def rate(server: Redis | Apache, port: int) -> float:
+    start = time.monotonic()
+    server.load(port)
+    return server.requests / (time.monotonic() - start)
+
+
+def pauses(home: Path) -> list[float]:
+    """Those so far, in ms."""
+    units = {"s": 1e3, "ms": 1.0, "µs": 1e-3}
+    return [float(it) * units[unit] for it, unit in re.findall(r"pause=([\d.]+)(\w+)", (home / "messages").read_text())]
+
+
+def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, home: Path) -> Samples:
+    """The plain server has its turns halfway between two snapshots, so that it pays for none of those."""
+    samples, record = Samples(), [hindsight, "record", "-o", "rec"]
+    with (
+        scratch() as other,
+        serving(hindsight, server, [*record, "--"], Path(other)) as (_, plain_port),
+        serving(hindsight, server, [*record, "--last", f"{last}s", "--"], home) as (pid, port),
+    ):
+        snapshots, plain_due = 0, math.inf
+        while sum(server.requests / it for it in samples.rates) < seconds:
+            samples.rates.append(rate(server, port))
+            samples.disk.append(disk_use(home / "rec"))
+            status = Path(f"/proc/{pid}/status").read_text()
+            samples.memory.append(int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024)
+            if len(pauses(home)) > snapshots:
+                snapshots, plain_due = len(pauses(home)), time.monotonic() + last / 3
+            elif time.monotonic() > plain_due:
+                samples.plain_rates.append(rate(server, plain_port))
+                plain_due = math.inf
+        ask(port, *server.fault)
+    return samples
+
+
+def report_own_forks(hindsight: str, server: Redis | Apache, home: Path) -> None:
+    """Times native forks of a process that serves, with some load between them."""
+    with serving(hindsight, server, [], home) as (pid, port):
+        for _ in range(5):
+            server.load(port)
+            ask(port, server.fork)
+        count = len(output("pgrep", "--session", pid).split())
     times = [float(it) for it in re.findall(r"fork=([\d.]+)", (home / server.errors).read_text())]
-    print(f"its own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms; processes: {count}")
+    print(f"  its own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms; processes: {count}")
 
 
 def thirds(values: list[float]) -> str:
@@ -163,11 +184,10 @@ def thirds(values: list[float]) -> str:
 
 
 def report_window(hindsight: str, samples: Samples, home: Path) -> None:
-    units = {"s": 1e3, "ms": 1.0, "µs": 1e-3}
-    found = re.findall(r"pause=([\d.]+)(\w+)", (home / "messages").read_text())
-    pauses = [float(number) * units[unit] for number, unit in found]
+    rates, times = [statistics.harmonic_mean(it) for it in (samples.rates, samples.plain_rates)], pauses(home)
+    print(f"  {rates[0]:.0f} requests a second, and {rates[1]:.0f} under plain record")
     print(f"  most disk in each third: {thirds(samples.disk)} MiB; most memory: {thirds(samples.memory)} MiB")
-    print(f"  {len(pauses)} snapshots; median pause {statistics.median(pauses):.1f} ms, longest {max(pauses):.1f} ms")
+    print(f"  {len(times)} snapshots; median pause {statistics.median(times):.1f} ms, longest {max(times):.1f} ms")
     start = time.monotonic()
     subprocess.run([hindsight, "replay", home / "rec", "--report", home / "report.json"], capture_output=True)
     report = json.loads((home / "report.json").read_text())
@@ -182,23 +202,16 @@ def main() -> None:
     parser.add_argument("hindsight", type=os.path.abspath)
     parser.add_argument("--servers", nargs="+", choices=["redis", "apache"], default=["redis", "apache"])
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--plain-minutes", type=float, default=2, help="before and after; it fills the disk fast")
-    parser.add_argument("--last", default="60s")
+    parser.add_argument("--last", type=int, default=60, help="in seconds")
     arguments = parser.parse_args()
-    plain: tuple[list[str], float] = ([], arguments.plain_minutes)
     for name in arguments.servers:
+        print(name)
         server: Redis | Apache = Redis() if name == "redis" else Apache()
-        if arguments.plain_minutes:
-            with scratch() as home:
-                report_own_forks(arguments.hindsight, server, 6 * arguments.plain_minutes, Path(home))
-        for options, minutes in (plain, (["--last", arguments.last], arguments.minutes), plain):
-            if minutes:
-                with scratch() as home:
-                    samples = measure(arguments.hindsight, server, options, 60 * minutes, Path(home))
-                    rate = statistics.harmonic_mean(samples.rates)
-                    print(f"{name}, {' '.join(['record', *options])}: {rate:.0f} requests a second", flush=True)
-                    if options:
-                        report_window(arguments.hindsight, samples, Path(home))
+        with scratch() as home:
+            report_own_forks(arguments.hindsight, server, Path(home))
+        with scratch() as home:
+            samples = measure(arguments.hindsight, server, arguments.last, 60 * arguments.minutes, Path(home))
+            report_window(arguments.hindsight, samples, Path(home))
 
 
 if __name__ == "__main__":
