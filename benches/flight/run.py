@@ -77,6 +77,8 @@ class Samples:
     plain_rates: list[float] = field(default_factory=list)
     disk: list[float] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
+    forks: list[float] = field(default_factory=list)
+    processes: int = 0
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
@@ -146,10 +148,12 @@ def pauses(home: Path) -> list[float]:
 
 
 def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, home: Path) -> Samples:
-    """The plain server has its turns halfway between two snapshots, so that it pays for none of those."""
+    """Between two snapshots a server under plain `record` has a turn, and a native one is loaded and forked."""
     samples, record = Samples(), [hindsight, "record", "-o", "rec"]
     with (
+        scratch() as native,
         scratch() as other,
+        serving(hindsight, server, [], Path(native)) as (native_pid, native_port),
         serving(hindsight, server, [*record, "--"], Path(other)) as (_, plain_port),
         serving(hindsight, server, [*record, "--last", f"{last}s", "--"], home) as (pid, port),
     ):
@@ -160,23 +164,16 @@ def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, h
             status = Path(f"/proc/{pid}/status").read_text()
             samples.memory.append(int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024)
             if len(pauses(home)) > snapshots:
-                snapshots, plain_due = len(pauses(home)), time.monotonic() + last / 3
+                snapshots, plain_due = len(pauses(home)), time.monotonic() + last / 4
             elif time.monotonic() > plain_due:
                 samples.plain_rates.append(rate(server, plain_port))
+                server.load(native_port)
+                ask(native_port, server.fork)
                 plain_due = math.inf
+        samples.forks = [float(it) for it in re.findall(r"fork=([\d.]+)", Path(native, server.errors).read_text())]
+        samples.processes = len(output("pgrep", "--session", native_pid).split())
         ask(port, *server.fault)
     return samples
-
-
-def report_own_forks(hindsight: str, server: Redis | Apache, home: Path) -> None:
-    """Times native forks of a process that serves, with some load between them."""
-    with serving(hindsight, server, [], home) as (pid, port):
-        for _ in range(5):
-            server.load(port)
-            ask(port, server.fork)
-        count = len(output("pgrep", "--session", pid).split())
-    times = [float(it) for it in re.findall(r"fork=([\d.]+)", (home / server.errors).read_text())]
-    print(f"  its own fork: median {statistics.median(times):.1f} ms, longest {max(times):.1f} ms; processes: {count}")
 
 
 def thirds(values: list[float]) -> str:
@@ -188,6 +185,8 @@ def report_window(hindsight: str, samples: Samples, home: Path) -> None:
     print(f"  {rates[0]:.0f} requests a second, and {rates[1]:.0f} under plain record")
     print(f"  most disk in each third: {thirds(samples.disk)} MiB; most memory: {thirds(samples.memory)} MiB")
     print(f"  {len(times)} snapshots; median pause {statistics.median(times):.1f} ms, longest {max(times):.1f} ms")
+    own = f"median {statistics.median(samples.forks):.1f} ms, longest {max(samples.forks):.1f} ms"
+    print(f"  a native fork of one of its {samples.processes} processes: {own}")
     start = time.monotonic()
     subprocess.run([hindsight, "replay", home / "rec", "--report", home / "report.json"], capture_output=True)
     report = json.loads((home / "report.json").read_text())
@@ -207,8 +206,6 @@ def main() -> None:
     for name in arguments.servers:
         print(name)
         server: Redis | Apache = Redis() if name == "redis" else Apache()
-        with scratch() as home:
-            report_own_forks(arguments.hindsight, server, Path(home))
         with scratch() as home:
             samples = measure(arguments.hindsight, server, arguments.last, 60 * arguments.minutes, Path(home))
             report_window(arguments.hindsight, samples, Path(home))

@@ -230,6 +230,23 @@ def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
     return compiled.get(key)
 
 
+# What Hindsight was last told.
+has_fractions = False
+
+
+def tell_of_fractions(_event: object = None) -> None:
+    """gdb makes an integer of a floating constant in its bytecode, so none of that may be used while a condition has one."""
+    global has_fractions
+    tokens = [token for it in gdb.breakpoints() for token in TOKEN.findall(it.condition or "")]
+    found = any(re.fullmatch(LITERAL, it) for it in tokens)
+    if found != has_fractions:
+        try:
+            gdb.execute("maint packet QHindsightFractions:%d" % found, to_string=True)
+            has_fractions = found
+        except gdb.error:
+            pass  # There is no connection yet, and the first stop will try again.
+
+
 class SendConditions(gdb.Command):
     """Part of continue. It has Hindsight evaluate conditions on floating point."""
 
@@ -252,7 +269,7 @@ class SendConditions(gdb.Command):
             numbers = re.findall(r"(?m)^(-?\d+)\b.* 0x%016x " % address, listed)
             if set(map(int, numbers)) - {it.number for it in breakpoints}:
                 items.append("%x;" % address)
-            elif all(codes) and any(("float", None) in code for code in codes if code):
+            elif all(codes) and (has_fractions or any(("float", None) in code for code in codes if code)):
                 expressions = [assemble(code) for code in codes if code]
                 items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
         gdb.execute("maint packet QHindsightConditions:" + ":".join(items), to_string=True)
@@ -260,3 +277,6 @@ class SendConditions(gdb.Command):
 
 SendConditions("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
 gdb.events.new_objfile.connect(lambda _event: compiled.clear())
+gdb.events.breakpoint_created.connect(tell_of_fractions)
+gdb.events.breakpoint_modified.connect(tell_of_fractions)
+gdb.events.stop.connect(tell_of_fractions)

@@ -50,6 +50,8 @@ struct Command {
 pub(crate) struct Traps {
     breakpoints: BTreeMap<(UserAddr, BreakpointKind), Condition>,
     command: Command,
+    /// Some condition has a constant with a fraction, which gdb's bytecode cuts off. It does not say which is whose.
+    has_fractions: bool,
     /// lldb may set the same one twice.
     watches: Vec<Watch>,
     /// While calls are caught, an empty list stands for all.
@@ -74,6 +76,9 @@ impl Traps {
             numbers(list.split(';').skip(1)).map(|numbers| self.syscalls = numbers)
         } else if let Some(list) = text.strip_prefix("QHindsightConditions:") {
             self.replace_own_conditions(list, replay, space)
+        } else if let Some(flag) = text.strip_prefix("QHindsightFractions:") {
+            self.has_fractions = flag == "1";
+            self.arm_all(replay, space)
         } else {
             let list = text.strip_prefix("QPassSignals:")?;
             numbers(list.split(';')).map(|numbers| self.passed_signals = numbers)
@@ -168,10 +173,12 @@ impl Traps {
         let is_trusted =
             hits.get(&addr) >= Some(&DOUBTED_HITS) && !return_addresses.contains(&addr);
         let sent = KINDS.iter().filter_map(move |&kind| self.breakpoints.get(&(addr, kind)));
-        sent.map(move |it| match own_conditions {
-            Some(own) => own.get(&addr).unwrap_or(it),
-            None if is_trusted => it,
-            None => &ALWAYS,
+        sent.map(|it| if self.has_fractions { &ALWAYS } else { it }).map(move |it| {
+            match own_conditions {
+                Some(own) => own.get(&addr).unwrap_or(it),
+                None if is_trusted => it,
+                None => &ALWAYS,
+            }
         })
     }
 

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use hindsight_vmm::{BOOT_NAME, BOOT_PROGRAM, VmmError};
+use hindsight_vmm::{BOOT_NAME, BOOT_PROGRAM, VmmError, has_section};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::errno::Errno;
@@ -72,28 +72,10 @@ impl Kernel {
         if self.has_guest_kernel
             && file.kind() == Kind::Regular
             && let Ok(contents) = self.world.contents(file.handle())
-            && has_sites(&contents.file) == Some(true)
+            && has_section(&contents.file, b"vassert_sites")
         {
             self.mapped_files().program_object(&contents)?;
         }
         Ok(())
     }
-}
-
-/// Whether it is an ELF file that names the section of the assertions' records.
-fn has_sites(file: &File) -> Option<bool> {
-    const SECTION: &[u8] = b"\0vassert_sites\0";
-    const SECTION_HEADER_LEN: u64 = 64;
-    const LONGEST_NAMES: u64 = 1 << 20;
-    let word = |at: u64| {
-        let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes, at).ok().map(|()| u64::from_le_bytes(bytes))
-    };
-    word(0)?.to_le_bytes().starts_with(b"\x7fELF").then_some(())?;
-    // `e_shoff` and `e_shstrndx`, and then `sh_offset` and `sh_size`.
-    let header = word(40)?.checked_add((word(56)? >> 48) * SECTION_HEADER_LEN)?;
-    let (start, len) = (word(header.checked_add(24)?)?, word(header.checked_add(32)?)?);
-    let mut names = vec![0; len.min(LONGEST_NAMES).try_into().ok()?];
-    file.read_exact_at(&mut names, start).ok()?;
-    Some(names.windows(SECTION.len()).any(|name| name == SECTION))
 }

@@ -114,6 +114,20 @@ fn conditions_are_evaluated_without_waking_gdb() {
 }
 
 #[test]
+fn a_constant_keeps_its_fraction_whatever_the_command() {
+    let script: Script = &[
+        ("tbreak main", &[]),
+        ("continue", &["main ()"]),
+        ("break visit if round * 0.5 == 20.5", &[]),
+        ("next", &["Breakpoint 2, visit", "=41)"]),
+        // Only gdb can evaluate this one.
+        ("condition 2 (round ^ 1) * 0.5 == 40.5 ? 1 : 0", &[]),
+        ("continue", &["Breakpoint 2, visit", "=80)"]),
+    ];
+    debug(build("visits.c", &[]), "start", script);
+}
+
+#[test]
 fn a_false_condition_hides_nothing_else_at_its_address() {
     let script: Script = &[
         ("tbreak move", &[]),

@@ -5,6 +5,7 @@
 //! Both change the machine through the same function, so they cannot drift apart.
 
 mod affinity;
+mod allocator;
 mod assertion;
 mod checks;
 mod console;
@@ -45,7 +46,7 @@ pub use hindsight_translator::{
 };
 pub use hindsight_translator::{Decoded, Flow, Storage};
 pub use machine::{MachinePool, Program, ThreadInfo};
-pub use objects::{ObjectFile, ObjectInfo, is_clean, is_in_memory};
+pub use objects::{ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{
     Aim, AimSite, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges,

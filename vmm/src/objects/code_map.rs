@@ -1,16 +1,14 @@
 //! Which pages of a stored file may run directly, found a chunk at a time as guests come to them.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
 use hindsight_replay_log::PAGE_SIZE;
 use hindsight_translator::{Hazard, Survey, VirtualCpu};
+use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{LittleEndian as LE, ReadCache};
 use rangemap::RangeSet;
 
 use super::ObjectFile;
@@ -128,28 +126,8 @@ impl CodeMap {
     }
 }
 
-/// A file that is read without moving its position.
-struct Positioned<'a>(&'a File, u64);
-
-impl Read for Positioned<'_> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(bytes, self.1).inspect(|&len| self.1 += len as u64)
-    }
-}
-
-impl Seek for Positioned<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.1 = match to {
-            SeekFrom::Start(offset) => offset,
-            SeekFrom::End(distance) => self.0.metadata()?.len().saturating_add_signed(distance),
-            SeekFrom::Current(distance) => self.1.saturating_add_signed(distance),
-        };
-        Ok(self.1)
-    }
-}
-
 fn parse(file: &File, cpu: &VirtualCpu) -> Option<(Survey, Segments)> {
-    let (data, len) = (&ReadCache::new(Positioned(file, 0)), file.metadata().ok()?.len());
+    let (data, len) = (&super::elf::cached(file), file.metadata().ok()?.len());
     let header = FileHeader64::<LE>::parse(data).ok()?;
     let loaded =
         header.program_headers(LE, data).ok()?.iter().filter(|it| it.p_type(LE) == PT_LOAD);

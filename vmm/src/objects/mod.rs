@@ -1,6 +1,7 @@
 //! Memory objects: the files and shared memory that mappings show.
 
 mod code_map;
+mod elf;
 mod file;
 mod keeper;
 mod parking;
@@ -23,6 +24,7 @@ use hindsight_translator::VirtualCpu;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use self::code_map::CodeMap;
+pub use self::elf::has_section;
 pub use self::file::{ObjectFile, is_clean};
 use self::saved::Contents;
 pub use self::saved::SavedObjects;

@@ -81,6 +81,8 @@ impl Capture {
                 snapshot.add_page(PageOwner::Space(space), start, page)
             })?;
         }
+        // The buffers of snapshots are large, and those of the next would not fit the same holes.
+        crate::allocator::trim();
         Ok(self.recipe)
     }
 }

@@ -228,14 +228,16 @@ impl Helper {
         Call::new(libc::SYS_rt_sigprocmask, &[arg(libc::SIG_SETMASK), at, 0, 8])
     }
 
-    /// Has the selected task call `clone`. The child starts with all signals blocked.
-    fn begin_clone(&self, arguments: &[u64]) -> Result<(), VmmError> {
+    /// Has the selected task call `clone`, and then make the call `after`. The child starts with all signals blocked.
+    fn begin_clone(&self, arguments: &[u64], after: Option<Call>) -> Result<(), VmmError> {
         self.tasks().board.free_number()?;
         if !has(arguments[0], libc::CLONE_THREAD) {
             self.tasks().board.deaths.watch().map_err(VmmError::Refused)?;
         }
         let clone = Call::new(libc::SYS_clone, arguments).main();
-        self.begin_batch(&[self.mask(true), clone, self.mask(false)])
+        self.begin_batch(&Vec::from_iter(
+            [self.mask(true), clone, self.mask(false)].into_iter().chain(after),
+        ))
     }
 
     fn finish_clone(&self) -> Result<Pid, VmmError> {
@@ -258,25 +260,29 @@ impl Helper {
 
     /// Makes a child of the selected task in a copy of this space. `flags` are those of `clone`.
     pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
-        self.finish_fork(self.begin_fork(flags | arg(libc::SIGCHLD))?)
+        let forking = self.begin_fork(flags | arg(libc::SIGCHLD))?;
+        let (memory, child) = (forking.memory, self.finish_fork(forking)?);
+        child.set_up_space(memory).map(|()| child)
     }
 
-    /// The first half of that, with the signal for its parent among the flags.
+    /// Begins a fork, with the signal for its parent among the flags.
     pub(super) fn begin_fork(&self, flags: u64) -> Result<Forking, VmmError> {
         let mailbox = Mailbox::new(self.pool.memory()?);
         let (own, new) = (self.shared().settings(), mailbox.shared.settings());
         [&new.is_real, &new.has_board].into_iter().for_each(|word| word.set(1));
         new.has_host_vdso.set(own.has_host_vdso.get());
         let memory = self.lend(mailbox.shared.file())?;
-        if let Err(error) = self.begin_clone(&[flags, 0, 0, 0, 0, memory]) {
+        let close = (!has(flags, libc::CLONE_FILES)).then(|| Call::new(libc::SYS_close, &[memory]));
+        if let Err(error) = self.begin_clone(&[flags, 0, 0, 0, 0, memory], close) {
             return self.close(memory).and(Err(error));
         }
         Ok(Forking { mailbox, memory, flags })
     }
 
+    /// The child can make calls, but cannot run a guest, and blocks all signals.
     pub(super) fn finish_fork(&self, forking: Forking) -> Result<Self, VmmError> {
         let (Forking { mailbox, memory, flags }, pid) = (forking, self.finish_clone());
-        if pid.is_err() || !has(flags, libc::CLONE_FILES) {
+        if pid.is_err() && has(flags, libc::CLONE_FILES) {
             self.close(memory)?;
         }
         let pid = pid?;
@@ -284,7 +290,7 @@ impl Helper {
         let mut child = self.child(super::process::host_pid(pid), mailbox);
         child.become_real(&self.tasks().board, process, table)?;
         self.stop_spinning();
-        child.set_up_space(memory).map(|()| child)
+        Ok(child)
     }
 
     /// Ends the process of a helper that no guest has come to run in.
@@ -305,7 +311,7 @@ impl Helper {
         let own =
             own | if has(flags, libc::CLONE_THREAD) { libc::CLONE_SIGHAND } else { libc::SIGCHLD };
         let is_alive = place.address() + std::mem::offset_of!(Task, is_alive) as u64;
-        let begun = self.begin_clone(&[flags | arg(own), slot.stack_top(), 0, is_alive]);
+        let begun = self.begin_clone(&[flags | arg(own), slot.stack_top(), 0, is_alive], None);
         let tid =
             begun.and_then(|()| self.finish_clone()).inspect_err(|_| block.is_alive.set(0))?;
         let (process, table) = self.inheritance(tid, flags)?;
