@@ -64,12 +64,6 @@ impl Forks {
 }
 
 impl Recorder {
-    /// Gives how many private pages the space has, if those are enough for a fork to pay.
-    pub(super) fn pages_for_fork(&self, space: SpaceId) -> Result<Option<u64>, VmmError> {
-        Ok(Some(self.machine.memory(space)?.helper().private_page_count()?)
-            .filter(|&it| it >= FEWEST_FORKED))
-    }
-
     /// The space is halted, and the fork is to keep these runs of it. There is none if the host has no room for one.
     pub(super) fn finish_fork(
         &mut self,
@@ -105,7 +99,10 @@ impl Recorder {
 
     /// Has the space's digest made from a fork, if that pays. Says how many pages it has been given.
     pub(super) fn defer_digest(&mut self, space: SpaceId) -> Result<Option<u64>, VmmError> {
-        let Some(private) = self.pages_for_fork(space)? else { return Ok(None) };
+        let private = self.machine.memory(space)?.helper().private_page_count()?;
+        if private < FEWEST_FORKED {
+            return Ok(None);
+        }
         self.halt(space);
         self.borrow_all(space)?;
         let (memory, objects) = (self.machine.memory(space)?, &self.machine.objects);

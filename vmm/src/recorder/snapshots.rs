@@ -23,6 +23,8 @@ use crate::error::VmmError;
 use crate::machine::recipe::{self, WrittenRuns};
 use crate::space::Scan;
 
+/// Fewer pages than this are copied, to memory that is new to us, in about the time that a fork takes.
+const FEWEST_FORKED: u64 = 128;
 /// Past this many copied pages the guests wait for the disk.
 const MOST_COPIES: usize = 1 << 16;
 
@@ -216,11 +218,12 @@ impl Recorder {
             }
         }
         let begun = Vec::from_iter(spaces.iter().map(|&space| {
-            if !self.has_spare_task(space)? || self.pages_for_fork(space)?.is_none() {
+            let helper = self.machine.memory(space)?.helper();
+            if !self.has_spare_task(space)? || helper.private_page_count()? < FEWEST_FORKED {
                 return Ok(None);
             }
             let all = self.scan(space, Scan::Coarse)?;
-            Ok(self.machine.memory(space)?.helper().begin_copy()?.map(|forking| (forking, all)))
+            Ok(helper.begin_copy()?.map(|forking| (forking, all)))
         }));
         // Each is finished, whatever has become of the others.
         let finished = Vec::from_iter(spaces.into_iter().zip(begun).map(|(space, begun)| {
