@@ -75,6 +75,13 @@ pub const CHECK_HEAP: Range<u64> = CHECK_LIBRARIES.end..CHECKS.end;
 /// The runtime's code, which starts with a jump for each [`crate::Routine`].
 pub const RUNTIME: Range<u64> = span(RESERVED.end - 256 * MIB, 64 * KIB);
 
+/// The code of a [`Conditions`], which is mapped from [`CONDITIONS_SOURCE`] once a space has any.
+pub const CONDITIONS: Range<u64> = span(RUNTIME.start + 512 * KIB, 64 * KIB);
+/// Whether the thread, with its [`REGISTERS`] saved, may pass the breakpoint at an address. It keeps the guest's vector state,
+/// and loads only the bytes that `may_load` allows.
+pub type Conditions =
+    extern "C" fn(address: u64, may_load: extern "C" fn(start: u64, len: u64) -> bool) -> bool;
+
 // ---- What all real processes share.
 
 /// The file that holds the board, the shapes and the bell. Offset 0 is its start.
@@ -95,7 +102,7 @@ pub const DATA: Range<u64> = MEMBERS.start..TASKS.end;
 pub const SHARED: Range<u64> = DATA.start..PLATFORM.end;
 
 /// The part that every helper maps for reading only.
-pub const READ_ONLY: Range<u64> = MEMBERS.start..CONDITIONS.end;
+pub const READ_ONLY: Range<u64> = MEMBERS.start..COPIED.end + 2 * PAGE;
 /// A byte for each unit of the cache, which is not zero if the space may run the unit.
 pub const MEMBERS: Range<u64> = span(RUNTIME.start + 2 * MIB, 8 * KIB);
 pub const SETTINGS: Place<Settings> = Place::at(MEMBERS.end);
@@ -107,8 +114,10 @@ pub const SCRATCH: Range<u64> = span(ANCHOR.address() + PAGE, PAGE);
 /// Bytes on their way to guest memory.
 pub const COPIED: Range<u64> = span(SCRATCH.end, 4 * PAGE);
 pub const BATCH: Place<Batch> = Place::at(COPIED.end);
-/// The [entries](crate::condition::entry) for the conditions of breakpoints.
-pub const CONDITIONS: Range<u64> = span(COPIED.end + 2 * PAGE, PAGE);
+
+/// What the VMM writes for [`CONDITIONS`]. A VM can run no code here.
+pub const CONDITIONS_SOURCE: Range<u64> =
+    span(MEMBERS.start + 128 * KIB, CONDITIONS.end - CONDITIONS.start);
 
 /// The two maps of watched memory, which only code with a probe reads.
 pub const WATCH_DATA: Range<u64> = WATCH_MAP..WIDE_WATCH_MAP + 68 * KIB;
@@ -220,10 +229,11 @@ const _: () = assert!(
         && SETTINGS.range().end <= VECTOR
         && ANCHOR.range().end <= SCRATCH.start
         && ANCHOR_MISSES.range().end <= UNDO_LOG.address()
-        && READ_ONLY.end <= WATCH_DATA.start
+        && READ_ONLY.end <= CONDITIONS_SOURCE.start
+        && CONDITIONS_SOURCE.end <= WATCH_DATA.start
         && WATCH_DATA.end <= WRITABLE.start
         && CONTROL.range().end < HOST_STACK.start
-        && BATCH.range().end <= CONDITIONS.start
+        && BATCH.range().end <= READ_ONLY.end
         && SHAPES + (MOST_SHAPES * size_of::<Shape>()) as u64 <= BELL.address()
         && BELL.range().end <= BOARD_FILE.end
         && BODY_DATA.end < CALL_DATA.start

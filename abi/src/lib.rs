@@ -10,7 +10,6 @@ pub mod anchor;
 pub mod batch;
 pub mod board;
 pub mod call;
-pub mod condition;
 pub mod control;
 pub mod direct;
 pub mod directory;

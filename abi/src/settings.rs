@@ -58,8 +58,8 @@ pub struct RunSettings {
     pub evaluates_checks: Word,
     /// The fuel that each assertion starts with.
     pub full_fuel: Word,
-    /// How many bytes of [`crate::layout::CONDITIONS`] are in use.
-    pub conditions_len: Word,
+    /// [`crate::layout::CONDITIONS`] is in use.
+    pub has_conditions: Word,
 }
 
 #[repr(C)]

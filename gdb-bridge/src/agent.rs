@@ -1,10 +1,8 @@
 //! The conditions of breakpoints, as gdb sends them.
 
-use hindsight_abi::condition::{Subject, evaluate};
+use hindsight_vmm::condition::{Subject, evaluate};
 
 use crate::text::unhex;
-
-const STACK_DEPTH: usize = 128;
 
 /// When a breakpoint counts. There is one expression for each of the user's breakpoints at its
 /// address, and none if any of those is unconditional.
@@ -24,8 +22,7 @@ impl Condition {
 
     /// An expression that fails counts as true, so that gdb tries it too and reports the error.
     pub fn holds(&self, subject: &mut impl Subject) -> bool {
-        let stack = &mut [0; STACK_DEPTH];
-        self.0.is_empty() || self.0.iter().any(|code| evaluate(code, stack, subject) != Some(0))
+        self.0.is_empty() || self.0.iter().any(|code| evaluate(code, subject) != Some(0))
     }
 }
 
@@ -53,8 +50,7 @@ mod tests {
     }
 
     fn value(code: &str) -> Option<i64> {
-        evaluate(&unhex(&code.replace(' ', "")).unwrap(), &mut [0; 8], &mut Fixture)
-            .map(u64::cast_signed)
+        evaluate(&unhex(&code.replace(' ', "")).unwrap(), &mut Fixture).map(u64::cast_signed)
     }
 
     #[test]
@@ -86,7 +82,7 @@ mod tests {
             ("2201 2202 2203 33 29 29 27", 3),
             ("2201 20000a 2207 21000c 2208 27", 8),
             ("2200 20000a 2207 21000c 2208 27", 7),
-            ("2203 0126 2206 0116 2202 012a 0105 0113 27", 1),
+            ("01260003 2206 0116 2202 012a 0105 0113 27", 1),
             ("22ff 1608 0116 2200 012a 0114 27", 1),
         ];
         for (code, expected) in cases {
@@ -120,8 +116,9 @@ mod tests {
             for (opcode, operand) in (0..=255).flat_map(|a| [0, 64, 255].map(|b| (a, b))) {
                 let tail = [opcode, operand, operand, 0x27];
                 let code = [&[0x25][..], left, &[0x25], right, &tail].concat();
-                let result = evaluate(&code, &mut [0; 8], &mut Fixture);
-                assert!(opcode <= 0x33 || result.is_none());
+                let result = evaluate(&code, &mut Fixture);
+                let compiled = hindsight_vmm::condition::compile([(0, &[code][..])]);
+                assert!(opcode <= 0x33 || result.is_none() && compiled.is_empty());
             }
         }
     }

@@ -1,10 +1,9 @@
 # Compiles the conditions that have floating point, which gdb would evaluate itself at every hit.
 #
 # gdb still evaluates a condition wherever ours is not false, so whatever is not understood is left to it. It
-# compiles the integer parts and the addresses. abi/src/condition/mod.rs describes the result.
+# compiles the integer parts and the addresses. translator/src/condition/mod.rs describes the result.
 #
-# They hold until the next stop that the user sees, and are sent only for `continue`. Other commands
-# put breakpoints of gdb's own at any address, unseen.
+# They are sent whenever a command runs the program, and hold until the next stop that the user sees.
 
 import re
 import struct
@@ -26,7 +25,7 @@ TOKEN = re.compile(LITERAL + r"|[\w$]+|->|::|<<|>>|[<>=!]=|&&|\|\||\S")
 # Other languages have other literals and operators.
 SOURCE = re.compile(r"(?:^|/)([\w+-]+|[\w.+-]+\.(?:c|cc|cpp|cxx|c\+\+|C|h|hh|hpp|hxx|inl|ipp|tcc|rs|go))\Z")
 
-# An instruction's name and operand. That of a jump counts instructions from the next one. After `float` there is none.
+# An instruction's name and operand. That of a jump counts instructions from the next one. After `float` only `reg` has one.
 Code = List[Tuple[str, Optional[int]]]
 
 
@@ -126,15 +125,19 @@ class Compiler:
                 pass
         raise Unsupported
 
-    def ask(self, command: str, text: str) -> str:
-        listings = gdb.execute("%s -at %s, %s" % (command, self.location, text), to_string=True)
+    def ask(self, command: str, text: str, in_c: bool = False) -> str:
+        # An error that left gdb.execute would put the command that is running the program into the background.
+        catching = "%sthread apply %d -q -c" % ("with language c -- " if in_c else "", gdb.selected_thread().num)
+        listings = gdb.execute("%s %s -at %s, %s" % (catching, command, self.location, text), to_string=True)
+        if "Scope: " not in listings:
+            raise gdb.error(listings)
         for listing in listings.split("Scope: ")[1:]:
             if int(listing.split()[0], 16) == self.address:
                 return listing
         raise Unsupported
 
-    def by_gdb(self, text: str, command: str = "maint agent-eval") -> Code:
-        rows = re.findall(r"(?m)^ *(\d+)  (\w+) ?(-?\d+)?$", self.ask(command, text))
+    def by_gdb(self, text: str, in_c: bool = False) -> Code:
+        rows = re.findall(r"(?m)^ *(\d+)  (\w+) ?(-?\d+)?$", self.ask("maint agent-eval", text, in_c))
         places = [int(row[0]) for row in rows]
         code: Code = []
         for index, (_, name, digits) in enumerate(rows[:-1]):
@@ -189,7 +192,7 @@ class Compiler:
         else:
             # Only this error tells the type that an expression has in another scope.
             try:
-                self.ask("with language c -- maint agent-eval", text)
+                self.ask("maint agent-eval", text, in_c=True)
                 raise Unsupported
             except gdb.error as error:
                 name = "".join(re.findall(r"Unsupported type code `(\w+)'", str(error)))
@@ -197,9 +200,9 @@ class Compiler:
             raise Unsupported
         size = SIZES[name]
         try:
-            code = self.by_gdb("&(%s)" % text, "with language c -- maint agent-eval") + [("ref%d" % (8 * size), None)]
+            code = self.by_gdb("&(%s)" % text, in_c=True) + [("ref%d" % (8 * size), None)]
         except gdb.error:
-            code = [("const8", self.vector_register(text))] + on_doubles("reg")
+            code = [("float", None), ("reg", self.vector_register(text))]
         return Value(code + (on_doubles("ref32") if size == 4 else []), size)
 
     def vector_register(self, text: str) -> int:
@@ -230,53 +233,97 @@ def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
     return compiled.get(key)
 
 
+def tell(packet: str) -> bool:
+    """Fails while there is no connection, or while the program really runs."""
+    try:
+        gdb.execute("maint packet " + packet, to_string=True)
+        return True
+    except gdb.error:
+        return False
+
+
 # What Hindsight was last told.
 has_fractions = False
 
 
-def tell_of_fractions(_event: object = None) -> None:
+def tell_of_fractions() -> None:
     """gdb makes an integer of a floating constant in its bytecode, so none of that may be used while a condition has one."""
     global has_fractions
     tokens = [token for it in gdb.breakpoints() for token in TOKEN.findall(it.condition or "")]
     found = any(re.fullmatch(LITERAL, it) for it in tokens)
-    if found != has_fractions:
-        try:
-            gdb.execute("maint packet QHindsightFractions:%d" % found, to_string=True)
-            has_fractions = found
-        except gdb.error:
-            pass  # There is no connection yet, and the first stop will try again.
+    if found != has_fractions and tell("QHindsightFractions:%d" % found):
+        has_fractions = found
 
 
-class SendConditions(gdb.Command):
-    """Part of continue. It has Hindsight evaluate conditions on floating point."""
+def conditional_places() -> Dict[int, List[gdb.Breakpoint]]:
+    """All the breakpoints at each address where one has a condition."""
+    owners: Dict[int, List[gdb.Breakpoint]] = {}
+    for it in gdb.breakpoints():
+        # gdb has these from version 13 on.
+        for place in getattr(it, "locations", []) if it.enabled else []:
+            if place.enabled and place.address is not None:
+                owners.setdefault(place.address, []).append(it)
+    return {address: some for address, some in owners.items() if any(it.condition for it in some)}
+
+
+# The numbers and conditions from which those that Hindsight last got were compiled.
+sent: Dict[int, List[Tuple[int, Optional[str]]]] = {}
+is_running = False
+
+
+def send_conditions(is_new_command: bool) -> None:
+    global sent
+    places = conditional_places()
+    now = {address: [(it.number, it.condition) for it in some] for address, some in places.items()}
+    if now == sent and not (now and is_new_command) or gdb.selected_thread() is None:
+        return
+    # Only this shows all that are at an address, such as a dprintf or the end of a watchpoint's scope.
+    listed = gdb.execute("maint info breakpoints", to_string=True)
+    items = []
+    for address, breakpoints in places.items():
+        codes = [compile_at(address, it) for it in breakpoints]
+        numbers = re.findall(r"(?m)^(-?\d+)\b.* 0x%016x " % address, listed)
+        if set(map(int, numbers)) - {it.number for it in breakpoints}:
+            items.append("%x;" % address)
+        elif all(codes) and (has_fractions or any(("float", None) in code for code in codes if code)):
+            expressions = [assemble(code) for code in codes if code]
+            items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
+    if tell("QHindsightConditions:" + ":".join(items)):
+        sent = now
+
+
+def on_resume(_event: object) -> None:
+    """gdb says so before it has the program run."""
+    global is_running
+    is_running = True
+    send_conditions(True)
+
+
+def on_change(_event: object) -> None:
+    """While a command runs, a breakpoint can get its place in a library that has just been loaded."""
+    tell_of_fractions()
+    if is_running:
+        send_conditions(False)
+
+
+def on_stop(_event: object) -> None:
+    global is_running
+    is_running = False
+    tell_of_fractions()
+
+
+class Continue(gdb.Command):
+    """Part of continue. It tells Hindsight that gdb will set no breakpoints of its own."""
 
     def invoke(self, _argument: str, _from_tty: bool) -> None:
-        owners: Dict[int, List[gdb.Breakpoint]] = {}
-        for it in gdb.breakpoints():
-            # gdb has these from version 13 on.
-            for place in getattr(it, "locations", []) if it.enabled else []:
-                if place.enabled and place.address is not None:
-                    owners.setdefault(place.address, []).append(it)
-        conditional = {address: some for address, some in owners.items() if any(it.condition for it in some)}
         thread = gdb.selected_thread()
-        if not conditional or thread is None or thread.is_running():
-            return
-        # Only this shows all that are at an address, such as a dprintf or the end of a watchpoint's scope.
-        listed = gdb.execute("maint info breakpoints", to_string=True)
-        items = []
-        for address, breakpoints in conditional.items():
-            codes = [compile_at(address, it) for it in breakpoints]
-            numbers = re.findall(r"(?m)^(-?\d+)\b.* 0x%016x " % address, listed)
-            if set(map(int, numbers)) - {it.number for it in breakpoints}:
-                items.append("%x;" % address)
-            elif all(codes) and (has_fractions or any(("float", None) in code for code in codes if code)):
-                expressions = [assemble(code) for code in codes if code]
-                items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
-        gdb.execute("maint packet QHindsightConditions:" + ":".join(items), to_string=True)
+        if thread is not None and not thread.is_running() and conditional_places():
+            tell("QHindsightContinue")
 
 
-SendConditions("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
+Continue("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
 gdb.events.new_objfile.connect(lambda _event: compiled.clear())
-gdb.events.breakpoint_created.connect(tell_of_fractions)
-gdb.events.breakpoint_modified.connect(tell_of_fractions)
-gdb.events.stop.connect(tell_of_fractions)
+gdb.events.breakpoint_created.connect(on_change)
+gdb.events.breakpoint_modified.connect(on_change)
+gdb.events.cont.connect(on_resume)
+gdb.events.stop.connect(on_stop)

@@ -85,7 +85,7 @@ static DESCRIPTION: LazyLock<String> = LazyLock::new(|| {
 pub(crate) fn by_number(r: &Registers, number: u16) -> Option<u64> {
     let index = usize::from(number);
     Some(match number {
-        0..18 => r.to_array()[hindsight_abi::condition::general_register(number).unwrap_or(index)],
+        0..18 => r.to_array()[hindsight_vmm::condition::general_register(number).unwrap_or(index)],
         18..24 => SELECTORS[index - 18].into(),
         58 => r.fs_base,
         59 => r.gs_base,

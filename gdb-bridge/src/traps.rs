@@ -10,8 +10,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use hindsight_abi::condition::Subject;
 use hindsight_timeline::{ReplaySession, StopReason, Watch, WatchKind};
+use hindsight_vmm::condition::Subject;
 use hindsight_vmm::{AddrRange, Registers, SpaceId, ThreadId, UserAddr};
 
 use crate::agent::Condition;
@@ -39,8 +39,10 @@ const STACK_BYTES: usize = 1 << 16;
 /// What is known of the command that gdb carries out. It ends at the next stop that the user sees.
 #[derive(Default)]
 struct Command {
-    /// Set by `conditions.py` for a `continue`. It has the conditions that gdb would keep to itself.
-    own_conditions: Option<BTreeMap<UserAddr, Condition>>,
+    /// It is a `continue`, so gdb sets no breakpoint that `conditions.py` has not seen.
+    is_continue: bool,
+    /// From `conditions.py`: those that gdb would keep to itself.
+    own_conditions: BTreeMap<UserAddr, Condition>,
     hits: BTreeMap<UserAddr, u32>,
     return_addresses: BTreeSet<UserAddr>,
 }
@@ -76,6 +78,9 @@ impl Traps {
             numbers(list.split(';').skip(1)).map(|numbers| self.syscalls = numbers)
         } else if let Some(list) = text.strip_prefix("QHindsightConditions:") {
             self.replace_own_conditions(list, replay, space)
+        } else if text == "QHindsightContinue" {
+            self.command.is_continue = true;
+            self.arm_all(replay, space)
         } else if let Some(flag) = text.strip_prefix("QHindsightFractions:") {
             self.has_fractions = flag == "1";
             self.arm_all(replay, space)
@@ -127,8 +132,8 @@ impl Traps {
             let (addr, condition) = item.split_once(';')?;
             Some((UserAddr(u64::from_str_radix(addr, 16).ok()?), Condition::parse(condition)?))
         };
-        let new = list.split_terminator(':').map(parse).collect::<Option<_>>()?;
-        self.command.own_conditions = Some(new);
+        self.command.own_conditions =
+            list.split_terminator(':').map(parse).collect::<Option<_>>()?;
         self.arm_all(replay, space)
     }
 
@@ -144,10 +149,11 @@ impl Traps {
         space: SpaceId,
         thread: Option<ThreadId>,
     ) {
-        if self.command.own_conditions.is_some() {
+        if self.command.is_continue {
             return;
         }
-        let has_conditions = self.breakpoints.values().any(|it| !it.0.is_empty());
+        let mut all = self.breakpoints.values().chain(self.command.own_conditions.values());
+        let has_conditions = all.any(|it| !it.0.is_empty());
         if let Some(registers) =
             thread.and_then(|it| replay.registers(it).ok()).filter(|_| has_conditions)
         {
@@ -169,17 +175,14 @@ impl Traps {
     /// That of each breakpoint at the address.
     fn conditions_at(&self, addr: UserAddr) -> impl Iterator<Item = &Condition> {
         static ALWAYS: Condition = Condition(Vec::new());
-        let Command { own_conditions, hits, return_addresses } = &self.command;
-        let is_trusted =
-            hits.get(&addr) >= Some(&DOUBTED_HITS) && !return_addresses.contains(&addr);
+        let Command { is_continue, own_conditions, hits, return_addresses } = &self.command;
+        let is_trusted = *is_continue
+            || hits.get(&addr) >= Some(&DOUBTED_HITS) && !return_addresses.contains(&addr);
         let sent = KINDS.iter().filter_map(move |&kind| self.breakpoints.get(&(addr, kind)));
-        sent.map(|it| if self.has_fractions { &ALWAYS } else { it }).map(move |it| {
-            match own_conditions {
-                Some(own) => own.get(&addr).unwrap_or(it),
-                None if is_trusted => it,
-                None => &ALWAYS,
-            }
-        })
+        let usable = sent.map(|it| if self.has_fractions { &ALWAYS } else { it });
+        usable.map(
+            move |it| if is_trusted { own_conditions.get(&addr).unwrap_or(it) } else { &ALWAYS },
+        )
     }
 
     fn arm_all(&self, replay: &mut ReplaySession, space: SpaceId) -> Option<()> {

@@ -113,6 +113,54 @@ fn conditions_are_evaluated_without_waking_gdb() {
     }
 }
 
+/// A wrong answer of false would miss the round in which each is first true.
+#[test]
+fn every_operator_is_computed_as_gdb_would() {
+    let conditions = [
+        ("round * 7 - 3 == 697", 100),
+        ("-round / 3 == -67 && -round % 3 == -1", 202),
+        ("(unsigned long)round / 7 == 43 && (unsigned long)round % 7 == 2", 303),
+        ("((long)round << 40 | 1) == 444202697621505", 404),
+        ("-round >> 1 == -253 && (unsigned long)-round >> 63 == 1 && (round & 1)", 505),
+        ("(~round ^ 5) == -604", 606),
+        ("(signed char)round == -61 && (unsigned char)round == 195 && round < 800", 707),
+        ("(unsigned long)-round < -807UL && -round > -809", 808),
+        ("(round > 908 ? round : 2000) <= 909", 909),
+        ("round / -1 == -1010", 1010),
+        ("step / 3 - body->mass * 2 <= -37.02 && step >= 555.5 && 555.75 > step", 1111),
+        ("(float)step + 0.1f == 606.1f && -round + step == -606", 1212),
+    ];
+    let breaks = Vec::from_iter(conditions.iter().map(|it| format!("break move if {}", it.0)));
+    let rounds = Vec::from_iter(conditions.iter().map(|it| format!("round {}.", it.1)));
+    let rounds = Vec::from_iter(rounds.iter().map(|it| [it.as_str()]));
+    let mut script: Vec<(&str, &[&str])> = Vec::new();
+    for (command, round) in breaks.iter().zip(&rounds) {
+        script.extend([("delete", &[][..]), (command, &[]), ("continue", &[]), (ROUND, round)]);
+    }
+    for flags in [&[][..], &["-O2"]] {
+        debug(build("bodies.c", flags), "start", &script);
+    }
+}
+
+#[test]
+fn floating_point_is_as_quick_under_other_commands() {
+    let script: Script = &[
+        ("break move if step > 200.25", &[]),
+        ("set debug remote on", &[]),
+        ("advance exit", &[]),
+        (ROUND, &["round 401."]),
+        ("condition 1 body->mass == 100.1f", &[]),
+        ("up", &[]),
+        ("set backtrace past-main", &[]),
+        ("finish", &[]),
+        (ROUND, &["round 1001."]),
+    ];
+    for outcome in debug(build("bodies.c", &["-static"]), "start", script) {
+        let stops = outcome.stdout.matches("Packet received: T05").count();
+        assert!((2..40).contains(&stops), "{stops} stops in {outcome}");
+    }
+}
+
 #[test]
 fn a_constant_keeps_its_fraction_whatever_the_command() {
     let script: Script = &[

@@ -8,6 +8,7 @@
 //! `block` translates one block in three passes, with the instructions of `assembler` and the calling
 //! conventions of `linkage`. `cache` decides what to translate, places it, and links it. `emulate` has
 //! the instructions that never reach the processor, and `survey` finds the pages that need no translation.
+//! `condition` compiles the conditions of breakpoints.
 //!
 //! This crate runs nothing and owns no mapping. Its user supplies guest code and cache memory
 //! through traits, and the few routines that [`hindsight_abi::Routine`] names.
@@ -16,6 +17,7 @@ mod assembler;
 mod block;
 mod cache;
 mod classify;
+pub mod condition;
 mod cpu;
 mod dataflow;
 mod emulate;

@@ -44,7 +44,7 @@ pub use hindsight_translator::{
 pub use hindsight_translator::{
     Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target,
 };
-pub use hindsight_translator::{Decoded, Flow, Storage};
+pub use hindsight_translator::{Decoded, Flow, Storage, condition};
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};

@@ -8,7 +8,10 @@ use std::io;
 use std::ops::Range;
 
 use hindsight_abi::control::SHARED_FD;
-use hindsight_abi::layout::{BODY_DATA, CACHE, CACHE_AREAS, RESERVED, RING, SHARED, WATCH_DATA};
+use hindsight_abi::layout::{
+    BODY_DATA, CACHE, CACHE_AREAS, CONDITIONS, CONDITIONS_SOURCE, RESERVED, RING, SHARED,
+    WATCH_DATA,
+};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Helper, arg};
@@ -37,6 +40,7 @@ pub struct OwnMemory {
     has_body_data: Cell<bool>,
     has_watch_data: Cell<bool>,
     has_ring: Cell<bool>,
+    has_conditions: Cell<bool>,
 }
 
 impl OwnMemory {
@@ -117,35 +121,55 @@ impl Helper {
 
     /// The body of an assertion may be about to run.
     pub fn map_body_data(&self) -> Result<(), VmmError> {
-        if !self.own.has_body_data.get() {
-            self.map_shared(BODY_DATA, libc::PROT_READ | libc::PROT_WRITE)?;
-            self.own.has_body_data.set(true);
-        }
-        Ok(())
+        self.map_once(&self.own.has_body_data, BODY_DATA, libc::PROT_READ | libc::PROT_WRITE)
     }
 
     /// Code that tests its accesses may be about to run.
     pub fn map_watch_data(&self) -> Result<(), VmmError> {
-        if !self.own.has_watch_data.get() {
-            self.map_shared(WATCH_DATA, libc::PROT_READ)?;
-            self.own.has_watch_data.set(true);
-        }
-        Ok(())
+        self.map_once(&self.own.has_watch_data, WATCH_DATA, libc::PROT_READ)
     }
 
     /// Calls may be about to be replayed from the ring.
     pub fn map_ring(&self) -> Result<(), VmmError> {
-        if !self.own.has_ring.get() {
-            self.map_shared(RING, libc::PROT_READ)?;
-            self.own.has_ring.set(true);
+        self.map_once(&self.own.has_ring, RING, libc::PROT_READ)
+    }
+
+    /// The condition of a breakpoint may be about to be evaluated.
+    pub fn map_conditions(&self) -> Result<(), VmmError> {
+        if !self.own.has_conditions.get() {
+            let protection = libc::PROT_READ | libc::PROT_EXEC;
+            self.map_shared_at(CONDITIONS.start, CONDITIONS_SOURCE, protection)?;
+            self.own.has_conditions.set(true);
+        }
+        Ok(())
+    }
+
+    fn map_once(
+        &self,
+        is_mapped: &Cell<bool>,
+        range: Range<u64>,
+        protection: i32,
+    ) -> Result<(), VmmError> {
+        if !is_mapped.get() {
+            self.map_shared(range, protection)?;
+            is_mapped.set(true);
         }
         Ok(())
     }
 
     /// Maps more of its own shared memory.
     pub fn map_shared(&self, range: Range<u64>, protection: i32) -> Result<(), VmmError> {
+        self.map_shared_at(range.start, range, protection)
+    }
+
+    fn map_shared_at(
+        &self,
+        address: u64,
+        range: Range<u64>,
+        protection: i32,
+    ) -> Result<(), VmmError> {
         let (len, offset) = (range.end - range.start, range.start - SHARED.start);
-        let arguments = [range.start, len, arg(protection), SHARED_FIXED, SHARED_FD, offset];
+        let arguments = [address, len, arg(protection), SHARED_FIXED, SHARED_FD, offset];
         self.take_room(ACTION, len, || match self.is_real() {
             true => self.map_file(self.shared().file(), &[arguments]),
             false => self.plain_syscall(libc::SYS_mmap, &arguments),

@@ -42,7 +42,7 @@ pub use self::position::{Mark, Position};
 pub use self::ring::PassedCalls;
 use self::ring::RingContent;
 pub use self::snapshot::ReplaySnapshot;
-use self::stops::ConditionTables;
+use self::stops::CompiledConditions;
 pub use self::stops::Conditions;
 use self::stride::Stride;
 use self::text::TextWatch;
@@ -78,7 +78,7 @@ pub struct Replay {
     ring: RingContent,
     overlap: Overlap,
     text_watch: TextWatch,
-    conditions: ConditionTables,
+    conditions: CompiledConditions,
     /// The ticks of the anchors that have been found, by the event before each.
     anchors: BTreeMap<u64, u64>,
     /// It has come to an event whose thread ran directly.
@@ -131,7 +131,7 @@ impl Replay {
             ring: RingContent::default(),
             overlap: Overlap::default(),
             text_watch: TextWatch::default(),
-            conditions: ConditionTables::default(),
+            conditions: CompiledConditions::default(),
             anchors: BTreeMap::new(),
             has_met_uncounted: false,
             exit_status: None,

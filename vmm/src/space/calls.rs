@@ -1,7 +1,7 @@
 //! Letting the runtime answer system calls by itself during a run, and giving it what it lacks for one.
 
 use hindsight_abi::fast_path::CallMode;
-use hindsight_abi::layout::CONDITIONS;
+use hindsight_abi::layout::CONDITIONS_SOURCE;
 
 use super::Space;
 use crate::error::VmmError;
@@ -26,11 +26,11 @@ impl Space {
     }
 
     /// Lets the next run pass the breakpoints whose conditions are false.
-    pub fn set_conditions(&self, table: &[u8]) -> Result<(), VmmError> {
+    pub fn set_conditions(&self, code: &[u8]) -> Result<(), VmmError> {
         let shared = self.memory.shared();
-        shared.write(CONDITIONS.start, table);
-        shared.settings().run.conditions_len.set(table.len() as u64);
-        self.memory.helper.map_body_data()
+        shared.write(CONDITIONS_SOURCE.start, code);
+        shared.settings().run.has_conditions.set(1);
+        self.memory.helper.map_conditions()
     }
 
     fn describe_scratch(&self) {

@@ -190,7 +190,7 @@ impl Space {
             exit => exit,
         };
         self.call_mode = CallMode::Exit;
-        self.memory.shared().settings().run.conditions_len.set(0);
+        self.memory.shared().settings().run.has_conditions.set(0);
         Ok((self.ticks_retired(run.budget)?, exit))
     }
 
