@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -141,14 +142,24 @@ def rate(server: Redis | Apache, port: int) -> float:
     return server.requests / (time.monotonic() - start)
 
 
-def pauses(home: Path) -> list[float]:
-    """Those so far, in ms."""
-    units = {"s": 1e3, "ms": 1.0, "µs": 1e-3}
-    return [float(it) * units[unit] for it, unit in re.findall(r"pause=([\d.]+)(\w+)", (home / "messages").read_text())]
+def pauses(home: Path) -> list[list[float]]:
+    """Those of each snapshot so far, in ms."""
+    units = {"s": 1e3, "ms": 1.0, "µs": 1e-3, "ns": 1e-6}
+    lists = re.findall(r"pauses=\[(.*)\]", (home / "messages").read_text())
+    return [[float(it) * units[unit] for it, unit in re.findall(r"([\d.]+)(\w+)", text)] for text in lists]
+
+
+def fork_under_load(server: Redis | Apache, port: int) -> None:
+    """A snapshot competes with the load for cores, so the fork that it is compared with must too."""
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(server.load, port)
+        time.sleep(0.1)
+        ask(port, server.fork)
+        load.result()
 
 
 def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, home: Path) -> Samples:
-    """Between two snapshots a server under plain `record` has a turn, and a native one is loaded and forked."""
+    """Between two snapshots a server under plain `record` has a turn, and a native one forks."""
     samples, record = Samples(), [hindsight, "record", "-o", "rec"]
     with (
         scratch() as native,
@@ -167,8 +178,7 @@ def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, h
                 snapshots, plain_due = len(pauses(home)), time.monotonic() + last / 4
             elif time.monotonic() > plain_due:
                 samples.plain_rates.append(rate(server, plain_port))
-                server.load(native_port)
-                ask(native_port, server.fork)
+                fork_under_load(server, native_port)
                 plain_due = math.inf
         samples.forks = [float(it) for it in re.findall(r"fork=([\d.]+)", Path(native, server.errors).read_text())]
         samples.processes = len(output("pgrep", "--session", native_pid).split())
@@ -180,13 +190,17 @@ def thirds(values: list[float]) -> str:
     return ", ".join(f"{max(values[len(values) * it // 3 : len(values) * (it + 1) // 3]):.0f}" for it in range(3))
 
 
+def spread(times: list[float]) -> str:
+    return f"median {statistics.median(times):.2f} ms, longest {max(times):.2f} ms"
+
+
 def report_window(hindsight: str, samples: Samples, home: Path) -> None:
     rates, times = [statistics.harmonic_mean(it) for it in (samples.rates, samples.plain_rates)], pauses(home)
     print(f"  {rates[0]:.0f} requests a second, and {rates[1]:.0f} under plain record")
     print(f"  most disk in each third: {thirds(samples.disk)} MiB; most memory: {thirds(samples.memory)} MiB")
-    print(f"  {len(times)} snapshots; median pause {statistics.median(times):.1f} ms, longest {max(times):.1f} ms")
-    own = f"median {statistics.median(samples.forks):.1f} ms, longest {max(samples.forks):.1f} ms"
-    print(f"  a native fork of one of its {samples.processes} processes: {own}")
+    print(f"  the longest pause of each of {len(times)} snapshots: {spread([max(it) for it in times])}")
+    print(f"  all the pauses of each together: {spread([sum(it) for it in times])}")
+    print(f"  a native fork of one of its {samples.processes} processes: {spread(samples.forks)}")
     start = time.monotonic()
     subprocess.run([hindsight, "replay", home / "rec", "--report", home / "report.json"], capture_output=True)
     report = json.loads((home / "report.json").read_text())

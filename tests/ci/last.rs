@@ -108,6 +108,22 @@ fn a_window_is_saved_on_request_and_at_a_crash_and_survives_the_recorder() {
 }
 
 #[test]
+fn a_snapshot_has_each_process_as_it_was_before_another_changed_it() {
+    let home = Home::new();
+    home.build("ci/siblings.c");
+    let recorder = start(&home, "--last 30ms ./siblings");
+    for index in 0..8 {
+        home.ok(&format!("sleep 0.06 && hindsight save {} -o saved{index}", recorder.id()));
+    }
+    home.ok("touch stop");
+    let recorded = recorder.wait();
+    assert_eq!(recorded.expect_code(0).stderr, "");
+    for name in (0..8).map(|index| format!("saved{index}")).chain(["r".into()]) {
+        assert!(recorded.stdout.contains(&home.ok(&format!("hindsight replay {name}")).stdout));
+    }
+}
+
+#[test]
 fn a_limited_size_keeps_the_end() {
     let home = home();
     let recorded = home.ok("hindsight record --last 1h --max-size 40M -o r ./service 2000 noise");

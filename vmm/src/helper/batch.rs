@@ -68,26 +68,6 @@ impl Helper {
         }
     }
 
-    /// Has a real helper start on the calls. It must be given nothing else before [`Self::finish_batch`].
-    pub(super) fn begin_batch(&self, calls: &[Call]) -> Result<(), VmmError> {
-        let begun = self.free_task().and_then(|task| {
-            self.write_batch(calls);
-            self.hand_over_copies();
-            self.post_task(&task, Command::Batch, 0)
-        });
-        if matches!(begun, Err(VmmError::HelperDied)) { Ok(()) } else { begun }
-    }
-
-    /// Gives what [`Self::batch`] would have.
-    pub(super) fn finish_batch(&self) -> Result<io::Result<u64>, VmmError> {
-        let task = self.selected();
-        let result = if task.is_gone() { Ok(0) } else { self.await_result(&task) };
-        match self.check_queue().and(result) {
-            Err(VmmError::HelperDied) => Ok(Ok(0)),
-            result => result.map(decode),
-        }
-    }
-
     /// Calls that must succeed.
     pub fn require_all(&self, action: &'static str, calls: &[Call]) -> Result<u64, VmmError> {
         self.batch(calls)?.doing(action)

@@ -11,7 +11,7 @@ use hindsight_replay_log::{Digest, Effect, Pid, SpaceId, UserAddr, spawn_with_si
 use super::Recorder;
 use crate::error::VmmError;
 use crate::fingerprint::Pages;
-use crate::helper::real::{Forking, Keeper};
+use crate::helper::real::Keeper;
 use crate::helper::{Helper, PageMap};
 use crate::space::{Runs, Scan};
 
@@ -65,13 +65,13 @@ impl Forks {
 
 impl Recorder {
     /// The space is halted, and the fork is to keep these runs of it. There is none if the host has no room for one.
-    pub(super) fn finish_fork(
+    pub(super) fn fork_for_reading(
         &mut self,
         space: SpaceId,
-        forking: Forking,
         runs: impl Iterator<Item = Range<u64>>,
     ) -> Result<Option<Fork>, VmmError> {
-        let kept = self.machine.memory(space)?.keep_copy(&self.machine.objects, forking, runs)?;
+        self.reap_forks(space)?;
+        let kept = self.machine.memory(space)?.keep_copy(&self.machine.objects, runs)?;
         Ok(kept.map(|(keeper, map, helper)| {
             let in_use = Arc::new(());
             self.forks.children.push(Child {
@@ -113,13 +113,7 @@ impl Recorder {
         if !self.storing.is_idle() || pages.written().any(is_fragile) {
             return Ok(None);
         }
-        self.reap_forks(space)?;
-        let Some(forking) = self.machine.memory(space)?.helper().begin_copy()? else {
-            return Ok(None);
-        };
-        let Some(fork) = self.finish_fork(space, forking, pages.written())? else {
-            return Ok(None);
-        };
+        let Some(fork) = self.fork_for_reading(space, pages.written())? else { return Ok(None) };
         let ((sender, receiver), count) = (channel(), private + pages.shown_count());
         let hash = move || {
             let narrowed = pages.narrow(|run| fork.narrow(run));

@@ -37,9 +37,10 @@ impl Recorder {
             || matches!((self.regions(first), self.regions(second)), (Ok(a), Ok(b)) if shares(a, b))
     }
 
-    /// Ends the runs that could change what the space holds, or see it change.
+    /// Ends the runs that could change what the space holds, or see it change. A snapshot gets what it is owed of the space.
     pub fn halt(&mut self, space: SpaceId) {
         self.halt_where(|recorder, run| recorder.are_connected(space, run.space));
+        self.capture_if_owed(space);
     }
 
     /// The same for the thread's registers.
@@ -61,6 +62,7 @@ impl Recorder {
         if let Effect::Map { backing: Backing::Private { object, .. }, .. } = *effect {
             self.share_for_good(object)?;
         }
+        self.owed_before(effect).into_iter().for_each(|space| self.halt(space));
         if !self.runs.is_empty() {
             effect.thread().into_iter().for_each(|thread| self.halt_thread(thread));
             effect.spaces().for_each(|space| self.halt(space));

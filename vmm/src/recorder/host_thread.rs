@@ -66,6 +66,7 @@ impl Recorder {
         range: AddrRange,
         access: Access,
     ) -> Result<(), VmmError> {
+        self.capture_if_owed(space);
         self.machine.memory_mut(space)?.expose(range, access)
     }
 

@@ -508,6 +508,9 @@ impl Recorder {
 
     /// Logs where the thread that ran last stands, if `thread` is another.
     fn turn_to(&mut self, thread: ThreadId) -> Result<(), VmmError> {
+        if let Ok(space) = self.machine.thread(thread).map(|it| it.info.space) {
+            self.capture_if_owed(space);
+        }
         if thread != self.current && self.unlogged.is_some() {
             self.open_event(Cause::Preempt)?;
         }

@@ -372,6 +372,7 @@ impl Recorder {
     /// Waits until a run has ended or there may be a notice, or for `time` at most.
     pub fn wait(&mut self, time: Option<Duration>) -> Result<(), VmmError> {
         let Some(board) = self.board().cloned() else { return Ok(()) };
+        let time = time.into_iter().chain(self.time_to_next_capture()).min();
         let end = time.and_then(|time| Instant::now().checked_add(time));
         if self.runs.is_empty() {
             let digests = (!self.order.is_empty()).then_some(DIGEST_CHECK);

@@ -1,17 +1,18 @@
 //! Snapshots of the whole machine, from which a recording that keeps only its end can start.
 //!
-//! All guests stand still while a snapshot is begun. A large space is then only forked, and another thread reads the
-//! fork. Shared memory would go on changing in a fork, so it is copied at once, as small spaces are.
+//! All guests stand still while the log is cut, and while threads and shared memory are copied. A space's private memory is
+//! **owed** from then on. It is taken just before the space is next used, or else when there is time, so each space makes a
+//! pause of its own. A large one is only forked, and another thread reads the fork.
 //!
 //! No call may be cut short that Linux would have finished, such as a `sendfile`. So a space is copied too if every task
 //! that could fork it is in such a call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::FileExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hindsight_replay_log::{
-    Effect, LogError, ObjectId, PAGE_SIZE, PageOwner, Recipe, Snapshot, SpaceId, ThreadId,
+    Backing, Effect, LogError, ObjectId, PAGE_SIZE, PageOwner, Recipe, Snapshot, SpaceId, ThreadId,
     WindowOptions,
 };
 
@@ -28,19 +29,32 @@ const FEWEST_FORKED: u64 = 128;
 /// Past this many copied pages the guests wait for the disk.
 const MOST_COPIES: usize = 1 << 16;
 
-type Forked = (Fork, WrittenRuns);
+/// Before a space is taken that nothing needs, the guests get so many times as long as the last pause.
+const RESPITE: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Snapshots {
     lineage: Lineage,
     /// The vector states of the threads that have not run since they were last asked.
     vectors: BTreeMap<ThreadId, Vec<u8>>,
+    begun: Option<Begun>,
+}
+
+/// A snapshot for which the log has been cut.
+struct Begun {
+    snapshot: Snapshot,
+    capture: Capture,
+    owed: BTreeSet<SpaceId>,
+    pauses: Vec<Duration>,
+    next_due: Instant,
 }
 
 /// All that a snapshot is made from.
 #[derive(Default)]
 struct Capture {
     recipe: Recipe,
+    /// What follows that recipe, once it has all the spaces.
+    threads: Recipe,
     copies: Vec<(PageOwner, u64, Box<[u8]>)>,
     forks: Vec<(SpaceId, Fork, WrittenRuns)>,
 }
@@ -85,6 +99,7 @@ impl Capture {
         }
         // The buffers of snapshots are large, and those of the next would not fit the same holes.
         crate::allocator::trim();
+        self.recipe.after.extend(self.threads.after);
         Ok(self.recipe)
     }
 }
@@ -99,7 +114,14 @@ impl Recorder {
 
     /// The effect is being logged.
     pub(super) fn tell_snapshots(&mut self, effect: &Effect) {
-        let Some(Snapshots { lineage, vectors }) = &mut self.snapshots else { return };
+        // What has been changed already cannot be had as it was. No known change gets here.
+        if !self.owed_before(effect).is_empty()
+            && let Some(begun) = self.take_begun()
+        {
+            let cause = "memory changed before it was taken".into();
+            self.carry_on(begun, Instant::now(), Err(LogError::Snapshot(cause).into()));
+        }
+        let Some(Snapshots { lineage, vectors, .. }) = &mut self.snapshots else { return };
         match effect {
             Effect::VectorState { thread, .. } | Effect::EndThread { thread } => {
                 drop(vectors.remove(thread))
@@ -111,7 +133,13 @@ impl Recorder {
 
     /// Call often, between two steps. It may cut polls short, of which notices then tell.
     pub fn snapshot_if_due(&mut self) -> Result<(), VmmError> {
-        if !self.log.is_snapshot_due() || self.machine.threads().next().is_none() {
+        let is_due = self.log.is_snapshot_due() && self.machine.threads().next().is_some();
+        while (is_due || self.time_to_next_capture() == Some(Duration::ZERO))
+            && let Some(&space) = self.begun().and_then(|it| it.owed.first())
+        {
+            self.halt(space);
+        }
+        if !is_due {
             return Ok(());
         }
         let start = Instant::now();
@@ -127,17 +155,74 @@ impl Recorder {
             self.event()?;
         }
         self.close().and_then(|()| self.write_all())?;
-        let halted = start.elapsed();
-        let Some(mut snapshot) = self.log.begin_snapshot()? else { return Ok(()) };
-        let captured = self.capture(&mut snapshot).map_err(|error| match error {
+        let Some(snapshot) = self.log.begin_snapshot()? else { return Ok(()) };
+        let (owed, (capture, pauses)) = (self.machine.space_ids().collect(), Default::default());
+        let mut begun = Begun { snapshot, capture, owed, pauses, next_due: start };
+        let result = self.capture_shared(&mut begun);
+        self.carry_on(begun, start, result);
+        Ok(())
+    }
+
+    fn begun(&self) -> Option<&Begun> {
+        self.snapshots.as_ref()?.begun.as_ref()
+    }
+
+    fn take_begun(&mut self) -> Option<Begun> {
+        self.snapshots.as_mut()?.begun.take()
+    }
+
+    /// Until [`Self::snapshot_if_due`] would take a space that is owed.
+    pub(super) fn time_to_next_capture(&self) -> Option<Duration> {
+        self.begun().map(|it| it.next_due.saturating_duration_since(Instant::now()))
+    }
+
+    /// The spaces that must be taken before the effect is made.
+    pub(super) fn owed_before(&self, effect: &Effect) -> Vec<SpaceId> {
+        let Some(begun) = self.begun().filter(|_| !matches!(effect, Effect::Lend { .. })) else {
+            return Vec::new();
+        };
+        // To cut a file short takes written pages from its private mappings.
+        let is_over = |space, changed| {
+            let is_private =
+                |it| matches!(it, Backing::Private { object, .. } if object == changed);
+            self.regions(space).is_ok_and(|all| all.iter().any(|it| is_private(it.backing)))
+        };
+        Vec::from_iter(begun.owed.iter().copied().filter(|&space| {
+            effect.spaces().any(|it| it == space)
+                || effect.changed_object().is_some_and(|it| is_over(space, it))
+        }))
+    }
+
+    /// The space is about to run or to be changed.
+    pub(super) fn capture_if_owed(&mut self, space: SpaceId) {
+        if self.begun().is_some_and(|it| it.owed.contains(&space))
+            && let Some(mut begun) = self.take_begun()
+        {
+            begun.owed.remove(&space);
+            let (start, result) = (Instant::now(), self.capture_space(space, &mut begun));
+            self.carry_on(begun, start, result);
+        }
+    }
+
+    /// Ends the pause that began at `start`.
+    fn carry_on(&mut self, mut begun: Begun, start: Instant, result: Result<(), VmmError>) {
+        let pause = start.elapsed();
+        begun.pauses.push(pause);
+        begun.next_due = Instant::now() + RESPITE * pause;
+        if result.is_ok() && !begun.owed.is_empty() {
+            self.snapshots.get_or_insert_default().begun = Some(begun);
+            return;
+        }
+        let Begun { snapshot, capture, pauses, .. } = begun;
+        let result = result.map_err(|error| match error {
             VmmError::Log(error) => error,
             // The kernel is about to hear that a process has been killed.
             VmmError::HelperDied => LogError::Stopped,
             error => LogError::Snapshot(error.to_string()),
         });
-        self.log.complete_snapshot(snapshot, move |snapshot| captured?.write(snapshot));
-        tracing::debug!(?halted, pause = ?start.elapsed(), "a snapshot");
-        Ok(())
+        self.log
+            .complete_snapshot(snapshot, |snapshot| result.and_then(|()| capture.write(snapshot)));
+        tracing::debug!(?pauses, "a snapshot");
     }
 
     /// Only a task can get at the registers in a VM, so a snapshot waits while all of one's are in fragile calls.
@@ -153,8 +238,11 @@ impl Recorder {
         )
     }
 
-    fn capture(&mut self, snapshot: &mut Snapshot) -> Result<Capture, VmmError> {
-        let mut capture = Capture::default();
+    /// All but the spaces.
+    fn capture_shared(
+        &mut self,
+        Begun { capture, snapshot, .. }: &mut Begun,
+    ) -> Result<(), VmmError> {
         let (unix_nanos, digest) = (self.clock.max(self.logged_clock), self.digests.value());
         capture.recipe.before.extend([Effect::Clock { unix_nanos }, Effect::Resume { digest }]);
         capture.recipe.before.extend(self.snapshots.iter().flat_map(|it| it.lineage.effects()));
@@ -165,14 +253,11 @@ impl Recorder {
                 capture.copy(snapshot, PageOwner::Object(object), offset, page)
             })?;
         }
-        for (space, forked) in self.fork_spaces()? {
-            self.capture_space(space, forked, &mut capture, snapshot)?;
-        }
         for thread in Vec::from_iter(self.machine.threads().map(|it| it.info.id)) {
             let image = self.vector_image(thread)?;
-            recipe::add_thread(&mut capture.recipe, self.machine.thread(thread)?, Some(image));
+            recipe::add_thread(&mut capture.threads, self.machine.thread(thread)?, Some(image));
         }
-        Ok(capture)
+        Ok(())
     }
 
     /// Shows the pages that replay is to have of the object.
@@ -198,59 +283,33 @@ impl Recorder {
         Ok(())
     }
 
-    fn has_spare_task(&self, space: SpaceId) -> Result<bool, VmmError> {
-        Ok(self.machine.memory(space)?.helper().spare_task().is_some())
-    }
-
     fn scan(&self, space: SpaceId, scan: Scan) -> Result<WrittenRuns, VmmError> {
         let memory = self.machine.memory(space)?;
         let written = memory.scan_for_writes(memory.regions().iter(), scan);
         memory.helper().check_alive().and(written)
     }
 
-    /// Gives every space, and for each large one a fork and the coarse runs of all its regions. Linux makes the forks side by side.
-    fn fork_spaces(&mut self) -> Result<Vec<(SpaceId, Option<Forked>)>, VmmError> {
-        let spaces = Vec::from_iter(self.machine.space_ids());
-        // To reap takes a task of the parent's, whose own fork may be under way by then.
-        for &space in &spaces {
-            if self.has_spare_task(space)? {
-                self.reap_forks(space)?;
-            }
-        }
-        let begun = Vec::from_iter(spaces.iter().map(|&space| {
-            let helper = self.machine.memory(space)?.helper();
-            if !self.has_spare_task(space)? || helper.private_page_count()? < FEWEST_FORKED {
-                return Ok(None);
-            }
-            let all = self.scan(space, Scan::Coarse)?;
-            Ok(helper.begin_copy()?.map(|forking| (forking, all)))
-        }));
-        // Each is finished, whatever has become of the others.
-        let finished = Vec::from_iter(spaces.into_iter().zip(begun).map(|(space, begun)| {
-            let begun: Result<_, VmmError> = begun;
-            let Some((forking, all)) = begun? else { return Ok((space, None)) };
-            let kept = all.iter().filter(|it| !self.machine.objects.may_change(&it.0));
-            let runs = Vec::from_iter(kept.flat_map(|it| it.1.clone()));
-            Ok((space, self.finish_fork(space, forking, runs.into_iter())?.map(|fork| (fork, all))))
-        }));
-        finished.into_iter().collect()
-    }
-
     fn capture_space(
         &mut self,
         space: SpaceId,
-        forked: Option<Forked>,
-        capture: &mut Capture,
-        snapshot: &mut Snapshot,
+        Begun { capture, snapshot, .. }: &mut Begun,
     ) -> Result<(), VmmError> {
-        let has_task = self.has_spare_task(space)?;
-        let (all, copied) = match forked {
-            Some((fork, all)) => {
-                let (copied, kept) =
-                    all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
+        let helper = self.machine.memory(space)?.helper();
+        let has_task = helper.spare_task().is_some();
+        let mut forked = None;
+        if has_task && helper.private_page_count()? >= FEWEST_FORKED {
+            let all = self.scan(space, Scan::Coarse)?;
+            let (copied, kept): (WrittenRuns, _) =
+                all.iter().cloned().partition(|it| self.machine.objects.may_change(&it.0));
+            if let Some(fork) =
+                self.fork_for_reading(space, kept.iter().flat_map(|it| it.1.clone()))?
+            {
                 capture.forks.push((space, fork, kept));
-                (all, copied)
+                forked = Some((all, copied));
             }
+        }
+        let (all, copied) = match forked {
+            Some(runs) => runs,
             None => self.scan(space, Scan::Exact).map(|all| (all.clone(), all))?,
         };
         let memory = self.machine.memory(space)?;

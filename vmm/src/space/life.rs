@@ -12,7 +12,7 @@ use super::memory::{Contents, Memory};
 use super::trace::Trace;
 use crate::checks::ZONE;
 use crate::error::VmmError;
-use crate::helper::real::{Forking, Keeper};
+use crate::helper::real::Keeper;
 use crate::helper::{Call, Helper, PageMap, arg};
 use crate::objects::Objects;
 use crate::platform::{self, Platform, PlatformKind};
@@ -86,14 +86,12 @@ impl Memory {
     pub fn keep_copy(
         &self,
         objects: &Objects,
-        forking: Forking,
         runs: impl Iterator<Item = Range<u64>>,
     ) -> Result<Option<(Keeper, PageMap, Helper)>, VmmError> {
         // The pages that it shares with the copy are not its parent's.
         self.is_leaf.set(false);
         let changeable = self.regions.iter().filter(|it| objects.may_change(it)).map(|it| it.range);
-        self.helper
-            .keep_copy(forking, &self.keepers_calls(changeable.chain(self.aliases.ranges()), runs))
+        self.helper.keep_copy(&self.keepers_calls(changeable.chain(self.aliases.ranges()), runs))
     }
 
     /// A mapping holds its file open, and so its locks. So a keeper unmaps those of `files`.

@@ -10,7 +10,6 @@ use hindsight_replay_log::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use super::Forking;
 use crate::error::VmmError;
 use crate::helper::remote::read_process;
 use crate::helper::{Call, Helper, PageMap, arg};
@@ -62,19 +61,10 @@ impl Helper {
         self.select(&before).and(keeper)
     }
 
-    /// Begins the fork for [`Self::keep_copy`].
-    pub fn begin_copy(&self) -> Result<Option<Forking>, VmmError> {
-        self.free_task()?;
-        if_room(self.begin_fork(0))
-    }
-
     /// The same with a copy of the memory. The helper that is given must outlive the keeper, and has no other use.
-    pub fn keep_copy(
-        &self,
-        forking: Forking,
-        calls: &[Call],
-    ) -> Result<Option<(Keeper, PageMap, Self)>, VmmError> {
-        let Some(child) = if_room(self.finish_fork(forking))? else { return Ok(None) };
+    pub fn keep_copy(&self, calls: &[Call]) -> Result<Option<(Keeper, PageMap, Self)>, VmmError> {
+        self.free_task()?;
+        let Some((child, _)) = if_room(self.bare_fork(0))? else { return Ok(None) };
         // If memory runs out, the copy goes before any guest does.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.selected().pid()), "1000");
         let prepare = || {

@@ -31,7 +31,6 @@ pub use self::keeper::Keeper;
 pub use self::own_descriptors::Own;
 use self::run::Running;
 pub use self::scratch::LARGEST_KEPT as LARGEST_KEPT_SCRATCH;
-pub use self::start::Forking;
 pub use self::task::{CallEnd, HostTask};
 use super::Helper;
 

@@ -31,15 +31,6 @@ const ACTION: &str = "start a guest's process";
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const SHARED_FIXED: i32 = libc::MAP_SHARED | libc::MAP_FIXED;
 
-/// A fork that Linux is making. Its helper can be asked nothing else until that is finished.
-#[must_use]
-pub struct Forking {
-    mailbox: Mailbox,
-    /// The descriptor of the child's shared memory.
-    memory: u64,
-    flags: u64,
-}
-
 fn has(flags: u64, flag: i32) -> bool {
     flags & arg(flag) != 0
 }
@@ -229,19 +220,15 @@ impl Helper {
     }
 
     /// Has the selected task call `clone`, and then make the call `after`. The child starts with all signals blocked.
-    fn begin_clone(&self, arguments: &[u64], after: Option<Call>) -> Result<(), VmmError> {
+    fn make_clone(&self, arguments: &[u64], after: Option<Call>) -> Result<Pid, VmmError> {
         self.tasks().board.free_number()?;
         if !has(arguments[0], libc::CLONE_THREAD) {
             self.tasks().board.deaths.watch().map_err(VmmError::Refused)?;
         }
         let clone = Call::new(libc::SYS_clone, arguments).main();
-        self.begin_batch(&Vec::from_iter(
-            [self.mask(true), clone, self.mask(false)].into_iter().chain(after),
-        ))
-    }
-
-    fn finish_clone(&self) -> Result<Pid, VmmError> {
-        new_id(self.finish_batch()?.map_err(VmmError::Refused)?)
+        let calls =
+            Vec::from_iter([self.mask(true), clone, self.mask(false)].into_iter().chain(after));
+        new_id(self.batch(&calls)?.map_err(VmmError::Refused)?)
     }
 
     /// The process and the table of the selected task's new child.
@@ -260,28 +247,20 @@ impl Helper {
 
     /// Makes a child of the selected task in a copy of this space. `flags` are those of `clone`.
     pub fn fork_real(&self, flags: u64) -> Result<Self, VmmError> {
-        let forking = self.begin_fork(flags | arg(libc::SIGCHLD))?;
-        let (memory, child) = (forking.memory, self.finish_fork(forking)?);
+        let (child, memory) = self.bare_fork(flags | arg(libc::SIGCHLD))?;
         child.set_up_space(memory).map(|()| child)
     }
 
-    /// Begins a fork, with the signal for its parent among the flags.
-    pub(super) fn begin_fork(&self, flags: u64) -> Result<Forking, VmmError> {
+    /// `flags` include the signal for the parent. The child can make calls, but cannot run a guest, and blocks all
+    /// signals. It comes with its descriptor of its shared memory.
+    pub(super) fn bare_fork(&self, flags: u64) -> Result<(Self, u64), VmmError> {
         let mailbox = Mailbox::new(self.pool.memory()?);
         let (own, new) = (self.shared().settings(), mailbox.shared.settings());
         [&new.is_real, &new.has_board].into_iter().for_each(|word| word.set(1));
         new.has_host_vdso.set(own.has_host_vdso.get());
         let memory = self.lend(mailbox.shared.file())?;
         let close = (!has(flags, libc::CLONE_FILES)).then(|| Call::new(libc::SYS_close, &[memory]));
-        if let Err(error) = self.begin_clone(&[flags, 0, 0, 0, 0, memory], close) {
-            return self.close(memory).and(Err(error));
-        }
-        Ok(Forking { mailbox, memory, flags })
-    }
-
-    /// The child can make calls, but cannot run a guest, and blocks all signals.
-    pub(super) fn finish_fork(&self, forking: Forking) -> Result<Self, VmmError> {
-        let (Forking { mailbox, memory, flags }, pid) = (forking, self.finish_clone());
+        let pid = self.make_clone(&[flags, 0, 0, 0, 0, memory], close);
         if pid.is_err() && has(flags, libc::CLONE_FILES) {
             self.close(memory)?;
         }
@@ -290,7 +269,7 @@ impl Helper {
         let mut child = self.child(super::process::host_pid(pid), mailbox);
         child.become_real(&self.tasks().board, process, table)?;
         self.stop_spinning();
-        Ok(child)
+        Ok((child, memory))
     }
 
     /// Ends the process of a helper that no guest has come to run in.
@@ -311,9 +290,8 @@ impl Helper {
         let own =
             own | if has(flags, libc::CLONE_THREAD) { libc::CLONE_SIGHAND } else { libc::SIGCHLD };
         let is_alive = place.address() + std::mem::offset_of!(Task, is_alive) as u64;
-        let begun = self.begin_clone(&[flags | arg(own), slot.stack_top(), 0, is_alive], None);
-        let tid =
-            begun.and_then(|()| self.finish_clone()).inspect_err(|_| block.is_alive.set(0))?;
+        let arguments = [flags | arg(own), slot.stack_top(), 0, is_alive];
+        let tid = self.make_clone(&arguments, None).inspect_err(|_| block.is_alive.set(0))?;
         let (process, table) = self.inheritance(tid, flags)?;
         let task = self.tasks().board.enter(tid, (self.shared(), slot), process, table)?;
         // It may have had a signal already, and under another number.
