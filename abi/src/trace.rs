@@ -78,6 +78,21 @@ impl Record {
             | (detail as u64) << Self::DETAIL
     }
 
+    /// All but its value and its instruction's address, as a small number.
+    #[inline]
+    pub const fn traits(self) -> usize {
+        (self.0[1] >> Self::KIND) as usize
+    }
+
+    /// How many traits there are with a smaller detail.
+    pub const fn traits_below(detail: usize) -> usize {
+        detail << (Self::DETAIL - Self::KIND)
+    }
+
+    pub const fn of_traits(traits: usize, value: u64) -> Self {
+        Self([value, (traits as u64) << Self::KIND])
+    }
+
     #[inline]
     pub const fn value(self) -> u64 {
         self.0[0]

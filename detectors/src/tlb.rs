@@ -1,30 +1,34 @@
 //! A direct-mapped cache in front of a table of pages.
 
 const ENTRIES: usize = 1 << 11;
-const EMPTY: (u64, usize) = (u64::MAX, 0);
+const EMPTY: u64 = u64::MAX;
+
+pub type Tlb = Box<Entries>;
 
 #[derive(Clone)]
-pub struct Tlb(Box<[(u64, usize); ENTRIES]>);
+pub struct Entries {
+    pages: [u64; ENTRIES],
+    values: [usize; ENTRIES],
+}
 
-impl Default for Tlb {
+impl Default for Entries {
     fn default() -> Self {
-        Self(Box::new([EMPTY; ENTRIES]))
+        Self { pages: [EMPTY; _], values: [0; _] }
     }
 }
 
-impl Tlb {
+impl Entries {
     #[inline]
     pub fn get(&self, page: u64) -> Option<usize> {
-        let (known, value) = self.0[slot(page)];
-        (known == page).then_some(value)
+        (self.pages[slot(page)] == page).then(|| self.values[slot(page)])
     }
 
     pub fn set(&mut self, page: u64, value: usize) {
-        self.0[slot(page)] = (page, value);
+        (self.pages[slot(page)], self.values[slot(page)]) = (page, value);
     }
 
     pub fn flush(&mut self) {
-        self.0.fill(EMPTY);
+        self.pages.fill(EMPTY);
     }
 }
 

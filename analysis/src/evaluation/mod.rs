@@ -6,6 +6,7 @@
 
 mod builder;
 mod counting;
+mod detecting;
 mod driver;
 mod job;
 mod output;
@@ -22,6 +23,7 @@ use hindsight_timeline::{Found, Observer, Purpose, Timeline};
 use hindsight_vmm::{Console, ReplayError, ReplayOptions};
 
 use self::builder::ReportBuilder;
+use self::detecting::Detecting;
 use self::driver::Driver;
 use self::job::Job;
 use self::partition::Partition;
@@ -147,12 +149,13 @@ impl<'a> Evaluation<'a> {
                 .spawn_scoped(scope, read)
                 .map_err(AnalysisError::StartThread)?;
             let to = driver.narrow_to_shard()?;
-            let mut run = |to| {
+            let run = |to| {
+                let early = Detecting::start(scope, settings, task.from..task.to)?;
                 Ok(driver.run(&mut job, to)?
                     && driver.find_crashes()?
-                    && driver.run_tools(&mut job, &mut coverage)?)
+                    && driver.run_tools(scope, early, &mut job, &mut coverage)?)
             };
-            Ok::<_, AnalysisError>(to.map_or(Ok(false), &mut run))
+            Ok::<_, AnalysisError>(to.map_or(Ok(false), run))
         })?;
         job.timeline.save_failures();
 

@@ -1,18 +1,16 @@
 //! The passes that follow the assertions: crashes, the detectors, and coverage.
-//!
-//! A detector must see a process from its start. So it is one job's work, and the last shard's.
 
+use std::thread::Scope;
 use std::time::Instant;
 
-use hindsight_vmm::Moment;
-
 use super::Settings;
+use super::detecting::Detecting;
 use super::driver::Driver;
 use super::job::{Job, STRETCH};
 use crate::error::Result;
 use crate::{CrashSearch, ToolRun, coverage};
 
-impl Driver<'_, '_> {
+impl<'a> Driver<'a, '_> {
     /// Says whether it finished.
     pub fn find_crashes(&mut self) -> Result<bool> {
         let Settings {
@@ -29,48 +27,61 @@ impl Driver<'_, '_> {
         Ok(!is_interrupted())
     }
 
-    /// Says whether it finished.
-    pub fn run_tools(&mut self, job: &mut Job, covered: &mut Option<String>) -> Result<bool> {
-        let Settings { task, shard, detection, wants_coverage, .. } = self.settings;
-        let detection = detection.filter(|_| shard.is_none_or(|shard| shard.index == shard.count));
-        if detection.is_none() && !wants_coverage {
-            return Ok(true);
+    /// Says whether it finished. `early` has been detecting since the start.
+    pub fn run_tools<'s>(
+        &mut self,
+        scope: &'s Scope<'s, '_>,
+        early: Option<Detecting>,
+        job: &mut Job,
+        covered: &mut Option<String>,
+    ) -> Result<bool>
+    where
+        'a: 's,
+    {
+        let Settings { task, wants_coverage, .. } = self.settings;
+        let span = task.from..self.builder.reached().min(task.to);
+        let detecting = match early {
+            Some(early) if early.span != span => Detecting::start(scope, self.settings, span)?,
+            early => early,
+        };
+        if detecting.is_some() || wants_coverage {
+            self.builder.save(&mut job.timeline, self.listener);
         }
-        self.builder.save(&mut job.timeline, self.listener);
-        let end = self.builder.reached().min(task.to);
         if wants_coverage {
-            let start = self.partition.wait().cuts_of(shard)[0].moment;
-            *covered = self.pass("coverage", start..end, coverage)?;
-        }
-        if let Some(detection) = detection {
-            let found =
-                self.pass("detectors", task.from..end, |run| detection.run(run, task.keep_going))?;
-            let Some((findings, detected)) = found.filter(|_| covered.is_some() || !wants_coverage)
-            else {
+            *covered = self.cover()?;
+            if covered.is_none() {
                 return Ok(false);
-            };
-            self.builder.add_findings(findings, detected).for_each(|it| self.listener.finding(it));
+            }
         }
-        Ok(covered.is_some() || !wants_coverage)
+        let Some(detecting) = detecting else { return Ok(true) };
+        self.listener.begin_pass("detectors");
+        let Some((findings, detected)) = detecting.wait(&mut |work| self.tell_progress(work))?
+        else {
+            return Ok(false);
+        };
+        self.builder.add_findings(findings, detected).for_each(|it| self.listener.finding(it));
+        Ok(true)
     }
 
-    fn pass<T>(
-        &mut self,
-        purpose: &str,
-        span: std::ops::Range<Moment>,
-        tool: impl FnOnce(&mut ToolRun<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let Settings { recording, options, search, is_interrupted, .. } = self.settings;
-        let (total, mut due, mut furthest) =
-            (self.builder.work().unwrap_or(0), Instant::now() + STRETCH, 0);
-        self.listener.begin_pass(purpose);
+    fn cover(&mut self) -> Result<Option<String>> {
+        let Settings { recording, options, search, task, shard, is_interrupted, .. } =
+            self.settings;
+        let span =
+            self.partition.wait().cuts_of(shard)[0].moment..self.builder.reached().min(task.to);
+        let mut due = Instant::now() + STRETCH;
+        self.listener.begin_pass("coverage");
         let is_interrupted = &mut |work: u64| {
             if Instant::now() >= due {
-                (due, furthest) = (Instant::now() + STRETCH, work.max(furthest).min(total));
-                self.listener.progress(furthest, 0..total, &mut || self.builder.counts());
+                due = Instant::now() + STRETCH;
+                self.tell_progress(work);
             }
             is_interrupted()
         };
-        tool(&mut ToolRun { recording, options, search, span, is_interrupted })
+        coverage(&mut ToolRun { recording, options, search, span, is_interrupted })
+    }
+
+    fn tell_progress(&mut self, work: u64) {
+        let total = self.builder.work().unwrap_or(0);
+        self.listener.progress(work.min(total), 0..total, &mut || self.builder.counts());
     }
 }

@@ -47,16 +47,7 @@ impl Running<'_> {
             if RACES && scope <= Scope::Custom {
                 let (races, by) = self.races();
                 let sound = records.get(position..sound_end).unwrap_or_default();
-                let (count, conflict) = races.take_accesses(&by, first + position as u64, sound);
-                position += count;
-                if let Some(conflict) = conflict {
-                    self.racing_instruction(
-                        conflict,
-                        Record(sound[count - 1]),
-                        first + position as u64 - 1,
-                    );
-                    continue;
-                }
+                position += races.take_quiet(&by, first + position as u64, sound);
             } else if HEAP {
                 position = sound_end;
             }

@@ -4,11 +4,15 @@
 //! that is atomic is ordered after the store that it reads, as on x86 it always is. One that may be, for lack of debug
 //! information, is taken to be: such code is only checked for lost updates.
 
+mod cell;
 mod channels;
 mod clock;
+mod quiet;
 mod shadow;
 mod sharing;
 mod sync;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 use std::collections::BTreeMap;
@@ -17,14 +21,17 @@ use std::ops::Range;
 use hindsight_abi::trace::{Atomicity, Kind, Record};
 use hindsight_vmm::{PAGE_SIZE, Replay, SpaceId};
 
+pub use self::cell::MOST_RECORDS;
+use self::cell::{Cell, Use, Word, bytes_of};
 use self::channels::Channels;
 pub use self::channels::Syscall;
 pub use self::clock::Slot;
-use self::shadow::{Cell, Location, Owner, Repeats, Shadow, Use, Word};
-pub use self::shadow::{MOST_RECORDS, View};
+use self::quiet::{Home, Quiet, Recent, Shape};
+pub use self::shadow::View;
+use self::shadow::{Location, Owner, Shadow};
 pub use self::sharing::shares_memory;
 use self::sync::SyncObject;
-use self::threads::{Thread, Threads};
+use self::threads::Threads;
 use crate::finding::{Access, Finding, Problem, Role};
 
 /// A store this few records after a load of the same bytes is taken to depend on it.
@@ -61,51 +68,20 @@ pub struct Touch {
 impl Touch {
     /// That of an instruction's access.
     #[inline]
-    pub fn of(record: Record, number: u64) -> Self {
-        let (is_load, is_store) = (record.kind() != Kind::Store, record.kind() != Kind::Load);
+    pub const fn of(record: Record, number: u64) -> Self {
+        let is_load = !matches!(record.kind(), Kind::Store);
+        let is_store = !matches!(record.kind(), Kind::Load);
         Self { is_load, is_store, atomicity: record.atomicity(), record: number }
     }
 }
 
-/// A bit for each of the bytes, which lie in one word.
-#[inline]
-fn bytes_of(address: u64, len: u64) -> u8 {
-    (((1_u32 << (len % 16)) - 1) << (address % 8)).to_le_bytes()[0]
-}
-
 impl Races {
-    /// Takes the first records for as long as they are accesses to pages that it has at hand, and says how many those are.
-    /// It stops after one that has a conflict. Most of the time goes here.
-    #[inline(never)]
-    pub fn take_accesses(
-        &mut self,
-        by: &Accessing<'_>,
-        first: u64,
-        records: &[[u64; 2]],
-    ) -> (usize, Option<Conflict>) {
-        let Some(mut known) = self.shadow.known_to(by.view) else { return (0, None) };
-        for (index, &record) in records.iter().enumerate() {
-            let (record, number) = (Record(record), first + index as u64);
-            let (address, len) = (record.value(), record.detail());
-            if !record.is_access() {
-                return (index, None);
-            }
-            if record.atomicity() == Atomicity::Library {
-                continue;
-            }
-            let Some(words) = known.words(address, len) else { return (index, None) };
-            let touch = Touch::of(record, number);
-            if let [word] = words
-                && self.threads.renew(word, bytes_of(address, len), by.slot, touch)
-            {
-                continue;
-            }
-            let conflict = self.threads.touch_all(words, crate::span(address, len), by.slot, touch);
-            if conflict.is_some() {
-                return (index + 1, conflict);
-            }
-        }
-        (records.len(), None)
+    /// Takes the first records for as long as they are [quiet] accesses, and says how many those are.
+    #[inline]
+    pub fn take_quiet(&mut self, by: &Accessing<'_>, first: u64, records: &[[u64; 2]]) -> usize {
+        let Some((entries, pages)) = self.shadow.known_to(by.view) else { return 0 };
+        let now = Cell::new(first, by.slot, Use::Read, 0);
+        quiet::note_all(entries, pages, &mut self.threads.all[by.slot], now, records)
     }
 
     pub fn access(
@@ -185,27 +161,8 @@ impl Threads {
         cell.slot() == slot || cell.record() <= self.all[slot].clock.get(cell.slot())
     }
 
-    /// The thread's accesses after this record are as one with this. Plain code is held to more, as only it gets reports of all races.
-    #[inline]
-    fn last_release(&self, slot: Slot, atomicity: Atomicity) -> u64 {
-        let Thread { released, unsure_store, .. } = self.all[slot];
-        if atomicity == Atomicity::Plain { released.max(unsure_store) } else { released }
-    }
-
-    /// Enters the access if it only [repeats](Repeats) one, and says whether it has.
-    #[inline(always)]
-    fn renew(&mut self, word: &mut Word, bytes: u8, slot: Slot, touch: Touch) -> bool {
-        let Touch { is_store, atomicity, record, .. } = touch;
-        let (latest, is_unsure) =
-            (&mut self.all[slot].unsure_store, atomicity == Atomicity::Unknown);
-        *latest = if is_store && is_unsure { record } else { *latest };
-        atomicity != Atomicity::Atomic
-            && Repeats::new(slot, self.last_release(slot, atomicity))
-                .renew(word, bytes, is_store, record)
-    }
-
     /// Checks an access to a range that starts in the first of the words, and enters it there.
-    #[inline(never)]
+    #[inline]
     fn touch_all(
         &mut self,
         words: &mut [Word],
@@ -213,12 +170,21 @@ impl Threads {
         slot: Slot,
         touch: Touch,
     ) -> Option<Conflict> {
-        let mut first = None;
+        if touch.is_store && touch.atomicity == Atomicity::Unknown {
+            self.all[slot].unsure_store = touch.record;
+        }
+        let (mut recent, mut first) = (Recent::of(&self.all[slot]), None);
+        let (whole, now) =
+            (Shape::new(u8::MAX, touch), Cell::new(touch.record, slot, Use::Read, 0));
         for word in words {
             let len = (8 - at % 8).min(end - at);
             let bytes = bytes_of(at, len);
-            if !self.renew(word, bytes, slot, touch) {
-                first = first.or(self.touch_anew(word, bytes, slot, touch));
+            if *word == Word::default() {
+                Quiet::ALL.mark(word, slot);
+            }
+            if !recent.note(word, &if len == 8 { whole } else { Shape::new(bytes, touch) }, now) {
+                first = first.or(self.touch_word(word, bytes, slot, touch));
+                recent = Recent::of(&self.all[slot]);
             }
             at += len;
             if at == end {
@@ -226,6 +192,37 @@ impl Threads {
             }
         }
         first
+    }
+
+    #[inline(never)]
+    fn touch_word(
+        &mut self,
+        word: &mut Word,
+        bytes: u8,
+        slot: Slot,
+        touch: Touch,
+    ) -> Option<Conflict> {
+        let Touch { is_store, atomicity, record, .. } = touch;
+        Quiet::unmark(word);
+        if atomicity == Atomicity::Atomic {
+            return self.touch_anew(word, bytes, slot, touch);
+        }
+        let thread = &self.all[slot];
+        // The second half of a lost update is ordered, by its first.
+        let is_updating = thread.overwritten.is_some_and(|it| it.0 + UPDATE_SPAN >= record);
+        let mut quiet = Quiet { loads: true, stores: !is_updating };
+        for &cell in &*word {
+            let is_harmless = self.is_ordered(cell, slot) & (cell.how() != Use::AtomicWrite);
+            quiet.loads &= is_harmless | (cell.how() == Use::Read);
+            quiet.stores &= is_harmless;
+        }
+        let (how, is_quiet) =
+            if is_store { (Use::Write, quiet.stores) } else { (Use::Read, quiet.loads) };
+        let new = Cell::new(record, slot, how, bytes);
+        let is_repeat = !is_quiet && cell::renew(word, new, thread.last_release(atomicity));
+        let conflict = if is_repeat { None } else { self.touch_anew(word, bytes, slot, touch) };
+        quiet.mark(word, slot);
+        conflict
     }
 
     #[inline]
@@ -266,9 +263,8 @@ impl Threads {
         };
         if is_store || !is_atomic {
             let new = Cell::new(record, slot, how, bytes);
-            match word.iter_mut().find(|cell| cell.bytes() == 0) {
-                Some(free) => *free = new,
-                None => make_room(word, new, self.last_release(slot, atomicity)),
+            if let Some(place) = cell::insert(word, new, self.all[slot].last_release(atomicity)) {
+                word.swap(place, Home::of(bytes, is_store) as usize);
             }
         }
         if atomicity == Atomicity::Plain && !is_atomic {
@@ -293,31 +289,5 @@ impl Threads {
             _ => rival.filter(|_| is_load && is_store).or(read),
         }
         .map(Conflict)
-    }
-}
-
-/// Accesses that no release lies between are as one. Failing that, the one goes whose loss can hide least.
-fn make_room(word: &mut Word, new: Cell, released: u64) {
-    let is_recent = |cell: Cell| cell.slot() == new.slot() && cell.record() > released;
-    let (mut merged, mut other): (_, Option<usize>) = (None, None);
-    for index in 0..word.len() {
-        let cell = word[index];
-        if is_recent(cell) && cell.is_like(new) {
-            merged = Some(merged.unwrap_or(new).with(std::mem::take(&mut word[index]).bytes()));
-        } else if is_recent(cell)
-            && let Some(like) = other.replace(index).filter(|&it| word[it].is_like(cell))
-        {
-            let earlier = std::mem::take(&mut word[like]);
-            word[index] = cell.max(earlier).with(cell.bytes() | earlier.bytes());
-        }
-    }
-    if let Some(free) = word.iter_mut().find(|cell| cell.bytes() == 0) {
-        *free = merged.unwrap_or(new);
-    } else if let Some(least) = word
-        .iter_mut()
-        .min_by_key(|it| (it.how() != Use::Read, it.how() == Use::AtomicWrite, it.record()))
-        && (least.how() == Use::Read || new.how() != Use::Read)
-    {
-        *least = new;
     }
 }

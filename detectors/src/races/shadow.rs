@@ -5,120 +5,16 @@ use std::ops::Range;
 
 use hindsight_vmm::{Backing, ObjectId, PAGE_SIZE, Replay, SpaceId, UserAddr};
 
-use super::clock::Slot;
+use super::cell::Word;
 use crate::index;
-use crate::tlb::Tlb;
+use crate::tlb::{Entries, Tlb};
 
-pub const MOST_SLOTS: usize = 1 << 12;
-pub const MOST_RECORDS: u64 = 1 << 42;
 /// Each takes 16 KiB. When there would be more, all are forgotten: that hides races, and makes none up.
 const MOST_PAGES: usize = 1 << 18;
 /// In a TLB, it stands for a page that no two threads can race on.
 const UNWATCHED: usize = usize::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Use {
-    Read,
-    AtomicWrite,
-    Write,
-    /// A write of what the thread has just read.
-    Update,
-}
-
-/// An access to some of a word's bytes, or 0. A later one is greater.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cell(u64);
-
-/// The bits of a cell below its record.
-const REST: u64 = (1 << 22) - 1;
-
-pub type Word = [Cell; 4];
-type Page = [Word; 512];
-
-impl Cell {
-    #[inline]
-    pub fn new(record: u64, slot: Slot, how: Use, bytes: u8) -> Self {
-        Self(record << 22 | (slot as u64) << 10 | (how as u64) << 8 | u64::from(bytes))
-    }
-
-    #[inline]
-    pub fn record(self) -> u64 {
-        self.0 >> 22
-    }
-
-    #[inline]
-    pub fn slot(self) -> Slot {
-        index(self.0 >> 10) % MOST_SLOTS
-    }
-
-    #[inline]
-    pub fn how(self) -> Use {
-        match self.0 >> 8 & 3 {
-            0 => Use::Read,
-            1 => Use::AtomicWrite,
-            2 => Use::Write,
-            _ => Use::Update,
-        }
-    }
-
-    /// A bit for each.
-    #[inline]
-    pub fn bytes(self) -> u8 {
-        self.0.to_le_bytes()[0]
-    }
-
-    #[inline]
-    pub fn without(self, bytes: u8) -> Self {
-        if self.bytes() & !bytes == 0 { Self(0) } else { Self(self.0 & !u64::from(bytes)) }
-    }
-
-    /// Whether the two are of one thread, and are both reads, both plain writes or both atomic.
-    #[inline]
-    pub fn is_like(self, other: Self) -> bool {
-        let is_write = |cell: Self| matches!(cell.how(), Use::Write | Use::Update);
-        (self.slot() == other.slot())
-            & ((self.how() == other.how()) | is_write(self) & is_write(other))
-    }
-
-    #[inline]
-    pub fn with(self, bytes: u8) -> Self {
-        Self(self.0 | u64::from(bytes))
-    }
-}
-
-/// Tells the accesses that a thread has made before, with no release since. Whatever races with one of those has raced with
-/// the earlier one, so it only brings that up to date.
-#[derive(Clone, Copy)]
-pub struct Repeats {
-    slot: u64,
-    /// No cell from after the release is as small.
-    released: u64,
-}
-
-impl Repeats {
-    #[inline]
-    pub fn new(slot: Slot, released: u64) -> Self {
-        Self { slot: Cell::new(0, slot, Use::Read, 0).0, released: released << 22 | REST }
-    }
-
-    #[inline(always)]
-    pub fn renew(self, word: &mut Word, bytes: u8, is_store: bool, record: u64) -> bool {
-        // Text is taken a byte at a time, so an access to less than an `int` may be part of a wider cell.
-        let compared = if matches!(bytes, 0x0f | 0xf0) { u8::MAX } else { bytes };
-        let (how, either) = if is_store { ((Use::Write as u64) << 8, 1 << 8) } else { (0, 0) };
-        let (wanted, mask) =
-            (self.slot | how | u64::from(bytes), REST & !0xff & !either | u64::from(compared));
-        let is_same =
-            |cell: Cell| usize::from((cell.0 & mask == wanted) & (cell.0 > self.released));
-        let found = is_same(word[0])
-            | is_same(word[1]) << 1
-            | is_same(word[2]) << 2
-            | is_same(word[3]) << 3;
-        word.get_mut(found.trailing_zeros() as usize)
-            .map(|cell| cell.0 = record << 22 | cell.0 & REST)
-            .is_some()
-    }
-}
+pub type Page = [Word; 512];
 
 /// What an address leads to, which is the same from every space that shares it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -172,27 +68,14 @@ impl Default for Shadow {
     }
 }
 
-/// The pages that one space's TLB has.
-pub struct KnownPages<'a> {
-    tlb: &'a Tlb,
-    pages: &'a mut [Box<Page>],
-}
-
-impl KnownPages<'_> {
-    /// Those that hold the bytes, or none if these are not watched. `None` if their page must be looked up, or they have two.
-    #[inline(always)]
-    pub fn words(&mut self, address: u64, len: u64) -> Option<&mut [Word]> {
-        let (page, start) = (self.tlb.get(address / PAGE_SIZE)?, address % PAGE_SIZE);
-        let Some(page) = self.pages.get_mut(page) else { return Some(&mut []) };
-        page.get_mut(index(start / 8)..index((start + len).div_ceil(8))).filter(|_| len != 0)
-    }
-}
-
 impl Shadow {
+    /// The view's TLB, unless that is out of date, and what it leads to. It leads past their end for a page that is not watched.
     #[inline]
-    pub fn known_to<'a>(&'a mut self, view: &'a View) -> Option<KnownPages<'a>> {
-        (view.generation == self.generation)
-            .then(|| KnownPages { tlb: &view.tlb, pages: &mut self.pages })
+    pub fn known_to<'a>(
+        &'a mut self,
+        view: &'a View,
+    ) -> Option<(&'a Entries, &'a mut [Box<Page>])> {
+        (view.generation == self.generation).then(|| (&*view.tlb, &mut self.pages[..]))
     }
 
     /// The words from `address` to the end of its page, unless that is not watched.

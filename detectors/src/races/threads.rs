@@ -1,10 +1,11 @@
 //! Each thread's clock, from its creation until its slot is used again.
 
+use hindsight_abi::trace::Atomicity;
 use hindsight_vmm::{Pid, SpaceId};
 
 use super::Races;
+use super::cell::{Cell, MOST_SLOTS};
 use super::clock::{Clock, Slot};
-use super::shadow::{Cell, MOST_SLOTS};
 use super::sync::Waiting;
 use crate::ToolError;
 
@@ -23,6 +24,15 @@ pub struct Thread {
     /// Its `pthread_t`.
     pub handle: (SpaceId, u64),
     pub has_ended: bool,
+}
+
+impl Thread {
+    /// Its accesses after this record are as one. Plain code is held to more, as only it gets reports of all races.
+    #[inline]
+    pub fn last_release(&self, atomicity: Atomicity) -> u64 {
+        let Self { released, unsure_store, .. } = *self;
+        if atomicity == Atomicity::Plain { released.max(unsure_store) } else { released }
+    }
 }
 
 #[derive(Default)]
