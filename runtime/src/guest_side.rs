@@ -1,7 +1,7 @@
 //! The commands that need the guest's processor, and the wait for them inside a VM.
 
 use hindsight_abi::control::{Command, MISSED};
-use hindsight_abi::layout::{REPLY, VECTOR};
+use hindsight_abi::layout::{REPLY, VECTOR, VM_VECTOR};
 use hindsight_abi::task::Task;
 
 use crate::shared::{control, settings, task};
@@ -67,6 +67,15 @@ fn wait_in_vm(task: &Task) {
         || !mailbox::spin_for_turn(task)
         || matches!(mailbox::command(), Command::Batch | Command::Call | Command::Exit)
     {
-        entry::leave_vm();
+        leave_vm();
     }
+}
+
+/// The task may go on to a call that waits, and then nothing could fetch the vector state for a snapshot.
+#[inline(always)]
+pub fn leave_vm() -> ! {
+    if waiting::are_vectors_wanted() {
+        cpu::save_vector(VM_VECTOR);
+    }
+    entry::leave_vm()
 }

@@ -186,6 +186,18 @@ os.wait()";
 }
 
 #[test]
+fn processes_that_wait_in_calls_hold_up_no_snapshot() {
+    for platform in platforms() {
+        let home = Home::new();
+        home.build("ci/waiters.c");
+        let line = format!("hindsight record --platform {platform} --last 20ms -o r ./waiters");
+        assert_eq!(home.ok(&line).stdout, "450\n1.5\n");
+        assert!(!home.path("r/log.1").exists());
+        assert!(home.ok("hindsight replay r").stdout.ends_with("1.5\n"));
+    }
+}
+
+#[test]
 fn snapshots_do_not_keep_a_call_from_timing_out() {
     // Its poll lets a snapshot fork it, and the other process gives the later ones something new.
     let script = "import os, select, socket, struct, time

@@ -187,7 +187,7 @@ fn record() -> Result<Next, Slow> {
         None if settings().vcpu.is_set() => {
             if clock::is_read_by(number()) || host::shape(number(), &arguments()).is_some() {
                 calls().awaits_host.set(1);
-                entry::leave_vm();
+                crate::guest_side::leave_vm();
             }
             Err(Slow)
         }

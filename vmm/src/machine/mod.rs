@@ -191,7 +191,7 @@ impl Machine {
     }
 
     /// As [`Self::vector_state`] for a real thread, but it leaves the thread's call alone. Tasks must have been told to
-    /// save that state, and a space with a VM must have a spare one.
+    /// save that state.
     pub fn vector_state_in_call(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
         let thread = self.thread(id)?;
         let saved = thread

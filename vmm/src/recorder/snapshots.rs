@@ -143,11 +143,8 @@ impl Recorder {
             return Ok(());
         }
         let start = Instant::now();
-        if self.has_vm_out_of_reach() {
-            return Ok(());
-        }
         self.halt_all();
-        if self.has_failed_run() || self.has_vm_out_of_reach() {
+        if self.has_failed_run() {
             return Ok(());
         }
         self.await_all_copies()?;
@@ -223,19 +220,6 @@ impl Recorder {
         self.log
             .complete_snapshot(snapshot, |snapshot| result.and_then(|()| capture.write(snapshot)));
         tracing::debug!(?pauses, "a snapshot");
-    }
-
-    /// Only a task can get at the registers in a VM, so a snapshot waits while all of one's are in fragile calls.
-    fn has_vm_out_of_reach(&self) -> bool {
-        let is_known = |id| self.snapshots.as_ref().is_some_and(|it| it.vectors.contains_key(&id));
-        self.machine.threads().filter(|it| it.vector.is_none() && !is_known(it.info.id)).any(
-            |thread| {
-                let helper = self.machine.memory(thread.info.space).map(|it| it.helper());
-                helper.is_ok_and(|it| {
-                    it.has_vm() && it.living_task().is_some() && it.spare_task().is_none()
-                })
-            },
-        )
     }
 
     /// All but the spaces.

@@ -74,7 +74,9 @@ impl Memory {
         let range = AddrRange::new(addr.0, addr.0.saturating_add(bytes.len() as u64));
         let is_plain = self.regions.accessible(addr, range.len(), Access::Write) == range.len()
             && self.reachable_backing(addr, bytes.len()) == Some(Backing::Anonymous);
+        // The next command may be taken up in a VM, which does not have the source.
         match is_plain
+            && !self.helper.has_vm()
             && !self.unguard(range)?
             && self.helper.copy_soon(addr.0, source, bytes.len())
         {

@@ -2,7 +2,7 @@
 
 use hindsight_abi::control::{self, Control, SavedRegisters};
 use hindsight_abi::fast_path::CallMode;
-use hindsight_abi::layout::VECTOR;
+use hindsight_abi::layout::{VECTOR, VM_VECTOR};
 use hindsight_replay_log::{AddrRange, UserAddr};
 use hindsight_translator::{
     Access, BlockExtent, Decoded, EntryRequest, Exit, ExitKind, GuestState, LONGEST_BLOCK, Mode,
@@ -402,16 +402,15 @@ impl Space {
         address: u64,
         is_resident: bool,
     ) -> Result<VectorState, VmmError> {
-        if self.memory.helper.has_vm() {
-            self.memory.helper.free_task()?;
-        } else if !is_resident || self.pending_vector.is_none() {
-            let mut area = [0; VectorState::HARDWARE_LEN];
-            let is_whole = self.memory.helper.read(address, &mut area)? == area.len();
-            return is_whole
-                .then(|| VectorState::from_hardware(self.cpu(), &area))
-                .ok_or(VmmError::HelperDied);
+        if let Some(state) = self.pending_vector.as_ref().filter(|_| is_resident) {
+            return Ok(state.clone());
         }
-        self.vector_state()
+        if self.memory.helper.has_vm() {
+            return Ok(self.vector_state_at(VM_VECTOR));
+        }
+        let mut area = [0; VectorState::HARDWARE_LEN];
+        let is_whole = self.memory.helper.read(address, &mut area)? == area.len();
+        is_whole.then(|| VectorState::from_hardware(self.cpu(), &area)).ok_or(VmmError::HelperDied)
     }
 
     /// What the runtime's `xsave` wrote at `address`.
