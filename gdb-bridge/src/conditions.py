@@ -7,7 +7,8 @@
 
 import re
 import struct
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from functools import lru_cache
+from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
 import gdb
 
@@ -15,12 +16,14 @@ NAMES = """float add sub mul div_signed div_unsigned rem_signed rem_unsigned lsh
 bit_and bit_or bit_xor bit_not equal less_signed less_unsigned ext ref8 ref16 ref32 ref64 - - - - - if_goto goto
 const8 const16 const32 const64 reg end dup pop zero_ext swap - - - - - - pick rot""".split()
 OPERAND_SIZES = dict(ext=1, zero_ext=1, pick=1, const8=1, const16=2, const32=4, const64=8, reg=2, goto=2, if_goto=2)
+EVALUATION = "breakpoint condition-evaluation"
 JUMPS = ("goto", "if_goto")
 XMM = range(40, 56)
 SIZES = {"float": 4, "f32": 4, "float32": 4, "double": 8, "f64": 8, "float64": 8}
 # From the loosest to the tightest.
 LEVELS = [["||"], ["&&"], ["==", "!="], ["<", ">", "<=", ">="], ["+", "-"], ["*", "/"]]
-LITERAL = r"(?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[-+]?\d+)?f?"
+# A floating constant.
+LITERAL = r"0[xX][\w.]*[pP][-+]?\w+|(?:\d[\d_]*(?:\.[\d_]*|(?=[eEf]))|\.\d+)(?:[eE][-+]?\d+)?\w*"
 TOKEN = re.compile(LITERAL + r"|[\w$]+|->|::|<<|>>|[<>=!]=|&&|\|\||\S")
 # Other languages have other literals and operators.
 SOURCE = re.compile(r"(?:^|/)([\w+-]+|[\w.+-]+\.(?:c|cc|cpp|cxx|c\+\+|C|h|hh|hpp|hxx|inl|ipp|tcc|rs|go))\Z")
@@ -183,6 +186,8 @@ class Compiler:
 
     def literal(self, text: str) -> Value:
         value = gdb.parse_and_eval(text)
+        if value.type.code != gdb.TYPE_CODE_FLT or value.type.sizeof not in (4, 8):
+            raise Unsupported
         return Value([("const64", struct.unpack("Q", struct.pack("d", float(value)))[0])], value.type.sizeof)
 
     def variable(self, text: str) -> Value:
@@ -215,6 +220,76 @@ class Compiler:
         return numbers[0] - XMM.start
 
 
+def symbol_type(name: str, address: int) -> Optional[gdb.Type]:
+    try:
+        block = gdb.block_for_pc(address)
+        symbol = gdb.lookup_symbol(name, block)[0] or gdb.lookup_symbol(name, block, gdb.SYMBOL_STRUCT_DOMAIN)[0]
+        return symbol.type if symbol else None
+    except (gdb.error, RuntimeError):
+        return None
+
+
+def macro_tokens(tokens: List[str], address: int) -> List[str]:
+    """Those of all the macros that the tokens lead to."""
+    try:
+        bodies = dict(re.findall(r"(?m)^(?:#define |-D)(\w+)(.*)", gdb.execute("info macros *%d" % address, False, True)))
+    except gdb.error:
+        return []
+    found = list(tokens)
+    for token in found:
+        found += TOKEN.findall(bodies.pop(token, ""))
+    return found[len(tokens) :]
+
+
+def has_mixed_shift(tokens: List[str], address: int) -> bool:
+    """In bytecode a shift converts its left side to the type of its right, which does no harm if that is an int."""
+
+    def is_int(token: str = "", after: str = ")") -> bool:
+        found = symbol_type(token, address)
+        is_narrow = found is not None and (found.sizeof < 4 or str(found.strip_typedefs().unqualified()) == "int")
+        return (token.isdigit() or is_narrow) and after not in "+ - * / % [ ( . -> :: as".split()
+
+    return any(it in ("<<", ">>") and not is_int(*tokens[at + 1 : at + 3]) for at, it in enumerate(tokens))
+
+
+def may_load_wide(tokens: List[str], address: int) -> bool:
+    """Whether the names lead to an integer of more than 8 bytes. gdb aborts if it compiles a load of one."""
+    names = set(tokens + re.findall(r"[\w:]+", "".join(tokens)) + ["this"])
+    found = [symbol_type(it, address) for it in names if re.match(r"[^\W\d]", it)]
+    types = [it for it in found if it is not None]
+    seen: Set[str] = set()
+    for it in (it.strip_typedefs() for it in types):
+        if it.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_ENUM) and it.sizeof > 8:
+            return True
+        if it.code in (gdb.TYPE_CODE_PTR, gdb.TYPE_CODE_ARRAY, gdb.TYPE_CODE_REF, gdb.TYPE_CODE_RVALUE_REF):
+            types.append(it.target())
+        elif it.code in (gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION) and it.name not in seen:
+            seen.update([it.name] if it.name else [])
+            # Rust's tuples have fields such as __0.
+            used = [f for f in it.fields() if f.is_base_class or f.name in names or re.fullmatch(r"(__\d+)?", f.name or "")]
+            types += [field.type for field in used if field.type is not None]
+    return any(re.fullmatch(r"__u?int128(_t)?|[iu]128", it) for it in tokens)
+
+
+class Flaws(NamedTuple):
+    """What gdb's bytecode would get wrong in a condition."""
+
+    # It makes an integer of a floating constant. Ours does not.
+    fraction: bool
+    # Ours is built from gdb's, and so would be wrong too.
+    other: bool
+    aborts: bool
+
+
+@lru_cache(maxsize=None)
+def flaws_of(condition: str, address: int) -> Flaws:
+    tokens = TOKEN.findall(condition)
+    hidden = macro_tokens(tokens, address)
+    own, in_macro = (any(re.fullmatch(LITERAL, it) for it in some) for some in (tokens, hidden))
+    aborts = may_load_wide(tokens + hidden, address)
+    return Flaws(own, aborts or in_macro or has_mixed_shift(tokens + hidden, address), aborts)
+
+
 compiled: Dict[Tuple[int, str], Optional[Code]] = {}
 
 
@@ -223,7 +298,7 @@ def compile_at(address: int, owner: gdb.Breakpoint) -> Optional[Code]:
     if owner.condition and key not in compiled:
         compiled[key], place = None, gdb.find_pc_line(address)
         source = SOURCE.search(place.symtab.filename) if place.symtab else None
-        if source:
+        if source and not flaws_of(owner.condition, address).other:
             own = (owner.location or "").replace("-qualified ", "")
             locations = ["%s:%d" % (source.group(1), place.line), "%s:%s" % (source.group(1), own), own]
             try:
@@ -243,16 +318,29 @@ def tell(packet: str) -> bool:
 
 
 # What Hindsight was last told.
-has_fractions = False
+has_flaws = False
+# How conditions were evaluated, while gdb is kept from compiling them.
+evaluation: Optional[str] = None
 
 
-def tell_of_fractions() -> None:
-    """gdb makes an integer of a floating constant in its bytecode, so none of that may be used while a condition has one."""
-    global has_fractions
-    tokens = [token for it in gdb.breakpoints() for token in TOKEN.findall(it.condition or "")]
-    found = any(re.fullmatch(LITERAL, it) for it in tokens)
-    if found != has_fractions and tell("QHindsightFractions:%d" % found):
-        has_fractions = found
+def places_of(breakpoint: gdb.Breakpoint) -> List[int]:
+    if hasattr(breakpoint, "locations"):
+        return [it.address for it in breakpoint.locations if it.address is not None]
+    # gdb has those only from version 13 on.
+    listed = gdb.execute("info breakpoints %d" % breakpoint.number, to_string=True)
+    return [int(it, 16) for it in re.findall(r" (0x[0-9a-f]{16}) ", listed)]
+
+
+def tell_of_flaws() -> None:
+    """None of gdb's bytecode may be used while some is wrong."""
+    global has_flaws, evaluation
+    flaws = [flaws_of(it.condition, at) for it in gdb.breakpoints() if it.condition for at in places_of(it)]
+    found, aborts = any(map(any, flaws)), any(it.aborts for it in flaws)
+    if found != has_flaws and tell("QHindsightFlaws:%d" % found):
+        has_flaws = found
+    if aborts != (evaluation is not None):
+        mode, evaluation = evaluation or "host", None if evaluation else str(gdb.parameter(EVALUATION))
+        gdb.execute("set %s %s" % (EVALUATION, mode), to_string=True)
 
 
 def conditional_places() -> Dict[int, List[gdb.Breakpoint]]:
@@ -285,7 +373,7 @@ def send_conditions(is_new_command: bool) -> None:
         numbers = re.findall(r"(?m)^(-?\d+)\b.* 0x%016x " % address, listed)
         if set(map(int, numbers)) - {it.number for it in breakpoints}:
             items.append("%x;" % address)
-        elif all(codes) and (has_fractions or any(("float", None) in code for code in codes if code)):
+        elif all(codes) and (has_flaws or any(("float", None) in code for code in codes if code)):
             expressions = [assemble(code) for code in codes if code]
             items.append("%x;" % address + "".join("X%x,%s" % (len(it), it.hex()) for it in expressions))
     if tell("QHindsightConditions:" + ":".join(items)):
@@ -301,7 +389,7 @@ def on_resume(_event: object) -> None:
 
 def on_change(_event: object) -> None:
     """While a command runs, a breakpoint can get its place in a library that has just been loaded."""
-    tell_of_fractions()
+    tell_of_flaws()
     if is_running:
         send_conditions(False)
 
@@ -309,7 +397,7 @@ def on_change(_event: object) -> None:
 def on_stop(_event: object) -> None:
     global is_running
     is_running = False
-    tell_of_fractions()
+    tell_of_flaws()
 
 
 class Continue(gdb.Command):
@@ -323,6 +411,7 @@ class Continue(gdb.Command):
 
 Continue("hindsight-conditions", gdb.COMMAND_BREAKPOINTS)
 gdb.events.new_objfile.connect(lambda _event: compiled.clear())
+gdb.events.new_objfile.connect(lambda _event: flaws_of.cache_clear())
 gdb.events.breakpoint_created.connect(on_change)
 gdb.events.breakpoint_modified.connect(on_change)
 gdb.events.cont.connect(on_resume)

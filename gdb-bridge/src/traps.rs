@@ -52,8 +52,8 @@ struct Command {
 pub(crate) struct Traps {
     breakpoints: BTreeMap<(UserAddr, BreakpointKind), Condition>,
     command: Command,
-    /// Some condition has a constant with a fraction, which gdb's bytecode cuts off. It does not say which is whose.
-    has_fractions: bool,
+    /// gdb's bytecode for some condition is wrong, as it is for a constant with a fraction. It does not say which is whose.
+    has_flaws: bool,
     /// lldb may set the same one twice.
     watches: Vec<Watch>,
     /// While calls are caught, an empty list stands for all.
@@ -81,8 +81,8 @@ impl Traps {
         } else if text == "QHindsightContinue" {
             self.command.is_continue = true;
             self.arm_all(replay, space)
-        } else if let Some(flag) = text.strip_prefix("QHindsightFractions:") {
-            self.has_fractions = flag == "1";
+        } else if let Some(flag) = text.strip_prefix("QHindsightFlaws:") {
+            self.has_flaws = flag == "1";
             self.arm_all(replay, space)
         } else {
             let list = text.strip_prefix("QPassSignals:")?;
@@ -179,7 +179,7 @@ impl Traps {
         let is_trusted = *is_continue
             || hits.get(&addr) >= Some(&DOUBTED_HITS) && !return_addresses.contains(&addr);
         let sent = KINDS.iter().filter_map(move |&kind| self.breakpoints.get(&(addr, kind)));
-        let usable = sent.map(|it| if self.has_fractions { &ALWAYS } else { it });
+        let usable = sent.map(|it| if self.has_flaws { &ALWAYS } else { it });
         usable.map(
             move |it| if is_trusted { own_conditions.get(&addr).unwrap_or(it) } else { &ALWAYS },
         )

@@ -176,6 +176,27 @@ fn a_constant_keeps_its_fraction_whatever_the_command() {
 }
 
 #[test]
+fn what_gdb_would_compile_wrongly_is_not_left_to_it() {
+    let script: Script = &[
+        ("break move if round > 205E-1", &[]),
+        ("continue", &["move", "=21)"]),
+        ("condition 1 round * 2 > 0x1.8p5", &[]),
+        ("continue", &["move", "=25)"]),
+        ("condition 1 round > 30 && -round >> 1u < 0", &[]),
+        ("continue", &["move", "=31)"]),
+        ("condition 1 round * HALF == 20", &[]),
+        ("continue", &["move", "=40)"]),
+        // Whether gdb can compute with it or not, it stops.
+        ("condition 1 *(__int128 *)body != 1", &[]),
+        ("continue", &["move", "=41)"]),
+        ("condition 1 round == 50", &[]),
+        ("continue", &["move", "=50)"]),
+        ("show breakpoint condition-evaluation", &["target"]),
+    ];
+    debug(build("bodies.c", &["-g3", "-DHALF=0.5"]), "start", script);
+}
+
+#[test]
 fn a_false_condition_hides_nothing_else_at_its_address() {
     let script: Script = &[
         ("tbreak move", &[]),
