@@ -51,6 +51,8 @@ pub struct OpenCall {
 struct Context {
     frames: Vec<Frame>,
     open: Vec<OpenCall>,
+    /// The slot of an open call of [`Scope::Bytes`]. No other opens within it.
+    bytes: Option<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -95,6 +97,17 @@ impl CallStack {
         }
     }
 
+    #[inline]
+    pub fn open_bytes(&mut self, slot: u64) {
+        self.now.bytes = Some(slot);
+    }
+
+    /// Ends that call, if its return address lies at `slot` or below.
+    #[inline]
+    pub fn close_bytes(&mut self, slot: u64) {
+        self.now.bytes.take_if(|it| *it <= slot);
+    }
+
     /// The innermost is the last.
     pub fn open_calls(&self) -> &[OpenCall] {
         &self.now.open
@@ -106,7 +119,10 @@ impl CallStack {
 
     #[inline]
     pub fn scope(&self) -> Scope {
-        self.now.open.last().map_or(Scope::Checked, |call| call.scope)
+        match self.now.bytes {
+            Some(_) => Scope::Bytes,
+            None => self.now.open.last().map_or(Scope::Checked, |call| call.scope),
+        }
     }
 
     /// Innermost first.

@@ -276,6 +276,7 @@ pub struct Buffer {
 
 impl Function {
     /// What a function of strings is meant to touch. `operands` are three arguments, and then the scans' counts.
+    #[inline(always)]
     pub fn buffers(
         &self,
         bytes: Bytes,

@@ -8,7 +8,7 @@ use crate::calls::{OpenCall, Scope};
 use crate::finding::{Access, Accessor, Source};
 use crate::heap::{Block, Heap};
 use crate::hooks::{Buffer, Family, Function, Meaning, Owner, Sync};
-use crate::plan::{Zone, place_of};
+use crate::plan::{Plan, Zone, place_of};
 use crate::races::{Accessing, Conflict, Races, Touch};
 use crate::{Signature, index, span};
 
@@ -116,15 +116,16 @@ impl Running<'_> {
     /// Gives the number of operands that it has taken too.
     #[inline(never)]
     fn take_other(&mut self, record: Record, number: u64, rest: &[[u64; 2]]) -> usize {
-        let (mut operands, mut count) = ([0; 6], 0);
-        let given = rest.iter().map(|&it| Record(it)).take_while(|it| it.kind() == Kind::Operand);
-        operands
-            .iter_mut()
-            .zip(given)
-            .for_each(|(value, record)| (*value, count) = (record.value(), count + 1));
+        let count =
+            rest.iter().take(6).take_while(|&&it| Record(it).kind() == Kind::Operand).count();
+        // To fill an array in a loop, and then copy it, would stall the processor.
+        let at = |index: usize| rest[..count].get(index).map_or(0, |&it| Record(it).value());
+        let operands = [at(0), at(1), at(2), at(3), at(4), at(5)];
         match record.kind() {
-            Kind::Enter => self.enter(record, number, operands),
-            Kind::RepeatedLoad | Kind::RepeatedStore => self.repeat(record, number, operands),
+            Kind::Enter => self.enter(record, number, &operands),
+            Kind::RepeatedLoad | Kind::RepeatedStore => {
+                self.repeat(record, number, operands[0], operands[1])
+            }
             Kind::Stored => self.note_stored(record.value(), operands[0]),
             Kind::Syscall => self.thread.syscall_record = number,
             _ => {}
@@ -193,7 +194,7 @@ impl Running<'_> {
     }
 
     /// Checks a buffer of a function or a system call against the heap.
-    #[inline]
+    #[inline(always)]
     pub fn check_buffer(&mut self, rip: u64, access: &Access<'_>) {
         if self.common.plan.wanted.heap
             && self.space.heap.first_bad(span(access.address, access.len)).is_some()
@@ -249,7 +250,7 @@ impl Running<'_> {
         }
     }
 
-    fn repeat(&mut self, record: Record, number: u64, [count, direction, ..]: [u64; 6]) {
+    fn repeat(&mut self, record: Record, number: u64, count: u64, direction: u64) {
         let len = count.saturating_mul(record.detail());
         let back = if direction == FORWARD { 0 } else { len.saturating_sub(record.detail()) };
         let (address, is_write) =
@@ -259,11 +260,34 @@ impl Running<'_> {
         self.share_buffer(record.rip(), &access, record.atomicity());
     }
 
-    fn enter(&mut self, record: Record, number: u64, operands: [u64; 6]) {
-        let (plan, function) = (self.common.plan.clone(), index(record.detail()));
-        let (Some(entry), outer) = (plan.hooks.0.get(function), self.thread.calls.scope()) else {
-            return;
-        };
+    #[inline(always)]
+    fn enter(&mut self, record: Record, number: u64, operands: &[u64; 6]) {
+        let plan = self.common.plan.clone();
+        let Some(entry) = plan.hooks.0.get(index(record.detail())) else { return };
+        match entry.meaning {
+            _ if self.thread.calls.scope() >= Scope::Bytes => {}
+            Meaning::Bytes(bytes) => {
+                for &Buffer { start, len, is_written } in
+                    entry.buffers(bytes, operands).iter().flatten()
+                {
+                    let by = Some((Accessor::Function, entry.name.as_str()));
+                    let access =
+                        Access { address: start, len, is_write: is_written, record: number, by };
+                    self.check_buffer(record.rip(), &access);
+                    if plan.wanted.races {
+                        self.share_buffer(record.rip(), &access, self.caller_atomicity());
+                    }
+                }
+                self.thread.calls.open_bytes(record.value());
+            }
+            _ => self.open_call(&plan, record, number, *operands),
+        }
+    }
+
+    #[inline(never)]
+    fn open_call(&mut self, plan: &Plan, record: Record, number: u64, operands: [u64; 6]) {
+        let function = index(record.detail());
+        let entry = &plan.hooks.0[function];
         let mut call = OpenCall {
             slot: record.value(),
             function,
@@ -273,7 +297,6 @@ impl Running<'_> {
             stored: 0,
         };
         match &entry.meaning {
-            _ if outer >= Scope::Bytes => return,
             // One that the user has named may call another for the same block.
             Meaning::Allocator(signature, _) if entry.owner == Owner::Custom => {
                 if signature.size.or(signature.block).is_some()
@@ -293,21 +316,7 @@ impl Running<'_> {
                 call.scope = Scope::Allocator;
             }
             Meaning::UsableSize => call.scope = Scope::Allocator,
-            Meaning::Operator(_) => {}
-            Meaning::Bytes(bytes) => {
-                for Buffer { start, len, is_written } in
-                    entry.buffers(*bytes, &operands).into_iter().flatten()
-                {
-                    let by = Some((Accessor::Function, entry.name.as_str()));
-                    let access =
-                        Access { address: start, len, is_write: is_written, record: number, by };
-                    self.check_buffer(record.rip(), &access);
-                    if plan.wanted.races {
-                        self.share_buffer(record.rip(), &access, self.caller_atomicity());
-                    }
-                }
-                call.scope = Scope::Bytes;
-            }
+            Meaning::Operator(_) | Meaning::Bytes(_) => {}
             Meaning::Sync(sync) => {
                 self.thread.interrupted_wait.take_if(|_| *sync == Sync::Unlock);
                 let (races, by) = self.races();
@@ -425,6 +434,7 @@ impl Running<'_> {
     /// Ends the open calls at `slot` and below. Only those at `slot` have returned, if there is a `result`.
     #[inline(always)]
     fn close_calls(&mut self, slot: u64, result: Option<u64>, record: u64) {
+        self.thread.calls.close_bytes(slot);
         if self.thread.calls.has_open_at(slot) {
             self.close_open_calls(slot, result, record);
         }

@@ -6,12 +6,12 @@ mod explain;
 mod leaks;
 mod poison;
 mod pools;
+mod runs;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use hindsight_abi::trace::Record;
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
@@ -92,17 +92,14 @@ impl Heap {
         self.poison.is_clear(address, len)
     }
 
-    /// How many of the first records are accesses that are plainly sound. Nearly all the time goes here.
-    #[inline(never)]
-    pub fn count_sound(&self, records: &[[u64; 2]]) -> usize {
-        let is_sound = |record: Record| {
-            record.is_access() && self.poison.is_plainly_clear(record.value(), record.detail())
-        };
-        records.iter().take_while(|&&record| is_sound(Record(record))).count()
+    /// How many of the first records are accesses that are plainly sound.
+    #[inline(always)]
+    pub fn count_sound(&mut self, records: &[[u64; 2]]) -> usize {
+        self.poison.count_clear(records)
     }
 
     /// The first byte that one call must not touch if it starts where the range does.
-    #[inline]
+    #[inline(always)]
     pub fn first_bad(&mut self, range: Range<u64>) -> Option<u64> {
         let end = self.pools.end_of(range.start).filter(|end| range.contains(end));
         if self.poison.is_plainly_clear(range.start, range.end - range.start) {

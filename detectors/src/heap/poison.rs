@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use hindsight_abi::trace::Record;
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
+use super::runs::Runs;
 use crate::index;
 use crate::tlb::Tlb;
 
@@ -14,6 +16,14 @@ const PAGE: u64 = 1 << SHIFT;
 /// The two pages that stand for all that are wholly one way.
 const CLEAR: usize = 0;
 const POISONED: usize = 1;
+/// Code that makes fewer accesses between two calls is seldom a loop over a buffer.
+const BEFORE_RUNS: usize = 24;
+/// How far a run reaches from the access that it is found by, at least and at most.
+const SHORTEST_RUN: u64 = 1 << 10;
+const LONGEST_RUN: u64 = 1 << 24;
+/// How many accesses that are in no run lie between two looks for one, and between two searches of the bits.
+const BETWEEN_LOOKS: u32 = 100;
+const BETWEEN_SEARCHES: u32 = 2000;
 
 /// The last word is all ones, so that an access which runs into the next page never seems clear at first sight.
 type Bits = [[u8; 8]; (1 << (SHIFT - 6)) + 1];
@@ -34,12 +44,22 @@ pub struct Poison {
     /// Which of the others are poisoned.
     whole: RangeSet<u64>,
     tlb: Tlb,
+    runs: Runs,
+    until_look: u32,
 }
 
 impl Default for Poison {
     fn default() -> Self {
-        let (unused, mixed, whole, tlb) = Default::default();
-        Self { pages: vec![filled(0), filled(u8::MAX)], unused, mixed, whole, tlb }
+        let (unused, mixed, whole, tlb, runs, until_look) = Default::default();
+        Self {
+            pages: vec![filled(0), filled(u8::MAX)],
+            unused,
+            mixed,
+            whole,
+            tlb,
+            runs,
+            until_look,
+        }
     }
 }
 
@@ -79,6 +99,67 @@ impl Poison {
         len <= 56 && u64::from(bits.trailing_zeros()) >= len
     }
 
+    /// How many of the first records are accesses that are plainly clear. Nearly all the time goes here.
+    #[inline(always)]
+    pub fn count_clear(&mut self, records: &[[u64; 2]]) -> usize {
+        let first = records.iter().take(BEFORE_RUNS);
+        match first.take_while(|&&record| self.is_clear_access(Record(record))).count() {
+            BEFORE_RUNS => BEFORE_RUNS + self.count_clear_by_runs(&records[BEFORE_RUNS..]),
+            count => count,
+        }
+    }
+
+    #[inline(always)]
+    fn is_clear_access(&self, record: Record) -> bool {
+        record.is_access() && self.is_plainly_clear(record.value(), record.detail())
+    }
+
+    #[inline(never)]
+    fn count_clear_by_runs(&mut self, records: &[[u64; 2]]) -> usize {
+        let (mut left, mut rest) = (self.until_look, records);
+        while let [record, after @ ..] = rest {
+            let record = Record(*record);
+            if !self.runs.covers(record) {
+                if !self.is_clear_access(record) {
+                    break;
+                }
+                left = left.checked_sub(1).unwrap_or_else(|| self.look_for_run(record));
+            }
+            rest = after;
+        }
+        self.until_look = left;
+        records.len() - rest.len()
+    }
+
+    /// The access is clear. Says how many more may come before the next look.
+    #[cold]
+    #[inline(never)]
+    fn look_for_run(&mut self, access: Record) -> u32 {
+        let (at, known) = (access.value(), self.runs.around(access.value()));
+        let pause = if known.is_some() { BETWEEN_LOOKS } else { BETWEEN_SEARCHES };
+        let run = known.unwrap_or_else(|| {
+            let Range { start, end } = crate::span(at, LONGEST_RUN);
+            self.start_of_run(start)..self.first(start..end).unwrap_or(end)
+        });
+        if run.end - run.start >= SHORTEST_RUN {
+            self.runs.add(access, run);
+        }
+        pause
+    }
+
+    /// Where the clear bytes before `end` begin.
+    fn start_of_run(&mut self, end: u64) -> u64 {
+        let (mut start, mut step, mut is_growing) = (end, 1, true);
+        while step != 0 {
+            let is_clear =
+                step <= start.min(LONGEST_RUN) && self.first(start - step..start).is_none();
+            start -= if is_clear { step } else { 0 };
+            is_growing &= is_clear;
+            step = if is_growing { step * 2 } else { step / 2 };
+        }
+        start
+    }
+
     /// The first poisoned address in the range.
     pub fn first(&mut self, range: Range<u64>) -> Option<u64> {
         let mut at = range.start;
@@ -110,6 +191,9 @@ impl Poison {
     }
 
     pub fn set(&mut self, range: Range<u64>, is_poisoned: bool) {
+        if is_poisoned {
+            self.runs.forget(&range);
+        }
         let pages = range.start.div_ceil(PAGE)..range.end >> SHIFT;
         if pages.is_empty() {
             return self.set_bits(range, is_poisoned);
@@ -162,6 +246,8 @@ impl Poison {
 
 #[cfg(test)]
 mod tests {
+    use hindsight_abi::trace::{Atomicity, Kind};
+
     use super::*;
 
     #[test]
@@ -175,5 +261,21 @@ mod tests {
         assert_eq!(poison.first(5000 * PAGE..u64::MAX >> 17), Some(5000 * PAGE));
         assert_eq!(poison.first(5000 * PAGE + 1..u64::MAX >> 17), None);
         assert!(poison.is_clear(2 * PAGE - 4, 8) && !copy.is_clear(2 * PAGE - 4, 1));
+    }
+
+    #[test]
+    fn an_instruction_that_has_got_used_to_a_block_is_still_held_to_it() {
+        let tag = Record::tag(0x1234, Kind::Load, Atomicity::Plain, 4, false);
+        let (mut poison, block) = (Poison::default(), PAGE + 77..5 * PAGE + 3);
+        poison.set(0..9 * PAGE, true);
+        poison.set(block.clone(), false);
+        let is_clear = |poison: &mut Poison, at| {
+            poison.count_clear_by_runs(&[[at, tag]]) == 1 || poison.is_clear(at, 4)
+        };
+        assert!((0..9).all(|_| is_clear(&mut poison, 2 * PAGE)));
+        let covered = (0..9 * PAGE).filter(|&at| poison.runs.covers(Record([at, tag])));
+        assert!(covered.eq(block.start..block.end - 3));
+        poison.set(3 * PAGE..3 * PAGE + 1, true);
+        assert!(!is_clear(&mut poison, 3 * PAGE - 3) && is_clear(&mut poison, 3 * PAGE - 4));
     }
 }

@@ -112,6 +112,24 @@ impl Shared {
         self.slice(address, bytes.len()).copy_to(bytes);
     }
 
+    /// As [`Self::read`], for bytes that the helper is to overwrite next. It leaves their cache lines to this core alone:
+    /// a core far from it is four times slower to store to lines that it still shares.
+    pub fn take(&self, address: u64, bytes: &mut [u8]) {
+        const LINE: usize = 64;
+        let start = self.slice(address, bytes.len()).ptr_guard_mut().as_ptr();
+        let (lines, rest) = bytes.as_chunks_mut::<LINE>();
+        for (index, line) in lines.iter_mut().enumerate() {
+            // SAFETY: the line lies in the mapping, and nothing refers to it. A prefetch cannot fault.
+            unsafe {
+                let at = start.add(index * LINE);
+                std::arch::asm!("prefetchw [{} + 2048]", in(reg) at, options(readonly, nostack, preserves_flags));
+                *line = at.cast::<[u8; LINE]>().read();
+                at.write_volatile(line[0]);
+            }
+        }
+        self.read(address + (lines.len() * LINE) as u64, rest);
+    }
+
     pub fn append_to(&self, bytes: &mut Vec<u8>, address: u64, len: usize) {
         vm_memory::WriteVolatile::write_all_volatile(bytes, &self.slice(address, len))
             .expect("a vector takes everything");

@@ -40,7 +40,7 @@ impl Memory {
         let len = self.trace_cursor().ok_or(VmmError::WildStore(BUFFER))? - self.trace.start;
         // Those that are there already are about to be overwritten, which spares clearing them.
         records.resize(index(len / Record::LEN), [0; 2]);
-        self.shared().read(self.trace.start, records.as_mut_bytes());
+        self.shared().take(self.trace.start, records.as_mut_bytes());
         Ok(self.trace.is_full)
     }
 
