@@ -12,6 +12,8 @@ use crate::ToolError;
 /// About as many records lie between two landmarks, and so must be traced again to find one.
 const BETWEEN_LANDMARKS: u64 = 1 << 18;
 const SHORTEST_BATCH: u64 = 1 << 14;
+/// A longer one would push a tool's tables out of the processor's cache.
+const LONGEST_BATCH: u64 = 1 << 15;
 
 pub trait Tool {
     /// The next [records](hindsight_abi::trace::Record) of one thread, of which the first has the number `first`. The
@@ -146,7 +148,7 @@ impl Tracer {
             let (pending, next) = (self.pending.replace(turn), self.next);
             // Nothing runs beside the first batch after an event, or the last before the next. So they are short where
             // events are frequent.
-            let room = ((next - self.flushed) / 8).max(SHORTEST_BATCH);
+            let room = ((next - self.flushed) / 8).clamp(SHORTEST_BATCH, LONGEST_BATCH);
             let mut meanwhile = |replay: &Replay, records: &[[u64; 2]]| {
                 let first = next - records.len() as u64;
                 pending.iter().for_each(|turn| tool.take(replay, turn, first, records));
