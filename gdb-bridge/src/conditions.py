@@ -8,6 +8,7 @@
 import re
 import struct
 from functools import lru_cache
+from itertools import islice
 from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
 import gdb
@@ -223,7 +224,10 @@ class Compiler:
 def symbol_type(name: str, address: int) -> Optional[gdb.Type]:
     try:
         block = gdb.block_for_pc(address)
-        symbol = gdb.lookup_symbol(name, block)[0] or gdb.lookup_symbol(name, block, gdb.SYMBOL_STRUCT_DOMAIN)[0]
+        if block is None:
+            symbol = gdb.lookup_global_symbol(name) or gdb.lookup_static_symbol(name)
+        else:
+            symbol = gdb.lookup_symbol(name, block)[0] or gdb.lookup_symbol(name, block, gdb.SYMBOL_STRUCT_DOMAIN)[0]
         return symbol.type if symbol else None
     except (gdb.error, RuntimeError):
         return None
@@ -258,7 +262,8 @@ def may_load_wide(tokens: List[str], address: int) -> bool:
     found = [symbol_type(it, address) for it in names if re.match(r"[^\W\d]", it)]
     types = [it for it in found if it is not None]
     seen: Set[str] = set()
-    for it in (it.strip_typedefs() for it in types):
+    # In Go a pointer can point to its own type.
+    for it in (it.strip_typedefs() for it in islice(types, 10000)):
         if it.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_ENUM) and it.sizeof > 8:
             return True
         if it.code in (gdb.TYPE_CODE_PTR, gdb.TYPE_CODE_ARRAY, gdb.TYPE_CODE_REF, gdb.TYPE_CODE_RVALUE_REF):
@@ -324,11 +329,16 @@ evaluation: Optional[str] = None
 
 
 def places_of(breakpoint: gdb.Breakpoint) -> List[int]:
+    """None for a watchpoint, whose condition is never compiled."""
+    if breakpoint.location is None:
+        return []
+    # gdb has these from version 13 on.
     if hasattr(breakpoint, "locations"):
         return [it.address for it in breakpoint.locations if it.address is not None]
-    # gdb has those only from version 13 on.
-    listed = gdb.execute("info breakpoints %d" % breakpoint.number, to_string=True)
-    return [int(it, 16) for it in re.findall(r" (0x[0-9a-f]{16}) ", listed)]
+    try:
+        return [it.pc or 0 for it in gdb.decode_line(breakpoint.location)[1] or []]
+    except gdb.error:
+        return [0]
 
 
 def tell_of_flaws() -> None:

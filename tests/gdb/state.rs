@@ -179,6 +179,8 @@ fn a_constant_keeps_its_fraction_whatever_the_command() {
 fn what_gdb_would_compile_wrongly_is_not_left_to_it() {
     let script: Script = &[
         ("break move if round > 205E-1", &[]),
+        // There is no debug information here.
+        ("break _start if $rdi == 1", &[]),
         ("continue", &["move", "=21)"]),
         ("condition 1 round * 2 > 0x1.8p5", &[]),
         ("continue", &["move", "=25)"]),

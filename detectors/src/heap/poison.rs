@@ -11,7 +11,7 @@ use super::runs::Runs;
 use crate::index;
 use crate::tlb::Tlb;
 
-const SHIFT: u32 = 16;
+const SHIFT: u64 = 16;
 const PAGE: u64 = 1 << SHIFT;
 /// The two pages that stand for all that are wholly one way.
 const CLEAR: usize = 0;
@@ -21,9 +21,9 @@ const BEFORE_RUNS: usize = 24;
 /// How far a run reaches from the access that it is found by, at least and at most.
 const SHORTEST_RUN: u64 = 1 << 10;
 const LONGEST_RUN: u64 = 1 << 24;
-/// How many accesses that are in no run lie between two looks for one, and between two searches of the bits.
-const BETWEEN_LOOKS: u32 = 100;
-const BETWEEN_SEARCHES: u32 = 2000;
+/// How many accesses that are in no run lie between two looks for one, and at least between two searches of the bits.
+const BETWEEN_LOOKS: u64 = 100;
+const BETWEEN_SEARCHES: u64 = 2000;
 
 /// The last word is all ones, so that an access which runs into the next page never seems clear at first sight.
 type Bits = [[u8; 8]; (1 << (SHIFT - 6)) + 1];
@@ -45,7 +45,7 @@ pub struct Poison {
     whole: RangeSet<u64>,
     tlb: Tlb,
     runs: Runs,
-    until_look: u32,
+    until_look: u64,
 }
 
 impl Default for Poison {
@@ -134,17 +134,18 @@ impl Poison {
     /// The access is clear. Says how many more may come before the next look.
     #[cold]
     #[inline(never)]
-    fn look_for_run(&mut self, access: Record) -> u32 {
+    fn look_for_run(&mut self, access: Record) -> u64 {
         let (at, known) = (access.value(), self.runs.around(access.value()));
-        let pause = if known.is_some() { BETWEEN_LOOKS } else { BETWEEN_SEARCHES };
+        let is_known = known.is_some();
         let run = known.unwrap_or_else(|| {
             let Range { start, end } = crate::span(at, LONGEST_RUN);
             self.start_of_run(start)..self.first(start..end).unwrap_or(end)
         });
-        if run.end - run.start >= SHORTEST_RUN {
+        let len = run.end - run.start;
+        if len >= SHORTEST_RUN {
             self.runs.add(access, run);
         }
-        pause
+        if is_known { BETWEEN_LOOKS } else { BETWEEN_SEARCHES.max(len / 16) }
     }
 
     /// Where the clear bytes before `end` begin.

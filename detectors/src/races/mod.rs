@@ -81,7 +81,9 @@ impl Races {
     pub fn take_quiet(&mut self, by: &Accessing<'_>, first: u64, records: &[[u64; 2]]) -> usize {
         let Some((entries, pages)) = self.shadow.known_to(by.view) else { return 0 };
         let now = Cell::new(first, by.slot, Use::Read, 0);
-        quiet::note_all(entries, pages, &mut self.threads.all[by.slot], now, records)
+        let note_all =
+            if self.threads.has_plain { quiet::note_all::<false> } else { quiet::note_all::<true> };
+        note_all(entries, pages, &mut self.threads.all[by.slot], now, records)
     }
 
     pub fn access(
@@ -119,11 +121,9 @@ impl Races {
             )
             .for_each(drop);
         self.shadow.clear(Owner::Space(by.space), range, |_, word| {
-            let mut plain =
-                word.iter().filter(|it| it.bytes() != 0 && it.how() != Use::AtomicWrite);
-            first = first.or(plain
-                .find(|&&cell| !threads.is_ordered(cell, by.slot))
-                .map(|&cell| Conflict(cell)));
+            let plain = word.iter().filter(|it| it.bytes() != 0 && it.how() != Use::AtomicWrite);
+            let unordered = plain.copied().filter(|&cell| !threads.is_ordered(cell, by.slot));
+            first = first.or(unordered.max_by_key(|&it| (it.how() != Use::Read, it)).map(Conflict));
         });
         first
     }
@@ -170,6 +170,7 @@ impl Threads {
         slot: Slot,
         touch: Touch,
     ) -> Option<Conflict> {
+        self.has_plain |= touch.atomicity == Atomicity::Plain;
         if touch.is_store && touch.atomicity == Atomicity::Unknown {
             self.all[slot].unsure_store = touch.record;
         }
@@ -182,7 +183,8 @@ impl Threads {
             if *word == Word::default() {
                 Quiet::ALL.mark(word, slot);
             }
-            if !recent.note(word, &if len == 8 { whole } else { Shape::new(bytes, touch) }, now) {
+            let shape = if len == 8 { whole } else { Shape::new(bytes, touch) };
+            if !recent.note(word, &shape, now, !self.has_plain) {
                 first = first.or(self.touch_word(word, bytes, slot, touch));
                 recent = Recent::of(&self.all[slot]);
             }

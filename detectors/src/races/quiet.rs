@@ -3,6 +3,9 @@
 //! An access has a **home** among its word's cells, by whether it stores and by the half of the word that it starts in. A
 //! cell is **quiet** if its thread is ordered after all in the word that such an access could race with. An access that
 //! finds its own thread's quiet cell at home needs to look at no other. Any other access takes that mark from all cells.
+//!
+//! Until plain code has run, only lost updates can be found, and so accesses are noted **loosely**: a load replaces the last
+//! at its home, and stores to neighbouring bytes become one.
 
 use hindsight_abi::trace::{Atomicity, Record};
 use hindsight_vmm::PAGE_SIZE;
@@ -73,12 +76,8 @@ impl Shape {
             _ => return Self::OTHER,
         };
         let how = if is_load && is_store { Use::Update } else { how };
-        // Text is taken a byte at a time. Where there are lines to report, each byte keeps its own while there is room.
-        let compared = match (bytes, atomicity) {
-            (0x0f | 0xf0 | 0xff, _) => u8::MAX,
-            (_, Atomicity::Plain) => bytes,
-            _ => 0,
-        };
+        // Text is taken a byte at a time, so an access to less than an `int` may be part of a wider cell.
+        let compared = if matches!(bytes, 0x0f | 0xf0) { u8::MAX } else { bytes };
         Self {
             must_match: (ALIKE | Cell::UPDATE) as u32 | compared as u32,
             rest: (Cell::new(0, 0, how, bytes).0 | Cell::QUIET) as u16,
@@ -113,40 +112,67 @@ impl Recent {
         )
     }
 
-    /// Enters the access if it is quiet and nothing is lost by that, and says whether it has. `now` has its record and slot.
+    /// Enters the access if it is quiet and fits its home, and says whether it has. `now` has its record and slot.
     #[inline(always)]
-    pub fn note(&mut self, word: &mut Word, shape: &Shape, Cell(now): Cell) -> bool {
+    pub fn note(
+        &mut self,
+        word: &mut Word,
+        shape: &Shape,
+        Cell(now): Cell,
+        is_loose: bool,
+    ) -> bool {
         let (home, mut new) = (shape.home as usize, now | u64::from(shape.rest));
-        let released = match self.0.get(shape.class as usize) {
-            Some(&released) => released,
-            None if shape.class == Class::Other => return false,
-            None => {
-                let Cell(read) = word[home % 2];
-                let is_own_read = (read ^ now) & (Cell::SLOT | Cell::HOW) == 0;
-                if read.wrapping_add(UPDATE_SPAN * Cell::RECORD) >= now {
-                    new |= u64::from(is_own_read & (read & new & Cell::BYTES != 0)) * Cell::UPDATE;
-                }
-                if shape.class == Class::UnknownStore {
-                    self.0[1] = Cell(now | (Cell::RECORD - 1));
-                }
-                self.0[shape.class as usize % 2]
-            }
-        };
-        let old = word[home];
-        if (old.0 ^ new) & u64::from(shape.must_match) != 0 || old <= released {
-            std::hint::cold_path();
-            if (old.0 ^ new) & ALIKE | old.0 & !new & Cell::BYTES != 0 {
+        let mut must_match = u64::from(shape.must_match);
+        if is_loose && shape.class != Class::UnknownStore {
+            if shape.class != Class::UnknownLoad || (word[home].0 ^ new) & ALIKE != 0 {
                 return false;
             }
+            word[home] = Cell(new);
+            return true;
         }
-        word[home] = Cell(new).with(old.bytes());
-        true
+        if let Some(&released) = self.0.get(shape.class as usize) {
+            return enter(&mut word[home], new, must_match, released);
+        }
+        if shape.class == Class::Other {
+            return false;
+        }
+        let Cell(read) = word[home % 2];
+        if read.wrapping_add(UPDATE_SPAN * Cell::RECORD) >= now {
+            let is_own_read = (read ^ now) & (Cell::SLOT | Cell::HOW) == 0;
+            new |= u64::from(is_own_read & (read & new & Cell::BYTES != 0)) * Cell::UPDATE;
+        }
+        if shape.class == Class::UnknownStore {
+            self.0[1] = Cell(now | (Cell::RECORD - 1));
+        }
+        if is_loose && new & Cell::UPDATE == 0 && !must_match & Cell::BYTES != 0 {
+            must_match &= !Cell::BYTES;
+        }
+        let is_entered = enter(&mut word[home], new, must_match, self.0[shape.class as usize % 2]);
+        if is_entered {
+            // A wide store would otherwise come to seem the later one, when its other half is stored again.
+            word[home ^ 1].0 &= !(new & Cell::BYTES);
+        }
+        is_entered
     }
+}
+
+/// The new cell joins the old one if that is recent, or else takes its place if it has all its bytes.
+#[inline(always)]
+fn enter(home: &mut Cell, new: u64, must_match: u64, released: Cell) -> bool {
+    let old = *home;
+    if (old.0 ^ new) & must_match != 0 || old <= released {
+        std::hint::cold_path();
+        if (old.0 ^ new) & ALIKE | old.0 & !new & Cell::BYTES != 0 {
+            return false;
+        }
+    }
+    *home = Cell(new).with(old.bytes());
+    true
 }
 
 /// Enters the first records for as long as they are quiet accesses, and says how many those are. `now` is the first one's.
 #[inline(never)]
-pub fn note_all(
+pub fn note_all<const IS_LOOSE: bool>(
     entries: &Entries,
     pages: &mut [Box<Page>],
     thread: &mut Thread,
@@ -162,7 +188,9 @@ pub fn note_all(
         let shape = &SHAPES.as_flattened()[record.traits() * 8 + index(address % 8)];
         let Some(page) = entries.get(address / PAGE_SIZE) else { break };
         let is_done = match pages.get_mut(page) {
-            Some(page) => recent.note(&mut page[index(address % PAGE_SIZE / 8)], shape, now),
+            Some(page) => {
+                recent.note(&mut page[index(address % PAGE_SIZE / 8)], shape, now, IS_LOOSE)
+            }
             None => shape.class != Class::Other,
         };
         if !is_done {

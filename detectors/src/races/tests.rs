@@ -80,3 +80,83 @@ proptest! {
         prop_assert!(found.is_none() || real.is_some() && real <= found);
     }
 }
+
+/// Threads and two words of memory.
+struct Scene {
+    races: Races,
+    words: [Word; 2],
+    atomicity: Atomicity,
+    record: u64,
+}
+
+impl Scene {
+    /// It has the threads 0 and 1.
+    fn new(atomicity: Atomicity) -> Self {
+        let (races, words) = Default::default();
+        let mut scene = Self { races, words, atomicity, record: 0 };
+        assert_eq!([scene.start(None), scene.start(Some(0))], [0, 1]);
+        scene
+    }
+
+    fn start(&mut self, creator: Option<Slot>) -> Slot {
+        let handle = (SpaceId::default(), self.record);
+        self.races.start_thread(creator, Pid::default(), handle).expect("there is room")
+    }
+
+    /// Gives the record that the access conflicts with.
+    fn touch(&mut self, slot: Slot, bytes: Range<u64>, is_store: bool) -> Option<u64> {
+        self.record += 1;
+        self.races.note_progress(slot, self.record);
+        let Self { atomicity, record, .. } = *self;
+        let touch = Touch { is_load: !is_store, is_store, atomicity, record };
+        let words = &mut self.words[crate::index(bytes.start / 8)..];
+        self.races.threads.touch_all(words, bytes, slot, touch).map(|it| it.0.record())
+    }
+
+    fn increment(&mut self, slot: Slot, bytes: Range<u64>) -> Option<u64> {
+        self.touch(slot, bytes.clone(), false).or(self.touch(slot, bytes, true))
+    }
+}
+
+#[test]
+fn a_thread_does_not_inherit_the_accesses_of_the_last_in_its_slot() {
+    let mut scene = Scene::new(Atomicity::Plain);
+    scene.touch(1, 0..4, false);
+    scene.races.end_thread(1);
+    scene.races.threads.acquire_all(0, |_| true);
+    assert_eq!([scene.touch(0, 4..8, true), scene.touch(0, 0..4, true)], [None; 2]);
+    assert_eq!((scene.start(Some(0)), scene.touch(0, 0..4, true)), (1, None));
+    assert_eq!(scene.touch(1, 0..4, false), Some(4));
+}
+
+#[test]
+fn what_a_flag_has_handed_over_stays_so_when_its_neighbour_is_used() {
+    let mut scene = Scene::new(Atomicity::Unknown);
+    scene.increment(0, 0..2);
+    scene.touch(0, 8..12, true);
+    scene.increment(0, 2..4);
+    scene.touch(1, 8..12, false);
+    assert_eq!(scene.increment(1, 0..2), None);
+    assert_eq!(scene.increment(1, 2..4), Some(5));
+}
+
+#[test]
+fn a_load_of_the_next_byte_does_not_make_a_store_an_update() {
+    let mut scene = Scene::new(Atomicity::Unknown);
+    scene.touch(0, 0..1, false);
+    scene.record += 10;
+    scene.touch(0, 1..2, false);
+    scene.touch(0, 0..1, true);
+    assert_eq!(scene.increment(1, 0..1), None);
+}
+
+#[test]
+fn a_wide_store_does_not_hide_a_later_one_to_its_half() {
+    for atomicity in [Atomicity::Unknown, Atomicity::Plain] {
+        let mut scene = Scene::new(atomicity);
+        scene.touch(0, 0..8, true);
+        scene.increment(0, 4..8);
+        scene.touch(0, 0..1, true);
+        assert_eq!(scene.increment(1, 4..8), Some(3));
+    }
+}

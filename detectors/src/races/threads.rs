@@ -40,6 +40,8 @@ pub struct Threads {
     pub all: Vec<Thread>,
     /// What came before any handler for `exit` was registered.
     registered: Clock,
+    /// Some thread has made a plain access to watched memory.
+    pub has_plain: bool,
 }
 
 impl Threads {
@@ -95,11 +97,12 @@ impl Races {
             clock.join(&old.clock);
             (slot, old.latest)
         });
-        let (latest, released) = (reused.map_or(0, |it| it.1), 0);
+        // It must not take the cells of the slot's last thread for recent ones of its own.
+        let latest = reused.map_or(0, |it| it.1);
         let thread = Thread {
             clock,
             latest,
-            released,
+            released: latest,
             unsure_store: 0,
             overwritten: None,
             waiting: None,
@@ -143,7 +146,7 @@ impl Races {
 
     /// The thread has called `exit`. `is_last` says that all the others of its process are done.
     pub fn exit(&mut self, slot: Slot, is_last: bool) {
-        let Threads { all, registered } = &mut self.threads;
+        let Threads { all, registered, .. } = &mut self.threads;
         all[slot].clock.join(registered);
         let pid = all[slot].pid;
         self.threads.acquire_all(slot, |other| is_last && other.pid == pid);
