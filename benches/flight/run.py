@@ -186,6 +186,27 @@ def measure(hindsight: str, server: Redis | Apache, last: int, seconds: float, h
     return samples
 
 
+def compare(hindsight: str, server: Redis | Apache, last: int, starts: int) -> None:
+    """Rounds differ by a fifth, and so do servers. So new ones take equal turns, in alternating order."""
+    record, server.requests = [hindsight, "record", "-o", "rec"], server.requests // 2
+    rates: list[list[float]] = [[], []]
+    for _ in range(starts):
+        with (
+            scratch() as home,
+            scratch() as other,
+            serving(hindsight, server, [*record, "--"], Path(other)) as (_, plain_port),
+            serving(hindsight, server, [*record, "--last", f"{last}s", "--"], Path(home)) as (_, port),
+        ):
+            for side in [0, 1, 1, 0] * 6:
+                rates[side].append(rate(server, [port, plain_port][side]))
+    report_rates(*rates)
+
+
+def report_rates(*rates: list[float]) -> None:
+    own, plain = (statistics.harmonic_mean(it) for it in rates)
+    print(f"  {own:.0f} requests a second, and {plain:.0f} under plain record")
+
+
 def thirds(values: list[float]) -> str:
     return ", ".join(f"{max(values[len(values) * it // 3 : len(values) * (it + 1) // 3]):.0f}" for it in range(3))
 
@@ -195,8 +216,8 @@ def spread(times: list[float]) -> str:
 
 
 def report_window(hindsight: str, samples: Samples, home: Path) -> None:
-    rates, times = [statistics.harmonic_mean(it) for it in (samples.rates, samples.plain_rates)], pauses(home)
-    print(f"  {rates[0]:.0f} requests a second, and {rates[1]:.0f} under plain record")
+    times = pauses(home)
+    report_rates(samples.rates, samples.plain_rates)
     print(f"  most disk in each third: {thirds(samples.disk)} MiB; most memory: {thirds(samples.memory)} MiB")
     print(f"  the longest pause of each of {len(times)} snapshots: {spread([max(it) for it in times])}")
     print(f"  all the pauses of each together: {spread([sum(it) for it in times])}")
@@ -216,10 +237,14 @@ def main() -> None:
     parser.add_argument("--servers", nargs="+", choices=["redis", "apache"], default=["redis", "apache"])
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--last", type=int, default=60, help="in seconds")
+    parser.add_argument("--compare", type=int, metavar="STARTS", help="only compare throughput, more exactly")
     arguments = parser.parse_args()
     for name in arguments.servers:
         print(name)
         server: Redis | Apache = Redis() if name == "redis" else Apache()
+        if arguments.compare:
+            compare(arguments.hindsight, server, arguments.last, arguments.compare)
+            continue
         with scratch() as home:
             samples = measure(arguments.hindsight, server, arguments.last, 60 * arguments.minutes, Path(home))
             report_window(arguments.hindsight, samples, Path(home))
