@@ -185,14 +185,14 @@ pub const ANCHOR_MISSES: Place<Misses> = Place::at(SITE_VECTOR + 3 * KIB);
 pub const UNDO_LOG: Place<[UndoEntry; 1 << 16]> = Place::at(SITE_VECTOR + PAGE);
 
 /// What the fast path writes while it records. At replay a helper maps only the ring, to read it.
-pub const CALL_DATA: Range<u64> = VM_VECTOR..RING.end;
-/// The XSAVE area for the vector state with which the VM was last left, [if that is saved](Board::saves_vectors).
-pub const VM_VECTOR: u64 = BEGUN.address() - PAGE;
+pub const CALL_DATA: Range<u64> = BEGUN.address()..RING.end;
 pub const BEGUN: Place<Begun> = Place::at(MEMBERS.start + 4 * MIB);
 pub const ACTIONS: Place<Actions<Word>> = Place::at(BEGUN.address() + PAGE / 2);
 pub const FILE_CLASSES: Place<[FileClass; 1024]> = Place::at(BEGUN.address() + PAGE);
+/// The XSAVE area for the vector state with which the VM was last left, [if that is saved](Board::saves_vectors).
+pub const VM_VECTOR: u64 = FILE_CLASSES.range().end;
 /// See [`crate::ring`].
-pub const RING: Range<u64> = span(FILE_CLASSES.range().end, MIB);
+pub const RING: Range<u64> = span(VM_VECTOR + PAGE, MIB);
 /// The [`crate::task::Task`]s of a real process, but for the first.
 pub const TASKS: Range<u64> = span(MEMBERS.start + 6 * MIB, 4 * MIB);
 
