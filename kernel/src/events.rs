@@ -33,6 +33,8 @@ impl Kernel {
         ];
         let until = times.into_iter().flatten().min();
         let timeout = until.map(|until| until.saturating_sub(self.now()));
+        // The notice of a signal may have been taken since the last look at the world.
+        let timeout = if self.world.has_signal() { Some(Duration::ZERO) } else { timeout };
         if self.is_real() {
             self.await_host(timeout)?
         } else {

@@ -14,6 +14,7 @@ round_trips_beside_outsider! { "real/pids.c":
 
 round_trips_beside_outsider! { "real/signals.c":
     an_outsider_stops_continues_and_terminates_a_child => "signalled",
+    a_signal_for_the_recorder_always_wakes_it => "woken",
 }
 
 #[track_caller]

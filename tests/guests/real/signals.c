@@ -50,6 +50,27 @@ static void signalled_outside(void) {
     }
 }
 
+/* Each signal for the recorder comes at another moment of its falling asleep. */
+enum { WAKINGS = 5000 };
+
+static void woken(void) {
+    block(SIGUSR1);
+    meet_outsider();
+    for (int round = 0; round < WAKINGS; round++) {
+        tell(round);
+        take(SIGUSR1);
+    }
+}
+
+static void woken_outside(void) {
+    meet_guests();
+    for (int round = 0; round < WAKINGS; round++) {
+        hear();
+        for (volatile int left = rand() % 100000; left > 0; left--) continue;
+        CHECK_OK(kill(first_pid(), SIGUSR1));
+    }
+}
+
 /* Linux is no oracle here, as it lets these signals out. So that a fault can do no harm, the signal
  * is one that is ignored by default, and is sent only once signal 0 has found no outsider. */
 static void broadcasting(void) {
@@ -69,4 +90,4 @@ static void broadcasting(void) {
     }
 }
 
-MAIN(WITH_OUTSIDER(signalled), CASE(broadcasting))
+MAIN(WITH_OUTSIDER(signalled), WITH_OUTSIDER(woken), CASE(broadcasting))
