@@ -32,9 +32,6 @@ fn main() {
     );
     let listing = out("runtime.s");
     let assembly = fs::read_to_string(&listing).expect("rustc has written the assembly");
-    // Those of `load_vector` are part of loading the guest's.
-    let is_load = |line: &str| line.starts_with("\tvinserti32x4\t$1, 520(");
-    let assembly = String::from_iter(assembly.lines().filter(|line| !is_load(line)));
     assert!(
         !["%xmm", "%ymm", "%zmm", "%mm", "%st"].iter().any(|name| assembly.contains(name)),
         "the runtime uses a vector register, which would change the guest's: see {}",

@@ -33,24 +33,6 @@ pub fn load_vector(area: u64) {
     unsafe {
         asm!("xrstor64 [{}]", in(reg) area, in("rax") components, in("rdx") 0, options(nostack))
     }
-    // On a virtual Zen 5, that has left earlier values in bits 128 to 255 if those were unused and the bits above were not.
-    // So they are then cleared from the zeros that `xrstor` demands of the header.
-    // SAFETY: it reads only the header, and the processor has these registers if they are in use.
-    unsafe {
-        asm!(
-            "mov {used:e}, [{area} + 512]",
-            "and {used:e}, 0x44",
-            "cmp {used:e}, 0x40",
-            "jne 2f",
-            ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
-            "vinserti32x4 zmm\\n, zmm\\n, [{area} + 520], 1",
-            ".endr",
-            "2:",
-            area = in(reg) area,
-            used = out(reg) _,
-            options(nostack, readonly),
-        )
-    }
 }
 
 fn segment_bases() -> (u64, u64) {

@@ -2,6 +2,7 @@
 //! that `driver.c` makes of it.
 
 use hindsight_vmm::NEAR_CODE;
+use hindsight_vmm::{CpuLevel, VirtualCpu};
 use iced_x86::Register;
 use rand::Rng;
 use rand::seq::IndexedRandom;
@@ -145,7 +146,17 @@ pub fn initial(random: &mut ChaCha8Rng, place: Place, rip: u64, flags: u64, xcr0
             vector[words].fill(0);
         }
     }
+    if is_zen_5() && vector[72..104].iter().all(|&word| word == 0) {
+        vector[144..208].fill(0);
+    }
     state
+}
+
+/// It cannot keep zeros in bits 128 to 255 of all of zmm0 to zmm15 with something above them, even for a native
+/// program. An SSE instruction between two context switches brings back what those bits held before.
+fn is_zen_5() -> bool {
+    let signature = VirtualCpu::new(CpuLevel::Host).cpuid(1, 0)[0];
+    (signature >> 8 & 0xf) + (signature >> 20 & 0xff) == 0x1a
 }
 
 /// The words that changed before one signal.
