@@ -229,6 +229,13 @@ impl Platform for Kvm {
             .map(drop)
     }
 
+    /// PVM does not give the processor back to a guest whose stack pointer is no user address. After an interrupt
+    /// or a first touch of a page it emulates instead, and raises an exception at an instruction that it lacks.
+    /// An entry from the runtime runs that one natively, but for its own first touches, of which a gather has 34.
+    fn false_refusals(&self, rsp: u64) -> u32 {
+        if self.software && !self.has_left && rsp >> 47 != 0 { 40 } else { 0 }
+    }
+
     fn is_reusable(&self) -> bool {
         !self.has_left && self.slots.has_windows_left()
     }

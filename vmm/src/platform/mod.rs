@@ -45,6 +45,12 @@ pub trait Platform {
         Ok(())
     }
 
+    /// How many times in a row an instruction may be refused, though the processor would run it, with the stack
+    /// pointer at `rsp`.
+    fn false_refusals(&self, _rsp: u64) -> u32 {
+        0
+    }
+
     /// Whether another space could do all here that it could in a new helper.
     fn is_reusable(&self) -> bool;
 }

@@ -298,6 +298,7 @@ impl Space {
         registers: &mut Registers,
         may_leave: bool,
     ) -> Result<(Mode, CacheExit), VmmError> {
+        let mut refusals = Refusals::default();
         let (number, vector, address) = loop {
             let shared = self.memory.shared();
             if !std::mem::take(&mut self.is_entered) {
@@ -321,7 +322,8 @@ impl Space {
             let ends = self.memory.host.cache.borrow().area_ends();
             if number == control::FAULTED
                 && (self.memory.helper.extend_cache(ends)?
-                    || is_access && self.memory.make_deferred()?)
+                    || is_access && self.memory.make_deferred()?
+                    || !is_access && refusals.may_be_false(&self.memory))
             {
                 shared.slots().exit.set(shared.control().exit_before_fault.get());
                 continue;
@@ -475,6 +477,26 @@ impl Space {
             }
             _ => None,
         })
+    }
+}
+
+/// Exceptions that one execution of an instruction has raised.
+#[derive(Default)]
+struct Refusals {
+    /// The registers, the ticks and the fuel.
+    place: Option<([u64; 20], u64, u64)>,
+    count: u32,
+}
+
+impl Refusals {
+    /// Counts the one that has just been raised, and says whether the platform may have made them all up.
+    fn may_be_false(&mut self, memory: &Memory) -> bool {
+        let (registers, slots) =
+            (memory.shared().control().registers.get(), memory.shared().slots());
+        let place = Some((registers, slots.ticks.get(), slots.fuel.get()));
+        self.count =
+            if std::mem::replace(&mut self.place, place) == place { self.count + 1 } else { 1 };
+        self.count <= memory.platform.false_refusals(Registers::from_array(registers).rsp)
     }
 }
 
