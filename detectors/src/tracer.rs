@@ -96,6 +96,11 @@ impl Tracer {
         &self.replay
     }
 
+    /// For what does not move it.
+    pub fn replay_mut(&mut self) -> &mut Replay {
+        &mut self.replay
+    }
+
     /// Goes to the first moment that is not before `until` with no tracing. Says false if `stop`, which is told the work so far, says true.
     pub fn skip_to(
         &mut self,
@@ -130,14 +135,14 @@ impl Tracer {
             if self.replay.check_arrival(&turn)? {
                 // A preemption tells a tool nothing, so it can take the last records while the next thread runs.
                 if self.replay.next_event().is_some_and(is_only_preemption) {
-                    self.replay.apply_next(false)?;
+                    self.replay.apply_next(true)?;
                     continue;
                 }
                 self.flush(tool);
                 self.replay
                     .next_event()
                     .map_or(Ok(()), |event| tool.before(&self.replay, event))?;
-                let event = self.replay.apply_next(false)?;
+                let event = self.replay.apply_next(true)?;
                 event.map_or(Ok(()), |event| tool.after(&self.replay, &event))?;
                 continue;
             }

@@ -120,6 +120,23 @@ fn jobs_and_shards_give_the_report_of_one_job() {
 }
 
 #[test]
+fn detectors_change_nothing_else_in_a_replay_whatever_comes_late() {
+    let program = Build::new("detect/late.c").flags(["-O0", "-w"]).finish();
+    for (ending, expected) in
+        [("nothing", &[][..]), ("assertion", &["false"]), ("overflow", &["heap-overflow"])]
+    {
+        let recording = program.clone().arg(ending).record(platform());
+        let [detected, plain] =
+            ["--detect heap", ""].map(|it| replay(&recording, &format!("--timestamps {it}")));
+        assert_eq!(kinds(&detected.report), expected);
+        assert_eq!(detected.outcome.stdout, plain.outcome.stdout);
+        for field in ["digest", "exit_status", "assertions", "sites"] {
+            assert_eq!(detected.report[field], plain.report[field], "{field} of {ending}");
+        }
+    }
+}
+
+#[test]
 fn a_replay_that_is_interrupted_among_the_detectors_resumes_to_the_same_report() {
     let program = Build::new("detect/corners.c").flags(["-w"]).finish();
     let (recording, directory) = (program.args(["all", "bug"]).record(platform()), scratch());

@@ -1,6 +1,6 @@
 //! The detectors' replay, on a thread of its own.
 //!
-//! It starts with that of the assertions, which leaves cores idle, on the guess that this will reach the end of the task.
+//! It starts at once, on the guess that the assertions' replay will reach the end of the task.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use hindsight_vmm::Moment;
 
 use super::Settings;
 use super::job::STRETCH;
+use super::stand_in::{self, Passage, StandIn};
 use crate::ToolRun;
 use crate::error::{AnalysisError, Result};
 use crate::report::{Detected, Failure};
@@ -23,6 +24,8 @@ type Outcome = Result<Option<(Vec<Failure>, Detected)>>;
 /// It stops when this is dropped.
 pub struct Detecting {
     pub span: Range<Moment>,
+    /// From its [`StandIn`].
+    pub passages: Option<Receiver<Passage>>,
     state: Arc<State>,
     outcome: Receiver<Outcome>,
 }
@@ -39,19 +42,25 @@ impl Detecting {
         scope: &'s Scope<'s, '_>,
         settings: Settings<'s>,
         span: Range<Moment>,
+        stands_in: bool,
     ) -> Result<Option<Self>> {
         let Settings { recording, options, search, task, shard, is_interrupted, .. } = settings;
         let is_last = shard.is_none_or(|shard| shard.index == shard.count);
         let Some(detection) = settings.detection.filter(|_| is_last) else { return Ok(None) };
         let (state, (sender, outcome)) = (Arc::<State>::default(), channel());
-        let detecting = Self { span: span.clone(), state: state.clone(), outcome };
+        let (stand_in, passages) = stands_in.then(stand_in::channel).unzip();
+        let detecting = Self { span: span.clone(), passages, state: state.clone(), outcome };
         let detect = move || {
             let is_interrupted = &mut |work| {
                 state.furthest.fetch_max(work, Relaxed);
                 state.is_cancelled.load(Relaxed) || is_interrupted()
             };
             let run = &mut ToolRun { recording, options, search, span, is_interrupted };
-            drop(sender.send(detection.run(run, task.keep_going)));
+            let outcome = match stand_in {
+                Some(it) => detection.run_before(&mut StandIn::new(it), run, task.keep_going),
+                None => detection.run(run, task.keep_going),
+            };
+            drop(sender.send(outcome));
         };
         Builder::new().spawn_scoped(scope, detect).map_err(AnalysisError::StartThread)?;
         Ok(Some(detecting))

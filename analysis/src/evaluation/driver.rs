@@ -1,6 +1,7 @@
 //! Drives one job or many over the span, and tells the listener what they find.
 
 use std::sync::OnceLock;
+use std::sync::mpsc::Receiver;
 use std::thread::{Builder, scope};
 
 use hindsight_vmm::Moment;
@@ -9,6 +10,7 @@ use super::builder::ReportBuilder;
 use super::job::Job;
 use super::partition::Partition;
 use super::pool::{CancelGuard, JobPool, Message};
+use super::stand_in::Passage;
 use super::{Listener, Settings};
 use crate::error::{AnalysisError, Result};
 
@@ -56,6 +58,22 @@ impl Driver<'_, '_> {
             return Ok(true);
         }
         if self.settings.jobs > 1 { self.run_pool(own, to) } else { self.run_alone(own, to) }
+    }
+
+    /// Says false if the rest is left to [`Self::run`].
+    pub fn follow_stand_in(&mut self, passages: Receiver<Passage>, own: &mut Job) -> Result<bool> {
+        if self.partition.wait().may_have_crash {
+            return Ok(false);
+        }
+        let mut console = self.listener.console();
+        for (output, stretch) in passages {
+            output.iter().for_each(|it| it.write_to(&mut *console));
+            if self.builder.add_stretch(stretch, &mut own.timeline)? {
+                return Ok(true);
+            }
+            self.save_and_tell_progress(own);
+        }
+        Ok(false)
     }
 
     fn run_alone(&mut self, job: &mut Job, to: Moment) -> Result<bool> {

@@ -12,6 +12,7 @@ mod job;
 mod output;
 mod partition;
 mod pool;
+mod stand_in;
 mod tools;
 
 use std::ops::Range;
@@ -20,7 +21,7 @@ use std::sync::OnceLock;
 use hindsight_replay_log::{LogError, Recording};
 use hindsight_symbols::Search;
 use hindsight_timeline::{Found, Observer, Purpose, Timeline};
-use hindsight_vmm::{Console, ReplayError, ReplayOptions};
+use hindsight_vmm::{Console, Moment, ReplayError, ReplayOptions};
 
 use self::builder::ReportBuilder;
 use self::detecting::Detecting;
@@ -150,8 +151,14 @@ impl<'a> Evaluation<'a> {
                 .map_err(AnalysisError::StartThread)?;
             let to = driver.narrow_to_shard()?;
             let run = |to| {
-                let early = Detecting::start(scope, settings, task.from..task.to)?;
-                Ok(driver.run(&mut job, to)?
+                let stands_in = options.checks.is_none()
+                    && (driver.builder.reached()..to) == (Moment::after(0)..Moment::END)
+                    && settings.shard.is_none();
+                let mut early = Detecting::start(scope, settings, task.from..task.to, stands_in)?;
+                let passages = early.as_mut().and_then(|it| it.passages.take());
+                let is_over =
+                    passages.map_or(Ok(false), |it| driver.follow_stand_in(it, &mut job))?;
+                Ok((is_over || driver.run(&mut job, to)?)
                     && driver.find_crashes()?
                     && driver.run_tools(scope, early, &mut job, &mut coverage)?)
             };

@@ -41,7 +41,9 @@ impl<'a> Driver<'a, '_> {
         let Settings { task, wants_coverage, .. } = self.settings;
         let span = task.from..self.builder.reached().min(task.to);
         let detecting = match early {
-            Some(early) if early.span != span => Detecting::start(scope, self.settings, span)?,
+            Some(early) if early.span != span => {
+                Detecting::start(scope, self.settings, span, false)?
+            }
             early => early,
         };
         if detecting.is_some() || wants_coverage {

@@ -39,6 +39,19 @@ pub struct ToolRun<'a> {
     pub is_interrupted: &'a mut dyn FnMut(u64) -> bool,
 }
 
+/// Follows the detectors' replay of a whole recording.
+pub trait Onlooker {
+    fn begin(&mut self, _replay: &mut Replay) {}
+
+    /// Is called between two runs.
+    fn look(&mut self, _replay: &Replay, _has_findings: bool) {}
+
+    /// The replay has passed the last event, or has stopped at a finding.
+    fn end(&mut self, _replay: &mut Replay, _has_findings: bool) {}
+}
+
+impl Onlooker for () {}
+
 impl Detection {
     /// As `--detect` has them.
     pub fn names(&self) -> Vec<String> {
@@ -65,6 +78,16 @@ impl Detection {
         run: &mut ToolRun<'_>,
         finds_all: bool,
     ) -> Result<Option<(Vec<Failure>, Detected)>> {
+        self.run_before(&mut (), run, finds_all)
+    }
+
+    /// The same, with an onlooker.
+    pub(crate) fn run_before(
+        &self,
+        onlooker: &mut dyn Onlooker,
+        run: &mut ToolRun<'_>,
+        finds_all: bool,
+    ) -> Result<Option<(Vec<Failure>, Detected)>> {
         let races =
             self.wanted.races && shares_memory(run.recording, &mut || (run.is_interrupted)(0));
         if !(races || self.wanted.heap || self.wanted.leaks) {
@@ -73,6 +96,7 @@ impl Detection {
         }
         let plan = Rc::new(Plan::new(Wanted { races, ..self.wanted.clone() }, run.search.clone())?);
         let mut tracer = Tracer::open(run.recording, run.options, plan.clone())?;
+        onlooker.begin(tracer.replay_mut());
         let depth = if self.suppressions.is_empty() { DEPTH } else { DEPTH_WITH_SUPPRESSIONS };
         let mut detector = Detector::new(plan.clone(), tracer.replay(), self.shape_of, depth)?;
         if !tracer.show(&mut detector, run.span.start, &mut |_, replay| {
@@ -89,6 +113,7 @@ impl Detection {
                 &mut detector,
                 run.span.end,
                 &mut |detector: &Detector, replay: &Replay| {
+                    onlooker.look(replay, !detector.findings().is_empty());
                     is_interrupted = (run.is_interrupted)(replay.work());
                     is_interrupted || stops_early && !detector.findings().iter().all(is_leak)
                 },
@@ -96,6 +121,7 @@ impl Detection {
             if is_interrupted {
                 return Ok(None);
             }
+            onlooker.end(tracer.replay_mut(), !detector.findings().is_empty());
             let Some((mut failures, suppressed)) =
                 describe::failures(&tracer, &plan, detector.findings(), &self.suppressions, run)?
             else {

@@ -34,18 +34,27 @@ pub struct BlockTranslator {
     successors: Vec<Successor>,
     counters: TickCounters,
     info: InstructionInfoFactory,
+    /// As [`Self::skipped_sites`], of any block so far.
+    pub has_skipped_sites: bool,
 }
 
 impl BlockTranslator {
     pub fn new() -> Self {
         let (block, successors, counters) = Default::default();
-        Self { block, successors, counters, info: InstructionInfoFactory::new() }
+        Self {
+            block,
+            successors,
+            counters,
+            info: InstructionInfoFactory::new(),
+            has_skipped_sites: false,
+        }
     }
 
     /// Appends a block to `out`. Gives `None` if the bytes do not hold one whole instruction.
     pub fn translate(&mut self, request: &Request<'_>, out: &mut Output) -> Option<BlockExtent> {
         self.successors.clear();
         self.block.decode(request, &mut self.info);
+        self.has_skipped_sites |= self.block.skips_sites;
         let ops = &self.block.ops[..];
         let end = ops.last()?.instruction.next_ip();
 

@@ -163,6 +163,11 @@ impl<M: CacheMemory> CodeCache<M> {
         self.has_bodies
     }
 
+    /// Whether an assertion's site has ever become a NOP.
+    pub fn has_skipped_sites(&self) -> bool {
+        self.translator.has_skipped_sites
+    }
+
     /// The address at which a space is to enter the cache. The code is translated if need be.
     pub fn entry(
         &mut self,

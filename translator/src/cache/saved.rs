@@ -58,6 +58,7 @@ impl<M: CacheMemory> CodeCache<M> {
             return false;
         };
         (self.hot_end, self.cold_end, self.units, self.directory, self.side_table) = state;
+        self.translator.has_skipped_sites |= self.units.iter().any(|unit| unit.skips_sites);
         if self.assertions {
             self.units.forget_images(|unit| unit.skips_sites);
         }

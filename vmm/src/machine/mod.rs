@@ -252,6 +252,11 @@ impl Machine {
         self.host.cache.borrow().has_bodies()
     }
 
+    /// The same, of a machine without assertions.
+    pub fn has_skipped_sites(&self) -> bool {
+        self.host.cache.borrow().has_skipped_sites()
+    }
+
     /// How often a free run has entered the cache, which it does again after each miss.
     pub fn cache_entries(&self) -> u64 {
         self.host.cache.borrow().entries()

@@ -63,6 +63,10 @@ impl Replay {
         self.text_watch.is_wanted = Some(is_wanted);
     }
 
+    pub fn has_noted_events(&self) -> bool {
+        !self.text_watch.events.is_empty()
+    }
+
     /// The numbers of those that it has noted since it was last asked.
     pub fn take_noted_events(&mut self) -> BTreeSet<u64> {
         std::mem::take(&mut self.text_watch.events)

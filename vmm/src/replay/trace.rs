@@ -9,7 +9,7 @@ use hindsight_replay_log::{Recording, SpaceId};
 use super::execute::Flight;
 use super::{Replay, ReplayError, ReplayOptions, RunLimit, Turn};
 use crate::assertion::CheckProgress;
-use crate::console::Silence;
+use crate::console::{Console, Silence};
 use crate::error::VmmError;
 use crate::machine::MachinePool;
 use crate::regions::Region;
@@ -27,6 +27,17 @@ impl Replay {
         let (replay, _) = Self::open(pool, recording, options, Box::new(Silence))?;
         replay.machine.set_trace_plan(plan);
         Ok(replay)
+    }
+
+    /// For one that is to print after all.
+    pub fn set_console(&mut self, console: Box<dyn Console>) {
+        self.console = console;
+        self.set_clock(self.position.clock);
+    }
+
+    /// Whether a replay with assertions might have evaluated one by now.
+    pub fn has_skipped_sites(&self) -> bool {
+        self.machine.has_skipped_sites()
     }
 
     /// Whether a run from here appends the same records as one does from the same moment of another replay.
