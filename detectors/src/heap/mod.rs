@@ -2,6 +2,7 @@
 //!
 //! The heap is what the allocator has mapped. All of that is poisoned, except for the blocks that the program holds.
 
+mod blocks;
 mod explain;
 mod leaks;
 mod poison;
@@ -13,8 +14,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use rangemap::RangeSet;
-use rustc_hash::FxHashMap;
 
+use self::blocks::Blocks;
 pub use self::leaks::Roots;
 use self::poison::Poison;
 use self::pools::Pools;
@@ -50,7 +51,7 @@ struct Known {
 #[derive(Clone, Default)]
 pub struct Heap {
     poison: Poison,
-    blocks: FxHashMap<u64, Block>,
+    blocks: Blocks,
     /// The oldest are first.
     freed: VecDeque<Rc<Vec<Known>>>,
     recently_freed: Vec<Known>,

@@ -11,7 +11,7 @@ use super::runs::Runs;
 use crate::index;
 use crate::tlb::Tlb;
 
-const SHIFT: u64 = 16;
+const SHIFT: u32 = 16;
 const PAGE: u64 = 1 << SHIFT;
 /// The two pages that stand for all that are wholly one way.
 const CLEAR: usize = 0;
