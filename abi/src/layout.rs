@@ -203,6 +203,9 @@ pub const CACHE: Range<u64> = span(RUNTIME.start + 12 * MIB, 194 * MIB);
 /// For each value of [`crate::hash_address`], the 32-bit offset in [`CACHE`] of the first record in
 /// that chain of the directory, or zero.
 pub const DIRECTORY_HEADS: Range<u64> = span(CACHE.start, 4 << 16);
+/// Futexes for tasks to sleep on. All helpers have these, so a task of one can wake a task of another.
+pub const DOORS: Place<[core::sync::atomic::AtomicU32; crate::task::DOOR_COUNT]> =
+    Place::at(DIRECTORY_HEADS.end);
 pub const STEP_LEN: u64 = 128 * KIB;
 
 /// The place for code that is run once: a block, then its stubs.
@@ -241,4 +244,5 @@ const _: () = assert!(
         && BODY_DATA.end < CALL_DATA.start
         && BEGUN.range().end <= ACTIONS.address()
         && DATA.end <= CACHE.start
+        && DOORS.range().end <= step_area(Mode::Normal)
 );

@@ -21,6 +21,8 @@ pub struct Settings {
     pub has_board: Word,
     /// Set if the host's vDSO lies at [`crate::layout::HOST_VDSO`].
     pub has_host_vdso: Word,
+    /// As [`crate::board::Board::saves_vectors`], for this space alone.
+    pub saves_vectors: Word,
     /// The [`crate::task::TaskSlot`] of the task that has the turn.
     pub task: Word,
     /// The top of that task's stack.

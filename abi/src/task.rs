@@ -12,9 +12,9 @@ use crate::{Place, Word, Word32};
 #[repr(C, align(64))]
 pub struct Task {
     /// [`HELPERS_TURN`] or [`VMMS_TURN`]. The side whose turn it is may use all shared memory, unless the
-    /// task is [`DETACHED`]. The task sleeps on it as a futex.
+    /// task is [`DETACHED`].
     pub turn: AtomicU32,
-    /// Not zero while the task may be asleep, so that the VMM has to wake it.
+    /// [`AWAKE`], or else where the task may be asleep: [`AT_TURN`], or at a [`door`].
     pub is_asleep: AtomicU32,
     /// How long the task spins before it sleeps, in timestamp counts.
     pub spin: Word32,
@@ -41,6 +41,12 @@ pub struct Task {
     pub is_alive: Word32,
     /// Not zero while `signal` is in use. The handler waits on it as a futex.
     pub has_signal: AtomicU32,
+    /// Chooses its [`door`].
+    pub door: Word32,
+    /// Set once it has run from the cache, and so has the doors mapped.
+    pub has_door: Word32,
+    /// Where another task is asleep that this one is to wake, or zero. Whoever clears it must see to that.
+    pub errand: AtomicU32,
     /// As much of a `siginfo_t` as Linux fills.
     pub signal: [Word; 6],
 }
@@ -48,6 +54,19 @@ pub struct Task {
 // Values of the turn, which a wild store is unlikely to have.
 pub const HELPERS_TURN: u32 = 0x5c3e_91a7;
 pub const VMMS_TURN: u32 = 0x36d1_4b8d;
+
+pub const AWAKE: u32 = 0;
+/// It waits on its turn, as a futex.
+pub const AT_TURN: u32 = 1;
+/// With the number of a door, it waits on that.
+pub const AT_DOOR: u32 = 1 << 31;
+pub const DOOR_COUNT: usize = 1 << 14;
+
+/// Which of [`crate::layout::DOORS`] a value of [`Task::is_asleep`] names. Tasks may have one in common.
+#[inline(always)]
+pub const fn door(place: u32) -> Option<usize> {
+    if place & AT_DOOR == 0 { None } else { Some(place as usize % DOOR_COUNT) }
+}
 
 /// The task is in a call that touches no guest memory but to read it, so others may run meanwhile.
 pub const IN_CALL: u32 = 1;

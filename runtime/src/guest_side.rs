@@ -22,6 +22,7 @@ pub fn execute(command: Command) {
 
 fn enter_cache() -> ! {
     let control = control();
+    task().has_door.set(1);
     if control.mailbox.load_vector.is_set() {
         control.mailbox.load_vector.set(0);
         cpu::load_vector(VECTOR);

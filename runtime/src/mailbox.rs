@@ -5,8 +5,8 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use hindsight_abi::call::{int, is_error};
 use hindsight_abi::control::Command;
-use hindsight_abi::layout::BATCH;
-use hindsight_abi::task::{HELPERS_TURN, Task, VMMS_TURN};
+use hindsight_abi::layout::{BATCH, DOORS};
+use hindsight_abi::task::{AT_DOOR, AT_TURN, AWAKE, HELPERS_TURN, Task, VMMS_TURN, door};
 
 use crate::bell;
 use crate::cpu::timestamp;
@@ -44,7 +44,9 @@ pub fn spin_for_turn(task: &Task) -> bool {
     let start = timestamp();
     while !has_turn(task) {
         core::hint::spin_loop();
-        if timestamp().wrapping_sub(start) >= task.spin.get().into() {
+        if timestamp().wrapping_sub(start) >= task.spin.get().into()
+            || task.errand.load(Relaxed) != 0
+        {
             return false;
         }
     }
@@ -56,12 +58,25 @@ pub fn wait_for_turn(task: &Task) {
     let core = crate::cpu::core();
     task.core.set(core);
     if task.vmms_core.get() == core && !has_turn(task) || !spin_for_turn(task) {
-        task.is_asleep.store(1, SeqCst);
-        while !has_turn(task) {
-            futex(&task.turn, FUTEX_WAIT, VMMS_TURN);
-        }
-        task.is_asleep.store(0, Relaxed);
+        sleep(task);
     }
+}
+
+fn sleep(task: &Task) {
+    let place = if task.has_door.get() == 0 { AT_TURN } else { AT_DOOR | task.door.get() };
+    task.is_asleep.store(place, SeqCst);
+    if let Some(other) = door(task.errand.swap(0, SeqCst)) {
+        futex(&view(DOORS)[other], FUTEX_WAKE, i32::MAX.cast_unsigned());
+    }
+    let word = door(place).map_or(&task.turn, |it| &view(DOORS)[it]);
+    loop {
+        let value = word.load(SeqCst);
+        if has_turn(task) {
+            break;
+        }
+        futex(word, FUTEX_WAIT, value);
+    }
+    task.is_asleep.store(AWAKE, Relaxed);
 }
 
 pub fn command() -> Command {

@@ -29,10 +29,11 @@ pub fn call_pinned(number: u64, args: &[u64; 6]) -> u64 {
 
 #[inline(always)]
 pub fn are_vectors_wanted() -> bool {
-    settings().has_board.is_set() && view(BOARD).saves_vectors.get() != 0
+    settings().saves_vectors.is_set()
+        || settings().has_board.is_set() && view(BOARD).saves_vectors.get() != 0
 }
 
-/// Puts the vector state where a snapshot finds it without waking the task, if snapshots are taken. Says whether it has.
+/// Puts the vector state where the VMM finds it without waking the task, if that is wanted. Says whether it has.
 #[inline(always)]
 pub fn save_vectors() -> bool {
     let is_wanted = are_vectors_wanted() && !settings().vcpu.is_set();

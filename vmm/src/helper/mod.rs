@@ -121,7 +121,7 @@ impl Helper {
         is_guests: bool,
     ) -> Result<Self, VmmError> {
         const ACTION: &str = "start a helper process";
-        let mailbox = Mailbox::new(pool.memory()?);
+        let mailbox = Mailbox::new(pool)?;
         let mut command = std::process::Command::new(format!("/proc/self/fd/{}", file.as_raw_fd()));
         command.arg0("hindsight-guest").arg(SHARED_FD.to_string()).env_clear();
         command.stdin(mailbox.shared.file().try_clone_to_owned().doing(ACTION)?);
@@ -174,7 +174,7 @@ impl Helper {
 
     /// Makes a helper with a copy of this one's memory, and no VM.
     pub fn fork(&self) -> Result<Self, VmmError> {
-        let mailbox = Mailbox::new(self.pool.memory()?);
+        let mailbox = Mailbox::new(&self.pool)?;
         let memory = self.lend(mailbox.shared.file())?;
         let arguments = [arg(libc::CLONE_PARENT | libc::SIGCHLD), 0, 0, 0, 0, memory];
         let child =

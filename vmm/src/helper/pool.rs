@@ -11,7 +11,7 @@ use hindsight_abi::layout::{
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{Pid, Resource, Signal, WaitOptions, getrlimit, kill_process, waitpid};
 
-use super::mailbox::Spinning;
+use super::mailbox::{Doors, Spinning};
 use super::real::Board;
 use super::shared::Shared;
 use crate::error::{Doing, VmmError};
@@ -36,6 +36,7 @@ pub struct HelperPool {
     pub board: Option<Rc<Board>>,
     pub(super) is_memory_unlimited: bool,
     pub(super) spinning: RefCell<Spinning>,
+    pub(super) doors: Rc<Doors>,
     dying: RefCell<VecDeque<(Pid, Used)>>,
     /// The memory of helpers that are gone, whose pages need not be faulted in again.
     spare: RefCell<Vec<Used>>,
@@ -53,6 +54,7 @@ impl HelperPool {
         let board = is_real.then(Board::new).transpose()?;
         let is_memory_unlimited = super::queue::is_memory_unlimited();
         Ok(Rc::new(Self {
+            doors: Rc::new(Doors::new(Rc::clone(&cache))),
             cache,
             socket,
             far_end,

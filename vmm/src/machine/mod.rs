@@ -77,8 +77,6 @@ pub struct Thread {
 }
 
 pub struct Machine {
-    /// The space that ran last.
-    running: SpaceId,
     slots: BTreeMap<SpaceId, SpaceSlot>,
     threads: BTreeMap<ThreadId, Thread>,
     pub objects: Objects,
@@ -90,8 +88,8 @@ pub struct Machine {
 impl Machine {
     /// Fails at once if the platform is unavailable.
     pub fn new(setup: Setup, pool: &MachinePool) -> Result<Self, VmmError> {
-        let (running, slots, threads, objects, contents) = Default::default();
-        Ok(Self { running, slots, threads, objects, contents, host: pool.lease(setup)? })
+        let (slots, threads, objects, contents) = Default::default();
+        Ok(Self { slots, threads, objects, contents, host: pool.lease(setup)? })
     }
 
     pub fn cpu(&self) -> &VirtualCpu {
@@ -185,7 +183,14 @@ impl Machine {
     pub fn vector_state(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
         match self.threads.get(&id).ok_or(Invalid::NoThread(id))? {
             Thread { vector: Some(state), .. } => Ok(state.clone()),
-            Thread { task: Some(_), .. } => self.ready(id)?.0.vector_state(),
+            Thread { task: Some(task), .. } if task.has_saved_vectors() => {
+                self.vector_state_in_call(id)
+            }
+            Thread { task: Some(_), .. } => {
+                let space = self.ready(id)?.0;
+                space.note_vector_request();
+                space.vector_state()
+            }
             Thread { info, .. } => slot(&mut self.slots, info.space)?.unchanged()?.vector_state(),
         }
     }
@@ -280,12 +285,6 @@ impl Machine {
         id: ThreadId,
     ) -> Result<(&mut Space, &Objects, &mut Registers), VmmError> {
         let space = self.thread(id)?.info.space;
-        let previous = std::mem::replace(&mut self.running, space);
-        if let Some(slot) = self.slots.get_mut(&previous).filter(|_| previous != space)
-            && slot.under_way().is_none()
-        {
-            slot.memory().rest();
-        }
         let slot = slot(&mut self.slots, space)?;
         let previous = slot.resident.replace(id).filter(|&previous| previous != id);
         let space = slot.space()?;

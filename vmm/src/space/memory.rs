@@ -91,7 +91,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Another space is about to run.
+    /// Another helper needs the core.
     pub fn rest(&self) {
         self.helper.stop_spinning();
     }

@@ -41,6 +41,8 @@ pub struct Space {
     pub memory: Memory,
     /// The vector state of the thread that runs next, if the helper's processor does not hold it yet.
     pending_vector: Option<VectorState>,
+    /// How often a real thread has been asked for its vector state.
+    vector_requests: u32,
     /// How often the cache had been written when the helper's processor last entered it.
     writes_seen: u64,
     /// That of the present run, in which a step's calls always leave the cache.
@@ -61,6 +63,7 @@ impl Space {
         Self {
             memory,
             pending_vector,
+            vector_requests: 0,
             writes_seen,
             call_mode,
             may_leave,

@@ -398,6 +398,15 @@ impl Space {
         Ok(VectorState::from_hardware(self.cpu(), &self.memory.helper.save_vector()?))
     }
 
+    /// A tracer asks for it at every stop, which would wake the tracee each time. So it is then saved at each exit.
+    pub fn note_vector_request(&mut self) {
+        const MANY: u32 = 32;
+        self.vector_requests = self.vector_requests.saturating_add(1);
+        if self.vector_requests == MANY && !self.memory.helper.has_vm() {
+            self.memory.shared().settings().saves_vectors.set(1);
+        }
+    }
+
     /// That of a thread which may be in a call, and whose task has saved it at `address` unless there is a VM.
     pub fn vector_state_in_call(
         &mut self,

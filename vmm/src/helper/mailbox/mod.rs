@@ -7,6 +7,7 @@
 //! Where other guests leave only one core, the VMM borrows one of theirs for short spells. Waking a core that has gone
 //! idle takes longer than most of its work.
 
+mod doors;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,8 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 use rustix::time::{ClockId, clock_gettime};
 
+pub use self::doors::Doors;
+use super::HelperPool;
 use super::shared::Shared;
 use crate::error::VmmError;
 
@@ -62,6 +65,11 @@ impl Spinning {
         self.cores < self.busy + 2
     }
 
+    /// Whether there is one for a task that spins with nothing to do.
+    fn has_spare_core(&self) -> bool {
+        self.cores > self.busy + 2
+    }
+
     /// How long to spin now. `starved` tells of the last spin, if that can be known.
     fn adapt(&mut self, now: Instant, starved: Option<bool>, spin_limit: Duration) -> Duration {
         if let Some(starved) = starved.filter(|_| !self.is_crowded()) {
@@ -83,6 +91,7 @@ impl Spinning {
 
 pub struct Mailbox {
     pub shared: Rc<Shared>,
+    doors: Rc<Doors>,
     /// How long to spin, when spinning at all. A spin shorter than an exit would lock both sides into
     /// sleeping, so it is several exits' time.
     pub spin_limit: Cell<Duration>,
@@ -99,22 +108,16 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(shared: Rc<Shared>) -> Self {
+    pub fn new(pool: &HelperPool) -> Result<Self, VmmError> {
+        let shared = pool.memory()?;
         shared.control().first.turn.store(VMMS_TURN, Relaxed);
         let settings = shared.settings();
         settings.parent.set(std::process::id().into());
         settings.host_stack.set(HOST_STACK.end);
         settings.exit_stack.set(GUEST_STACK.end);
         let (spin_limit, spin, patience, extension, last_reply) = Default::default();
-        Self {
-            shared,
-            spin_limit,
-            spin,
-            patience,
-            extension,
-            last_reply,
-            posted: Cell::new(Instant::now()),
-        }
+        let (doors, posted) = (pool.doors.clone(), Cell::new(Instant::now()));
+        Ok(Self { shared, doors, spin_limit, spin, patience, extension, last_reply, posted })
     }
 
     /// The task that has the turn, or had it last.
@@ -132,6 +135,11 @@ impl Mailbox {
         self.is_spinning()
             && task.is_asleep.load(Relaxed) == 0
             && task.turn.load(Relaxed) == VMMS_TURN
+    }
+
+    /// Another task is about to be selected.
+    pub fn forget_reply(&self) {
+        self.last_reply.take();
     }
 
     pub fn stop_spinning(&self) {
@@ -163,13 +171,15 @@ impl Mailbox {
 
     /// Gives the task the turn.
     pub fn post_only(&self, task: &Task, command: Command) {
+        self.pass_turn(task, command);
+        self.doors.wake(task);
+    }
+
+    fn pass_turn(&self, task: &Task, command: Command) {
         tracing::trace!(command = command as u32, "passing the turn");
         task.has_begun.set(0);
         self.shared.control().mailbox.command.set(command as u32);
         task.turn.store(HELPERS_TURN, SeqCst);
-        if task.is_asleep.load(SeqCst) != 0 {
-            let _ = futex::wake(&task.turn, futex::Flags::empty(), 1);
-        }
     }
 
     /// Gives the task the turn, and decides whether both sides spin.
@@ -178,12 +188,20 @@ impl Mailbox {
         // If the helper has gone to sleep although the VMM was quick, the VMM was not running while
         // the helper spun.
         let was_quick = self.last_reply.take().is_some_and(|at| start - at < self.spin.get() / 2);
-        let starved = was_quick.then(|| task.is_asleep.load(Relaxed) != 0);
+        let starved =
+            (was_quick && task.spin.get() != 0).then(|| task.is_asleep.load(Relaxed) != 0);
         let spin = spinning.borrow_mut().adapt(start, starved, self.spin_limit.get());
         self.spin.set(spin);
         task.spin.set(spin.subsec_nanos() * COUNTS_PER_NANOSECOND);
         let core = u32::try_from(rustix::thread::sched_getcpu()).unwrap_or(u32::MAX);
         task.vmms_core.set(core);
+        if std::ptr::eq(task, self.task()) {
+            self.doors.note_turn(&self.shared, TaskSlot(self.shared.settings().task.get()));
+        }
+        self.pass_turn(task, command);
+        if spinning.borrow().has_spare_core() || !self.doors.dismiss_others(task) {
+            self.doors.wake(task);
+        }
         self.patience.set(match spinning.borrow().is_crowded() {
             _ if spin.is_zero() || task.core.get() == core => [Duration::ZERO; 2],
             true if command == Command::Run => [BORROWED_SPIN; 2],
@@ -191,7 +209,6 @@ impl Mailbox {
             false => [spin, spin + self.extension.get()],
         });
         self.posted.set(start);
-        self.post_only(task, command);
     }
 
     /// Spins for as long as that pays, or until the VMM `is_wanted` for something else. Says whether the turn
@@ -246,6 +263,16 @@ impl Mailbox {
         task.turn.load(SeqCst) == VMMS_TURN
     }
 
+    /// Makes sure that the task can answer. One that was to wake it may have been killed or stopped first.
+    pub fn check_turn(&self, task: &Task) -> Result<(), VmmError> {
+        match task.turn.load(Relaxed) {
+            HELPERS_TURN if self.posted.get().elapsed() >= LIFE_CHECK => self.doors.wake(task),
+            HELPERS_TURN | VMMS_TURN => {}
+            _ => return Err(VmmError::WildStore(TaskSlot::FIRST.task().range())),
+        }
+        Ok(())
+    }
+
     /// Sleeps until the turn is back, or until it is clear that it never will be.
     fn sleep(&self, pid: Pid) -> Result<(), VmmError> {
         let task = &self.shared.control().first;
@@ -253,7 +280,7 @@ impl Mailbox {
             if has_ended(pid) {
                 return Err(VmmError::HelperDied);
             }
-            check_turn(task)?;
+            self.check_turn(task)?;
             // A store that has reached the counters too may keep the run from ending.
             super::wild::check_unused(&self.shared)?;
         }
@@ -298,13 +325,6 @@ pub fn await_any(mailboxes: &[&Mailbox], spinning: &RefCell<Spinning>) -> usize 
     }
     set_asleep(0);
     answered().unwrap_or(0)
-}
-
-pub fn check_turn(task: &Task) -> Result<(), VmmError> {
-    match task.turn.load(Relaxed) {
-        HELPERS_TURN | VMMS_TURN => Ok(()),
-        _ => Err(VmmError::WildStore(TaskSlot::FIRST.task().range())),
-    }
 }
 
 fn has_ended(pid: Pid) -> bool {

@@ -17,7 +17,6 @@ use hindsight_abi::task::{CONTESTED, LEAVE, STOP};
 use super::task::HostTask;
 use super::turn::Patience;
 use crate::error::VmmError;
-use crate::helper::mailbox::check_turn;
 use crate::helper::{Helper, wild};
 use crate::index;
 
@@ -115,7 +114,7 @@ impl Helper {
     /// Makes sure that the run can end. A `thorough` look takes longer.
     pub fn check_run(&self, is_thorough: bool) -> Result<(), VmmError> {
         let Some(task) = self.runner() else { return Ok(()) };
-        check_turn(task.block())?;
+        self.mailbox.check_turn(task.block())?;
         if is_thorough {
             self.tasks().board.find_deaths();
             self.tasks().board.check_stopped(task.pid());

@@ -254,7 +254,7 @@ impl Helper {
     /// `flags` include the signal for the parent. The child can make calls, but cannot run a guest, and blocks all
     /// signals. It comes with its descriptor of its shared memory.
     pub(super) fn bare_fork(&self, flags: u64) -> Result<(Self, u64), VmmError> {
-        let mailbox = Mailbox::new(self.pool.memory()?);
+        let mailbox = Mailbox::new(&self.pool)?;
         let (own, new) = (self.shared().settings(), mailbox.shared.settings());
         [&new.is_real, &new.has_board].into_iter().for_each(|word| word.set(1));
         new.has_host_vdso.set(own.has_host_vdso.get());
@@ -363,7 +363,7 @@ impl Helper {
     pub fn exec(&self) -> Result<Self, VmmError> {
         const PATIENCE: Duration = Duration::from_millis(20);
         let (board, task) = (&self.tasks().board, self.selected());
-        let mailbox = Mailbox::new(self.pool.memory()?);
+        let mailbox = Mailbox::new(&self.pool)?;
         mailbox.shared.settings().is_real.set(1);
         if task.is_gone() {
             let mut helper = Self::new(super::process::host_pid(task.pid()), &self.pool, mailbox);

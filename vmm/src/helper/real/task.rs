@@ -118,6 +118,13 @@ impl HostTask {
             && !polls.contains(&self.block().call.get().into())
     }
 
+    /// Whether it waits for a command, and has saved the vector state with which its last run ended.
+    pub fn has_saved_vectors(&self) -> bool {
+        self.state.get() == State::Idle
+            && self.has_answered()
+            && self.block().has_saved_vectors.get() != 0
+    }
+
     /// Where it has saved its vector state, if it has been told to. It must not be running.
     pub fn saved_vectors(&self) -> Option<u64> {
         let is_in_call = self.state.get() == State::Busy && self.is_in_call();

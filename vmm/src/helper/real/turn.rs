@@ -13,7 +13,7 @@ use super::Own;
 use super::task::{CallEnd, HostTask, State};
 use crate::error::VmmError;
 use crate::helper::batch::Call;
-use crate::helper::mailbox::{LIFE_CHECK, check_turn};
+use crate::helper::mailbox::LIFE_CHECK;
 use crate::helper::{Helper, wild};
 
 /// Interrupts a task's call, or its direct execution. Any signal would do.
@@ -44,7 +44,7 @@ impl Helper {
             if previous.state.get() == State::Idle && self.has_vm() {
                 self.batch(&[]).map(drop)?;
             }
-            self.stop_spinning();
+            self.mailbox.forget_reply();
             self.tasks().selected.replace(task.clone());
             self.describe_selected();
         }
@@ -200,7 +200,7 @@ impl Helper {
             if task.is_gone() {
                 return Err(VmmError::HelperDied);
             }
-            check_turn(block)?;
+            self.mailbox.check_turn(block)?;
             task.process.resume();
             let (now, mut patience) = (Instant::now(), LIFE_CHECK);
             if is_guests {
