@@ -1,7 +1,7 @@
 //! Finding the pages of a file's code that hold no [hazard](crate::Hazard), and so may run directly.
 //!
 //! An instruction could start at any byte. In a function that decodes cleanly from end to end, only those of that
-//! **sweep** count, and those to which a direct branch leads. Elsewhere every byte does. An indirect branch into
+//! **sweep** count, and those to which a direct branch leads. Elsewhere the hazard at every byte does. An indirect branch into
 //! the middle of an instruction is not foreseen.
 
 use std::collections::BTreeMap;
@@ -167,9 +167,13 @@ impl Survey {
 
     fn try_every_byte(&mut self, range: Range<u64>, bytes: &[u8]) -> Findings {
         let (mut findings, mut operands) = (Findings::default(), Vec::new());
-        let swept = (range.end - range.start <= SHORT).then(|| decode_all(&range, bytes)).flatten();
+        let swept = decode_all(&range, bytes);
         if let Some(instructions) = &swept {
-            if instructions.iter().all(|it| matches!(it.0.mnemonic(), M::Nop | M::Int3)) {
+            let len: usize = instructions.iter().map(|it| it.0.len()).sum();
+            let is_filled = len as u64 == range.end - range.start;
+            if is_filled
+                && instructions.iter().all(|it| matches!(it.0.mnemonic(), M::Nop | M::Int3))
+            {
                 instructions.iter().for_each(|it| self.mark_start(it.0.ip()));
                 return findings;
             }
@@ -183,13 +187,21 @@ impl Survey {
         }
         let is_in_one_page = range.start / PAGE == (range.end - 1) / PAGE;
         for address in range.clone().filter(|address| !operands.contains(address)) {
-            self.mark_start(address);
+            // Off a clean sweep a byte's own hazard counts. A direct branch to it is followed from where that is.
+            let is_start = swept
+                .as_ref()
+                .is_none_or(|all| all.binary_search_by_key(&address, |it| it.0.ip()).is_ok());
+            if is_start {
+                self.mark_start(address);
+            }
             if is_in_one_page && findings.hazards.last().is_some_and(|it| it.1 == Hazard::Special) {
                 continue;
             }
             let instruction = decoder(&bytes[index(address - range.start)..], address).decode();
             let kind = self.kinds.of(&instruction);
-            findings.add(&instruction, kind);
+            if is_start || kind != Kind::Branch {
+                findings.add(&instruction, kind);
+            }
             // It may run on into the middle of a function's first instruction.
             let overshoots =
                 swept.is_none() && kind != Kind::End && instruction.next_ip() > range.end;
@@ -226,12 +238,23 @@ impl Survey {
     }
 }
 
-/// The instructions that fill `range`, if they do, each with the address of its 32-bit distance if it has one.
+/// The instructions that fill `range`, if they do and are [`SHORT`], each with the address of its 32-bit distance if it
+/// has one. Zeros that no instruction runs on into are a linker's padding between sections.
 fn decode_all(range: &Range<u64>, bytes: &[u8]) -> Option<Vec<(Instruction, Option<u64>)>> {
-    let (mut decoder, mut all) =
-        (decoder(&bytes[..index(range.end - range.start)], range.start), Vec::new());
-    while decoder.can_decode() {
+    let bytes = &bytes[..index(range.end - range.start)];
+    let (mut decoder, mut all) = (decoder(bytes, range.start), Vec::new());
+    let (mut room, mut runs_on) = (SHORT, true);
+    loop {
+        let rest = bytes[decoder.position()..].iter();
+        let next = decoder.position() + rest.take_while(|&&byte| byte == 0 && !runs_on).count();
+        if next == bytes.len() {
+            return Some(all);
+        }
+        decoder.set_position(next).ok()?;
+        decoder.set_ip(range.start + next as u64);
         let instruction = decoder.decode();
+        room = room.checked_sub(instruction.len() as u64)?;
+        runs_on = !matches!(instruction.mnemonic(), M::Ret | M::Jmp);
         if decoder.last_error() != DecoderError::None {
             return None;
         }
@@ -245,7 +268,6 @@ fn decode_all(range: &Range<u64>, bytes: &[u8]) -> Option<Vec<(Instruction, Opti
         };
         all.push((instruction, offset.map(|offset| instruction.ip() + offset as u64)));
     }
-    Some(all)
 }
 
 fn index(value: u64) -> usize {
@@ -296,6 +318,25 @@ mod tests {
         assert_eq!(hazards(&[(16, &HIDING, true)])[0], Hazard::None);
         assert_eq!(hazards(&[(16, &HIDING, false)])[0], Hazard::Special);
         assert_eq!(hazards(&[(16, &HIDING[..4], true)])[0], Hazard::Special);
+    }
+
+    #[test]
+    fn padding_with_zeros_does_not_make_a_hazard_of_a_distance() {
+        let load = [0x48, 0x8b, 0x05, 0xca, 0x01, 0, 0, 0xc3]; // mov rax, [rip + 0x1ca]; ret
+        let (padded, end) = ([&load[..], &[0; 3], &load, &[0; 2001]].concat(), 2020);
+        assert_eq!(hazards(&[(0, &padded, false), (end, &[0xc3], true)])[0], Hazard::None);
+        let hidden = [&HIDING[..], &padded[5..]].concat();
+        assert_eq!(hazards(&[(0, &hidden, false), (end, &[0xc3], true)])[0], Hazard::Special);
+    }
+
+    #[test]
+    fn a_branch_that_is_hidden_in_clean_code_counts_only_if_another_leads_to_it() {
+        let hiding = [0xb8, 0xeb, 0x2e, 0x90, 0x90, 0xc3]; // mov eax, with `jmp 65` in it; ret
+        let (code, target) = ((16, &hiding[..], false), (64, &HIDING[..], true));
+        let (before, after) = ((15, &[0xc3][..], true), (22, &[0xc3][..], true));
+        assert_eq!(hazards(&[before, code, after, target])[0], Hazard::None);
+        let jump = (14, &[0xeb, 1][..], true);
+        assert_eq!(hazards(&[jump, code, after, target])[0], Hazard::Special);
     }
 
     #[test]
