@@ -204,6 +204,7 @@ pub const CACHE: Range<u64> = span(RUNTIME.start + 12 * MIB, 194 * MIB);
 /// that chain of the directory, or zero.
 pub const DIRECTORY_HEADS: Range<u64> = span(CACHE.start, 4 << 16);
 /// Futexes for tasks to sleep on. All helpers have these, so a task of one can wake a task of another.
+/// They lie below [`DIRECTORY`], and so are mapped before a helper's first run.
 pub const DOORS: Place<[core::sync::atomic::AtomicU32; crate::task::DOOR_COUNT]> =
     Place::at(DIRECTORY_HEADS.end);
 pub const STEP_LEN: u64 = 128 * KIB;

@@ -144,7 +144,9 @@ impl Survey {
         let mut bytes = vec![0; index(end - start) + LONGEST_INSTRUCTION];
         read(start, &mut bytes);
         let swept = is_function.then(|| self.sweep_function(start..end, &bytes)).flatten();
-        swept.unwrap_or_else(|| self.try_every_byte(start..end, &bytes))
+        // Where a long gap has been cut, it may start in the middle of an instruction.
+        let is_in_step = is_function || number == 0 || self.pieces[number - 1].is_function;
+        swept.unwrap_or_else(|| self.try_every_byte(start..end, &bytes, is_in_step))
     }
 
     /// Gives `None` unless it decodes cleanly.
@@ -165,9 +167,9 @@ impl Survey {
         Some(findings)
     }
 
-    fn try_every_byte(&mut self, range: Range<u64>, bytes: &[u8]) -> Findings {
+    fn try_every_byte(&mut self, range: Range<u64>, bytes: &[u8], is_in_step: bool) -> Findings {
         let (mut findings, mut operands) = (Findings::default(), Vec::new());
-        let swept = decode_all(&range, bytes);
+        let swept = is_in_step.then(|| decode_all(&range, bytes)).flatten();
         if let Some(instructions) = &swept {
             let len: usize = instructions.iter().map(|it| it.0.len()).sum();
             let is_filled = len as u64 == range.end - range.start;
