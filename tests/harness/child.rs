@@ -55,11 +55,14 @@ impl Child {
     #[track_caller]
     #[allow(unsafe_code)]
     fn spawn(command: &mut Command, output: TempDir) -> Self {
-        // SAFETY: the closure makes one async-signal-safe system call. That fails only where the
+        // SAFETY: the closure makes only async-signal-safe system calls. The first fails only where the
         // command has been started before and so already has this closure.
         unsafe {
             command.pre_exec(|| {
                 let _ = setsid();
+                // A shell has a job in the background ignore these, and all that it starts.
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                libc::signal(libc::SIGQUIT, libc::SIG_DFL);
                 Ok(())
             })
         };
