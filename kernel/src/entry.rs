@@ -131,6 +131,7 @@ impl Task<'_> {
             Some(Some(0)) => return Ok(false),
             Some(Some(1) | None) => self.force(SigInfo::from_call(SYS_USER_DISPATCH, 0, &data)),
             Some(_) => self.die_of(SigInfo::from_kernel(Signal::SIGSYS))?,
+            None if self.kernel.machine.is_lost(self.space)? => {}
             None => self.die_of(SigInfo::from_kernel(Signal::SIGSEGV))?,
         }
         Ok(true)

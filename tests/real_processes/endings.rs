@@ -15,6 +15,7 @@ round_trips_beside_outsider! { "real/killed.c":
     what_a_killed_guest_wrote_to_a_pipe_replays => "writing",
     a_killed_guests_robust_mutex_reports_a_dead_owner => "holding_mutex",
     a_parent_goes_on_when_its_vfork_child_is_killed => "vforked",
+    a_guest_that_is_killed_around_a_handler_dies_of_that => "handling",
 }
 
 /// The children that a case of `endless.c` has named. Dropping this kills those that are left.

@@ -159,6 +159,9 @@ impl Task<'_> {
             self.process_mut().signals.action_mut(signal).handler = Action::DEFAULT;
         }
         if tolerate(self.push_frame(signal, info, action))?.is_none() {
+            if self.kernel.machine.is_lost(self.space)? {
+                return Ok(());
+            }
             if signal == Signal::SIGSEGV {
                 return self.kernel.end_process(self.pid, ExitStatus::Killed(signal.number()));
             }

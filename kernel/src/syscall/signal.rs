@@ -84,7 +84,7 @@ fn sys_rt_sigpending(task: &mut Task, out: UserPtr<SigSet>, size: usize) -> SysR
 }
 
 fn sys_rt_sigreturn(task: &mut Task) -> SysResult {
-    if tolerate(task.pop_frame())?.is_none() {
+    if tolerate(task.pop_frame())?.is_none() && !task.kernel.machine.is_lost(task.space)? {
         task.force(SigInfo::from_kernel(Signal::SIGSEGV));
     }
     Err(SysError::Diverted)

@@ -1,6 +1,9 @@
 /* An outsider kills one guest, and the others go on. */
 #include "outsider.h"
 
+#include <sys/ptrace.h>
+#include <sys/user.h>
+
 #define WORDS (PAGE / (long)sizeof(long))
 
 /* The outsider of every case. */
@@ -91,6 +94,37 @@ static void vforked(void) {
     dprintf(1, "%ld\n", count);
 }
 
+static void do_nothing(int signal) { (void)signal; }
+
+enum { KILLS = 40 };
+
+/* Each child dies at another point of a handler's start or return, and half of them under a tracer. */
+static void handling(void) {
+    meet_outsider();
+    for (int round = 0; round < KILLS; round++) {
+        pid_t child = IN_CHILD({
+            if (round % 2) CHECK_OK(ptrace(PTRACE_TRACEME, 0, 0, 0));
+            signal(SIGUSR1, do_nothing);
+            for (long count = 0;; count++) {
+                if (count == 60) tell(getpid());
+                raise(SIGUSR1);
+            }
+        });
+        int status;
+        while (CHECK_OK(waitpid(child, &status, 0)) && WIFSTOPPED(status)) {
+            ptrace(PTRACE_GETFPREGS, child, 0, &(struct user_fpregs_struct){0});
+            ptrace(PTRACE_CONT, child, 0, WSTOPSIG(status));
+        }
+        CHECK_EQ(status, SIGKILL);
+    }
+}
+
+static void handling_outside(void) {
+    meet_guests();
+    for (int round = 0; round < KILLS; round++) CHECK_OK(kill(hear_guest(), SIGKILL));
+}
+
 #define KILLED(name) CASE(name), {#name "_outside", kill_one}
 
-MAIN(KILLED(parked), KILLED(storing), KILLED(writing), KILLED(holding_mutex), KILLED(vforked))
+MAIN(KILLED(parked), KILLED(storing), KILLED(writing), KILLED(holding_mutex), KILLED(vforked),
+     WITH_OUTSIDER(handling))

@@ -181,11 +181,16 @@ impl Machine {
     }
 
     pub fn vector_state(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
+        if self.thread(id)?.task.as_ref().is_some_and(|task| task.has_saved_vectors()) {
+            match self.saved_vector_state(id) {
+                // To ask a process that has been killed is no error.
+                Ok(None) | Err(VmmError::HelperDied) => {}
+                Ok(Some(state)) => return Ok(state),
+                Err(error) => return Err(error),
+            }
+        }
         match self.threads.get(&id).ok_or(Invalid::NoThread(id))? {
             Thread { vector: Some(state), .. } => Ok(state.clone()),
-            Thread { task: Some(task), .. } if task.has_saved_vectors() => {
-                self.vector_state_in_call(id)
-            }
             Thread { task: Some(_), .. } => {
                 let space = self.ready(id)?.0;
                 space.note_vector_request();
@@ -198,6 +203,10 @@ impl Machine {
     /// As [`Self::vector_state`] for a real thread, but it leaves the thread's call alone. Tasks must have been told to
     /// save that state.
     pub fn vector_state_in_call(&mut self, id: ThreadId) -> Result<VectorState, VmmError> {
+        self.saved_vector_state(id)?.map_or_else(|| self.vector_state(id), Ok)
+    }
+
+    fn saved_vector_state(&mut self, id: ThreadId) -> Result<Option<VectorState>, VmmError> {
         let thread = self.thread(id)?;
         let saved = thread
             .task
@@ -205,11 +214,11 @@ impl Machine {
             .and_then(|it| it.saved_vectors())
             .filter(|_| thread.vector.is_none());
         let (Some(address), space) = (saved, thread.info.space) else {
-            return self.vector_state(id);
+            return Ok(None);
         };
         let slot = slot(&mut self.slots, space)?;
         let is_resident = slot.resident == Some(id);
-        slot.unchanged()?.vector_state_in_call(address, is_resident)
+        slot.unchanged()?.vector_state_in_call(address, is_resident).map(Some)
     }
 
     /// Runs a thread, and says how many ticks retired.

@@ -128,6 +128,12 @@ impl Recorder {
         self.learn(|| Answer::Digest(digest, pages)).map(|()| Some((digest, pages)))
     }
 
+    /// Whether an access has failed only because the space's process has been killed.
+    pub fn is_lost(&self, space: SpaceId) -> Result<bool, VmmError> {
+        let helper = self.machine.memory(space)?.helper();
+        Ok(helper.is_real() && self.unless_lost(helper.check_alive())?.is_none())
+    }
+
     /// An outsider can kill a real process at any time. Its kernel hears of that after the present step.
     pub(super) fn unless_lost<T>(
         &self,
