@@ -42,13 +42,16 @@ impl Machine {
         Ok(Snapshot { spaces, threads, objects })
     }
 
-    /// The time that a snapshot would cost afterwards, beyond what its fork suggests.
+    /// The time that a snapshot would cost beyond its forks: to copy shared memory, at a byte a nanosecond, and for
+    /// the faults that follow.
     pub fn snapshot_penalty(&self) -> Duration {
-        self.host.setup.platform.refault_time().map_or(Duration::ZERO, |time| {
-            let bytes: u64 =
-                self.slots.values().map(|slot| slot.memory().usage().proportional).sum();
-            time.saturating_mul(u32::try_from(bytes / PAGE_SIZE).unwrap_or(u32::MAX))
-        })
+        let copying = Duration::from_nanos(self.objects.changeable_bytes());
+        copying
+            + self.host.setup.platform.refault_time().map_or(Duration::ZERO, |time| {
+                let bytes: u64 =
+                    self.slots.values().map(|slot| slot.memory().usage().proportional).sum();
+                time.saturating_mul(u32::try_from(bytes / PAGE_SIZE).unwrap_or(u32::MAX))
+            })
     }
 
     /// That of the live helpers.
