@@ -22,8 +22,23 @@ pub struct Running<'a> {
     pub(super) space: &'a mut Space,
 }
 
+/// The blocks that these records give back to an allocator.
+fn freed_by(plan: &Plan, records: &[[u64; 2]]) -> Vec<u64> {
+    let entries = (0..).zip(records).filter(|(_, it)| Record(**it).kind() == Kind::Enter);
+    let freed = entries.filter_map(|(at, &entry): (usize, _)| {
+        match &plan.hooks.0.get(index(Record(entry).detail()))?.meaning {
+            Meaning::Allocator(signature, _) => records.get(at + 1 + signature.block?),
+            _ => None,
+        }
+    });
+    freed.map(|&it| Record(it).value()).collect()
+}
+
 impl Running<'_> {
     pub fn take(&mut self, first: u64, records: &[[u64; 2]]) {
+        if self.space.heap.take_is_freeing_widely() {
+            self.space.heap.prefetch(&freed_by(&self.common.plan, records));
+        }
         match (self.common.plan.wanted.heap, self.common.plan.wanted.races) {
             (true, true) => self.take_for::<true, true>(first, records),
             (true, false) => self.take_for::<true, false>(first, records),
@@ -41,8 +56,11 @@ impl Running<'_> {
         let mut sound_end = if HEAP { 0 } else { records.len() };
         loop {
             if HEAP && sound_end < position {
-                sound_end = position
-                    + self.space.heap.count_sound(records.get(position..).unwrap_or_default());
+                sound_end = position;
+                // Calls, hooks and returns often follow each other.
+                if records.get(position).is_some_and(|&it| Record(it).is_access()) {
+                    sound_end += self.space.heap.count_sound(&records[position..]);
+                }
             }
             if RACES && scope <= Scope::Custom {
                 let (races, by) = self.races();

@@ -10,6 +10,7 @@ mod pools;
 mod runs;
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -25,6 +26,8 @@ use crate::span;
 /// The latest million frees are remembered, in batches that a forked heap shares.
 const BATCH: usize = 1 << 10;
 const MOST_BATCHES: usize = 1 << 10;
+const MANY_FREES: u64 = 256;
+const MANY_BLOCKS: usize = 1 << 17;
 /// glibc and musl keep at least this many bytes for themselves on either side of a block.
 const HEADER: u64 = 4;
 
@@ -55,6 +58,7 @@ pub struct Heap {
     /// The oldest are first.
     freed: VecDeque<Rc<Vec<Known>>>,
     recently_freed: Vec<Known>,
+    frees: u64,
     mapped: RangeSet<u64>,
     pools: Pools,
     /// Earlier blocks are a parent's.
@@ -133,8 +137,21 @@ impl Heap {
         self.blocks.insert(start, block);
     }
 
+    /// Whether many blocks have been freed since it was last asked, of more than the processor's cache has room for.
+    pub fn take_is_freeing_widely(&mut self) -> bool {
+        std::mem::take(&mut self.frees) >= MANY_FREES && self.blocks.capacity() >= MANY_BLOCKS
+    }
+
+    /// Looks at the blocks that are about to be freed, so that their cache misses overlap.
+    pub fn prefetch(&self, starts: &[u64]) {
+        let is_live = |start: &&u64| self.blocks.contains_key(start);
+        let is_clear = |start: &&u64| self.poison.is_plainly_clear(**start, 1);
+        black_box([starts.iter().filter(is_live).count(), starts.iter().filter(is_clear).count()]);
+    }
+
     /// Gives the block, if there is one at `start`.
     pub fn free(&mut self, start: u64, record: u64) -> Option<Block> {
+        self.frees += 1;
         let block @ Block { len, allocated, .. } = self.blocks.remove(&start)?;
         self.pools.drop_within(span(start, len));
         self.poison.set(span(start, len), true);

@@ -3,6 +3,8 @@
 //! Each instruction that runs or faults leaves its records exactly once, wherever runs happen to end. So a record's
 //! number in the whole trace names the same instruction in every replay with the same plan.
 
+use std::time::Duration;
+
 use hindsight_abi::trace::{BUFFER, Record};
 use hindsight_translator::{ExitKind, GuestCode, Phase, Probe, Registers, Tracing};
 use zerocopy::IntoBytes;
@@ -11,6 +13,9 @@ use super::{CacheExit, Memory, Space};
 use crate::error::VmmError;
 use crate::index;
 use crate::objects::{ObjectInfo, Objects};
+
+/// A tool seldom takes longer over a batch, and would then have to wake the helper for the next.
+const SPIN_LIMIT: Duration = Duration::from_micros(600);
 
 /// Says what to trace. It must always give the same answer for the same place.
 pub trait TracePlan {
@@ -31,6 +36,7 @@ impl Memory {
     /// The next run may append this many records.
     pub fn begin_trace(&mut self, room: u64) {
         self.cached(|cache, view| cache.set_probe(view, Probe::Tool));
+        self.helper.set_spin_limit(SPIN_LIMIT);
         self.trace = Trace { start: BUFFER.end - room * Record::LEN, ..Trace::default() };
         self.shared().slots().undo_cursor.set(self.trace.start);
     }
