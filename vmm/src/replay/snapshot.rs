@@ -74,7 +74,7 @@ impl Replay {
         Ok(())
     }
 
-    /// The time that a snapshot would cost afterwards, beyond what its fork suggests.
+    /// The time that a snapshot would cost beyond its forks.
     pub fn snapshot_penalty(&self) -> Duration {
         self.machine.snapshot_penalty()
     }
