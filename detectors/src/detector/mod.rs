@@ -1,6 +1,7 @@
 //! The tool that runs the detectors: it keeps each thread's calls and each space's heap, and tells them what happens.
 
 mod events;
+mod lookahead;
 mod resumed;
 mod running;
 

@@ -3,7 +3,7 @@
 use hindsight_abi::trace::{Atomicity, FORWARD, Kind, Record};
 use hindsight_vmm::{PAGE_SIZE, Replay};
 
-use super::{Common, Space, Thread};
+use super::{Common, Space, Thread, lookahead};
 use crate::calls::{OpenCall, Scope};
 use crate::finding::{Access, Accessor, Source};
 use crate::heap::{Block, Heap};
@@ -22,31 +22,29 @@ pub struct Running<'a> {
     pub(super) space: &'a mut Space,
 }
 
-/// The blocks that these records give back to an allocator.
-fn freed_by(plan: &Plan, records: &[[u64; 2]]) -> Vec<u64> {
-    let entries = (0..).zip(records).filter(|(_, it)| Record(**it).kind() == Kind::Enter);
-    let freed = entries.filter_map(|(at, &entry): (usize, _)| {
-        match &plan.hooks.0.get(index(Record(entry).detail()))?.meaning {
-            Meaning::Allocator(signature, _) => records.get(at + 1 + signature.block?),
-            _ => None,
-        }
-    });
-    freed.map(|&it| Record(it).value()).collect()
-}
-
 impl Running<'_> {
     pub fn take(&mut self, first: u64, records: &[[u64; 2]]) {
         if self.space.heap.take_is_freeing_widely() {
-            self.space.heap.prefetch(&freed_by(&self.common.plan, records));
+            let mut first = first;
+            for part in lookahead::parts(records) {
+                lookahead::warm(&self.space.heap, &self.common.plan, part);
+                self.take_part(first, part);
+                first += part.len() as u64;
+            }
+        } else {
+            self.take_part(first, records);
         }
+        if self.common.plan.wanted.races && !records.is_empty() {
+            self.common.races.note_progress(self.thread.slot, first + records.len() as u64 - 1);
+        }
+    }
+
+    fn take_part(&mut self, first: u64, records: &[[u64; 2]]) {
         match (self.common.plan.wanted.heap, self.common.plan.wanted.races) {
             (true, true) => self.take_for::<true, true>(first, records),
             (true, false) => self.take_for::<true, false>(first, records),
             (false, true) => self.take_for::<false, true>(first, records),
             (false, false) => self.take_for::<false, false>(first, records),
-        }
-        if self.common.plan.wanted.races && !records.is_empty() {
-            self.common.races.note_progress(self.thread.slot, first + records.len() as u64 - 1);
         }
     }
 
@@ -57,10 +55,15 @@ impl Running<'_> {
         loop {
             if HEAP && sound_end < position {
                 sound_end = position;
-                // Calls, hooks and returns often follow each other.
-                if records.get(position).is_some_and(|&it| Record(it).is_access()) {
-                    sound_end += self.space.heap.count_sound(&records[position..]);
-                }
+                let rest = records.get(position..).unwrap_or_default();
+                let mut accesses = rest.iter().take_while(|&&it| Record(it).is_access());
+                sound_end += match scope {
+                    // Calls, hooks and returns often follow each other.
+                    Scope::Checked => {
+                        accesses.next().map_or(0, |_| self.space.heap.count_sound(rest))
+                    }
+                    _ => accesses.count(),
+                };
             }
             if RACES && scope <= Scope::Custom {
                 let (races, by) = self.races();
@@ -110,7 +113,7 @@ impl Running<'_> {
         scope: Scope,
     ) {
         let (address, len, atomicity) = (record.value(), record.detail(), record.atomicity());
-        if HEAP && !self.space.heap.is_clear(address, len) && scope == Scope::Checked {
+        if HEAP && scope == Scope::Checked && !self.space.heap.is_clear(address, len) {
             self.bad_instruction(record, number);
         }
         if RACES && atomicity != Atomicity::Library && scope <= Scope::Custom {

@@ -142,11 +142,10 @@ impl Heap {
         std::mem::take(&mut self.frees) >= MANY_FREES && self.blocks.capacity() >= MANY_BLOCKS
     }
 
-    /// Looks at the blocks that are about to be freed, so that their cache misses overlap.
-    pub fn prefetch(&self, starts: &[u64]) {
-        let is_live = |start: &&u64| self.blocks.contains_key(start);
-        let is_clear = |start: &&u64| self.poison.is_plainly_clear(**start, 1);
-        black_box([starts.iter().filter(is_live).count(), starts.iter().filter(is_clear).count()]);
+    /// Loads what a free of that block will need.
+    #[inline]
+    pub fn warm(&self, start: u64) {
+        black_box((self.poison.bits_at(start), self.blocks.get(&start).copied()));
     }
 
     /// Gives the block, if there is one at `start`.

@@ -91,12 +91,18 @@ impl Poison {
     /// The quick test for one instruction's access. It may say false of one that is clear.
     #[inline(always)]
     pub fn is_plainly_clear(&self, address: u64, len: u64) -> bool {
+        let bits = self.bits_at(address) >> (address % 8);
+        len <= 56 && u64::from(bits.trailing_zeros()) >= len
+    }
+
+    /// The bits of the 64 bytes from the multiple of 8 at or before the address, or all ones if they are not at hand.
+    #[inline(always)]
+    pub fn bits_at(&self, address: u64) -> u64 {
         let Some(page) = self.tlb.get(address >> SHIFT).and_then(|it| self.pages.get(it)) else {
-            return false;
+            return u64::MAX;
         };
         let bytes = page.as_flattened()[index(address % PAGE / 8)..].first_chunk();
-        let bits = bytes.map_or(u64::MAX, |it| u64::from_le_bytes(*it)) >> (address % 8);
-        len <= 56 && u64::from(bits.trailing_zeros()) >= len
+        bytes.map_or(u64::MAX, |it| u64::from_le_bytes(*it))
     }
 
     /// How many of the first records are accesses that are plainly clear. Nearly all the time goes here.
