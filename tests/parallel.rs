@@ -122,7 +122,7 @@ fn a_childs_digest_leaves_out_only_what_it_has_not_written() {
     let at = |mib: u64| UserAddr(HEAP + (mib << 20));
     let recording = case("big_heap").record("process");
     let omitted = effects(&recording).filter_map(|effect| match effect {
-        Effect::Inherited { ranges, .. } => {
+        Effect::Omitted { ranges, .. } => {
             Some([1, 6, 8, 15].map(|mib| ranges.iter().any(|it| it.contains(at(mib)))))
         }
         Effect::LoseSpace { .. } => panic!("a space has no digest"),
@@ -135,8 +135,8 @@ fn a_childs_digest_leaves_out_only_what_it_has_not_written() {
         let last = events
             .iter_mut()
             .flat_map(|it| &mut it.effects)
-            .rfind(|it| matches!(it, Effect::Inherited { .. }));
-        let Some(Effect::Inherited { ranges, .. }) = last else { unreachable!() };
+            .rfind(|it| matches!(it, Effect::Omitted { .. }));
+        let Some(Effect::Omitted { ranges, .. }) = last else { unreachable!() };
         ranges.push(AddrRange { start: at(5), end: at(6) });
     });
     let replayed = recording.replay(platform(), &[]);

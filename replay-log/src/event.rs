@@ -352,8 +352,9 @@ pub enum Effect {
         object: ObjectId,
         to: Option<SpaceId>,
     },
-    /// The event's next digest of the space leaves out these pages, which are as it has got them by its fork.
-    Inherited {
+    /// The event's next digest of the space leaves out these pages. They are as it has got them by its fork, or
+    /// another space shows them too.
+    Omitted {
         space: SpaceId,
         ranges: Vec<AddrRange>,
     },
@@ -449,7 +450,7 @@ impl Effect {
             | Self::DeferredDigest { space }
             | Self::Output { space, .. }
             | Self::HugePages { space, .. }
-            | Self::Inherited { space, .. }
+            | Self::Omitted { space, .. }
             | Self::LoseSpace { space } => [Some(space), None],
             _ => [None; 2],
         };

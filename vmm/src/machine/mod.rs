@@ -15,9 +15,9 @@ use std::rc::Rc;
 
 use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{
-    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Register, SpaceId, ThreadId,
+UserAddr,    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Register, SpaceId, ThreadId,
 };
-use hindsight_translator::{Registers, VectorState, VirtualCpu, flags, is_canonical};
+use hindsight_translator::{Access, Registers, VectorState, VirtualCpu, flags, is_canonical};
 
 use self::pool::HostLease;
 pub use self::pool::MachinePool;
@@ -30,7 +30,7 @@ use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
-    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies, TracePlan,
+whole,    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies, TracePlan,
 };
 
 /// At one time. Each space is a process of the host's.
@@ -163,6 +163,23 @@ impl Machine {
         self.slots.iter().flat_map(move |(&id, slot)| {
             slot.memory().regions().of(object).map(move |region| (id, region))
         })
+    }
+
+    /// As [`Memory::read`], but quicker for shared memory.
+    pub fn read(&self, id: SpaceId, addr: UserAddr, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        let memory = self.memory(id)?;
+        match self.objects.read_shared(memory.regions(), addr, bytes, Access::Read) {
+            true => Ok(bytes.len()),
+            false => memory.read(addr, bytes),
+        }
+    }
+
+    /// The same for [`Memory::write`].
+    pub fn write(&mut self, id: SpaceId, addr: UserAddr, bytes: &[u8]) -> Result<usize, VmmError> {
+        match self.objects.write_shared(self.memory(id)?.regions(), addr, bytes) {
+            true => Ok(bytes.len()),
+            false => self.memory_mut(id)?.write(addr, bytes),
+        }
     }
 
     /// Also says how many pages are not zero.
@@ -336,7 +353,7 @@ impl Machine {
                 self.thread_mut(thread)?.vector = Some(state);
             }
             Effect::Write { space, addr, ref bytes } => {
-                self.memory_mut(space)?.write_all(addr, bytes)?
+                whole(addr, self.write(space, addr, bytes)?, bytes.len())?
             }
             Effect::Map { space, range, protection, backing } => {
                 let region = Region { range, protection, backing };
@@ -403,7 +420,7 @@ impl Machine {
             | Effect::Output { .. }
             | Effect::OutputBytes { .. }
             | Effect::Digest { .. }
-            | Effect::Inherited { .. }
+            | Effect::Omitted { .. }
             | Effect::Anchor(_)
             | Effect::Resume { .. }
             | Effect::Pages { .. }

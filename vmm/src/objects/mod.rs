@@ -7,6 +7,7 @@ mod keeper;
 mod parking;
 mod saved;
 mod segment;
+mod through;
 pub mod tail;
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};

@@ -1,24 +1,28 @@
 //! The digest with which a space ends.
 //!
-//! That of a real process leaves out what it has only inherited. If much is left, a thread of its own hashes that while
+//! It leaves out large shared mappings that another space has too, as that one's digests cover them. That of a real process
+//! also leaves out what it has only inherited. If much is left, a thread of its own hashes that while
 //! the guests go on, and the space's last event waits for it on its way to the log.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::thread::JoinHandle;
 
 use hindsight_replay_log::{
-    AddrRange, Digest, Effect, Event, Pid, SpaceId, spawn_with_signals_blocked,
+    AddrRange, Backing, Digest, Effect, Event, ObjectId, Pid, SpaceId, spawn_with_signals_blocked,
 };
 
 use super::Recorder;
 use crate::error::VmmError;
 use crate::fingerprint::Pages;
 use crate::helper::real::Keeper;
+use crate::regions::Region;
 
 /// Fewer bytes than this are hashed in about the time that it takes to have them kept.
 const FEWEST_KEPT: u64 = 1 << 20;
+const SHORTEST_OMITTED: u64 = 1 << 20;
 /// Each such digest holds on to memory that the guest has given up.
 const MOST_PENDING: usize = 8;
 
@@ -85,8 +89,9 @@ impl Recorder {
     /// No thread of the space runs again.
     pub(super) fn take_last_digest(&mut self, space: SpaceId) -> Result<LastDigest, VmmError> {
         if self.board().is_none() {
-            let digest = self.digest(space)?.map(|(digest, _)| digest);
-            return Ok(LastDigest { omitted: Vec::new(), digest });
+            let omitted = self.shown_elsewhere(space)?;
+            let digest = self.digest(space, &omitted)?.map(|(digest, _)| digest);
+            return Ok(LastDigest { omitted, digest });
         }
         self.halt(space);
         self.borrow_all(space)?;
@@ -94,10 +99,25 @@ impl Recorder {
         Ok(self.unless_lost(taken)?.unwrap_or(LastDigest { omitted: Vec::new(), digest: None }))
     }
 
+    /// The space's large shared mappings of which another space has all.
+    fn shown_elsewhere(&self, space: SpaceId) -> Result<Vec<AddrRange>, VmmError> {
+        let shared = |region: &Region| {
+            region.offsets().filter(|_| matches!(region.backing, Backing::Shared { .. }))
+        };
+        let is_shown = |(object, offsets): (ObjectId, Range<u64>)| {
+            let others = self.machine.views(object).filter(|&(other, _)| other != space);
+            others
+                .filter_map(|(_, region)| shared(&region))
+                .any(|(_, it)| it.start <= offsets.start && offsets.end <= it.end)
+        };
+        let large = self.regions(space)?.iter().filter(|it| it.range.len() >= SHORTEST_OMITTED);
+        Ok(large.filter(|it| shared(it).is_some_and(is_shown)).map(|it| it.range).collect())
+    }
+
     fn hash_real(&mut self, space: SpaceId) -> Result<LastDigest, VmmError> {
         let memory = self.machine.memory(space)?;
         let find = || {
-            let omitted = memory.inherited_runs()?;
+            let omitted = [memory.inherited_runs()?, self.shown_elsewhere(space)?].concat();
             Pages::of(memory, &self.machine.objects, &omitted)
                 .map(|pages| (omitted, Arc::new(pages)))
         };
@@ -121,7 +141,7 @@ impl Recorder {
         last: LastDigest,
     ) -> Result<Effect, VmmError> {
         if !last.omitted.is_empty() {
-            self.note(Effect::Inherited { space, ranges: last.omitted })?;
+            self.note(Effect::Omitted { space, ranges: last.omitted })?;
         }
         Ok(last
             .digest

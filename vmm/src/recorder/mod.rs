@@ -585,7 +585,7 @@ impl Recorder {
         let pages = match self.unless_lost(deferred)?.flatten() {
             Some(pages) => pages,
             None => {
-                let Some((digest, pages)) = self.digest(space)? else { return Ok(()) };
+                let Some((digest, pages)) = self.digest(space, &[])? else { return Ok(()) };
                 self.note(Effect::Digest { space, digest }).map(|()| pages)?
             }
         };

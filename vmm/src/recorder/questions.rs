@@ -62,7 +62,7 @@ impl Recorder {
             return Ok(bytes.len());
         }
         self.prepare_access(space, addr, buf.len(), Access::Read)?;
-        let len = self.unless_lost(self.machine.memory(space)?.read(addr, buf))?.unwrap_or(0);
+        let len = self.unless_lost(self.machine.read(space, addr, buf))?.unwrap_or(0);
         self.learn(|| Answer::Bytes(buf[..len].to_vec())).map(|()| len)
     }
 
@@ -76,7 +76,7 @@ impl Recorder {
             return Ok(len);
         }
         self.prepare_access(space, addr, bytes.len(), Access::Write)?;
-        let written = self.machine.memory_mut(space)?.write(addr, bytes);
+        let written = self.machine.write(space, addr, bytes);
         let len = self.unless_lost(written)?.unwrap_or(0);
         self.learn(|| Answer::Count(len)).map(|()| len)
     }
@@ -116,13 +116,13 @@ impl Recorder {
     }
 
     /// Also says how many pages are not zero. There is none if the memory has been lost.
-    pub(super) fn digest(&mut self, space: SpaceId) -> Result<Option<(Digest, u64)>, VmmError> {
+    pub(super) fn digest(&mut self, space: SpaceId, omitted: &[AddrRange]) -> Result<Option<(Digest, u64)>, VmmError> {
         if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
             return Ok(Some((digest, pages)));
         }
         self.halt(space);
         self.borrow_all(space)?;
-        let (digest, helper) = (self.machine.digest(space), self.machine.memory(space)?.helper());
+        let (digest, helper) = (self.machine.digest_without(space, omitted), self.machine.memory(space)?.helper());
         let digest = if helper.is_real() { helper.check_alive().and(digest) } else { digest };
         let Some((digest, pages)) = self.unless_lost(digest)? else { return Ok(None) };
         self.learn(|| Answer::Digest(digest, pages)).map(|()| Some((digest, pages)))

@@ -28,7 +28,7 @@ impl Replay {
     ) -> Result<(), ReplayError> {
         tracing::trace!(number, thread = %event.thread, cause = ?event.cause, "applying");
         let failed = |error: VmmError| ReplayError::at(number, error);
-        let mut inherited = None;
+        let mut omitted = None;
         self.watch_errors(number, event);
         for effect in &event.effects {
             if let Effect::Output { .. } | Effect::OutputBytes { .. } = effect {
@@ -63,7 +63,7 @@ impl Replay {
                 }
                 Effect::Digest { space, digest } | Effect::EndSpace { space, digest } => {
                     let omitted =
-                        inherited.take_if(|(of, _)| *of == space).map_or(&[][..], |it| it.1);
+                        omitted.take_if(|(of, _)| *of == space).map_or(&[][..], |it| it.1);
                     let (actual, _) =
                         self.machine.digest_without(space, omitted).map_err(failed)?;
                     self.check_digest(digest, actual, event)?;
@@ -72,7 +72,7 @@ impl Replay {
                     self.check_deferred_digest(number, space, event)?
                 }
                 Effect::Resume { digest } => self.position.digests = DigestChain::resume(digest),
-                Effect::Inherited { space, ref ranges } => inherited = Some((space, &ranges[..])),
+                Effect::Omitted { space, ref ranges } => omitted = Some((space, &ranges[..])),
                 Effect::Clock { unix_nanos } => self.set_clock(unix_nanos),
                 _ => {}
             }

@@ -140,7 +140,7 @@ impl Memory {
     }
 }
 
-pub(super) fn whole(addr: UserAddr, done: usize, len: usize) -> Result<(), VmmError> {
+pub fn whole(addr: UserAddr, done: usize, len: usize) -> Result<(), VmmError> {
     if done == len {
         Ok(())
     } else {

@@ -44,6 +44,9 @@ impl Code<'_> {
     }
 
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> usize {
+        if self.objects.read_shared(self.regions, UserAddr(address), bytes, Access::Execute) {
+            return bytes.len();
+        }
         self.helper.read(address, bytes).unwrap_or_else(|error| {
             self.error = Some(error);
             0

@@ -24,6 +24,7 @@ mod windows;
 use hindsight_abi::fast_path::CallMode;
 use hindsight_translator::{VectorState, VirtualCpu};
 
+pub use self::access::whole;
 pub use self::anchor::has_registers_of;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};

@@ -63,6 +63,9 @@ impl MappedFiles<'_> {
             self.objects.requested.insert(object);
             return self.machine.prepare_mapping(object, bytes).map(|()| object);
         }
+        if let Some(object) = self.mapped_for_stores(source.id())? {
+            return self.machine.prepare_mapping(object, bytes).map(|()| object);
+        }
         let contents = self.world.shared_contents(source.handle())?;
         let id = contents.version.id;
         if let Some(old) = self.objects.shared.object(id)
@@ -137,6 +140,15 @@ impl MappedFiles<'_> {
         self.release_file_object(old)?;
         self.objects.shared.0.insert(id, SharedFile { object, ..shared });
         Ok(())
+    }
+
+    /// The object of a file that a further mapping asks nothing new of. A guest kernel makes one for each page fault.
+    fn mapped_for_stores(&self, id: FileId) -> Result<Option<ObjectId>, VmmError> {
+        let object = self.objects.shared.writable_object(id);
+        let Some(object) = object.filter(|&it| self.machine.is_mapped(it)) else { return Ok(None) };
+        let is_settled = self.machine.followed_file(object)?.is_own()
+            && self.objects.copies.of(id).next().is_none();
+        Ok(is_settled.then_some(object))
     }
 
     /// The remembered object of a file that is read-only and still has its name. A web server maps such
