@@ -132,6 +132,10 @@ impl SimulatedWorld for ModelWorld {
         self.clock.node.set(node);
     }
 
+    fn reseed(&self, seed: u64) {
+        self.entropy.borrow_mut().seed(seed);
+    }
+
     fn pass_time(&self, time: Duration) {
         self.clock.advance(time);
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use hindsight_kernel::Plan;
-use hindsight_vmm::pin_to_core;
+use hindsight_vmm::{StartUp, pin_to_core};
 
 use crate::error::{Result, SearchError};
 use crate::runner::JobContext;
@@ -46,7 +46,11 @@ impl Search {
         let work = |job: usize| {
             pin_to_core(job, *jobs);
             let (path, stock) = (scratch.join(job.to_string()), self.stock.clone());
-            let (start_up, machines, observers) = Default::default();
+            let (machines, observers) = Default::default();
+            let start_up = match self.settings().scenario.kernel {
+                Some(_) => StartUp::of_guest_kernel(),
+                None => StartUp::default(),
+            };
             let context = JobContext { path, start_up, stock, machines, observers };
             loop {
                 let number = next.fetch_add(1, Relaxed);

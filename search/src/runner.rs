@@ -204,7 +204,9 @@ impl Runner {
         is_unwanted: &dyn Fn() -> bool,
     ) -> Result<Option<Observation>> {
         let comparisons = plan.input.is_some() || !outcome.choices.is_empty();
-        let interests = Interests { conflicts: outcome.had_rivals, comparisons };
+        // A guest kernel has one processor, so what its threads of the host's share says nothing of the threads inside.
+        let conflicts = outcome.had_rivals && self.settings.scenario.kernel.is_none();
+        let interests = Interests { conflicts, comparisons };
         if !interests.conflicts && !comparisons && plan.faults.is_empty() || is_unwanted() {
             return Ok(None);
         }
@@ -212,6 +214,7 @@ impl Runner {
         let pool = pools.entry(interests).or_default();
         let mut tracer =
             Tracer::open_in(pool, recording, self.replay_options(), Rc::new(interests))?;
+        tracer.skip_to(Moment::after(outcome.boot_events), &mut |_| is_unwanted())?;
         let mut observer = Observer::default();
         tracer.show(&mut observer, Moment::END, &mut |it, _| it.has_enough() || is_unwanted())?;
         Ok(Some(observer.finish()))
@@ -250,7 +253,7 @@ impl Runner {
         trial.failure =
             failure.as_ref().map(|it| Failure::Property(hash_of(&it.0.id))).or(trial.failure);
         (trial.sites, trial.property) = (sites, failure);
-        if !asserting.is_empty() || index.runs_changeable_file() {
+        if !asserting.is_empty() || index.runs_changeable_file() && trial.outcome.has_met_sites {
             let (mut replay, _) =
                 Replay::open(machines, recording, self.replay_options(), Box::new(Silence))?;
             let catalog = Catalog::new(recording, None);

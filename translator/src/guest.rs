@@ -12,6 +12,14 @@ pub trait GuestCode {
     fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> Fetched;
     /// The image that holds `address`, if one does.
     fn image(&self, address: u64) -> Option<Image>;
+    /// Whether [`Self::image`] would give one, which may be quicker to tell.
+    fn has_image(&self, address: u64) -> bool {
+        self.image(address).is_some()
+    }
+    /// False only if a fetch would give nothing.
+    fn is_executable(&self, _address: u64) -> bool {
+        true
+    }
     /// Whether the code at `address` is the C library's, the C++ library's or the loader's.
     fn is_library(&self, address: u64) -> bool;
     /// The addresses in `range` that have checks, with their numbers, in order of number.
@@ -34,11 +42,13 @@ pub struct Fetched {
     pub counts_runs: bool,
 }
 
-/// A mapping of a file whose bytes cannot change. Spaces with equal images share their translations.
+/// A mapping of a file whose bytes cannot change, or a page of [volatile](Fetched::volatile) code that seldom does. Spaces
+/// with equal images share their translations.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Image {
+    /// Where its blocks start. They may go on to the end of its last page.
     pub range: Range<u64>,
-    /// A hash of the whole file.
+    /// A hash of the whole file, or of the page as the space first found it.
     pub content: [u8; 32],
     pub offset: u64,
 }

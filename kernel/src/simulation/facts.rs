@@ -10,7 +10,7 @@ impl Simulator {
     pub(super) fn note_start(&self, machine: &mut Recorder) -> Result<(), RunError> {
         let faults = self.plan.faults.iter().map(|it| it.name().to_owned()).collect();
         Ok(machine.note_fact(Fact::Start {
-            seed: self.plan.seed,
+            seed: self.after_boot.as_ref().unwrap_or(&self.plan).seed,
             nodes: self.nodes.names(),
             faults,
         })?)

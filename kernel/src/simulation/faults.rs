@@ -53,6 +53,7 @@ fn rounded(time: Duration) -> String {
 
 impl Simulator {
     pub(super) fn system_call(&mut self, task: &mut Task, raw: RawSyscall) -> SysResult {
+        self.watch_boot(task, raw);
         if let Some(&seed) = self.plan.branches.get(&self.system_calls) {
             self.plan.seed = seed;
             let mut timetable = Timetable::draw(&self.plan, self.nodes.count());

@@ -4,6 +4,7 @@
 //! loop: it moves the virtual clock, chooses the schedule, and stands between a thread and its
 //! system calls to inject faults. The only thing from outside that changes a run is its early end.
 
+mod boot;
 mod chances;
 mod choice;
 mod driver;
@@ -119,6 +120,10 @@ pub struct Outcome {
     pub elapsed: Duration,
     pub running_time: Duration,
     pub system_calls: u64,
+    /// How many of the recording's events are a guest kernel's boot.
+    pub boot_events: u64,
+    /// Whether it may have come to an assertion.
+    pub has_met_sites: bool,
     /// The plan's aims that were reached.
     pub aims: Vec<Aim>,
     pub choices: Vec<Choice>,
@@ -138,6 +143,9 @@ pub struct Simulation {
 struct Simulator {
     world: Rc<dyn SimulatedWorld>,
     plan: Plan,
+    /// The run's own, while a guest kernel boots by another.
+    after_boot: Option<Plan>,
+    boot_events: u64,
     nodes: Nodes,
     priorities: Priorities,
     progress: BTreeMap<Pid, Progress>,
@@ -178,10 +186,15 @@ impl Simulation {
             .chain(sdk::ENVIRONMENT)
             .map(|(name, value)| (name.into(), value.into()));
         let environment: BTreeMap<OsString, OsString> = fixed.chain(scenario.environment).collect();
+        let replaced = scenario.varied_file.zip(plan.input.clone());
+        let (plan, after_boot) = match scenario.kernel {
+            Some(_) => (boot::plan(), Some(plan)),
+            None => (plan, None),
+        };
         let settings = ModelSettings {
             tapped: sdk::files(&environment, &directory),
-            replaced: scenario.varied_file.zip(plan.input.clone()),
-            seed: plan.random(Purpose::Entropy, &[]).u64(..),
+            replaced,
+            seed: plan.entropy(),
             user,
             root: "/".into(),
             directory: directory.clone(),
@@ -207,6 +220,8 @@ impl Simulation {
             pauses: BTreeMap::new(),
             sdk: SdkOutput::default(),
             plan,
+            after_boot,
+            boot_events: 0,
             nodes,
             progress: BTreeMap::new(),
             chances: BTreeMap::new(),
@@ -242,6 +257,7 @@ impl Simulation {
         }
         nodes::kill(&mut kernel, |_| true)?;
         simulator.note_end(&mut kernel.machine, supervisor.wants_details(ending))?;
+        let has_met_sites = kernel.machine.has_skipped_sites();
         kernel
             .machine
             .finish(kernel.processes.first_status().expect("the first process has ended"))?;
@@ -259,6 +275,8 @@ impl Simulation {
             elapsed: simulator.world.elapsed(),
             running_time: simulator.running_time.get(),
             system_calls: simulator.system_calls,
+            boot_events: simulator.boot_events,
+            has_met_sites,
             had_rivals: simulator.reached.is_some(),
             aims: simulator.reached.unwrap_or_default(),
             choices: simulator.chosen,

@@ -183,6 +183,11 @@ impl Plan {
         fastrand::Rng::with_seed(words.iter().fold(start, |hash, &word| mix(hash ^ word)))
     }
 
+    /// The seed of the world's random numbers.
+    pub fn entropy(&self) -> u64 {
+        self.random(Purpose::Entropy, &[]).u64(..)
+    }
+
     /// Whether a chance of this fault counts as one.
     pub fn allows(&self, fault: Fault) -> bool {
         self.faults.contains(&fault)

@@ -66,6 +66,14 @@ impl Priorities {
         Self(Rc::new(RefCell::new(Ranking { plan: plan.clone(), ..Ranking::default() })))
     }
 
+    /// Gives every thread the priority that it starts with under another plan. None is held.
+    pub fn restart(&self, plan: &Plan) {
+        let ranking = &mut *self.0.borrow_mut();
+        let old = std::mem::replace(ranking, Ranking { plan: plan.clone(), ..Ranking::default() });
+        let held = old.held.into_iter().map(|(_, tid)| tid);
+        old.ready.into_iter().map(|(_, tid)| tid).chain(held).for_each(|it| ranking.make_ready(it));
+    }
+
     /// Whether another thread should have the turn of the running one.
     pub fn is_outranked(&self, tid: Pid, now: Duration) -> bool {
         let mut ranking = self.0.borrow_mut();

@@ -75,7 +75,7 @@ impl Simulator {
             self.priorities.hold(task.tid, until);
             return Ok(false);
         }
-        if self.reached.is_none() && task.kernel.processes.thread_count() > 1 {
+        if self.reached.is_none() && !self.is_booting() && task.kernel.processes.thread_count() > 1 {
             self.reached = Some(Vec::new());
             task.kernel.machine.stop_at(self.plan.aims.clone());
         }
@@ -184,7 +184,7 @@ impl Simulator {
 
     fn begin_stretch(&mut self, task: &mut Task, progress: &mut Progress) {
         progress.ticks = Some(0);
-        if task.kernel.processes.thread_count() > 1 && !is_in_loader(task) {
+        if task.kernel.processes.thread_count() > 1 && !self.is_booting() && !is_in_loader(task) {
             let subject = task.tid.0.cast_unsigned();
             let decision = Decision { fault: None, subject, chance: progress.chances };
             progress.chances += 1;

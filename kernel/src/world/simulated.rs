@@ -67,6 +67,8 @@ pub struct Damage {
 pub trait SimulatedWorld: World {
     /// The calls that follow are made on this node.
     fn enter(&self, node: Node);
+    /// Takes the place of [`ModelSettings::seed`] from now on.
+    fn reseed(&self, seed: u64);
     /// Moves the virtual clock forward.
     fn pass_time(&self, time: Duration);
     /// The virtual time since the run began.

@@ -3,7 +3,7 @@
 //! Each side has at most one frame of data unanswered. So neither blocks in sending, and no buffer on the
 //! way can overflow.
 
-use crate::linux::{Errno, Fd};
+use crate::linux::{Errno, Fd, SEED_LEN};
 
 /// A pipe with any room has room for this much, and it leaves the terminal's buffer half empty. Linux 6.1 never
 /// again reads from a console that has once been full.
@@ -12,6 +12,10 @@ pub const MOST_OUTPUT: usize = 32 << 10;
 const HEADER_LEN: usize = 4;
 
 pub enum Frame<'a> {
+    /// Init is ready to start the program, and waits for a seed.
+    Booted,
+    /// For the kernel's random numbers. A simulation has only one boot for all its seeds, which ends when the launcher draws this.
+    Seed([u8; SEED_LEN]),
     /// Bytes of standard input, output or error, by its descriptor. None is the input's end.
     Data(u8, &'a [u8]),
     /// More data may come. Init also starts with it.
@@ -31,6 +35,8 @@ pub struct Channel {
 impl Channel {
     pub fn send(&self, frame: Frame) -> Result<(), Errno> {
         let (kind, number, data): (u8, u8, &[u8]) = match frame {
+            Frame::Booted => (6, 0, &[]),
+            Frame::Seed(ref seed) => (7, 0, seed),
             Frame::Data(stream, data) => (0, stream, data),
             Frame::Taken => (1, 0, &[]),
             Frame::Refused(stream) => (2, stream, &[]),
@@ -57,6 +63,8 @@ impl Channel {
             (3, 1..=64) => Some(Frame::Signal(number)),
             (4, _) => Some(Frame::Exited(number)),
             (5, 1..=64) => Some(Frame::Killed(number)),
+            (6, _) => Some(Frame::Booted),
+            (7, _) => data.first_chunk().map(|&seed| Frame::Seed(seed)),
             _ => None,
         }
     }

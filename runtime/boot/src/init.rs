@@ -5,7 +5,7 @@ use core::convert::Infallible;
 use crate::channel::{Channel, Frame, MOST_INPUT, MOST_OUTPUT};
 use crate::initramfs::Command;
 use crate::linux::{self, Doing, ENOENT, Errno, Failure, Fd, O_RDWR};
-use crate::linux::{POLLIN, POLLOUT, SIGCHLD, SIGKILL, SIGPIPE};
+use crate::linux::{POLLIN, POLLOUT, SEED_LEN, SIGCHLD, SIGKILL, SIGPIPE};
 use crate::{FAILED, give_up, root};
 
 /// The major number of consoles.
@@ -18,7 +18,7 @@ pub fn run() -> Result<Infallible, Failure> {
         .and_then(|terminal| terminal.make_raw().map(|()| terminal))
         .doing("open the channel to the outside")?;
     let channel = Channel { input: terminal, output: terminal };
-    let end = start().and_then(|relay| relay.run(&channel).doing("pass on the program's output"));
+    let end = start(&channel).and_then(|relay| relay.run(&channel).doing("pass on the program's output"));
     let end = end.unwrap_or_else(|failure| {
         let _ = channel.send(Frame::Data(2, failure.line().as_bytes()));
         Frame::Exited(FAILED)
@@ -30,7 +30,16 @@ pub fn run() -> Result<Infallible, Failure> {
     }
 }
 
-fn start() -> Result<Relay, Failure> {
+fn await_seed(channel: &Channel) -> Result<(), Errno> {
+    let random = Fd::open(c"/dev/urandom", O_RDWR)?;
+    channel.send(Frame::Booted)?;
+    match channel.receive(&mut [0; SEED_LEN]) {
+        Some(Frame::Seed(seed)) => random.reseed(&seed).map(|()| random.close()),
+        _ => Err(linux::EPIPE),
+    }
+}
+
+fn start(channel: &Channel) -> Result<Relay, Failure> {
     const START: &str = "start the program";
     let command = Command::read().doing(START)?;
     root::set_up()?;
@@ -39,6 +48,7 @@ fn start() -> Result<Relay, Failure> {
     let [its_input, input] = Fd::pipe().doing(START)?;
     let [output, its_output] = Fd::pipe().doing(START)?;
     let [error, its_error] = Fd::pipe().doing(START)?;
+    await_seed(channel).doing("seed the kernel's random numbers")?;
     let Some(program) = linux::fork().doing(START)? else {
         let its_error = if command.has_one_output { its_output } else { its_error };
         let kept = linux::keep_only([its_input, its_output, its_error]);
@@ -110,7 +120,7 @@ impl Relay {
                         may_send = true;
                     }
                     Frame::Signal(signal) => linux::kill(self.program, signal),
-                    Frame::Exited(_) | Frame::Killed(_) => {}
+                    Frame::Booted | Frame::Seed(_) | Frame::Exited(_) | Frame::Killed(_) => {}
                 }
             }
             if has_signal {

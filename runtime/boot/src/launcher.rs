@@ -110,11 +110,14 @@ impl Kernel {
                             self.send(Frame::Taken);
                         }
                     },
+                    Some(Frame::Booted) => {
+ self.send(Frame::Seed(linux::draw_seed().doing("draw a seed for the kernel")?));
+}
                     Some(Frame::Taken) => (is_up, may_send) = (true, true),
                     Some(Frame::Refused(_)) => has_input = false,
                     Some(Frame::Exited(code)) => return Ok(Some(Frame::Exited(code))),
                     Some(Frame::Killed(signal)) => return Ok(Some(Frame::Killed(signal))),
-                    Some(Frame::Signal(_)) | None => return Ok(None),
+                    Some(Frame::Signal(_) | Frame::Seed(_)) | None => return Ok(None),
                 }
             } else if has_signal {
                 match signals.take_signal().doing(RELAY)? {

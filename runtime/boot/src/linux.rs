@@ -41,6 +41,7 @@ const SYS_EXIT_GROUP: usize = 231;
 const SYS_SIGNALFD4: usize = 289;
 const SYS_PIPE2: usize = 293;
 const SYS_FINIT_MODULE: usize = 313;
+const SYS_GETRANDOM: usize = 318;
 const SYS_MEMFD_CREATE: usize = 319;
 const SYS_CLOSE_RANGE: usize = 436;
 
@@ -56,6 +57,8 @@ const O_NOCTTY: usize = 0o400;
 const O_CLOEXEC: usize = 0o2_000_000;
 pub const POLLIN: u16 = 1;
 pub const POLLOUT: u16 = 4;
+
+pub const SEED_LEN: usize = 32;
 
 pub const SIGKILL: u8 = 9;
 pub const SIGPIPE: u8 = 13;
@@ -206,6 +209,20 @@ impl Fd {
         call(SYS_IOCTL, [self.0, TCSETS, from(&settings)]).map(drop)
     }
 
+    /// It is `/dev/urandom`, and nothing that follows is to be foreseen without the seed.
+    pub fn reseed(self, seed: &[u8; SEED_LEN]) -> Result<(), Errno> {
+        const RNDADDENTROPY: usize = 0x4008_5203;
+        const RNDRESEEDCRNG: usize = 0x5207;
+        #[repr(C)]
+        struct PoolInfo {
+            bits: u32,
+            len: u32,
+            bytes: [u8; SEED_LEN],
+        }
+        call(SYS_IOCTL, [self.0, RNDADDENTROPY, from(&PoolInfo { bits: 256, len: 32, bytes: *seed })])?;
+        call(SYS_IOCTL, [self.0, RNDRESEEDCRNG]).map(drop)
+    }
+
     pub fn load_module(self) -> Result<(), Errno> {
         call(SYS_FINIT_MODULE, [self.0, from(c"")]).map(drop)
     }
@@ -246,6 +263,11 @@ pub fn allocate(len: usize) -> Result<&'static mut [u8], Errno> {
     let start = call(SYS_MMAP, [0, len.max(1), READ_WRITE, PRIVATE_ANONYMOUS, usize::MAX])?;
     // SAFETY: it has just been mapped, and nothing else refers to it.
     Ok(unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(start), len) })
+}
+
+pub fn draw_seed() -> Result<[u8; SEED_LEN], Errno> {
+    let mut seed = [0; SEED_LEN];
+    call(SYS_GETRANDOM, [into(&mut seed), SEED_LEN, 0]).map(|_| seed)
 }
 
 /// Gives the child's pid, or `None` in the child, which has a session of its own and blocks no signal.

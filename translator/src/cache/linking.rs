@@ -7,13 +7,15 @@ use hindsight_abi::Answered;
 use hindsight_abi::layout::COLD;
 
 use super::memory::CacheMemory;
-use super::unit::{Key, Target, Unit, UnitId};
+use super::unit::{Key, PAGE_BITS, Target, Unit, UnitId};
 use super::{CodeCache, HEADROOM};
 use crate::block::Successor;
 use crate::exit::{Exit, ExitKind, Mode};
 use crate::guest::{GuestCode, Unfetchable};
 use crate::link::Link;
 use crate::output::Output;
+
+const PAGE_MASK: u64 = (1 << PAGE_BITS) - 1;
 
 impl<M: CacheMemory> CodeCache<M> {
     /// Gives the address of a block. Where a new one can lead is added to `ahead`, the likely first.
@@ -28,6 +30,10 @@ impl<M: CacheMemory> CodeCache<M> {
         let key = (mode, rip);
         let mut target = self.units[unit].target(key);
         if indirect && !target.is_in_directory() {
+            // The page may be mapped on demand, and belong to an image then.
+            if !code.is_executable(rip) {
+                return Err(Unfetchable { address: rip });
+            }
             target = self.add_to_directory(unit, key);
         }
         if let Some(block) = target.block() {
@@ -48,7 +54,7 @@ impl<M: CacheMemory> CodeCache<M> {
                 0,
             );
         }
-        let end = self.units[unit].image().map_or(u64::MAX, |range| range.end);
+        let end = self.units[unit].image().map_or(u64::MAX, |range| ((range.end - 1) | PAGE_MASK) + 1);
         let extent = self.translate(code, mode, rip..end, self.units[unit].probe(), None)?;
         for &next in self.translator.successors() {
             match next.likely {
@@ -58,7 +64,9 @@ impl<M: CacheMemory> CodeCache<M> {
             }
         }
 
-        self.commit_output(unit, |unit, rip| unit.covers(code, rip));
+        // What follows the last bytes of an image's page is likely to be another's, even if it is not mapped yet.
+        let is_rest = self.units[unit].image().is_none() && code.has_image(rip & !PAGE_MASK);
+        self.commit_output(unit, |unit, rip| !is_rest && unit.covers(code, rip));
         self.units[unit].skips_sites |= self.translator.skipped_sites();
         self.units[unit].add_block(key, block..self.hot_end);
         self.retarget_links(unit, key, block, jump.and(last_link));

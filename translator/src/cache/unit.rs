@@ -16,7 +16,7 @@ use crate::guest::GuestCode;
 use crate::link::Link;
 use crate::spot::Spot;
 
-const PAGE_BITS: u32 = 12;
+pub const PAGE_BITS: u32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnitId(pub u16);
@@ -100,7 +100,7 @@ impl Unit {
     pub fn covers(&self, code: &impl GuestCode, rip: u64) -> bool {
         match &self.image {
             Some(range) => range.contains(&rip),
-            None => code.image(rip).is_none(),
+            None => !code.has_image(rip),
         }
     }
 

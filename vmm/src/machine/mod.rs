@@ -19,6 +19,7 @@ UserAddr,    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Regist
 };
 use hindsight_translator::{Access, Registers, VectorState, VirtualCpu, flags, is_canonical};
 
+pub use self::branch::BranchPoint;
 use self::pool::HostLease;
 pub use self::pool::MachinePool;
 use self::slot::SpaceSlot;

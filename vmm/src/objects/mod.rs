@@ -28,7 +28,7 @@ use self::code_map::CodeMap;
 pub use self::elf::has_section;
 pub use self::file::{ObjectFile, is_clean};
 use self::saved::Contents;
-pub use self::saved::SavedObjects;
+pub use self::saved::{Pages as SavedPages, SavedObjects};
 use crate::error::{Doing, Invalid, VmmError};
 use crate::fingerprint::PageHash;
 use crate::regions::{Region, RegionMap};

@@ -53,14 +53,7 @@ impl Objects {
     ) -> Result<SavedObjects, VmmError> {
         let (last, mut contents) = (self.last_saved.upgrade().unwrap_or_default(), Contents::new());
         for (&id, object) in self.all.iter().filter(|(_, object)| object.kind == Kind::Memory) {
-            let mut pages = Pages::new();
-            object.each_whole_page(|offset, page| {
-                let same =
-                    last.get(&id).and_then(|old| old.get(&offset)).filter(|old| ***old == *page);
-                pages.insert(offset, same.cloned().unwrap_or_else(|| page.into()));
-                Ok(())
-            })?;
-            contents.insert(id, pages);
+            contents.insert(id, object.save_pages(last.get(&id))?);
         }
         let shrinks = private
             .filter(|id| contents.contains_key(id))
@@ -87,6 +80,17 @@ impl Objects {
 }
 
 impl Object {
+    /// It shares those that are the same in `last`.
+    pub fn save_pages(&self, last: Option<&Pages>) -> Result<Pages, VmmError> {
+        let mut pages = Pages::new();
+        self.each_whole_page(|offset, page| {
+            let same = last.and_then(|old| old.get(&offset)).filter(|old| ***old == *page);
+            pages.insert(offset, same.cloned().unwrap_or_else(|| page.into()));
+            Ok(())
+        })?;
+        Ok(pages)
+    }
+
     /// Shows each page that is not all zeros, with what has been stored past the end.
     pub fn each_whole_page(
         &self,
@@ -109,7 +113,7 @@ impl Object {
         }
     }
 
-    fn put_back(&self, pages: &Pages) -> Result<(), VmmError> {
+    pub fn put_back(&self, pages: &Pages) -> Result<(), VmmError> {
         self.set_file_len(self.len)?;
         let write = |offset: u64, page: &[u8]| self.put_page(offset, page);
         let mut right = BTreeSet::new();

@@ -168,6 +168,7 @@ pub struct Recorder {
     logged_clock: u64,
     work_before_digest: u64,
     digests: DigestChain,
+    event_count: u64,
     /// The slices of real threads that the kernel has not taken up, in the order in which they last left the cache.
     runs: Vec<Run>,
     order: Order,
@@ -269,6 +270,7 @@ impl Recorder {
             logged_clock: 0,
             work_before_digest: LEAST_WORK_PER_DIGEST,
             digests: DigestChain::default(),
+            event_count: 0,
             runs: Vec::new(),
             order: Order::default(),
             leases: Leases::default(),
@@ -296,6 +298,16 @@ impl Recorder {
     /// For settings of the log, before the first event.
     pub fn log_mut(&mut self) -> &mut Writer {
         &mut self.log
+    }
+
+    /// Whether a replay with assertions might have evaluated one by now. No thread must have run directly.
+    pub fn has_skipped_sites(&self) -> bool {
+        self.machine.has_skipped_sites()
+    }
+
+    /// How many events have been logged, but for the fast path's.
+    pub fn event_count(&self) -> u64 {
+        self.event_count
     }
 
     /// Ticks retired by all threads so far.

@@ -153,6 +153,7 @@ impl Recorder {
             }
         }
         tracing::trace!(thread = %event.thread, ticks = ?event.ticks.exact(), cause = ?event.cause, "logging");
+        self.event_count += 1;
         Ok(self.log.append(&event)?)
     }
 

@@ -9,16 +9,17 @@
 //! kernel has done until then, and each later run cuts the notes off where it first does otherwise.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use hindsight_replay_log::{Backing, Digest, Effect, UserAddr};
+use hindsight_replay_log::{Backing, Digest, Effect, ObjectId, UserAddr};
 use hindsight_translator::Registers;
 use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::VmmError;
-use crate::machine::{Machine, Snapshot};
+use crate::machine::{BranchPoint, Machine};
 use crate::objects::Object;
 use crate::regions::Region;
 use crate::space::RunExit;
@@ -44,7 +45,9 @@ pub struct StartUp(Rc<RefCell<Common>>);
 struct Common {
     /// `None` before the first run. Once that is over, the last answer is an [`Answer::Ran`].
     notes: Option<Vec<(u128, Answer)>>,
-    snapshot: Option<Snapshot>,
+    snapshot: Option<BranchPoint>,
+    /// The guest reads and changes its shared memory only through mappings.
+    is_guest_kernel: bool,
     has_strayed: bool,
     branches: u64,
 }
@@ -55,11 +58,17 @@ impl Common {
         let notes = self.notes.get_or_insert_default();
         let last_run = notes.iter().take(len).rposition(|it| matches!(it.1, Answer::Ran(..)));
         notes.truncate(last_run.map_or(0, |index| index + 1));
+        tracing::debug!(answers = notes.len(), "cut the start-up");
         self.snapshot = None;
     }
 }
 
 impl StartUp {
+    /// One that goes on although the guest stores to shared memory, as a kernel does from its first instant.
+    pub fn of_guest_kernel() -> Self {
+        Self(Rc::new(RefCell::new(Common { is_guest_kernel: true, ..Common::default() })))
+    }
+
     /// Whether the last run left the start-up before the snapshot. It has then failed, and will not if
     /// it is made again.
     pub fn take_strayed(&self) -> bool {
@@ -91,6 +100,8 @@ pub(super) struct StartUpRun {
     history: Xxh3,
     answers: usize,
     noted_bytes: usize,
+    /// The objects that guests have been able to store to.
+    stored_to: BTreeSet<ObjectId>,
     began: Instant,
 }
 
@@ -107,7 +118,7 @@ impl StartUpRun {
         tracing::debug!(?role, "beginning the start-up");
         common.notes.get_or_insert_default();
         let (common, history, began) = (start_up.clone(), Xxh3::new(), Instant::now());
-        Self { common, role, history, answers: 0, noted_bytes: 0, began }
+        Self { common, role, history, answers: 0, noted_bytes: 0, stored_to: BTreeSet::new(), began }
     }
 
     fn hash(&mut self, value: &impl Serialize) {
@@ -130,10 +141,15 @@ impl StartUpRun {
             Backing::Shared { .. } => region.protection.write,
         };
         if let Effect::Map { space, range, .. } | Effect::Protect { space, range, .. } = *effect
-            && let (Role::Noting, Ok(memory)) = (self.role, machine.memory(space))
-            && memory.regions().within(range).any(spoils)
+            && let Ok(memory) = machine.memory(space)
         {
-            self.stop();
+            self.stored_to.extend(memory.regions().stored_to());
+            if self.role == Role::Noting
+                && !self.common.0.borrow().is_guest_kernel
+                && memory.regions().within(range).any(spoils)
+            {
+                self.stop();
+            }
         }
     }
 
@@ -201,9 +217,11 @@ impl StartUpRun {
         } else if self.answers == notes.len() {
             self.role = Role::Over;
             // The host's clock decides only whether later runs take the short cut.
-            match self.began.elapsed() > COST_OF_BRANCH + machine.snapshot_penalty() {
-                true => common.snapshot = Some(machine.snapshot()?),
-                false => common.cut(0),
+            if self.began.elapsed() > COST_OF_BRANCH + machine.snapshot_penalty() {
+                common.snapshot = machine.branch_point(&self.stored_to)?;
+            }
+            if common.snapshot.is_none() {
+                common.cut(0);
             }
         }
         Ok(())

@@ -1,9 +1,9 @@
 //! Guest code as the translator fetches it, and which of it can change behind our back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
+use hindsight_replay_log::{AddrRange, Backing, FileHash, PAGE_SIZE, UserAddr};
 use hindsight_translator::{Access, Fetched, GuestCode, Image, LONGEST_INSTRUCTION, Tracing};
 
 use super::guards::Guards;
@@ -31,11 +31,45 @@ pub struct Code<'a> {
     /// If not, guarded code checks its source like any other.
     pub trusts_guards: bool,
     pub pages: &'a mut BTreeMap<u64, Vec<u8>>,
+    /// The pages in which a translation has been found stale since they were mapped.
+    pub changed_pages: &'a mut BTreeSet<u64>,
     /// Why a fetch came up short, if it was not the guest's doing.
     pub error: Option<VmmError>,
 }
 
 impl Code<'_> {
+    /// The page's code is the space's own from now on. Gives the addresses whose translations must go.
+    pub fn note_stale(&mut self, address: u64) -> Range<u64> {
+        let page = address - address % PAGE_SIZE;
+        self.changed_pages.insert(page);
+        page..address.saturating_add(1)
+    }
+
+    fn file_image(&self, address: u64) -> Option<Image> {
+        let Region { range, protection, backing } = self.regions.find(UserAddr(address))?;
+        let Backing::Private { object, offset } = backing else { return None };
+        let content = self.objects.get(object).ok()?.hash()?.0;
+        (protection.execute && self.writable_once.within(range).next().is_none()).then_some(Image {
+            range: range.start.0..range.end.0,
+            content,
+            offset,
+        })
+    }
+
+    /// The range of the image that a page of shared memory is, unless the space can write it. A guest kernel's programs lie
+    /// in such pages. It leaves out the addresses from which an instruction could reach the next page.
+    fn shared_page(&self, address: u64) -> Option<Range<u64>> {
+        let page = address - address % PAGE_SIZE;
+        let Region { protection, backing, .. } = self.regions.find(UserAddr(address))?;
+        let Backing::Shared { object, .. } = backing else { return None };
+        let object = self.objects.get(object).ok()?;
+        // Checks and tools go by a place in a stored file, which the page's hash does not tell.
+        let is_nameless = object.origin().is_none() && !object.is_shadow();
+        let is_steady = protection.execute && !protection.write && !self.changed_pages.contains(&page);
+        let range = page..page + PAGE_SIZE - (LONGEST_INSTRUCTION as u64 - 1);
+        (is_nameless && is_steady && range.contains(&address)).then_some(range)
+    }
+
     /// Whether a change can come by another way than a write to these addresses.
     fn is_exposed(&self, region: &Region) -> bool {
         region.object().is_some_and(|(object, _)| {
@@ -79,14 +113,19 @@ impl Code<'_> {
 
 impl GuestCode for Code<'_> {
     fn image(&self, address: u64) -> Option<Image> {
-        let Region { range, protection, backing } = self.regions.find(UserAddr(address))?;
-        let Backing::Private { object, offset } = backing else { return None };
-        let content = self.objects.get(object).ok()?.hash()?.0;
-        (protection.execute && self.writable_once.within(range).next().is_none()).then_some(Image {
-            range: range.start.0..range.end.0,
-            content,
-            offset,
-        })
+        let Some(range) = self.shared_page(address) else { return self.file_image(address) };
+        // Its blocks compare their source as they run, so this only chooses those that are likely to fit.
+        let mut page = [0; crate::PAGE];
+        self.objects.read_shared(self.regions, UserAddr(range.start), &mut page, Access::Execute);
+        Some(Image { range, content: FileHash::of(&page).0, offset: 0 })
+    }
+
+    fn has_image(&self, address: u64) -> bool {
+        self.shared_page(address).is_some() || self.file_image(address).is_some()
+    }
+
+    fn is_executable(&self, address: u64) -> bool {
+        self.regions.accessible(UserAddr(address), 1, Access::Execute) != 0
     }
 
     fn checks(&self, range: Range<u64>) -> Vec<(u64, u16)> {

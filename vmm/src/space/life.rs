@@ -219,6 +219,7 @@ impl Memory {
             contents: Contents::Real,
             source: None,
             search: None,
+            changed_pages: Default::default(),
             shadows: Default::default(),
             aliases: Default::default(),
             files_may_shrink: false,

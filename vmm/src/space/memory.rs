@@ -4,7 +4,7 @@
 //! translation outlives the bytes that it was made from.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -64,6 +64,7 @@ pub struct Memory {
     pub(super) view: View<Written>,
     /// Copies of pages of code that cannot change without our knowing.
     pub(super) code_pages: BTreeMap<u64, Vec<u8>>,
+    pub(super) changed_pages: BTreeSet<u64>,
     /// Addresses that have been writable since they were mapped. Only their ranges mean anything.
     pub(super) writable_once: RegionMap,
     /// What the helper was last told is watched.
@@ -145,6 +146,7 @@ impl Memory {
             checks: host.setup.checks,
             plan: host.trace_plan.get().map(|plan| &**plan),
             pages,
+            changed_pages: &mut self.changed_pages,
             guards,
             trusts_guards: false,
             error: None,
@@ -477,6 +479,7 @@ impl Memory {
         self.unguard(range)?;
         self.guards.forget(range);
         self.direct.forget(range);
+        self.changed_pages.extract_if(range.start.0..range.end.0, |_| true).for_each(drop);
         self.make_way(range)?;
         self.close_windows(range);
         self.read_pages = ReadPages::default();

@@ -127,7 +127,7 @@ impl Space {
         }
         let entry = self.memory.with_code(objects, |cache, view, code| {
             if last.is_some_and(CacheExit::is_stale) {
-                cache.invalidate(view, rip..rip.saturating_add(1));
+                cache.invalidate(view, code.note_stale(rip));
             }
             cache.set_eager(eager);
             let indirect = matches!(
