@@ -13,6 +13,7 @@ round_trips! { "real/parallel.c":
     shared_memory_is_made_writable_late => "made_writable",
     memory_is_lent_and_shared_by_turns => "contended",
     a_file_is_written_while_others_map_it => "written_while_mapped",
+    processes_share_the_translations_of_a_page_until_it_changes => "shared_code",
     several_processes_vfork => "vforks",
     signals_heed_the_masks_and_actions_of_running_processes => "signalled",
     a_signal_reaches_a_process_that_is_about_to_wait => "signalled_while_waiting",
@@ -114,6 +115,19 @@ fn no_byte_is_read_before_its_write_has_begun() {
         assert_eq!((unread, total), (0, 30 * 200_000 + 2970 * 10));
         recording.check_replays();
     }
+}
+
+#[test]
+fn shared_memory_is_hashed_when_the_last_of_its_sharers_ends() {
+    let recording = case("big_shared").record("process");
+    let ends = effects(&recording).filter_map(|effect| match effect {
+        Effect::Omitted { ranges, .. } => Some(ranges),
+        Effect::EndSpace { .. } => Some(Vec::new()),
+        _ => None,
+    });
+    let lower_half = AddrRange::new(0x3000_0000_0000, 0x3000_0040_0000);
+    assert_eq!(Vec::from_iter(ends), [vec![lower_half], vec![], vec![]]);
+    recording.check_replays();
 }
 
 #[test]

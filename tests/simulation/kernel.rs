@@ -60,6 +60,29 @@ fn one_seed_gives_one_digest_with_two_containers_on_a_bridge() {
 
 #[test]
 #[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn the_seed_decides_the_random_numbers_inside() {
+    let place = Place::new();
+    let [first, again, other] = ["--seed=1", "--seed=1", "--seed=2"].map(|seed| {
+        place.run(&[KERNEL, seed, "od", "-N16", "/dev/urandom"]).expect_code(0).stdout.clone()
+    });
+    assert!(first == again && first != other, "{first} {again} {other}");
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn a_search_finds_an_assertion_in_a_program_that_is_made_inside() {
+    let program = guest("simulation/inside.c");
+    // No file of the host's shows that it has one.
+    let script = "gzip -dc packed >/tmp/it && chmod +x /tmp/it && /tmp/it";
+    let place = Place::new();
+    let packed = std::process::Command::new("gzip").arg("-c").arg(program.path()).output().unwrap();
+    fs::write(place.path().join("packed"), packed.stdout).unwrap();
+    let found = place.explore(&[KERNEL, "--runs=1", "sh", "-c", script]);
+    assert!(found.expect_code(1).stderr.contains("assertion"), "{}", *found);
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
 fn an_assertion_inside_is_reported_with_its_line() {
     let program = guest("simulation/inside.c");
     let ran = Place::new().run(&[KERNEL, text(program.path())]);

@@ -1,14 +1,15 @@
 //! Runs that branch from a snapshot are the very runs that start from nothing.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::rc::Rc;
 
-use hindsight_kernel::{Ending, Fault, LiveThread, Plan, Scenario, Supervisor, User};
+use hindsight_kernel::{Ending, Fault, GuestKernel, LiveThread, Plan, Scenario, Supervisor, User};
 use hindsight_model_world::Streams;
 use hindsight_replay_log::{Event, Recording};
 use hindsight_vmm::{CpuLevel, MachinePool, PlatformKind, Recorder, StartUp, Stream, VirtualCpu};
 
-use crate::harness::{Program, guest, platforms, scratch};
+use crate::harness::{guest, platforms, scratch};
 
 struct Nobody;
 
@@ -36,7 +37,8 @@ impl Supervisor for Nobody {
 
 /// The whole log, with its digests, or `None` if the run strayed from the start-up.
 fn events(
-    program: &Program,
+    command: &[&OsStr],
+    kernel: Option<&GuestKernel>,
     platform: PlatformKind,
     plan: &Plan,
     pool: &MachinePool,
@@ -45,9 +47,9 @@ fn events(
     let scenario = Scenario {
         allowed_signals: Default::default(),
         varied_file: None,
-        kernel: None,
+        kernel: kernel.cloned(),
         hang_after: None,
-        command: vec![program.path().into()],
+        command: command.iter().map(|&it| it.into()).collect(),
         nodes: Vec::new(),
         environment: Vec::new(),
         further_path: "".into(),
@@ -73,6 +75,7 @@ fn events(
 #[test]
 fn a_run_that_branches_has_the_log_of_one_that_does_not() {
     let program = guest("simulation/slow_start.c");
+    let command = &[program.path().as_os_str()];
     for platform in PlatformKind::ALL.into_iter().filter(|it| platforms().contains(&it.name())) {
         let (pool, start_up) = (MachinePool::default(), StartUp::default());
         let (mut logs, mut strays) = (Vec::new(), 0);
@@ -81,15 +84,34 @@ fn a_run_that_branches_has_the_log_of_one_that_does_not() {
             let faults = BTreeSet::from_iter((seed >= 6).then_some(Fault::ShortIo));
             let plan = Plan { seed, faults, ..Plan::default() };
             let branched =
-                events(&program, platform, &plan, &pool, Some(&start_up)).or_else(|| {
+                events(command, None, platform, &plan, &pool, Some(&start_up)).or_else(|| {
                     strays += 1;
-                    events(&program, platform, &plan, &pool, Some(&start_up))
+                    events(command, None, platform, &plan, &pool, Some(&start_up))
                 });
-            assert!(branched == events(&program, platform, &plan, &pool, None), "seed {seed}");
+            assert!(branched == events(command, None, platform, &plan, &pool, None), "seed {seed}");
             logs.push(branched);
         }
         logs.dedup();
         assert!(logs.len() > 6, "only {} runs differ", logs.len());
         assert!(start_up.branches() >= 3 && strays > 0, "{} {strays}", start_up.branches());
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn so_has_one_that_branches_from_a_guest_kernels_boot() {
+    let kernel = Some(&GuestKernel { file: "linux.uml".into(), arguments: Vec::new() });
+    let command = &["od", "-N8", "/dev/urandom"].map(OsStr::new);
+    for platform in PlatformKind::ALL.into_iter().filter(|it| platforms().contains(&it.name())) {
+        let (pool, start_up) = (MachinePool::default(), StartUp::of_guest_kernel());
+        for seed in 0..5 {
+            let plan = Plan { seed, ..Plan::default() };
+            let branched = events(command, kernel, platform, &plan, &pool, Some(&start_up));
+            assert!(
+                branched == events(command, kernel, platform, &plan, &pool, None),
+                "seed {seed}"
+            );
+        }
+        assert_eq!(start_up.branches(), 2);
     }
 }

@@ -75,7 +75,8 @@ impl Simulator {
             self.priorities.hold(task.tid, until);
             return Ok(false);
         }
-        if self.reached.is_none() && !self.is_booting() && task.kernel.processes.thread_count() > 1 {
+        if self.reached.is_none() && !self.is_booting() && task.kernel.processes.thread_count() > 1
+        {
             self.reached = Some(Vec::new());
             task.kernel.machine.stop_at(self.plan.aims.clone());
         }

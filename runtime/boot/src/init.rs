@@ -18,7 +18,8 @@ pub fn run() -> Result<Infallible, Failure> {
         .and_then(|terminal| terminal.make_raw().map(|()| terminal))
         .doing("open the channel to the outside")?;
     let channel = Channel { input: terminal, output: terminal };
-    let end = start(&channel).and_then(|relay| relay.run(&channel).doing("pass on the program's output"));
+    let end =
+        start(&channel).and_then(|relay| relay.run(&channel).doing("pass on the program's output"));
     let end = end.unwrap_or_else(|failure| {
         let _ = channel.send(Frame::Data(2, failure.line().as_bytes()));
         Frame::Exited(FAILED)

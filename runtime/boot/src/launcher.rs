@@ -111,8 +111,10 @@ impl Kernel {
                         }
                     },
                     Some(Frame::Booted) => {
- self.send(Frame::Seed(linux::draw_seed().doing("draw a seed for the kernel")?));
-}
+                        self.send(Frame::Seed(
+                            linux::draw_seed().doing("draw a seed for the kernel")?,
+                        ));
+                    }
                     Some(Frame::Taken) => (is_up, may_send) = (true, true),
                     Some(Frame::Refused(_)) => has_input = false,
                     Some(Frame::Exited(code)) => return Ok(Some(Frame::Exited(code))),

@@ -219,7 +219,10 @@ impl Fd {
             len: u32,
             bytes: [u8; SEED_LEN],
         }
-        call(SYS_IOCTL, [self.0, RNDADDENTROPY, from(&PoolInfo { bits: 256, len: 32, bytes: *seed })])?;
+        call(
+            SYS_IOCTL,
+            [self.0, RNDADDENTROPY, from(&PoolInfo { bits: 256, len: 32, bytes: *seed })],
+        )?;
         call(SYS_IOCTL, [self.0, RNDRESEEDCRNG]).map(drop)
     }
 

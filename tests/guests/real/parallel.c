@@ -373,7 +373,65 @@ static void late_assertion(void) {
     await_all();
 }
 
-MAIN(CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
+typedef int (*Function)(void);
+static char *const CODE = (char *)0x310000000000;
+
+/* Writes `mov eax, value; ret`. */
+static void put_function(int fd, long offset, int value) {
+    unsigned char code[6] = {0xb8, [5] = 0xc3};
+    memcpy(code + 1, &value, 4);
+    CHECK_EQ(pwrite(fd, code, 6, offset), 6);
+}
+
+static void map_code(int fd, int page, int protection) {
+    CHECK(mmap(CODE + page * PAGE, PAGE, protection, MAP_SHARED | MAP_FIXED, fd, page * PAGE) != MAP_FAILED);
+}
+
+/* Processes one after another run a page with the same bytes, which differs in its neighbour or changes meanwhile. */
+static void shared_code(void) {
+    int fd = CHECK_OK(memfd_create("code", 0));
+    Function first = (Function)CODE, straddling = (Function)(CODE + PAGE - 2), jump = (Function)(CODE + 16);
+    CHECK_OK(ftruncate(fd, 2 * PAGE));
+    put_function(fd, PAGE - 2, 7);
+    CHECK_EQ(pwrite(fd, "\xe9\xe9\x0f\0\0", 5, 16), 5);
+    for (int round = 0; round < 3; round++) {
+        put_function(fd, 0, 1);
+        put_function(fd, 32, 1);
+        CHECK_EXITS(IN_CHILD({
+            map_code(fd, 0, PROT_READ | PROT_EXEC);
+            map_code(fd, 1, PROT_READ | PROT_EXEC);
+            CHECK_EQ(first() + straddling() + jump(), 15);
+            for (int value = 2; value < 5; value++) {
+                put_function(fd, round % 2 * 32, value);
+                CHECK_EQ(((Function)(CODE + round % 2 * 32))(), value);
+            }
+            put_function(fd, PAGE - 2, 7 + (1 << 24));
+            CHECK_EQ(jump(), 7 + (1 << 24));
+            put_function(fd, PAGE - 2, 7);
+        }), 0);
+        put_function(fd, 0, 1);
+        put_function(fd, 32, 1);
+        int status;
+        CHECK_OK(waitpid(IN_CHILD({
+            map_code(fd, 0, PROT_READ | PROT_EXEC);
+            if (round) map_code(fd, 1, PROT_READ);
+            CHECK_EQ(((Function)(CODE + 32))(), 1);
+            jump();
+        }), &status, 0));
+        CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+    }
+}
+
+/* The child's memory is the parent's too, but for the upper half. */
+static void big_shared(void) {
+    CHECK(mmap(HEAP, 4 * MIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == HEAP);
+    CHECK_EXITS(IN_CHILD({
+        CHECK(mmap(HEAP + 4 * MIB, 4 * MIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
+        memset(HEAP, 1, 8 * MIB);
+    }), 0);
+}
+
+MAIN(CASE(shared_code), CASE(big_shared), CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
      CASE(written_while_mapped), CASE(vforks), CASE(signalled), CASE(stopped_and_killed), CASE(poked),
      CASE(ordered_output), CASE(racing_output), CASE(piped), CASE(fills_the_cache), CASE(at_once), CASE(big_heap),
      CASE(late_assertion), CASE(signalled_while_waiting))

@@ -54,7 +54,8 @@ impl<M: CacheMemory> CodeCache<M> {
                 0,
             );
         }
-        let end = self.units[unit].image().map_or(u64::MAX, |range| ((range.end - 1) | PAGE_MASK) + 1);
+        let end =
+            self.units[unit].image().map_or(u64::MAX, |range| ((range.end - 1) | PAGE_MASK) + 1);
         let extent = self.translate(code, mode, rip..end, self.units[unit].probe(), None)?;
         for &next in self.translator.successors() {
             match next.likely {

@@ -59,7 +59,9 @@ impl Machine {
         for (&id, (memory, program)) in &snapshot.spaces {
             let mut slot = SpaceSlot::frozen(memory.clone(), program.clone());
             for region in memory.regions().iter() {
-                if matches!(region.backing, Backing::Shared { .. }) || self.objects.may_change(&region) {
+                if matches!(region.backing, Backing::Shared { .. })
+                    || self.objects.may_change(&region)
+                {
                     slot.space()?.memory.map(&self.objects, region)?;
                 }
             }

@@ -15,7 +15,8 @@ use std::rc::Rc;
 
 use hindsight_abi::fast_path::CallMode;
 use hindsight_replay_log::{
-UserAddr,    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Register, SpaceId, ThreadId,
+    AddrRange, ByteBuf, Digest, Effect, FileHash, ObjectId, Pid, Register, SpaceId, ThreadId,
+    UserAddr,
 };
 use hindsight_translator::{Access, Registers, VectorState, VirtualCpu, flags, is_canonical};
 
@@ -31,7 +32,8 @@ use crate::helper::real::HostTask;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
-whole,    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies, TracePlan,
+    Contents, Memory, RunContext, RunExit, RunMode, SavedCode, Setup, Space, Tallies, TracePlan,
+    whole,
 };
 
 /// At one time. Each space is a process of the host's.

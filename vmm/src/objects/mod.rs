@@ -7,8 +7,8 @@ mod keeper;
 mod parking;
 mod saved;
 mod segment;
-mod through;
 pub mod tail;
+mod through;
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};

@@ -116,13 +116,18 @@ impl Recorder {
     }
 
     /// Also says how many pages are not zero. There is none if the memory has been lost.
-    pub(super) fn digest(&mut self, space: SpaceId, omitted: &[AddrRange]) -> Result<Option<(Digest, u64)>, VmmError> {
+    pub(super) fn digest(
+        &mut self,
+        space: SpaceId,
+        omitted: &[AddrRange],
+    ) -> Result<Option<(Digest, u64)>, VmmError> {
         if let Some(Answer::Digest(digest, pages)) = self.recall(Question::Digest(space))? {
             return Ok(Some((digest, pages)));
         }
         self.halt(space);
         self.borrow_all(space)?;
-        let (digest, helper) = (self.machine.digest_without(space, omitted), self.machine.memory(space)?.helper());
+        let (digest, helper) =
+            (self.machine.digest_without(space, omitted), self.machine.memory(space)?.helper());
         let digest = if helper.is_real() { helper.check_alive().and(digest) } else { digest };
         let Some((digest, pages)) = self.unless_lost(digest)? else { return Ok(None) };
         self.learn(|| Answer::Digest(digest, pages)).map(|()| Some((digest, pages)))

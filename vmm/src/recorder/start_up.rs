@@ -118,7 +118,15 @@ impl StartUpRun {
         tracing::debug!(?role, "beginning the start-up");
         common.notes.get_or_insert_default();
         let (common, history, began) = (start_up.clone(), Xxh3::new(), Instant::now());
-        Self { common, role, history, answers: 0, noted_bytes: 0, stored_to: BTreeSet::new(), began }
+        Self {
+            common,
+            role,
+            history,
+            answers: 0,
+            noted_bytes: 0,
+            stored_to: BTreeSet::new(),
+            began,
+        }
     }
 
     fn hash(&mut self, value: &impl Serialize) {

@@ -65,7 +65,8 @@ impl Code<'_> {
         let object = self.objects.get(object).ok()?;
         // Checks and tools go by a place in a stored file, which the page's hash does not tell.
         let is_nameless = object.origin().is_none() && !object.is_shadow();
-        let is_steady = protection.execute && !protection.write && !self.changed_pages.contains(&page);
+        let is_steady =
+            protection.execute && !protection.write && !self.changed_pages.contains(&page);
         let range = page..page + PAGE_SIZE - (LONGEST_INSTRUCTION as u64 - 1);
         (is_nameless && is_steady && range.contains(&address)).then_some(range)
     }
