@@ -156,5 +156,7 @@ impl CallStack {
         let found = self.interrupted.iter().rposition(|&(rsp, _)| rsp == resumed_rsp);
         self.interrupted.truncate(found.map_or(self.interrupted.len(), |found| found + 1));
         self.now = self.interrupted.pop().map(|(_, context)| context).unwrap_or_default();
+        // The handler may have made the function return.
+        self.close_bytes(resumed_rsp.saturating_sub(1));
     }
 }

@@ -84,6 +84,20 @@ SEPARATE void after_a_fault_in_strlen(bool bug) {
     free(block);
 }
 
+static void return_at_once(int signal, siginfo_t *info, void *context) {
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    registers[REG_RIP] = *(greg_t *)registers[REG_RSP];
+    registers[REG_RSP] += 8;
+}
+
+SEPARATE void after_a_handler_ends_strlen(bool bug) {
+    char *volatile block = malloc(3), *page = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = return_at_once, .sa_flags = SA_SIGINFO | SA_RESETHAND}, NULL);
+    volatile size_t len = strlen(page);
+    len = block[2 + bug]; // FINDS heap-overflow after_a_handler_ends_strlen
+    free(block);
+}
+
 static volatile sig_atomic_t alarms;
 
 static void count_alarm(int signal) { alarms += signal == SIGALRM; }
@@ -120,7 +134,7 @@ int main(int argc, char **argv) {
         CASE(repeated_store),     CASE(repeated_load_backward),  CASE(masked_store),
         CASE(bit_past_end),       CASE(call_through_freed),      CASE(faults_after_free),
         CASE(late_in_a_long_run), CASE(after_a_fault_in_strlen), CASE(among_signals),
-        CASE(failed_realloc),
+        CASE(failed_realloc),     CASE(after_a_handler_ends_strlen),
     };
     return RUN_CASES(argc, argv, cases);
 }
