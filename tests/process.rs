@@ -78,6 +78,7 @@ round_trips! { "process/tracing.c":
     a_tracer_sees_changes_and_answers_system_calls => "calls",
     a_tracer_drops_and_replaces_signals => "signals",
     a_tracer_plants_breakpoints_and_steps => "breakpoints",
+    a_step_is_one_round_of_a_repeated_instruction => "rounds",
     debug_registers_break_and_watch => "debug_registers",
     a_tracer_changes_vector_registers => "vector_registers",
     a_tracer_follows_children_threads_and_exec => "events",

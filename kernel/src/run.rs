@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use hindsight_vmm::{BegunCall, Occasion, Pid, Query, RawSyscall, Stop};
+use hindsight_vmm::{BegunCall, Fault, Occasion, Pid, Query, RawSyscall, Stop, UserAddr};
 
 use crate::entry::{Gate, SYSCALL_LEN};
 use crate::errno::Errno;
@@ -110,6 +110,7 @@ impl Task<'_> {
     ) -> Result<(), RunError> {
         self.charge(time);
         self.thread_mut().signals.just_returned = false;
+        let held_rounds = self.holds_rounds();
         // An instruction that waits for an answer has yet to trap.
         let was_armed = matches!(stop, Stop::Syscall(_) | Stop::Fault(_)) && self.disarm()?;
         match stop {
@@ -117,6 +118,10 @@ impl Task<'_> {
                 self.enter_call(Gate::Native, call, |task, call| task.make_call(call, dispatch))?
             }
             Stop::Query(query) => self.answer(query)?,
+            Stop::Fault(Fault::Debug { .. }) if held_rounds => {
+                let next = UserAddr(self.registers()?.rip);
+                self.fault(Fault::Debug { next }, was_armed)?
+            }
             Stop::Fault(fault) => self.fault(fault, was_armed)?,
             Stop::SliceSpent | Stop::Reached(_) => {}
         }

@@ -94,8 +94,9 @@ impl DebugRegisters {
 
     /// A bit for each watchpoint that the instruction has met.
     pub(super) fn hits(&mut self, after: &Registers) -> u64 {
-        self.passed = None;
+        let passed = self.passed.take();
         let Some((instruction, before)) = self.next.take() else { return 0 };
+        self.passed = passed.filter(|&rip| rip == after.rip && instruction.is_string_instruction());
         let operands = memory_operands(&instruction, &before, after);
         let meets = |it: &Condition, Operand { bytes, is_written, .. }: &Operand| {
             it.kind != EXECUTE

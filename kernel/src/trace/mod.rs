@@ -38,6 +38,7 @@ pub struct ThreadTrace {
     restart: Option<Restart>,
     /// The trap flag is set, and not by the guest.
     is_armed: bool,
+    held: Option<step::HeldRounds>,
 }
 
 #[derive(Clone)]

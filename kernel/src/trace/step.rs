@@ -1,6 +1,7 @@
 //! Single steps, which the trap flag makes. It is set only while the thread runs, so no tracer, child or handler sees it.
 
-use hindsight_vmm::{Occasion, flags};
+use hindsight_vmm::{Occasion, Registers, flags};
+use iced_x86::{Instruction, OpKind};
 
 use super::StopKind;
 use super::debug_registers::STEPPED;
@@ -8,6 +9,35 @@ use crate::error::RunError;
 use crate::operands::next_instruction;
 use crate::signal::{SigInfo, Signal};
 use crate::task::Task;
+
+/// The rounds of a `rep` instruction that are held back. The log counts the instruction as one, where a step is one round.
+#[derive(Clone, Copy)]
+pub struct HeldRounds {
+    instruction: Instruction,
+    count: u64,
+}
+
+impl HeldRounds {
+    fn of(instruction: Instruction, registers: &Registers) -> Option<Self> {
+        let counts_in_rcx = instruction
+            .op_kinds()
+            .any(|it| matches!(it, OpKind::MemorySegRSI | OpKind::MemoryESRDI));
+        let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+        (counts_in_rcx && repeats && registers.rcx > 1)
+            .then(|| Self { instruction, count: registers.rcx - 1 })
+    }
+
+    fn release(self, registers: &mut Registers) {
+        let Self { instruction, count } = self;
+        let is_equal = registers.rflags & flags::ZERO != 0;
+        let is_over =
+            instruction.rflags_modified() != 0 && is_equal == instruction.has_repne_prefix();
+        registers.rcx = registers.rcx.wrapping_add(count);
+        if !is_over {
+            registers.rip = instruction.ip();
+        }
+    }
+}
 
 impl Task<'_> {
     /// Readies a thread that has nothing else to do before it runs. False if it has come to have a signal.
@@ -23,17 +53,31 @@ impl Task<'_> {
         }
         if registers.rflags & flags::TRAP == 0 {
             self.kernel.machine.begin(self.id, Occasion::Tracer)?;
-            self.edit_registers(|registers| registers.rflags |= flags::TRAP)?;
-            self.thread_mut().trace.is_armed = true;
+            let steps = self.tracee().is_some_and(|it| it.steps);
+            let held = HeldRounds::of(instruction, &registers).filter(|_| steps);
+            self.edit_registers(|registers| {
+                registers.rflags |= flags::TRAP;
+                registers.rcx -= held.map_or(0, |it| it.count);
+            })?;
+            let trace = &mut self.thread_mut().trace;
+            (trace.is_armed, trace.held) = (true, held);
         }
         Ok(true)
+    }
+
+    pub fn holds_rounds(&self) -> bool {
+        self.thread().trace.held.is_some()
     }
 
     /// Says whether the flag was ours.
     pub fn disarm(&mut self) -> Result<bool, RunError> {
         let was_armed = std::mem::take(&mut self.thread_mut().trace.is_armed);
         if was_armed {
-            self.edit_registers(|registers| registers.rflags &= !flags::TRAP)?;
+            let held = self.thread_mut().trace.held.take();
+            self.edit_registers(|registers| {
+                registers.rflags &= !flags::TRAP;
+                held.into_iter().for_each(|it| it.release(registers));
+            })?;
         }
         Ok(was_armed)
     }

@@ -133,6 +133,26 @@ static void breakpoints(void) {
     finish(child, 42);
 }
 
+static int compare_and_copy(void) {
+    char bytes[] = "abcde", *to = bytes;
+    const char *from = "abXYZW";
+    long count = 4;
+    __asm__ volatile("int3; repe cmpsb; inc %%rcx; rep movsb" : "+D"(to), "+S"(from), "+c"(count) : : "memory", "cc");
+    return memcmp(bytes, "abcYZ", 5);
+}
+
+static void rounds(void) {
+    pid_t child = start(compare_and_copy, 0);
+    RESUME_TO(PTRACE_CONT, child, 0, SIGTRAP);
+    long first = registers_of(child).rip, steps[][2] = {{0, 3}, {0, 2}, {2, 1}, {5, 2}, {5, 1}, {7, 0}};
+    for (int step = 0; step < 6; step++) {
+        RESUME_TO(PTRACE_SINGLESTEP, child, 0, SIGTRAP);
+        CHECK_EQ(registers_of(child).rip - first, steps[step][0]);
+        CHECK_EQ(registers_of(child).rcx, steps[step][1]);
+    }
+    finish(child, 0);
+}
+
 static volatile int words[4];
 static int touch_words(void) {
     for (int index = 0; index < 4; index++) words[index] = words[2] + twice(index);
@@ -279,4 +299,4 @@ static void tracer_ends(void) {
 }
 
 MAIN(CASE(calls), CASE(signals), CASE(breakpoints), CASE(debug_registers), CASE(vector_registers), CASE(events),
-     CASE(job_control), CASE(restarting), CASE(tracer_ends))
+     CASE(job_control), CASE(rounds), CASE(restarting), CASE(tracer_ends))

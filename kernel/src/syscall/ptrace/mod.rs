@@ -14,7 +14,7 @@ use crate::trace::{CallTracing, StopKind, Tracee, Tracer};
 use crate::user::UserPtr;
 
 syscalls! {
-    ptrace => sys_ptrace, partial("among guests; PTRACE_SINGLEBLOCK steps one instruction; a tracee's seccomp filters cannot be read or suspended");
+    ptrace => sys_ptrace, partial("among guests; PTRACE_SINGLEBLOCK steps one instruction; a tracee's seccomp filters cannot be read or suspended; a thread that another's exit or execve ends has no PTRACE_EVENT_EXIT");
 }
 
 const PTRACE_OLDSETOPTIONS: u32 = 21;
