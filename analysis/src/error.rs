@@ -27,6 +27,8 @@ pub enum AnalysisError {
     NoSuchAllocator(String),
     #[error("there is no heap to check: {0}")]
     NoHeap(String),
+    #[error("the detectors cannot see into the programs inside a guest kernel")]
+    GuestKernel,
     #[error("this recording has no moment {0}")]
     NoSuchMoment(Moment),
     #[error("no thread is at the failed assertion")]

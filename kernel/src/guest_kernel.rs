@@ -29,6 +29,12 @@ pub struct GuestKernel {
 }
 
 impl GuestKernel {
+    /// Tells the launcher that the files outside are the model's.
+    pub(crate) fn simulated(mut self) -> Self {
+        self.arguments.insert(0, "hindsight.simulated".into());
+        self
+    }
+
     /// The launcher that boots it, and has it carry out the invocation.
     pub(crate) fn launcher(
         &self,

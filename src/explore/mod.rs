@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use hindsight_analysis::Shard;
 use hindsight_analysis::json;
+use hindsight_analysis::report::Counts;
 use hindsight_kernel::{LiveThread, Scenario};
 use hindsight_search::{Explored, Frontend, Search, SearchError, Settings, Trial};
 use hindsight_vmm::Recorder;
@@ -214,5 +215,11 @@ fn conclusion(
     };
     let never = progress.sums.sometimes.iter().filter(|it| it.held == 0);
     let first = format!("{found} in {}{}", progress.summary(), coverage.unwrap_or_default());
-    [first].into_iter().chain(never.map(|it| format!("never held: {}", it.name))).collect()
+    let Counts { evaluated, skipped, .. } = progress.sums.assertions;
+    let skips = (skipped > 0).then(|| format!("skipped {skipped} of {evaluated} assertions"));
+    [first]
+        .into_iter()
+        .chain(skips)
+        .chain(never.map(|it| format!("never held: {}", it.name)))
+        .collect()
 }

@@ -136,7 +136,7 @@ pub(super) fn conclusion(report: &Report, task: &Task) -> String {
         line += &format!(", {failed} failed");
     }
     if skipped > 0 {
-        line += &format!(", {skipped} skipped rather than block");
+        line += &format!(", {skipped} skipped");
     }
     if let Some(detected) = &report.detected {
         line += &format!("; {}", detected_words(report, detected, task));

@@ -117,3 +117,38 @@ fn what_is_left_running_inside_is_no_failure_of_a_search() {
     let script = "sleep 100 & sleep 100 & sleep 0.5";
     Place::new().explore(&["--runs=2", KERNEL, "sh", "-c", script]).expect_code(0);
 }
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn a_search_hears_of_a_crash_that_the_program_survives() {
+    let script = "perl -e 'kill SEGV => $$'; true";
+    let found = Place::new().explore(&["--runs=1", KERNEL, "sh", "-c", script]);
+    found.expect_code(1);
+    assert_eq!(found.report["failures"][0]["signal"], libc::SIGSEGV);
+    Place::new()
+        .explore(&["--runs=1", "--allow-signal=SEGV", KERNEL, "sh", "-c", script])
+        .expect_code(0);
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn a_search_hears_an_sdks_line_that_another_process_overwrites() {
+    let line = |condition| {
+        let fields = json!({ "id": "m", "message": "m", "assert_type": "always", "hit": true, "condition": condition });
+        format!(
+            "(echo '{}' >$ANTITHESIS_SDK_LOCAL_OUTPUT); ",
+            json!({ "antithesis_assert": fields })
+        )
+    };
+    for (first, status) in [(false, 1), (true, 0)] {
+        let script = line(first) + &line(true);
+        Place::new().explore(&["--runs=1", KERNEL, "sh", "-c", &script]).expect_code(status);
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "slow-tests"), ignore = "slow: make test-all")]
+fn the_detectors_refuse_what_they_cannot_see() {
+    let ran = Place::new().explore(&["--runs=1", "--detect=heap", KERNEL, "true"]);
+    assert!(ran.expect_code(2).stderr.contains("inside a guest kernel"), "{}", *ran);
+}

@@ -10,9 +10,9 @@ use hindsight_detectors::{
     Coverage, CoveragePlan, Detector, Finding, Plan, Problem, ShapeOf, Tracer, Unchecked, Wanted,
     shares_memory,
 };
-use hindsight_replay_log::Recording;
+use hindsight_replay_log::{Effect, Recording};
 use hindsight_symbols::Search;
-use hindsight_vmm::{Moment, Replay, ReplayOptions};
+use hindsight_vmm::{BOOT_NAME, Moment, Replay, ReplayOptions};
 
 pub use self::suppressions::{SuppressionError, Suppressions};
 use crate::error::{AnalysisError, Result};
@@ -88,6 +88,9 @@ impl Detection {
         run: &mut ToolRun<'_>,
         finds_all: bool,
     ) -> Result<Option<(Vec<Failure>, Detected)>> {
+        if has_guest_kernel(run.recording)? {
+            return Err(AnalysisError::GuestKernel);
+        }
         let races =
             self.wanted.races && shares_memory(run.recording, &mut || (run.is_interrupted)(0));
         if !(races || self.wanted.heap || self.wanted.leaks) {
@@ -167,6 +170,13 @@ impl Detection {
             _ => Ok(()),
         }
     }
+}
+
+fn has_guest_kernel(recording: &Recording) -> Result<bool> {
+    let first = recording.events_from(0)?.next().transpose()?;
+    let is_launcher =
+        |it: &Effect| matches!(it, Effect::CreateObject { name, .. } if **name == *BOOT_NAME);
+    Ok(first.is_some_and(|event| event.effects.iter().any(is_launcher)))
 }
 
 fn explain(unchecked: &Unchecked) -> String {

@@ -185,9 +185,15 @@ impl Simulation {
             .into_iter()
             .chain(sdk::ENVIRONMENT)
             .map(|(name, value)| (name.into(), value.into()));
-        let environment: BTreeMap<OsString, OsString> = fixed.chain(scenario.environment).collect();
+        let mut environment: BTreeMap<OsString, OsString> =
+            fixed.chain(scenario.environment).collect();
+        let kernel = scenario.kernel.map(GuestKernel::simulated);
+        if kernel.is_some() {
+            // No other file comes out of it.
+            environment.extend(sdk::ENVIRONMENT.map(|(name, value)| (name.into(), value.into())));
+        }
         let replaced = scenario.varied_file.zip(plan.input.clone());
-        let (plan, after_boot) = match scenario.kernel {
+        let (plan, after_boot) = match kernel {
             Some(_) => (boot::plan(), Some(plan)),
             None => (plan, None),
         };
@@ -208,7 +214,7 @@ impl Simulation {
         let lists = [environment[OsStr::new("PATH")].clone(), scenario.further_path];
         let nodes = Nodes::new(&world, nodes, environment, scenario.allowed_signals);
         let directories = Vec::from_iter(lists.iter().flat_map(std::env::split_paths));
-        let (environment, kernel) = (nodes.environment(Node::CHECKER), scenario.kernel.as_ref());
+        let (environment, kernel) = (nodes.environment(Node::CHECKER), kernel.as_ref());
         let program = find_program(&*world, name, &directories, &command, environment, kernel)?;
         let simulator = Simulator {
             world,

@@ -9,6 +9,8 @@ use crate::linux::{Errno, Fd, SEED_LEN};
 /// again reads from a console that has once been full.
 pub const MOST_INPUT: usize = 2048;
 pub const MOST_OUTPUT: usize = 32 << 10;
+/// It comes after the standard streams.
+pub const SDK_STREAM: u8 = 3;
 const HEADER_LEN: usize = 4;
 
 pub enum Frame<'a> {
@@ -23,6 +25,8 @@ pub enum Frame<'a> {
     /// So may more data, but nobody reads this stream any more.
     Refused(u8),
     Signal(u8),
+    /// The signal has killed another process than the program, which had this name.
+    Crashed(u8, &'a [u8]),
     Exited(u8),
     Killed(u8),
 }
@@ -41,6 +45,7 @@ impl Channel {
             Frame::Taken => (1, 0, &[]),
             Frame::Refused(stream) => (2, stream, &[]),
             Frame::Signal(signal) => (3, signal, &[]),
+            Frame::Crashed(signal, name) => (8, signal, name),
             Frame::Exited(code) => (4, code, &[]),
             Frame::Killed(signal) => (5, signal, &[]),
         };
@@ -57,7 +62,7 @@ impl Channel {
         let data = buffer.get_mut(..u16::from_le_bytes([low, high]).into())?;
         self.input.fill(data).ok()?.then_some(())?;
         match (kind, number) {
-            (0, 0..=2) => Some(Frame::Data(number, data)),
+            (0, 0..=SDK_STREAM) => Some(Frame::Data(number, data)),
             (1, _) => Some(Frame::Taken),
             (2, 0..=2) => Some(Frame::Refused(number)),
             (3, 1..=64) => Some(Frame::Signal(number)),
@@ -65,6 +70,7 @@ impl Channel {
             (5, 1..=64) => Some(Frame::Killed(number)),
             (6, _) => Some(Frame::Booted),
             (7, _) => data.first_chunk().map(|&seed| Frame::Seed(seed)),
+            (8, 1..=64) => Some(Frame::Crashed(number, data)),
             _ => None,
         }
     }

@@ -6,7 +6,7 @@ use crate::channel::{Channel, Frame, MOST_INPUT, MOST_OUTPUT};
 use crate::initramfs::Command;
 use crate::linux::{self, Doing, ENOENT, Errno, Failure, Fd, O_RDWR};
 use crate::linux::{POLLIN, POLLOUT, SEED_LEN, SIGCHLD, SIGKILL, SIGPIPE};
-use crate::{FAILED, give_up, root};
+use crate::{FAILED, give_up, root, verdicts};
 
 /// The major number of consoles.
 const TTY: usize = 4;
@@ -18,9 +18,7 @@ pub fn run() -> Result<Infallible, Failure> {
         .and_then(|terminal| terminal.make_raw().map(|()| terminal))
         .doing("open the channel to the outside")?;
     let channel = Channel { input: terminal, output: terminal };
-    let end =
-        start(&channel).and_then(|relay| relay.run(&channel).doing("pass on the program's output"));
-    let end = end.unwrap_or_else(|failure| {
+    let end = supervise(&channel).unwrap_or_else(|failure| {
         let _ = channel.send(Frame::Data(2, failure.line().as_bytes()));
         Frame::Exited(FAILED)
     });
@@ -29,6 +27,16 @@ pub fn run() -> Result<Infallible, Failure> {
     loop {
         let _ = linux::poll([], true);
     }
+}
+
+/// Gives the frame that says how the program has ended.
+fn supervise(channel: &Channel) -> Result<Frame<'static>, Failure> {
+    let accounts = verdicts::keep_accounts()
+        .doing("watch for crashes, for which this kernel must have CONFIG_BSD_PROCESS_ACCT")?;
+    let end = start(channel)?.run(channel).doing("pass on the program's output")?;
+    let own = if let Frame::Killed(signal) = end { Some(signal) } else { None };
+    verdicts::send_crashes(accounts, channel, own).doing("pass on the crashes inside")?;
+    verdicts::send_sdk_lines(channel).doing("pass on an SDK's lines").map(|()| end)
 }
 
 fn await_seed(channel: &Channel) -> Result<(), Errno> {
@@ -44,6 +52,7 @@ fn start(channel: &Channel) -> Result<Relay, Failure> {
     const START: &str = "start the program";
     let command = Command::read().doing(START)?;
     root::set_up()?;
+    verdicts::make_sdk_file().doing("make the file for an SDK's lines")?;
     linux::change_directory(command.directory).doing("enter the working directory inside")?;
     let signals = Fd::for_signals(&[SIGCHLD, SIGPIPE]).doing(START)?;
     let [its_input, input] = Fd::pipe().doing(START)?;
@@ -121,7 +130,11 @@ impl Relay {
                         may_send = true;
                     }
                     Frame::Signal(signal) => linux::kill(self.program, signal),
-                    Frame::Booted | Frame::Seed(_) | Frame::Exited(_) | Frame::Killed(_) => {}
+                    Frame::Booted
+                    | Frame::Seed(_)
+                    | Frame::Crashed(..)
+                    | Frame::Exited(_)
+                    | Frame::Killed(_) => {}
                 }
             }
             if has_signal {

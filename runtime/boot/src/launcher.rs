@@ -3,11 +3,14 @@
 use core::convert::Infallible;
 use core::ffi::CStr;
 
-use crate::channel::{Channel, Frame, MOST_INPUT, MOST_OUTPUT};
+use crate::channel::{Channel, Frame, MOST_INPUT, MOST_OUTPUT, SDK_STREAM};
 use crate::initramfs::{self, Command};
-use crate::linux::{self, Doing, EPIPE, Errno, Failure, Fd, O_RDONLY, POLLIN};
+use crate::linux::{
+    self, Doing, EPIPE, Errno, Failure, Fd, O_APPEND, O_CREAT, O_RDONLY, O_RDWR, POLLIN,
+};
 use crate::linux::{SIGCHLD, SIGIO, SIGKILL, SIGPIPE};
-use crate::strings::Strings;
+use crate::strings::{Strings, Text};
+use crate::verdicts::SDK_FILE;
 use crate::{FAILED, filter, give_up};
 
 /// The user's come after these, and so prevail.
@@ -29,6 +32,8 @@ const MEMORY_BYTES: usize = 1 << 30;
 const TEMPORARY: [&CStr; 3] = [c"TMPDIR=/dev/shm", c"TMPDIR=/tmp", c"TMPDIR=/var/tmp"];
 /// SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM and SIGTERM are passed on.
 const SIGNALS: [u8; 10] = [1, 2, 3, 6, 10, 12, 14, 15, SIGPIPE, SIGCHLD];
+/// A simulation adds it to the kernel's arguments.
+const SIMULATED: &CStr = c"hindsight.simulated";
 const SHOWN_BYTES: usize = 2048;
 
 pub fn run(arguments: Strings, environment: Strings) -> Result<Infallible, Failure> {
@@ -49,10 +54,11 @@ pub fn run(arguments: Strings, environment: Strings) -> Result<Infallible, Failu
         arguments: Strings::collect(words).doing(BOOT)?,
         environment,
     };
+    let is_simulated = further.clone().any(|it| it == SIMULATED);
     let arguments = Strings::collect([file].into_iter().chain(KERNEL_ARGUMENTS).chain(further));
     let signals = Fd::for_signals(&SIGNALS).doing(BOOT)?;
     let kernel = arguments.and_then(|it| Kernel::boot(file, it, &command)).doing(BOOT)?;
-    let end = kernel.relay(signals);
+    let end = kernel.relay(signals, is_simulated);
     // Its group goes first and all at once, as a process that outlived it would run wild and crash. It may not have one yet.
     linux::kill(kernel.pid.wrapping_neg(), SIGKILL);
     linux::kill(kernel.pid, SIGKILL);
@@ -92,10 +98,11 @@ impl Kernel {
     }
 
     /// Gives the frame that says how the program has ended, unless the kernel ends first.
-    fn relay(&self, signals: Fd) -> Result<Option<Frame<'static>>, Failure> {
+    fn relay(&self, signals: Fd, is_simulated: bool) -> Result<Option<Frame<'static>>, Failure> {
         const RELAY: &str = "pass on the program's input and output";
         let buffer = linux::allocate(MOST_OUTPUT).doing(RELAY)?;
         let (mut is_up, mut may_send, mut has_input) = (false, false, true);
+        let mut sdk_file = None;
         loop {
             let input = (may_send && has_input).then_some(Fd::STDIN);
             let files = [Some(self.channel.input), Some(signals), input];
@@ -103,6 +110,20 @@ impl Kernel {
                 linux::poll(files.map(|file| Some((file?, POLLIN))), true).doing(RELAY)?;
             if has_frame {
                 match self.channel.receive(buffer) {
+                    Some(Frame::Data(SDK_STREAM, lines)) => {
+                        if is_simulated {
+                            let file = sdk_file.map_or_else(
+                                || Fd::open(SDK_FILE, O_RDWR | O_CREAT | O_APPEND),
+                                Ok,
+                            );
+                            file.and_then(|it| sdk_file.insert(it).write_all(lines))
+                                .doing("write an SDK's lines")?;
+                        }
+                        self.send(Frame::Taken);
+                    }
+                    Some(Frame::Crashed(signal, name)) => {
+                        self.repeat_crash(signal, name, is_simulated).doing("pass on a crash")?;
+                    }
                     Some(Frame::Data(stream, data)) => match Fd(stream.into()).write_all(data) {
                         Err(EPIPE) => self.send(Frame::Refused(stream)),
                         result => {
@@ -136,6 +157,16 @@ impl Kernel {
                 self.send(Frame::Data(0, &buffer[..len]));
             }
         }
+    }
+
+    /// A child dies in the same way, so that the recording has the crash. A simulation fails for it, and so says whose it is.
+    fn repeat_crash(&self, signal: u8, name: &[u8], is_simulated: bool) -> Result<(), Errno> {
+        let line = Text::format(format_args!(
+            "hindsight: signal {signal} killed {} inside\n",
+            name.escape_ascii()
+        ));
+        let _ = if is_simulated { Fd::STDERR } else { self.messages }.write_all(line.as_bytes());
+        linux::fork()?.map_or_else(|| linux::die_of(signal), linux::await_child)
     }
 
     /// If the kernel has gone, the channel's other direction says so.

@@ -19,6 +19,7 @@ mod launcher;
 mod linux;
 mod root;
 mod strings;
+mod verdicts;
 
 use core::arch::global_asm;
 

@@ -30,19 +30,24 @@ const SYS_GETCWD: usize = 79;
 const SYS_CHDIR: usize = 80;
 const SYS_MKDIR: usize = 83;
 const SYS_SYMLINK: usize = 88;
+const SYS_CHMOD: usize = 90;
 const SYS_SETSID: usize = 112;
 const SYS_MKNOD: usize = 133;
 const SYS_STATFS: usize = 137;
 const SYS_PRCTL: usize = 157;
 const SYS_SETRLIMIT: usize = 160;
 const SYS_CHROOT: usize = 161;
+const SYS_ACCT: usize = 163;
 const SYS_MOUNT: usize = 165;
+const SYS_GETDENTS64: usize = 217;
 const SYS_EXIT_GROUP: usize = 231;
 const SYS_SIGNALFD4: usize = 289;
 const SYS_PIPE2: usize = 293;
 const SYS_FINIT_MODULE: usize = 313;
 const SYS_GETRANDOM: usize = 318;
 const SYS_MEMFD_CREATE: usize = 319;
+const SYS_OPEN_TREE: usize = 428;
+const SYS_MOVE_MOUNT: usize = 429;
 const SYS_CLOSE_RANGE: usize = 436;
 
 pub const ENOENT: Errno = Errno(2);
@@ -53,7 +58,9 @@ pub const EPIPE: Errno = Errno(32);
 
 pub const O_RDONLY: usize = 0;
 pub const O_RDWR: usize = 2;
+pub const O_CREAT: usize = 0o100;
 const O_NOCTTY: usize = 0o400;
+pub const O_APPEND: usize = 0o2000;
 const O_CLOEXEC: usize = 0o2_000_000;
 pub const POLLIN: u16 = 1;
 pub const POLLOUT: u16 = 4;
@@ -127,7 +134,7 @@ impl Fd {
     pub const STDERR: Self = Self(2);
 
     pub fn open(path: &CStr, access: usize) -> Result<Self, Errno> {
-        call(SYS_OPEN, [from(path), access | O_CLOEXEC | O_NOCTTY]).map(Self)
+        call(SYS_OPEN, [from(path), access | O_CLOEXEC | O_NOCTTY, 0o600]).map(Self)
     }
 
     pub fn in_memory(name: &CStr) -> Result<Self, Errno> {
@@ -192,6 +199,29 @@ impl Fd {
         let bytes = allocate(len.min(most))?;
         self.fill(bytes)?;
         Ok(bytes)
+    }
+
+    /// It is a directory.
+    pub fn visit_regular_files(
+        self,
+        visit: &mut dyn FnMut(&CStr) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        const DT_REG: u8 = 8;
+        let mut buffer = [0; 1024];
+        loop {
+            let len = call(SYS_GETDENTS64, [self.0, into(&mut buffer), buffer.len()])?;
+            if len == 0 {
+                return Ok(());
+            }
+            let mut entries = &buffer[..len];
+            // Each is a `struct linux_dirent64`.
+            while let Some((&[.., low, high, kind], name)) = entries.split_first_chunk::<19>() {
+                if kind == DT_REG {
+                    visit(CStr::from_bytes_until_nul(name).unwrap_or_default())?;
+                }
+                entries = &entries[u16::from_le_bytes([low, high]).into()..];
+            }
+        }
     }
 
     /// Its device and inode.
@@ -294,6 +324,14 @@ pub fn reap() -> Option<(usize, [u8; 2])> {
     (pid != 0).then_some((pid, [status[0] & 0x7f, status[1]]))
 }
 
+pub fn await_child(pid: usize) -> Result<(), Errno> {
+    call(SYS_WAIT4, [pid, 0, 0]).map(drop)
+}
+
+pub fn start_accounting(path: &CStr) -> Result<(), Errno> {
+    call(SYS_ACCT, [from(path)]).map(drop)
+}
+
 pub fn kill(pid: usize, signal: u8) {
     let _ = call(SYS_KILL, [pid, signal.into()]);
 }
@@ -378,6 +416,19 @@ pub fn make_character_device(path: &CStr, major: usize, minor: usize) -> Result<
 /// A call that needs the directory will say why there is none.
 pub fn make_directory(path: &CStr) {
     let _ = call(SYS_MKDIR, [from(path), 0o755]);
+}
+
+pub fn open_to_all(path: &CStr) -> Result<(), Errno> {
+    call(SYS_CHMOD, [from(path), 0o777]).map(drop)
+}
+
+/// Mounts a symbolic link itself over a file. Both paths are absolute.
+pub fn bind_link(link: &CStr, at: &CStr) -> Result<(), Errno> {
+    const OPEN_TREE_CLONE_NOFOLLOW: usize = 0x101;
+    const MOVE_MOUNT_F_EMPTY_PATH: usize = 4;
+    let tree = Fd(call(SYS_OPEN_TREE, [0, from(link), OPEN_TREE_CLONE_NOFOLLOW])?);
+    call(SYS_MOVE_MOUNT, [tree.0, from(c""), 0, from(at), MOVE_MOUNT_F_EMPTY_PATH])
+        .map(|_| tree.close())
 }
 
 /// Makes the directory if need be.

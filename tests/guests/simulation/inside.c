@@ -12,7 +12,7 @@ int main(void) {
     VASSERT(total == 1);
     VASSERT(untouched[1 << 19] == 0);
     total++;
-    /* This one is false. */
-    VASSERT(total == 3);
+    /* This one is false, and its message cannot be made. */
+    VASSERT_MSG(total == 3, "%d", untouched[1 << 18]);
     return 0;
 }

@@ -145,6 +145,8 @@ struct Evaluation<'a, 'b> {
     undo: Undo,
     sandbox: Sandbox,
     is_muted: bool,
+    /// The body has said that its condition is false, and is making the message.
+    is_false: bool,
 }
 
 /// Takes over a body that has left the cache, `ticks` into the run. Afterwards the machine is as it
@@ -229,8 +231,19 @@ impl<'a, 'b> Evaluation<'a, 'b> {
         (Progress { event, ticks, clock: unix_nanos }, site): (Progress, UserAddr),
     ) -> Self {
         let moment = Moment { event, ticks: Ticks(ticks), rip: site };
-        let (undo, sandbox, is_muted) = Default::default();
-        Self { space, objects, context, moment, unix_nanos, registers, undo, sandbox, is_muted }
+        let (undo, sandbox, is_muted, is_false) = Default::default();
+        Self {
+            space,
+            objects,
+            context,
+            moment,
+            unix_nanos,
+            registers,
+            undo,
+            sandbox,
+            is_muted,
+            is_false,
+        }
     }
 
     fn run(&mut self, mut exit: CacheExit) -> Result<Verdict, VmmError> {
@@ -269,8 +282,12 @@ impl<'a, 'b> Evaluation<'a, 'b> {
                         .map(|fault| self.faulted(fault))
                 }
             };
-            if let Some(verdict) = verdict {
-                return Ok(verdict);
+            match verdict {
+                Some(Verdict::Skipped) if self.is_false => {
+                    return Ok(Verdict::Failed(FailureKind::False, Vec::new()));
+                }
+                Some(verdict) => return Ok(verdict),
+                None => {}
             }
             let before = self.registers;
             exit = self
@@ -316,6 +333,7 @@ impl<'a, 'b> Evaluation<'a, 'b> {
             Hypercall::Held => Some(Verdict::Held),
             Hypercall::Happened => Some(Verdict::Happened),
             Hypercall::Blame => {
+                self.is_false = true;
                 let named = AddrRange::at(UserAddr(self.registers.rdi), self.registers.rsi);
                 if let Some(reads) = self.close_reads()? {
                     reads.named = named.filter(|range| !range.is_empty());
