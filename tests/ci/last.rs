@@ -87,6 +87,10 @@ fn detectors_find_what_is_in_the_window_and_raise_no_alarm_for_what_is_not() {
             .nth(usize::try_from(failure["line"].as_u64().unwrap()).unwrap() - 1)
             .unwrap();
         assert!(line.contains("unguarded") || line.contains("malloc(5000)"), "{failure:#}");
+        // An arena's pointer to its top chunk, which starts in the last block, must not keep that.
+        if failure["kind"] == "leak" {
+            expect_words(failure["message"].as_str().unwrap(), &["2 blocks"]);
+        }
     }
 }
 

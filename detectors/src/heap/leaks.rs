@@ -117,8 +117,10 @@ impl Heap {
         for range in outside {
             for (at, block) in search.pointers_in(range)? {
                 let object = regions.find(UserAddr(at)).and_then(|region| region.object());
-                let is_to_header = object.is_some_and(|(object, _)| roots.libc.contains(&object))
-                    && search.word(at)? == next_header(&search.ranges[block]);
+                let header = next_header(&search.ranges[block]);
+                let is_to_header = search.word(at)? == header
+                    && (object.is_some_and(|(object, _)| roots.libc.contains(&object))
+                        || self.is_partial && search.is_in_old_arena(at, header)?);
                 let is_in_heap = search.block_at(at).is_some() || !self.poison.is_clear(at, 8);
                 found.extend((!is_to_header && !is_in_heap).then_some(block));
             }
@@ -192,6 +194,24 @@ impl Search<'_> {
             }
         }
         Ok(found)
+    }
+
+    /// Whether the word at `at`, which points to `header`, is glibc's own in an arena that was mapped before the recording's
+    /// start. It then lies in the state that follows a thread's `heap_info`, or links two free chunks both ways.
+    fn is_in_old_arena(&mut self, at: u64, header: u64) -> Result<bool, VmmError> {
+        const HEAP_ALIGNMENT: u64 = 64 << 20;
+        const LONGEST_HEAP_INFO: u64 = 48;
+        const STATE_LEN: u64 = 2200;
+        const FORWARD: u64 = 16;
+        const BACK: u64 = 24;
+        let heap = at - at % HEAP_ALIGNMENT;
+        let state = self.word(heap)?;
+        let is_state = (heap + 1..=heap + LONGEST_HEAP_INFO).contains(&state)
+            && (state..state + STATE_LEN).contains(&at);
+        Ok(is_state
+            || header.is_multiple_of(8)
+                && (self.word(header + BACK)? == at.wrapping_sub(FORWARD)
+                    || self.word(header + FORWARD)? == at.wrapping_sub(BACK)))
     }
 
     fn word(&mut self, at: u64) -> Result<u64, VmmError> {
