@@ -125,6 +125,9 @@ pub struct Calls {
     pub first_input: Word,
     /// The slice has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
     pub has_used_exclusive: Word32,
+    /// One more than the descriptor of which the slice has stopped to make a private mapping, if that is readable and has no
+    /// write lease. Otherwise zero.
+    pub described: Word32,
     /// While recording: the position up to which the VMM has read the ring.
     pub tail: AtomicU64,
     /// Set while a call in a VM waits for the host side.
@@ -163,6 +166,9 @@ pub struct Begun {
     /// of the ring's last call are whole.
     pub answered: [[Word; 20]; 2],
 }
+
+/// What `statx` is asked for: the basic fields, and the mount's id.
+pub const STATUS_MASK: u32 = 0x17ff;
 
 /// Linux's `struct sigaction` for each signal: the handler, the flags, the restorer and the mask.
 pub type Actions<T> = [[T; 4]; 64];

@@ -191,6 +191,8 @@ pub const ACTIONS: Place<Actions<Word>> = Place::at(BEGUN.address() + PAGE / 2);
 pub const FILE_CLASSES: Place<[FileClass; 1024]> = Place::at(BEGUN.address() + PAGE);
 /// The XSAVE area for the vector state with which the VM was last left, [if that is saved](Board::saves_vectors).
 pub const VM_VECTOR: u64 = FILE_CLASSES.range().end;
+/// The `struct statx` of [`crate::fast_path::Calls::described`].
+pub const MAPPED_STATUS: Place<[Word; 32]> = Place::at(VM_VECTOR + 3 * KIB);
 /// See [`crate::ring`].
 pub const RING: Range<u64> = span(VM_VECTOR + PAGE, MIB);
 /// The [`crate::task::Task`]s of a real process, but for the first.

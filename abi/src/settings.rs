@@ -9,6 +9,8 @@ use crate::{Word, Word32};
 pub struct Settings {
     /// The vCPU's descriptor, or zero where code runs in the helper itself.
     pub vcpu: Word,
+    /// That of the file with copies of small stored files, in the task that has the turn.
+    pub arena: Word,
     /// The components that `xsave` moves.
     pub xcr0: Word,
     /// The VMM's process id.

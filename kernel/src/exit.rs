@@ -142,8 +142,10 @@ impl Kernel {
         let time = self.ipc_time();
         self.ipc.semaphores.undo(&mut self.scheduler, pid, time);
         let Some(space) = self.processes.make_zombie(pid, name, status) else { return Ok(()) };
+        let deserted = self.is_deserted(space).then_some(space);
+        let dying = self.machine.kill(self.host.ids.for_host(pid), deserted)?;
         self.leave_space(space)?;
-        self.end_on_host(pid);
+        drop(dying);
         self.machine.end_process(pid, status)?;
         Heartbeat::beat();
 
@@ -156,9 +158,13 @@ impl Kernel {
         Ok(())
     }
 
+    fn is_deserted(&self, space: SpaceId) -> bool {
+        self.processes.values().all(|process| process.space != space)
+    }
+
     /// Ends the space unless a process still lives in it.
     pub fn leave_space(&mut self, space: SpaceId) -> Result<(), RunError> {
-        if self.processes.values().all(|process| process.space != space) {
+        if self.is_deserted(space) {
             self.spaces.remove(space);
             self.io_contexts.remove_all(space);
             self.machine.end_space(space)?;

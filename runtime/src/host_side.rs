@@ -95,7 +95,7 @@ pub extern "C" fn execute() -> ! {
     serve(task)
 }
 
-fn arguments(call: &BatchCall) -> [u64; 6] {
+pub fn arguments(call: &BatchCall) -> [u64; 6] {
     core::array::from_fn(|index| match call.args[index].get() {
         // SAFETY: the VMM names a word of the shared memory.
         at if call.indirect.get() >> index & 1 != 0 => unsafe { pointer::<u32>(at).read().into() },

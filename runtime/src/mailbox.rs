@@ -10,6 +10,7 @@ use hindsight_abi::task::{AT_DOOR, AT_TURN, AWAKE, HELPERS_TURN, Task, VMMS_TURN
 
 use crate::bell;
 use crate::cpu::timestamp;
+use crate::host_side::arguments;
 use crate::linux::{FUTEX_WAIT, FUTEX_WAKE, futex};
 use crate::shared::{control, settings, view};
 use crate::waiting::call_pinned;
@@ -89,8 +90,7 @@ pub fn begin_command(task: &Task) -> Command {
     let mailbox = &control().mailbox;
     if mailbox.queued.get() != 0 {
         for call in view(BATCH).queue.iter().take(mailbox.queued.get() as usize) {
-            let result =
-                call_pinned(call.number.get().into(), &call.args.each_ref().map(|it| it.get()));
+            let result = call_pinned(call.number.get().into(), &arguments(call));
             if is_error(result) {
                 mailbox.queue_error.set(int(result).unsigned_abs());
                 return Command::Copy;

@@ -46,7 +46,7 @@ pub use hindsight_translator::{
 };
 pub use hindsight_translator::{Decoded, Flow, Storage, condition};
 pub use machine::{MachinePool, Program, ThreadInfo};
-pub use objects::{ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
+pub use objects::{FileStatus, ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{
     Aim, AimSite, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges,

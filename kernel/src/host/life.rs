@@ -43,11 +43,6 @@ impl Kernel {
         Ok(())
     }
 
-    /// Ends the host's process of one that has left its space. That closes its files and releases its locks.
-    pub fn end_on_host(&self, pid: Pid) {
-        self.machine.board().inspect(|board| _ = board.end_process(self.host.ids.for_host(pid)));
-    }
-
     /// Tells the user, once, why the recorder has not ended some time after the program did.
     pub fn name_leftovers(&mut self) {
         const PATIENCE: Duration = Duration::from_secs(2);

@@ -1,6 +1,8 @@
 //! Mapping, unmapping and protecting memory.
 
-use hindsight_vmm::{AddrRange, Backing, PAGE_SIZE, Protection, USER_RANGE, UserAddr};
+use std::ops::Range;
+
+use hindsight_vmm::{AddrRange, Backing, ObjectId, PAGE_SIZE, Protection, USER_RANGE, UserAddr};
 
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
@@ -88,11 +90,12 @@ fn sys_mmap(
     if !offset.is_multiple_of(PAGE_SIZE) {
         return Err(Errno::EINVAL.into());
     }
-    let file = if has(libc::MAP_ANONYMOUS) { None } else { Some(task.file(fd)?) };
+    let asked = offset..offset.saturating_add(len);
+    let copy = known_copy(task, fd, asked.clone(), has(libc::MAP_FIXED).then_some(addr))?;
+    let file = if has(libc::MAP_ANONYMOUS) || copy.is_some() { None } else { Some(task.file(fd)?) };
     if len == 0 {
         return Err(Errno::EINVAL.into());
     }
-    let asked = offset..offset.saturating_add(len);
     let len = page_ceil(len).filter(|_| !has(libc::MAP_HUGETLB)).ok_or(Errno::ENOMEM)?;
     let shared = match flags & libc::MAP_TYPE {
         libc::MAP_PRIVATE => false,
@@ -102,14 +105,19 @@ fn sys_mmap(
     };
     let protection = memory::protection(prot);
     check_write_execute(task, protection, true)?;
+    let is_too_far = offset.checked_add(len).is_none_or(|end| i64::try_from(end).is_err());
+    if is_too_far && !has(libc::MAP_ANONYMOUS) {
+        return Err(Errno::EOVERFLOW.into());
+    }
     if let Some(file) = &file {
-        check_file(file, protection.write && shared, offset, len)?;
+        check_file(file, protection.write && shared)?;
     }
     let file = file.filter(|file| !file.is_zero_device());
+    let shows_file = file.is_some() || copy.is_some();
 
     let zone = match () {
         () if has(libc::MAP_32BIT) => Zone::Low,
-        () if file.is_some() && (protection.execute || has(libc::MAP_DENYWRITE)) => Zone::Code,
+        () if shows_file && (protection.execute || has(libc::MAP_DENYWRITE)) => Zone::Code,
         () => Zone::Data,
     };
     let range = choose_range(task, addr, len, flags, zone)?;
@@ -124,7 +132,9 @@ fn sys_mmap(
     let never_writable = shared && file.as_ref().is_some_and(|file| !file.writable());
     let kernel = &mut *task.kernel;
     let backing = match (file, shared) {
-        (None, false) => Backing::Anonymous,
+        (None, false) => {
+            copy.map_or(Backing::Anonymous, |object| Backing::Private { object, offset })
+        }
         (None, true) => {
             let object = kernel.machine.create_object(b"/dev/zero (deleted)", len)?;
             let backing = Backing::Shared { object, offset: 0 };
@@ -162,10 +172,22 @@ fn check_write_execute(task: &Task, new: Protection, may_execute: bool) -> Resul
     if is_refused { Err(Errno::EACCES) } else { Ok(()) }
 }
 
-fn check_file(file: &OpenFile, writes: bool, offset: u64, len: u64) -> Result<(), Errno> {
-    if offset.checked_add(len).is_none_or(|end| i64::try_from(end).is_err()) {
-        Err(Errno::EOVERFLOW)
-    } else if !file.readable() || writes && !file.writable() {
+/// The stored copy for a private mapping that a real process makes of `fd`, if it is known by its status alone.
+fn known_copy(
+    task: &mut Task,
+    fd: i32,
+    bytes: Range<u64>,
+    place: Option<UserAddr>,
+) -> SysResult<Option<ObjectId>> {
+    let Some(fd) = u32::try_from(fd).ok().filter(|_| task.is_real()) else { return Ok(None) };
+    let Some(status) = task.host()?.status_of_mapped(fd) else { return Ok(None) };
+    let regions = task.regions()?;
+    let replaced = place.and_then(|it| Some(regions.find(it)?.object()?.0));
+    Ok(task.kernel.mapped_files().known_copy(status, bytes, replaced)?)
+}
+
+fn check_file(file: &OpenFile, writes: bool) -> Result<(), Errno> {
+    if !file.readable() || writes && !file.writable() {
         Err(Errno::EACCES)
     } else if file.kind() != Kind::Regular && !file.is_zero_device() {
         Err(Errno::ENODEV)

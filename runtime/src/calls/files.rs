@@ -4,8 +4,8 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use hindsight_abi::board::file_hash;
 use hindsight_abi::call::{int, is_error};
-use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS};
-use hindsight_abi::layout::{BOARD, FILE_CLASSES};
+use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS, STATUS_MASK};
+use hindsight_abi::layout::{BOARD, FILE_CLASSES, MAPPED_STATUS};
 
 use super::memory::read;
 use super::{Slow, calls, given};
@@ -136,4 +136,26 @@ pub fn remember(descriptor: u64, class: Class) {
 /// The number has been given to another file.
 pub fn forget(descriptor: u64) {
     entry(descriptor).epoch.set(0);
+}
+
+/// A call of `mmap` is on its way to the kernel, which need not borrow the descriptor if it knows the file by its status.
+pub fn describe_mapped([_, _, _, flags, descriptor, _]: [u64; 6]) {
+    let Ok(number) = u32::try_from(int(descriptor)) else { return };
+    if flags & (linux::MAP_TYPE | linux::MAP_ANONYMOUS) != linux::MAP_PRIVATE
+        || require_plain(descriptor).is_err()
+    {
+        return;
+    }
+    let no_path = 0_u8;
+    let path = (&raw const no_path).expose_provenance() as u64;
+    let request =
+        [descriptor, path, linux::AT_EMPTY_PATH, STATUS_MASK.into(), MAPPED_STATUS.address()];
+    // SAFETY: only the last writes memory, and that is one `struct statx`.
+    let is_described = unsafe {
+        syscall(linux::SYS_FCNTL, [descriptor, linux::F_GETFL]) & (linux::O_ACCMODE | linux::O_PATH)
+            == 0
+            && syscall(linux::SYS_FCNTL, [descriptor, linux::F_GETLEASE]) != linux::F_WRLCK
+            && syscall(linux::SYS_STATX, request) == 0
+    };
+    calls().described.set(if is_described { number + 1 } else { 0 });
 }

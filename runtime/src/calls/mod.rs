@@ -26,7 +26,7 @@ use hindsight_abi::{Answered, SyscallSite, Word};
 
 pub use self::clock::note_entry;
 use crate::shared::{control, pointer, settings, view};
-use crate::{cpu, direct, entry, guest_side};
+use crate::{cpu, direct, entry, guest_side, linux};
 
 /// The call needs the slow path.
 pub struct Slow;
@@ -189,6 +189,10 @@ fn record() -> Result<Next, Slow> {
                 calls().awaits_host.set(1);
                 crate::guest_side::leave_vm();
             }
+            Err(Slow)
+        }
+        None if number() == linux::SYS_MMAP => {
+            files::describe_mapped(arguments());
             Err(Slow)
         }
         None => call_host(),

@@ -26,6 +26,8 @@ pub struct View<M> {
     private: Option<UnitId>,
     /// Whether each mode's lookup table holds only what the space may reach.
     valid_tables: [bool; 2],
+    /// The normal mode's has no entry, as no code has run yet.
+    has_blank_table: bool,
 }
 
 const _: () = assert!(UnitId::COUNT as u64 <= MEMBERS.end - MEMBERS.start);
@@ -33,7 +35,20 @@ const _: () = assert!(UnitId::COUNT as u64 <= MEMBERS.end - MEMBERS.start);
 impl<M: CacheMemory> View<M> {
     pub fn new(memory: M) -> Self {
         let (probe, images, private, valid_tables) = Default::default();
-        Self { memory, generation: None, probe, images, private, valid_tables }
+        Self {
+            memory,
+            generation: None,
+            probe,
+            images,
+            private,
+            valid_tables,
+            has_blank_table: false,
+        }
+    }
+
+    /// Spares a new space the emptying of its normal lookup table.
+    pub fn note_blank_table(&mut self) {
+        self.has_blank_table = true;
     }
 
     /// Whether its code reads [`layout::WATCH_DATA`].
@@ -117,7 +132,8 @@ impl<M: CacheMemory> View<M> {
     pub(super) fn prepare_table(&mut self, mode: Mode) {
         if !std::mem::replace(&mut self.valid_tables[mode as usize], true) {
             let tags = layout::table(mode) + TABLE_LEN;
-            for offset in (0..TABLE_LEN).step_by(4096) {
+            let is_blank = mode == Mode::Normal && std::mem::take(&mut self.has_blank_table);
+            for offset in (0..if is_blank { 0 } else { TABLE_LEN }).step_by(4096) {
                 self.memory.write(tags + offset, &[0; 4096]);
             }
             // Zero is the tag of an address in the first slot, and of none in any other.

@@ -297,9 +297,13 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        let used = (self.shared().clone(), self.expected.is_checked());
+        let shared = self.shared().clone();
         // A real process outlives its space, if only until the kernel ends it.
-        if self.is_real() { self.pool.recycle(used) } else { self.pool.retire(self.pid, used) }
+        match self.pool.board {
+            Some(_) if self.is_real() => self.pool.recycle((shared, self.expected.is_blank())),
+            Some(_) => self.pool.retire(self.pid, (shared, self.expected.is_blank())),
+            None => self.pool.retire(self.pid, (shared, self.expected.is_checked())),
+        }
     }
 }
 

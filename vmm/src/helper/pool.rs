@@ -23,7 +23,7 @@ const MOST_SPARE: usize = 8;
 /// Under a lower limit on the address space, most of the cache is written through its file.
 const ROOM_FOR_CACHE: u64 = 2 << 30;
 
-/// The memory of a helper, and whether it was checked after the guest last ran.
+/// The memory of a helper, and whether it was checked after the guest last ran. A real one's lookup table is then empty too.
 type Used = (Rc<Shared>, bool);
 
 pub struct HelperPool {

@@ -31,16 +31,24 @@ impl Helper {
     /// Makes a call whose first arguments are a range, perhaps later. The caller vouches that the range holds no shared
     /// file, and that the helper has few mappings.
     pub fn change_soon(&self, number: i64, arguments: &[u64]) -> Result<io::Result<u64>, VmmError> {
-        // A VM makes no host call on its way to a run.
-        let may_wait = self.pool.is_memory_unlimited && self.sealed.is_none() && !self.has_vm();
-        if !may_wait || arguments[0] < LOWEST {
+        if !self.may_queue(arguments[0]) {
             return self.plain_syscall(number, arguments);
         }
         let range = arguments[0]..arguments[0].saturating_add(arguments[1]);
+        self.queue_change(range, Call::new(number, arguments)).map(|()| Ok(arguments[0]))
+    }
+
+    /// Whether such a change from `start` on can wait.
+    pub(super) fn may_queue(&self, start: u64) -> bool {
+        // A VM makes no host call on its way to a run.
+        self.pool.is_memory_unlimited && self.sealed.is_none() && !self.has_vm() && start >= LOWEST
+    }
+
+    pub(super) fn queue_change(&self, range: Range<u64>, call: Call) -> Result<(), VmmError> {
         if self.copies.overlaps(&range) {
             self.batch(&[]).map(drop)?;
         }
-        self.call_soon(Call::new(number, arguments)).map(|()| Ok(arguments[0]))
+        self.call_soon(call)
     }
 
     /// Has the task that gets the next command make a call before that, which must not fail.

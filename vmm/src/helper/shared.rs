@@ -186,4 +186,20 @@ impl Shared {
             unsafe { std::slice::from_raw_parts(words.as_ptr().cast::<u64>(), words.len() / 8) };
         words.iter().fold(0, |sum, &word| sum.wrapping_add(word))
     }
+
+    /// The same for whole cache lines, which it leaves zeros. It writes only those that are not.
+    pub fn take_sum(&self, range: Range<u64>) -> u64 {
+        const LINE: usize = 64;
+        let bytes = self.slice(range.start, index(range.end - range.start)).ptr_guard_mut();
+        assert!((bytes.as_ptr().addr() | bytes.len()).is_multiple_of(LINE), "they are lines");
+        // SAFETY: as above, and nothing else refers to them.
+        let lines = unsafe {
+            std::slice::from_raw_parts_mut(
+                bytes.as_ptr().cast::<[u64; LINE / 8]>(),
+                bytes.len() / LINE,
+            )
+        };
+        let used = lines.iter_mut().filter(|line| line.iter().fold(0, |all, word| all | word) != 0);
+        used.flat_map(std::mem::take).fold(0, u64::wrapping_add)
+    }
 }

@@ -22,17 +22,25 @@ pub struct Expected {
     reply: RefCell<Vec<u8>>,
     /// How often guest code has run since all was last found in order.
     runs: Cell<u32>,
+    /// Guest code has run since the lookup table was last emptied.
+    has_used_table: Cell<bool>,
 }
 
 impl Default for Expected {
     fn default() -> Self {
-        Self { reply: vec![0; index(REPLY.end - REPLY.start)].into(), runs: Cell::new(0) }
+        let (runs, has_used_table) = Default::default();
+        Self { reply: vec![0; index(REPLY.end - REPLY.start)].into(), runs, has_used_table }
     }
 }
 
 impl Expected {
     pub fn is_checked(&self) -> bool {
         self.runs.get() == 0
+    }
+
+    /// Whether it is checked, and has nothing in its lookup table.
+    pub fn is_blank(&self) -> bool {
+        self.is_checked() && !self.has_used_table.get()
     }
 }
 
@@ -71,11 +79,25 @@ impl Helper {
         if self.expected.is_checked() {
             return Ok(());
         }
+        self.check_with(|shared| shared.sum(NORMAL_TABLE))
+    }
+
+    /// The same once guest code will not run again. It leaves the lookup table all zeros, for the next helper.
+    pub fn check_and_empty_table(&self) -> Result<(), VmmError> {
+        if self.expected.has_used_table.get() {
+            self.check_with(|shared| shared.take_sum(NORMAL_TABLE))?;
+            self.shared().control().table_sum.set(0);
+            self.expected.has_used_table.set(false);
+        }
+        Ok(())
+    }
+
+    fn check_with(&self, sum_table: impl FnOnce(&Shared) -> u64) -> Result<(), VmmError> {
         let shared = self.shared();
         self.accept_signal_frame()?;
         check_unused(shared)?;
         require_intact(shared.holds(REPLY.start, &self.expected.reply.borrow()), REPLY)?;
-        require_intact(shared.sum(NORMAL_TABLE) == shared.control().table_sum.get(), NORMAL_TABLE)?;
+        require_intact(sum_table(shared) == shared.control().table_sum.get(), NORMAL_TABLE)?;
         self.expected.runs.set(0);
         Ok(())
     }
@@ -86,6 +108,7 @@ impl Helper {
             self.check_for_wild_stores()?;
         }
         self.expected.runs.update(|runs| runs + 1);
+        self.expected.has_used_table.set(true);
         Ok(())
     }
 

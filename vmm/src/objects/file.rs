@@ -49,7 +49,7 @@ pub fn is_clean(file: &File) -> bool {
 
 impl ObjectFile {
     /// Nobody else depends on the position of `file`.
-    pub(crate) fn own(file: File) -> Self {
+    pub fn own(file: File) -> Self {
         Self { descriptor: Parkable::new(file), is_own: true, segment: None }
     }
 

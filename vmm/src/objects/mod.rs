@@ -7,6 +7,7 @@ mod keeper;
 mod parking;
 mod saved;
 mod segment;
+mod status;
 pub mod tail;
 mod through;
 
@@ -29,6 +30,7 @@ pub use self::elf::has_section;
 pub use self::file::{ObjectFile, is_clean};
 use self::saved::Contents;
 pub use self::saved::{Pages as SavedPages, SavedObjects};
+pub use self::status::FileStatus;
 use crate::error::{Doing, Invalid, VmmError};
 use crate::fingerprint::PageHash;
 use crate::regions::{Region, RegionMap};

@@ -20,6 +20,8 @@ const FEWEST_OPEN: usize = 8;
 
 /// How many are open in this process.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
+/// How many may be, by the limit as it was when last reached.
+static MOST: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// This thread's open ones, oldest first.
@@ -53,7 +55,11 @@ impl Parkable {
         let file = Rc::new(file);
         self.open.replace(Some(file.clone()));
         let open = OPEN.fetch_add(1, Relaxed);
-        let most = getrlimit(Resource::Nofile).current.map_or(usize::MAX, crate::index) / 4;
+        if open >= MOST.load(Relaxed) {
+            let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, crate::index);
+            MOST.store(limit / 4, Relaxed);
+        }
+        let most = MOST.load(Relaxed);
         QUEUE.with_borrow_mut(|queue| {
             queue.push_back(Rc::downgrade(self));
             if queue.len() > 2 * (open + FEWEST_OPEN) {

@@ -103,6 +103,7 @@ impl Recorder {
         calls.waited.set(0);
         calls.first_input.set(NOT_BEGUN);
         calls.has_used_exclusive.set(0);
+        calls.described.set(0);
         calls.woken.iter().for_each(|count| count.set(0));
         let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
         let has_actions = given.is_some_and(|it| it.actions.is_some());

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use hindsight_abi::call::Blocking;
 use hindsight_abi::fast_path::{FileClass, FileKind};
-use hindsight_abi::layout::{FILE_CLASSES, REPLY};
+use hindsight_abi::layout::{FILE_CLASSES, MAPPED_STATUS, REPLY};
 use hindsight_replay_log::{AddrRange, Pid, SpaceId, ThreadId, UserAddr};
 use hindsight_translator::Access;
 use rustix::fs::Dir;
@@ -20,6 +20,7 @@ use super::changes::MOST_BYTES;
 use crate::error::{Doing, VmmError};
 use crate::helper::real::{CallEnd, HostTask, Own};
 use crate::helper::{Call, Helper, arg};
+use crate::objects::FileStatus;
 
 /// The host's thread of one guest thread. Nothing that it does is logged. Once its process has been killed,
 /// its calls give zero or [`VmmError::Refused`].
@@ -221,6 +222,14 @@ impl HostThread<'_> {
     pub fn known_kind(&self, descriptor: u32) -> Option<FileKind> {
         let entry = FileClass::entry(self.helper.shared().view(FILE_CLASSES), descriptor);
         entry.get(self.helper.epoch(), descriptor).map(FileKind::from_class)
+    }
+
+    /// That of the file of which the thread is making a private mapping, if the fast path has found it readable.
+    pub fn status_of_mapped(&self, descriptor: u32) -> Option<FileStatus> {
+        let shared = self.helper.shared();
+        (shared.control().calls.described.get() == descriptor.checked_add(1)?).then(|| {
+            FileStatus::from_words(shared.view(MAPPED_STATUS).each_ref().map(|it| it.get()))
+        })?
     }
 
     /// A copy of one of the guest's.

@@ -18,6 +18,7 @@ use crate::error::VmmError;
 const MOST_ITEMS: usize = 1 << 10;
 const MOST_WAITING: usize = 32 << 20;
 const MOST_SPARE: usize = 4;
+const LONGEST_PUT_OFF: usize = 8 << 10;
 /// The clock of an event may lag behind those of the calls before it, but not by this much.
 const CLOCK_SET_BACK: u64 = 1_000_000_000;
 
@@ -30,6 +31,8 @@ pub(super) struct Order {
     calls: Vec<Records>,
     spare: Vec<Vec<u8>>,
     pub open: Place,
+    /// A thread is about to run, and what is due can be logged while it does.
+    pub is_put_off: bool,
 }
 
 /// Where the open event belongs.
@@ -108,17 +111,19 @@ impl Recorder {
     }
 
     /// The thread's run has ended, and its ring is empty. Says what its calls have done, and where a call belongs
-    /// that it has begun with the number `sending`.
+    /// that it has begun with the number `sending`. If it `goes_on_soon`, a few calls are left to be logged then.
     pub(super) fn end_calls(
         &mut self,
         thread: ThreadId,
         sending: Option<u64>,
+        goes_on_soon: bool,
     ) -> Result<(Tally, Option<u64>), VmmError> {
         let end = self.next_in_sequence();
         let index = self.order.open_calls(thread).expect("they were expected");
         self.order.calls[index].end = Some(end);
         // With nothing to wait for, they are read only once.
-        if self.runs.is_empty() && self.open.is_none() && sending.is_none() {
+        let can_wait = goes_on_soon && self.order.calls[index].waiting().len() <= LONGEST_PUT_OFF;
+        if !can_wait && self.runs.is_empty() && self.open.is_none() && sending.is_none() {
             self.write_up_to(end, self.order.is_congested())?;
         }
         let total = self.order.calls[index].total()?;
@@ -128,8 +133,9 @@ impl Recorder {
 
     pub(super) fn log_in_order(&mut self, event: Event) -> Result<(), VmmError> {
         let is_whole = self.hashers.is_idle() && self.storing.is_idle();
+        let is_due = self.runs.is_empty() && !self.order.is_put_off;
         let number = match std::mem::take(&mut self.order.open) {
-            _ if self.order.is_empty() && self.runs.is_empty() && is_whole => {
+            _ if self.order.is_empty() && is_due && is_whole => {
                 return self.write_event(event, self.clock);
             }
             Place::Opened(number) | Place::Begun(number) => number,
@@ -137,7 +143,7 @@ impl Recorder {
         };
         let index = self.order.events.partition_point(|other| other.0 <= number);
         self.order.events.insert(index, (number, self.clock, event));
-        if self.runs.is_empty() { self.write_what_is_due() } else { Ok(()) }
+        if is_due { self.write_what_is_due() } else { Ok(()) }
     }
 
     fn write_event(&mut self, mut event: Event, clock: u64) -> Result<(), VmmError> {

@@ -10,13 +10,13 @@ use super::changes::Numbered;
 use super::last_digest::LastDigest;
 use crate::error::VmmError;
 use crate::helper::arg;
-use crate::helper::real::{Board, HostTask, Notice};
+use crate::helper::real::{Board, Dying, HostTask, Notice};
 
 #[derive(Default)]
 pub(super) struct Processes {
     /// The task of the thread that is created next.
     pub unclaimed: Option<Rc<HostTask>>,
-    /// That of the space that ends next, whose memory `execve` has taken.
+    /// That of the space that ends next, whose memory the host has taken.
     pub last_digest: Option<LastDigest>,
     /// In each a thread was running when it was killed.
     pub cut_short: BTreeSet<SpaceId>,
@@ -68,6 +68,14 @@ impl Recorder {
         self.event()?;
         self.processes.unclaimed = Some(self.machine.exec(&task, old, space)?);
         self.note(Effect::CreateSpace { space }).map(|()| space)
+    }
+
+    /// Kills a process that has no threads left. The space that it has `deserted` must be ended before anything else is
+    /// changed, which can be done while the host frees the memory.
+    pub fn kill(&mut self, pid: Pid, deserted: Option<SpaceId>) -> Result<Option<Dying>, VmmError> {
+        let Some(board) = self.board().cloned() else { return Ok(None) };
+        self.processes.last_digest = deserted.map(|it| self.take_last_digest(it)).transpose()?;
+        Ok(board.kill(pid))
     }
 
     /// Ends the task of a thread that has ended while its process goes on.

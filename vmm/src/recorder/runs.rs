@@ -30,6 +30,9 @@ const LIFE_CHECK: Duration = Duration::from_millis(200);
 /// How often an idle recorder looks whether the events that wait for a digest or a stored file can be logged.
 const DIGEST_CHECK: Duration = Duration::from_millis(50);
 
+/// The kernel answers these with no waiting.
+const QUICK_CALLS: [i64; 4] = [libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect, libc::SYS_brk];
+
 /// How long a slice may keep its turn.
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -97,7 +100,10 @@ impl Recorder {
         self.halt(space);
         self.reap_forks(space)?;
         self.forget_vector_state(thread);
-        self.begin_slice(thread)?;
+        self.order.is_put_off = true;
+        let begun = self.begin_slice(thread);
+        self.order.is_put_off = false;
+        begun?;
         self.renew_leases()?;
         // A thread that only computes would leave no trace of its progress among the events of others.
         if !self.runs.is_empty() && self.unlogged.is_some() {
@@ -206,6 +212,9 @@ impl Recorder {
             if run.is_under_way() {
                 self.runs.push(run);
                 self.count_busy_cores();
+                if self.runs.len() == 1 {
+                    self.write_what_is_due()?;
+                }
                 return Ok(None);
             }
             self.unlogged = run.unlogged.take();
@@ -281,7 +290,9 @@ impl Recorder {
         }
         let has_call = self.machine.task(thread)?.has_call();
         let sending = self.machine.helper(thread)?.sending().filter(|_| has_call);
-        let (calls, sending) = self.end_calls(thread, sending)?;
+        let goes_on_soon = matches!(ran, Some((_, RunExit::Syscall { .. })))
+            && QUICK_CALLS.contains(&self.registers(thread)?.rax.cast_signed());
+        let (calls, sending) = self.end_calls(thread, sending, goes_on_soon)?;
         run.usage.note_end(calls.count);
         if calls.count != 0 {
             let work = calls.count * WORK_PER_EVENT;

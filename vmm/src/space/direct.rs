@@ -342,7 +342,9 @@ impl Memory {
                     return Ok(false);
                 }
             }
-            *may_be_executed = self.helper.check_alive().is_ok();
+            // Older mappings show the stored file, of which the arena's success says nothing.
+            *may_be_executed =
+                !self.helper.has_in_arena(object) && self.helper.check_alive().is_ok();
         }
         self.direct.executable.extend(new);
         Ok(true)

@@ -133,11 +133,11 @@ impl Memory {
 
     /// Leaves the helper for another space, if one is wanted.
     pub fn end(mut self) -> Result<(), VmmError> {
+        if self.helper.is_real() {
+            return self.helper.check_and_empty_table().map(|()| self.retire());
+        }
         self.helper.check_for_wild_stores()?;
         self.retire();
-        if self.helper.is_real() {
-            return Ok(());
-        }
         let is_kept = self.host.wants_helper() && self.platform.is_reusable();
         // A mapping holds its file open, and so its locks, which must be gone when we return.
         let shares = self.regions.iter().any(|it| matches!(it.backing, Backing::Shared { .. }));
@@ -188,7 +188,10 @@ impl Memory {
     }
 
     fn with(host: &Rc<Host>, helper: Helper, platform: Box<dyn Platform>) -> Self {
-        let (host, view) = (host.clone(), View::new(Written::new(helper.shared())));
+        let (host, mut view) = (host.clone(), View::new(Written::new(helper.shared())));
+        if helper.is_real() {
+            view.note_blank_table();
+        }
         let (
             regions,
             writable_once,

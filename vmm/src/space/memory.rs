@@ -189,8 +189,11 @@ impl Memory {
             self.forget(range)?;
             self.make_deferred()?;
             let arguments = [range.start.0, range.len(), protection, flags, u64::MAX, offset];
+            let may_wait = sharing == libc::MAP_PRIVATE && self.may_change_soon(range);
             let map = |it: &[u64]| {
-                self.map_object(object, source, std::array::from_fn(|index| it[index]))
+                let arguments = std::array::from_fn(|index| it[index]);
+                let queued = may_wait.then(|| self.helper.map_from_arena(object, arguments));
+                queued.flatten().unwrap_or_else(|| self.map_object(object, source, arguments))
             };
             self.helper.memory_call(libc::SYS_mmap, &arguments, map)?.map_err(VmmError::Refused)?;
             object.was_mapped.set(true);
@@ -461,17 +464,19 @@ impl Memory {
         }
         self.make_deferred()?;
         let arguments = [&[range.start.0, range.len()], rest].concat();
-        let is_private = |it: Region| !matches!(it.backing, Backing::Shared { .. });
-        let is_sure = number != libc::SYS_mremap
-            && self.regions.count() < FEW_REGIONS
-            && self.regions.within(range).all(is_private);
-        let made = match is_sure {
+        let made = match number != libc::SYS_mremap && self.may_change_soon(range) {
             true => self
                 .helper
                 .memory_call(number, &arguments, |it| self.helper.change_soon(number, it)),
             false => self.helper.syscall(number, &arguments),
         };
         made?.map(drop).map_err(VmmError::Refused)
+    }
+
+    /// See [`Helper::change_soon`].
+    fn may_change_soon(&self, range: AddrRange) -> bool {
+        let is_private = |it: Region| !matches!(it.backing, Backing::Shared { .. });
+        self.regions.count() < FEW_REGIONS && self.regions.within(range).all(is_private)
     }
 
     /// What is in `range` is about to change.

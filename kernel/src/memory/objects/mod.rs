@@ -83,9 +83,14 @@ impl Objects {
         let Contents { ref path, version, mode, .. } = *contents;
         let mapped = bytes.end - bytes.start;
         self.origins.insert(object, Origin { path: path.clone(), version, mode, mapped });
+        self.renew(version.id, object);
+    }
+
+    /// The same for one whose origin is up to date.
+    fn renew(&mut self, id: FileId, object: ObjectId) {
         self.remembered.remove(object);
         self.requested.insert(object);
-        self.changed.insert(version.id);
+        self.changed.insert(id);
     }
 
     /// A real process has made such a file.

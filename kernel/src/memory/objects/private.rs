@@ -9,11 +9,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hindsight_vmm::{Follow, ObjectFile, ObjectId, VmmError};
+use hindsight_vmm::{FileStatus, Follow, ObjectFile, ObjectId, VmmError};
 
 use super::settled::{Purpose, is_settled};
 use super::{MappedFiles, Origin, is_program, is_stored_whole};
-use crate::world::{Contents, FileId};
+use crate::world::{Contents, FileId, FileVersion};
 
 #[derive(Default)]
 pub(super) struct Copies {
@@ -71,6 +71,44 @@ impl MappedFiles<'_> {
         self.machine.prepare_mapping(object, bytes).map(|()| object)
     }
 
+    /// The same for a file that is as it was when last stored, which then need not be looked at. `replaced` is the object that
+    /// the mapping takes the place of.
+    pub fn known_copy(
+        &mut self,
+        status: FileStatus,
+        bytes: Range<u64>,
+        replaced: Option<ObjectId>,
+    ) -> Result<Option<ObjectId>, VmmError> {
+        let FileStatus { device, inode, len, modified, changed, .. } = status;
+        let id = FileId { device, inode };
+        let latest = self.objects.copies.of(id).last();
+        let Some(object) = latest.filter(|_| self.objects.shared.writable_object(id).is_none())
+        else {
+            return Ok(None);
+        };
+        self.announce(id)?;
+        let (Some(origin), Some(PrivateCopy::Stored { file, is_trusted: true })) =
+            (self.objects.origins.get_mut(&object), self.objects.copies.all.get_mut(&(id, object)))
+        else {
+            return Ok(None);
+        };
+        if origin.version != (FileVersion { id, len, modified, changed }) {
+            return Ok(None);
+        }
+        let has_name = match file {
+            Some(_) => replaced == Some(object) || status.is_at(&origin.path),
+            None => {
+                *file = status.open_at(&origin.path);
+                file.is_some()
+            }
+        };
+        if has_name {
+            origin.mapped = bytes.end - bytes.start;
+            self.objects.renew(id, object);
+        }
+        Ok(has_name.then_some(object))
+    }
+
     /// The same for a program or its loader, which is always a copy and never the file itself.
     pub fn program_object(&mut self, contents: &Contents) -> Result<ObjectId, VmmError> {
         self.copy_of(contents, 0..contents.version.len, Purpose::Exec)
@@ -97,7 +135,13 @@ impl MappedFiles<'_> {
         bytes: &Range<u64>,
         purpose: Purpose,
     ) -> Result<Option<ObjectId>, VmmError> {
-        let (id, reopen) = (contents.version.id, || ObjectFile::reopen(&contents.file, false));
+        // The host's world has opened a program for us alone.
+        let is_own = purpose == Purpose::Exec && self.machine.board().is_some();
+        let reopen = || match is_own {
+            true => Ok(ObjectFile::own(contents.file.try_clone().map_err(VmmError::Refused)?)),
+            false => ObjectFile::reopen(&contents.file, false),
+        };
+        let id = contents.version.id;
         for object in Vec::from_iter(self.objects.copies.of(id)).into_iter().rev() {
             let Origin { path, version, .. } = &self.objects.origins[&object];
             let copy = self.objects.copies.all.get_mut(&(id, object));

@@ -22,10 +22,11 @@ use rustix::process::{WaitId, WaitIdOptions, waitid};
 use rustix::thread::futex;
 use zerocopy::IntoBytes;
 
+use super::arena::Arena;
 use super::deaths::Deaths;
 use super::host_vdso::HostVdso;
 use super::lifeline::Lifeline;
-use super::process::HostProcess;
+use super::process::{Dying, HostProcess};
 use super::task::{HostTask, State};
 use crate::error::{Doing, VmmError};
 use crate::helper::Shared;
@@ -83,6 +84,7 @@ pub struct ShapeRow {
 
 pub struct Board {
     pub(super) shared: Shared,
+    pub(super) arena: Arena,
     pub(super) deaths: Deaths,
     pub(super) processes: RefCell<BTreeMap<Pid, Rc<HostProcess>>>,
     /// The parent of each process that has ended and has not been reaped.
@@ -115,6 +117,7 @@ impl Board {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid())).doing(ACTION)?;
         let board = Self {
             shared: Shared::new(BOARD_FILE, BOARD_FILE.end)?,
+            arena: Arena::new()?,
             deaths: Deaths::new().doing(ACTION)?,
             processes: RefCell::default(),
             zombies: RefCell::default(),
@@ -269,13 +272,16 @@ impl Board {
 
     /// Ends a process, unless it has ended, and says whether it had not.
     pub fn end_process(&self, pid: Pid) -> bool {
-        let Some(process) = self.processes.borrow_mut().remove(&pid) else { return false };
+        self.kill(pid).is_some()
+    }
+
+    /// The same, but only dropping the result waits for it.
+    pub(crate) fn kill(&self, pid: Pid) -> Option<Dying> {
+        let process = self.processes.borrow_mut().remove(&pid)?;
         self.deaths.remove(&process);
-        process.kill();
         self.remove_tasks(&process);
-        process.lifeline.take();
         self.zombies.borrow_mut().insert(pid, process.parent);
-        true
+        Some(Dying::new(process))
     }
 
     /// The process has been found to be dying.

@@ -4,6 +4,7 @@
 //! a helper, which is an address space, has any number of tasks, of one process or of several. Commands go
 //! to the task that is selected.
 
+mod arena;
 mod board;
 mod deaths;
 mod host_vdso;
@@ -29,6 +30,7 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 pub use self::board::{Board, Notice, ShapeRow, timestamp, wake_recorder};
 pub use self::keeper::Keeper;
 pub use self::own_descriptors::Own;
+pub use self::process::Dying;
 use self::run::Running;
 pub use self::scratch::LARGEST_KEPT as LARGEST_KEPT_SCRATCH;
 pub use self::task::{CallEnd, HostTask};

@@ -26,9 +26,10 @@ pub enum Own {
     Vcpu,
     /// A file that a call of the guest's is to reach by name.
     File,
+    Arena,
 }
 
-const ALL: [Own; 4] = [Own::Socket, Own::Vm, Own::Vcpu, Own::File];
+const ALL: [Own; 5] = [Own::Socket, Own::Vm, Own::Vcpu, Own::File, Own::Arena];
 /// The numbers that are kept from the guest: ours, and some for files that are lent for a moment.
 pub const KEPT: u64 = 8;
 /// Linux's usual soft limit, so that ours seldom move and the table stays small.
@@ -107,7 +108,7 @@ impl Helper {
     }
 
     fn renumber(&self, from: u64, to: u64, own: Own) -> Result<io::Result<u64>, VmmError> {
-        let flags = if own == Own::Socket { 0 } else { arg(libc::O_CLOEXEC) };
+        let flags = if matches!(own, Own::Socket | Own::Arena) { 0 } else { arg(libc::O_CLOEXEC) };
         self.batch(&[
             Call::new(libc::SYS_dup3, &[from, to, flags]),
             Call::new(libc::SYS_close, &[from]),

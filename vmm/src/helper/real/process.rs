@@ -85,12 +85,23 @@ impl HostProcess {
         let text = std::fs::read(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
         text.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" T"))
     }
+}
 
-    /// When this returns, it has closed its descriptors and given up its locks.
-    pub fn kill(&self) {
-        let _ = kill_process(host_pid(self.pid), Signal::KILL);
+/// A process that has been sent `SIGKILL`. Once this is dropped, it has closed its descriptors and given up its locks.
+pub struct Dying(Rc<HostProcess>);
+
+impl Dying {
+    pub(super) fn new(process: Rc<HostProcess>) -> Self {
+        let _ = kill_process(host_pid(process.pid), Signal::KILL);
+        Self(process)
+    }
+}
+
+impl Drop for Dying {
+    fn drop(&mut self) {
         let _ = rustix::io::retry_on_intr(|| {
-            poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], None)
+            poll(&mut [PollFd::new(&self.0.pidfd, PollFlags::IN)], None)
         });
+        self.0.lifeline.take();
     }
 }

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::lifeline::Lifeline;
-use super::own_descriptors::Table;
+use super::own_descriptors::{Own, Table};
 use super::process::HostProcess;
 use super::scratch::{SMALLEST, map_private};
 use super::task::{HostTask, State};
@@ -104,6 +104,9 @@ impl Helper {
         helper.set_up_program(SHARED_FD)?;
         helper.limit_descriptors(hard, hard)?;
         helper.move_own_out_of_the_way()?;
+        helper.without_descriptor_limit(|| {
+            helper.keep(helper.lend(board.arena.file())?, Own::Arena)
+        })?;
         board
             .join_group(pid, pid, || helper.require(ACTION, libc::SYS_setsid, &[]).map(|_| true))?;
         Ok(helper)

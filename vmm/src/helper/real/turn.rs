@@ -60,6 +60,7 @@ impl Helper {
         let (task, settings) = (self.selected(), self.shared().settings());
         settings.task.set(task.slot.0);
         settings.host_stack.set(task.slot.stack_top());
+        settings.arena.set(task.table.borrow().number(Own::Arena));
         settings.exit_stack.set(if self.has_vm() {
             GUEST_STACK.end
         } else {
