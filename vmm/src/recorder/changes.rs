@@ -12,7 +12,7 @@ use crate::error::VmmError;
 use crate::fingerprint::output_checksum;
 use crate::machine::REGISTERS;
 use crate::objects::{Object, ObjectInfo};
-use crate::regions::{RegionMap, USER_RANGE};
+use crate::regions::{Region, RegionMap, USER_RANGE};
 
 /// The most bytes in one effect.
 pub(super) const MOST_BYTES: usize = 1 << 20;
@@ -198,7 +198,17 @@ impl Recorder {
         })
     }
 
-    /// `bytes` reached the recorder's own output. They are stored only if `from` does not hold them.
+    /// The kernel has read `bytes` there during the open event. Only memory that shows an object can have changed since.
+    fn still_holds(&mut self, space: SpaceId, addr: UserAddr, bytes: &[u8]) -> Result<bool, VmmError> {
+        let is_private = |it: Region| it.backing == Backing::Anonymous && bytes.len() as u64 <= it.range.end.0 - addr.0;
+        if self.regions(space)?.find(addr).is_some_and(is_private) {
+            return Ok(true);
+        }
+        let mut held = vec![0; bytes.len()];
+        Ok(self.read(space, addr, &mut held)? == bytes.len() && held == bytes)
+    }
+
+    /// `bytes` reached the recorder's own output. They are stored unless they have just been read `from` a place that still holds them.
     pub fn output(
         &mut self,
         stream: Stream,
@@ -206,8 +216,7 @@ impl Recorder {
         bytes: &[u8],
     ) -> Result<(), VmmError> {
         if let Some((space, addr)) = from {
-            let mut held = vec![0; bytes.len()];
-            if self.read(space, addr, &mut held)? == bytes.len() && held == bytes {
+            if self.still_holds(space, addr, bytes)? {
                 return (addr.0..).step_by(MOST_BYTES).zip(bytes.chunks(MOST_BYTES)).try_for_each(
                     |(start, piece)| {
                         let range = AddrRange::new(start, start + piece.len() as u64);

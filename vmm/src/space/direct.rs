@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use hindsight_abi::direct::{MOST_BALANCE, TRAP_COST, refused_entry};
+use hindsight_abi::direct::{MOST_BALANCE, SAMPLED_FAULTS, TRAP_COST, refused_entry};
 use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
 use hindsight_translator::{ExitKind, Hazard, VirtualCpu};
 use rangemap::RangeSet;
@@ -29,8 +29,8 @@ const TRANSLATION_COST: i64 = 30_000;
 /// What translated code loses with each tick.
 const TICK_COST: i64 = 3;
 
-/// So many in one run are worth more than the pages that have `rdtsc`.
-const MANY_CLOCK_READS: u64 = 256;
+/// With more for each fault that the runtime shows, hiding the timestamp counter costs more than it saves.
+const MOST_OTHER_TRAPS: u64 = SAMPLED_FAULTS as u64 / 4;
 /// So much code is never all translated, however many processes run it.
 const LARGE: u64 = 4 << 20;
 const FIRST_PROGRAMS: u8 = 3;
@@ -53,6 +53,8 @@ pub struct Direct {
     /// The helper may have lost some, and may have others that have no hazard either.
     executable: RangeSet<u64>,
     hides_counter: bool,
+    /// The traps that the VMM knows of, since it was last shown a fault on a page that has `rdtsc`.
+    other_traps: u64,
     /// The host has refused to make a page executable, as it does on a `noexec` mount.
     is_impossible: bool,
     /// What the present run had retired, and how many traps its calls would have taken, when it last left the cache.
@@ -70,6 +72,7 @@ impl Direct {
             penalty: None,
             executable: RangeSet::new(),
             hides_counter: false,
+            other_traps: 0,
             is_impossible: false,
             seen: (0, 0),
         }
@@ -166,7 +169,9 @@ impl Memory {
         let signed = |count: u64| i64::try_from(count).unwrap_or(i64::MAX).min(1 << 40);
         let direct = &mut self.direct;
         let seen = std::mem::replace(&mut direct.seen, (ticks, calls));
+        direct.other_traps = direct.other_traps.saturating_add(calls.saturating_sub(seen.1));
         if direct.balance > 0 {
+            direct.other_traps = direct.other_traps.saturating_add(1);
             direct.balance = balance.cast_signed().clamp(0, MOST_BALANCE);
             if direct.balance == 0 {
                 tracing::debug!(price = direct.price, "a balance has run out");
@@ -195,9 +200,7 @@ impl Memory {
         if is_miss && self.direct.price == LOWEST_PRICE && self.is_in_large_file(rip) {
             self.direct.save(LOWEST_PRICE);
         }
-        let clock_reads = self.shared().control().direct.clock_reads.get();
-        if self.direct.hides_counter && self.direct.balance <= 0 && clock_reads >= MANY_CLOCK_READS
-        {
+        if self.direct.hides_counter && self.direct.balance <= 0 {
             self.show_counter()?;
         }
         let is_wanted = self.direct.balance > 0
@@ -206,7 +209,10 @@ impl Memory {
                 Some(CacheExit::Trapped | CacheExit::Exit(ExitKind::Syscall { .. })) => false,
                 Some(CacheExit::NotExecutable { address }) => {
                     self.doubt_execution(address);
-                    self.make_executable(objects, address, true)?
+                    let is_executable = self.make_executable(objects, address, true)?;
+                    // That page traps no more, and to translate it would have cost more.
+                    self.direct.balance += i64::from(is_executable) * 2 * TRAP_COST;
+                    is_executable
                 }
                 Some(CacheExit::Exit(ExitKind::Continue)) => !self.is_frequent_detour(rip),
                 _ => true,
@@ -223,7 +229,7 @@ impl Memory {
         Ok(goes_direct)
     }
 
-    /// The runtime needs the timestamp counter to read the clock with no trap. So no page that has `rdtsc` may stay executable.
+    /// Makes traps cheap again, and lets the runtime read the clock with none. So no page that has `rdtsc` may stay executable.
     fn show_counter(&mut self) -> Result<(), VmmError> {
         let code = self.regions.iter().filter(|it| it.protection.execute && !it.protection.write);
         for Region { range, protection, .. } in
@@ -303,9 +309,12 @@ impl Memory {
         let mut map = object.code_map(&self.host.setup.cpu);
         match map.hazard(object.file_to_map(false).0, offset - offset % PAGE_SIZE) {
             Hazard::None => {}
-            // It is one of many such faults, which the runtime has kept to itself.
+            // It is one of many such faults, which the runtime has kept to itself. Hiding makes all other traps dearer.
             Hazard::Timestamp
-                if self.direct.hides_counter || has_faulted && refused.get() == tag =>
+                if self.direct.hides_counter
+                    || has_faulted
+                        && refused.get() == tag
+                        && std::mem::take(&mut self.direct.other_traps) <= MOST_OTHER_TRAPS =>
             {
                 self.direct.hides_counter = true;
                 refused.set(0);
