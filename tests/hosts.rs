@@ -109,23 +109,28 @@ fn a_huge_mapping_is_granted_only_where_the_host_always_overcommits() {
     }
 }
 
-/// Records a case of `stored.c` on a host whose files settle at once, so that its file is stored in the background.
-fn record_with_large_file(case: &str, home: &Path) -> Option<Outcome> {
+/// Records a case of a guest in `home`, on a host whose files settle at once.
+fn record_with_settled_files(name: &str, case: &str, home: &Path) -> Option<Outcome> {
     let (shell, directory) = (["unshare", "--mount", "sh"], home.display());
     let setup = format!(
         "cd {directory} && echo 1 >one && \
          for it in expire writeback; do mount --bind one /proc/sys/vm/dirty_${{it}}_centisecs; done"
     );
-    std::fs::write(home.join("large"), vec![1; 48 << 20]).unwrap();
     if !after(&shell, &setup, &["sleep", "0.05"]).status.success() {
         skip("imitating a short write-back period needs root");
         return None;
     }
-    let program = guest("hosts/stored.c");
+    let program = guest(name);
     let record = [HINDSIGHT, "record", "-o", "r", "--", program.path().to_str().unwrap(), case];
-    let outcome = after(&shell, &setup, &record);
+    Some(after(&shell, &setup, &record))
+}
+
+/// Records a case of `stored.c`, whose file is stored in the background.
+fn record_with_large_file(case: &str, home: &Path) -> Option<Outcome> {
+    std::fs::write(home.join("large"), vec![1; 48 << 20]).unwrap();
+    let outcome = record_with_settled_files("hosts/stored.c", case, home);
     std::fs::remove_file(home.join("large")).unwrap();
-    Some(outcome)
+    outcome
 }
 
 fn replay_in(home: &Path) -> Outcome {
@@ -138,6 +143,18 @@ fn a_guest_can_change_a_file_that_is_still_being_stored() {
         let home = scratch();
         let Some(outcome) = record_with_large_file(case, home.path()) else { return };
         assert_eq!(outcome.expect_code(0).stderr, "");
+        replay_in(home.path()).expect_code(0);
+    }
+}
+
+#[test]
+fn a_file_that_is_mapped_often_behaves_as_natively() {
+    const NAME: &str = "hosts/remapped.c";
+    for case in ["past_the_end", "written", "renamed", "all_closed", "shared_table"] {
+        let (native, home) = (scratch(), scratch());
+        run(Command::new(guest(NAME).path()).arg(case).current_dir(native.path())).expect_code(0);
+        let Some(outcome) = record_with_settled_files(NAME, case, home.path()) else { return };
+        outcome.expect_code(0);
         replay_in(home.path()).expect_code(0);
     }
 }

@@ -125,9 +125,9 @@ pub struct Calls {
     pub first_input: Word,
     /// The slice has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
     pub has_used_exclusive: Word32,
-    /// One more than the descriptor of which the slice has stopped to make a private mapping, if that is readable and has no
-    /// write lease. Otherwise zero.
-    pub described: Word32,
+    /// The [`description`] of the descriptor of which the slice has stopped to make a private mapping, if that is readable and
+    /// has no write lease. Otherwise zero.
+    pub described: Word,
     /// While recording: the position up to which the VMM has read the ring.
     pub tail: AtomicU64,
     /// Set while a call in a VM waits for the host side.
@@ -165,6 +165,12 @@ pub struct Begun {
     /// The registers at the run's last two calls, by the parity of their counts. If the process is killed, those
     /// of the ring's last call are whole.
     pub answered: [[Word; 20]; 2],
+}
+
+/// Names a descriptor of the task in this slot, and is never zero.
+#[inline]
+pub const fn description(slot: u64, descriptor: u32) -> u64 {
+    slot.wrapping_add(1) << 32 | descriptor as u64
 }
 
 /// What `statx` is asked for: the basic fields, and the mount's id.

@@ -142,9 +142,12 @@ impl Kernel {
         let time = self.ipc_time();
         self.ipc.semaphores.undo(&mut self.scheduler, pid, time);
         let Some(space) = self.processes.make_zombie(pid, name, status) else { return Ok(()) };
-        let deserted = self.is_deserted(space).then_some(space);
-        let dying = self.machine.kill(self.host.ids.for_host(pid), deserted)?;
+        let on_host = self.host.ids.for_host(pid);
+        // The process must be the last to detach a segment, after the recorder.
+        let is_early = self.is_deserted(space) && !self.objects.has_segments();
+        let dying = is_early.then(|| self.machine.begin_kill(on_host, space)).transpose()?;
         self.leave_space(space)?;
+        self.machine.board().inspect(|board| _ = board.end_process(on_host));
         drop(dying);
         self.machine.end_process(pid, status)?;
         Heartbeat::beat();

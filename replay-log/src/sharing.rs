@@ -18,6 +18,8 @@ use crate::{FileHash, Recording};
 
 /// A folder with more has the rest left out, and always the same ones.
 const MOST_NEIGHBOURS: usize = 4096;
+/// So many older copies of a file are looked at for the oldest.
+const MOST_COMPARED: usize = 64;
 
 /// Call once the recording is finished. It stays whole whatever happens. Gives the damage that it has found in others.
 pub fn share_files(recording: &Path) -> Vec<LogError> {
@@ -35,19 +37,22 @@ pub fn share_files(recording: &Path) -> Vec<LogError> {
         let Some(own) = files.status_of(&hash.to_string()).filter(|it| it.st_nlink == 1) else {
             continue;
         };
-        for neighbour in &neighbours {
-            let found = folder.status_of(&format!("{neighbour}/{FILES}/{hash}"));
-            let Some(older) =
-                found.filter(|it| age(it) < age(&own) && !refused.contains(&it.st_ino))
-            else {
+        let older = neighbours.iter().filter_map(|neighbour| {
+            let found = folder.status_of(&format!("{neighbour}/{FILES}/{hash}"))?;
+            (age(&found) < age(&own) && !refused.contains(&found.st_ino))
+                .then(|| (age(&found), neighbour))
+        });
+        // The first may be that of a recorder which is yet to trade it.
+        for ((.., inode), neighbour) in BTreeSet::from_iter(older.take(MOST_COMPARED)) {
+            if refused.contains(&inode) {
                 continue;
-            };
+            }
             match trade(&files, &folder.path_of(neighbour), hash) {
                 Ok(true) => break,
                 Ok(false) => {}
                 Err(error) => damage.push(error),
             }
-            refused.insert(older.st_ino);
+            refused.insert(inode);
         }
     }
     damage

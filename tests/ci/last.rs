@@ -95,6 +95,15 @@ fn detectors_find_what_is_in_the_window_and_raise_no_alarm_for_what_is_not() {
 }
 
 #[test]
+fn the_links_of_an_old_arena_keep_no_block() {
+    let home = Home::new();
+    home.build("ci/old_arena.c");
+    home.ok("hindsight record --last 100ms -o r ./old_arena");
+    let failures = &report(&home, "r --detect leaks", 1)["failures"];
+    expect_words(failures[0]["message"].as_str().unwrap(), &["5000 bytes in 1 block"]);
+}
+
+#[test]
 fn a_window_is_saved_on_request_and_at_a_crash_and_survives_the_recorder() {
     let home = home();
     let mut recorder = start(&home, "--last 150ms ./service 4000 crash");

@@ -202,16 +202,16 @@ impl Search<'_> {
         const HEAP_ALIGNMENT: u64 = 64 << 20;
         const LONGEST_HEAP_INFO: u64 = 48;
         const STATE_LEN: u64 = 2200;
-        const FORWARD: u64 = 16;
-        const BACK: u64 = 24;
+        /// `fd` and `bk`, and `fd_nextsize` and `bk_nextsize`: the offset of each, and of the one that points back.
+        const LINKS: [(u64, u64); 4] = [(16, 24), (24, 16), (32, 40), (40, 32)];
         let heap = at - at % HEAP_ALIGNMENT;
         let state = self.word(heap)?;
-        let is_state = (heap + 1..=heap + LONGEST_HEAP_INFO).contains(&state)
+        let mut is_own = (heap + 1..=heap + LONGEST_HEAP_INFO).contains(&state)
             && (state..state + STATE_LEN).contains(&at);
-        Ok(is_state
-            || header.is_multiple_of(8)
-                && (self.word(header + BACK)? == at.wrapping_sub(FORWARD)
-                    || self.word(header + FORWARD)? == at.wrapping_sub(BACK)))
+        for (link, back) in LINKS.into_iter().filter(|_| header.is_multiple_of(8)) {
+            is_own = is_own || self.word(header + back)? == at.wrapping_sub(link);
+        }
+        Ok(is_own)
     }
 
     fn word(&mut self, at: u64) -> Result<u64, VmmError> {

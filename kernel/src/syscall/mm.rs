@@ -91,7 +91,12 @@ fn sys_mmap(
         return Err(Errno::EINVAL.into());
     }
     let asked = offset..offset.saturating_add(len);
-    let copy = known_copy(task, fd, asked.clone(), has(libc::MAP_FIXED).then_some(addr))?;
+    let copy = match flags & (libc::MAP_TYPE | libc::MAP_ANONYMOUS) {
+        libc::MAP_PRIVATE => {
+            known_copy(task, fd, asked.clone(), has(libc::MAP_FIXED).then_some(addr))?
+        }
+        _ => None,
+    };
     let file = if has(libc::MAP_ANONYMOUS) || copy.is_some() { None } else { Some(task.file(fd)?) };
     if len == 0 {
         return Err(Errno::EINVAL.into());
@@ -180,7 +185,7 @@ fn known_copy(
     place: Option<UserAddr>,
 ) -> SysResult<Option<ObjectId>> {
     let Some(fd) = u32::try_from(fd).ok().filter(|_| task.is_real()) else { return Ok(None) };
-    let Some(status) = task.host()?.status_of_mapped(fd) else { return Ok(None) };
+    let Some(status) = task.host()?.take_mapped_status(fd) else { return Ok(None) };
     let regions = task.regions()?;
     let replaced = place.and_then(|it| Some(regions.find(it)?.object()?.0));
     Ok(task.kernel.mapped_files().known_copy(status, bytes, replaced)?)

@@ -4,13 +4,13 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use hindsight_abi::board::file_hash;
 use hindsight_abi::call::{int, is_error};
-use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS, STATUS_MASK};
+use hindsight_abi::fast_path::{FileClass, FileKind, MODELLED_WORDS, STATUS_MASK, description};
 use hindsight_abi::layout::{BOARD, FILE_CLASSES, MAPPED_STATUS};
 
 use super::memory::read;
 use super::{Slow, calls, given};
 use crate::linux::{self, syscall};
-use crate::shared::view;
+use crate::shared::{settings, view};
 
 /// Requires that the kernel need not see a call on this descriptor. Linux refuses a negative one.
 #[inline]
@@ -157,5 +157,9 @@ pub fn describe_mapped([_, _, _, flags, descriptor, _]: [u64; 6]) {
             && syscall(linux::SYS_FCNTL, [descriptor, linux::F_GETLEASE]) != linux::F_WRLCK
             && syscall(linux::SYS_STATX, request) == 0
     };
-    calls().described.set(if is_described { number + 1 } else { 0 });
+    calls().described.set(if is_described {
+        description(settings().task.get(), number)
+    } else {
+        0
+    });
 }

@@ -199,8 +199,15 @@ impl Recorder {
     }
 
     /// The kernel has read `bytes` there during the open event. Only memory that shows an object can have changed since.
-    fn still_holds(&mut self, space: SpaceId, addr: UserAddr, bytes: &[u8]) -> Result<bool, VmmError> {
-        let is_private = |it: Region| it.backing == Backing::Anonymous && bytes.len() as u64 <= it.range.end.0 - addr.0;
+    fn still_holds(
+        &mut self,
+        space: SpaceId,
+        addr: UserAddr,
+        bytes: &[u8],
+    ) -> Result<bool, VmmError> {
+        let is_private = |it: Region| {
+            it.backing == Backing::Anonymous && bytes.len() as u64 <= it.range.end.0 - addr.0
+        };
         if self.regions(space)?.find(addr).is_some_and(is_private) {
             return Ok(true);
         }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hindsight_abi::call::Blocking;
-use hindsight_abi::fast_path::{FileClass, FileKind};
+use hindsight_abi::fast_path::{FileClass, FileKind, description};
 use hindsight_abi::layout::{FILE_CLASSES, MAPPED_STATUS, REPLY};
 use hindsight_replay_log::{AddrRange, Pid, SpaceId, ThreadId, UserAddr};
 use hindsight_translator::Access;
@@ -225,11 +225,13 @@ impl HostThread<'_> {
     }
 
     /// That of the file of which the thread is making a private mapping, if the fast path has found it readable.
-    pub fn status_of_mapped(&self, descriptor: u32) -> Option<FileStatus> {
+    pub fn take_mapped_status(&self, descriptor: u32) -> Option<FileStatus> {
         let shared = self.helper.shared();
-        (shared.control().calls.described.get() == descriptor.checked_add(1)?).then(|| {
-            FileStatus::from_words(shared.view(MAPPED_STATUS).each_ref().map(|it| it.get()))
-        })?
+        let described = &shared.control().calls.described;
+        let is_its = described.get() == description(shared.settings().task.get(), descriptor);
+        described.set(0);
+        let words = || shared.view(MAPPED_STATUS).each_ref().map(|it| it.get());
+        is_its.then(words).and_then(FileStatus::from_words)
     }
 
     /// A copy of one of the guest's.

@@ -70,11 +70,11 @@ impl Recorder {
         self.note(Effect::CreateSpace { space }).map(|()| space)
     }
 
-    /// Kills a process that has no threads left. The space that it has `deserted` must be ended before anything else is
+    /// Kills the last process of a space, which has no threads left. The space must be ended before anything else is
     /// changed, which can be done while the host frees the memory.
-    pub fn kill(&mut self, pid: Pid, deserted: Option<SpaceId>) -> Result<Option<Dying>, VmmError> {
+    pub fn begin_kill(&mut self, pid: Pid, space: SpaceId) -> Result<Option<Dying>, VmmError> {
         let Some(board) = self.board().cloned() else { return Ok(None) };
-        self.processes.last_digest = deserted.map(|it| self.take_last_digest(it)).transpose()?;
+        self.processes.last_digest = Some(self.take_last_digest(space)?);
         Ok(board.kill(pid))
     }
 

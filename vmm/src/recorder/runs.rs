@@ -100,7 +100,8 @@ impl Recorder {
         self.halt(space);
         self.reap_forks(space)?;
         self.forget_vector_state(thread);
-        self.order.is_put_off = true;
+        // A log whose clock lags would get one more event.
+        self.order.is_put_off = self.clock.saturating_sub(self.logged_clock) < PROGRESS_NANOS;
         let begun = self.begin_slice(thread);
         self.order.is_put_off = false;
         begun?;

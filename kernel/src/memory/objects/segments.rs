@@ -11,6 +11,10 @@ impl Objects {
         self.segments.get(&id).copied()
     }
 
+    pub fn has_segments(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
     pub fn is_segment(&self, object: ObjectId) -> bool {
         self.segments.values().any(|&it| it == object)
     }

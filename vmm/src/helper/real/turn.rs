@@ -60,14 +60,22 @@ impl Helper {
         let (task, settings) = (self.selected(), self.shared().settings());
         settings.task.set(task.slot.0);
         settings.host_stack.set(task.slot.stack_top());
-        settings.arena.set(task.table.borrow().number(Own::Arena));
         settings.exit_stack.set(if self.has_vm() {
             GUEST_STACK.end
         } else {
             task.slot.stack_top()
         });
-        if self.has_vm() {
-            settings.vcpu.set(task.table.borrow().number(Own::Vcpu));
+        self.describe_table(&task);
+    }
+
+    /// A process in another space may share the task's table, and may have moved our descriptors.
+    fn describe_table(&self, task: &HostTask) {
+        let (table, settings) = (task.table.borrow(), self.shared().settings());
+        let vcpu = self.has_vm().then_some((&settings.vcpu, Own::Vcpu));
+        for (word, own) in vcpu.into_iter().chain([(&settings.arena, Own::Arena)]) {
+            if word.get() != table.number(own) {
+                word.set(table.number(own));
+            }
         }
     }
 
@@ -155,6 +163,7 @@ impl Helper {
         if task.is_gone() {
             return Err(VmmError::HelperDied);
         }
+        self.describe_table(task);
         task.block().state.store(state, Relaxed);
         task.block().is_interrupted.set(0);
         self.mailbox.post(task.block(), command, &self.pool.spinning);
