@@ -13,6 +13,7 @@ mod error;
 mod event;
 mod fingerprint;
 mod helper;
+mod id_map;
 mod machine;
 mod objects;
 mod platform;
@@ -45,6 +46,7 @@ pub use hindsight_translator::{
     Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target,
 };
 pub use hindsight_translator::{Decoded, Flow, Storage, condition};
+pub use id_map::IdMap;
 pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{FileStatus, ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};

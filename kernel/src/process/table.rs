@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hindsight_vmm::{ExitStatus, Pid, SpaceId};
+use hindsight_vmm::{ExitStatus, IdMap, Pid, SpaceId};
 
 use super::Process;
 use crate::errno::Errno;
@@ -14,7 +14,7 @@ const ID_LIMIT: i32 = 1 << 28;
 pub struct ProcessTable {
     living: BTreeMap<Pid, Process>,
     zombies: BTreeMap<Pid, Zombie>,
-    threads: BTreeMap<Pid, Thread>,
+    threads: IdMap<Pid, Thread>,
     /// The process that the user started, and how it ended once it has.
     first: (Pid, Option<ExitStatus>),
     /// The processes of [`Self::watch_ending`], and how each ended once it has.

@@ -11,7 +11,7 @@ mod wait_queue;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hindsight_vmm::{Pid, Ticks};
+use hindsight_vmm::{IdMap, Pid, Ticks};
 
 pub use self::chaos::Chaos;
 use self::fair::Fair;
@@ -41,7 +41,7 @@ pub enum Wake {
 
 pub struct Scheduler {
     policy: Box<dyn Policy>,
-    threads: BTreeMap<Pid, Entry>,
+    threads: IdMap<Pid, Entry>,
     /// The time at which the kernel last looked at the world.
     now: Duration,
     deadlines: BTreeSet<(Duration, Pid)>,
@@ -78,7 +78,7 @@ impl Scheduler {
     pub fn new(seed: u64) -> Self {
         Self {
             policy: Box::new(Fair::new(seed)),
-            threads: BTreeMap::new(),
+            threads: IdMap::default(),
             now: Duration::ZERO,
             deadlines: BTreeSet::new(),
             pollers: BTreeMap::new(),
@@ -163,7 +163,7 @@ impl Scheduler {
 
     /// Has the thread give up the rest of its turn.
     pub fn request_yield(&mut self, tid: Pid) {
-        self.threads.entry(tid).and_modify(|thread| thread.is_yielding = true);
+        self.threads.get_mut(&tid).into_iter().for_each(|thread| thread.is_yielding = true);
     }
 
     /// Whether the thread is to give up its turn. Asking clears that.

@@ -54,7 +54,7 @@ impl Machine {
         let empty = std::mem::take(&mut self.slots);
         empty.into_values().filter_map(SpaceSlot::into_memory).try_for_each(Memory::end)?;
         self.contents = Contents::Real;
-        self.threads.clone_from(&snapshot.threads);
+        self.threads = snapshot.threads.clone().into_iter().collect();
         self.objects.adopt_hashes(&snapshot.objects.table);
         for (&id, (memory, program)) in &snapshot.spaces {
             let mut slot = SpaceSlot::frozen(memory.clone(), program.clone());

@@ -29,6 +29,7 @@ use crate::assertion::Assertions;
 use crate::error::{Invalid, VmmError};
 use crate::fingerprint::Pages;
 use crate::helper::real::HostTask;
+use crate::id_map::IdMap;
 use crate::objects::Objects;
 use crate::regions::Region;
 use crate::space::{
@@ -81,7 +82,7 @@ pub struct Thread {
 
 pub struct Machine {
     slots: BTreeMap<SpaceId, SpaceSlot>,
-    threads: BTreeMap<ThreadId, Thread>,
+    threads: IdMap<ThreadId, Thread>,
     pub objects: Objects,
     host: HostLease,
     /// What its new spaces have. See [`Self::await_branch`].

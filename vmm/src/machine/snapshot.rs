@@ -25,7 +25,7 @@ pub struct Snapshot {
 
 impl Machine {
     pub fn snapshot(&mut self) -> Result<Snapshot, VmmError> {
-        let mut threads = self.threads.clone();
+        let mut threads = BTreeMap::from_iter(self.threads().map(|it| (it.info.id, it.clone())));
         for (&id, thread) in &mut threads {
             thread.vector = Some(self.vector_state(id)?);
         }
@@ -75,7 +75,7 @@ impl Machine {
             self.slots.insert(id, slot);
         }
         old.into_values().filter_map(SpaceSlot::into_memory).for_each(Memory::abandon);
-        self.threads.clone_from(&snapshot.threads);
+        self.threads = snapshot.threads.clone().into_iter().collect();
         self.objects.restore(&snapshot.objects)
     }
 
