@@ -222,16 +222,16 @@ impl Recorder {
         from: Option<(SpaceId, UserAddr)>,
         bytes: &[u8],
     ) -> Result<(), VmmError> {
-        if let Some((space, addr)) = from {
-            if self.still_holds(space, addr, bytes)? {
-                return (addr.0..).step_by(MOST_BYTES).zip(bytes.chunks(MOST_BYTES)).try_for_each(
-                    |(start, piece)| {
-                        let range = AddrRange::new(start, start + piece.len() as u64);
-                        let checksum = Some(output_checksum(piece));
-                        self.note(Effect::Output { stream, space, range, checksum })
-                    },
-                );
-            }
+        if let Some((space, addr)) = from
+            && self.still_holds(space, addr, bytes)?
+        {
+            return (addr.0..).step_by(MOST_BYTES).zip(bytes.chunks(MOST_BYTES)).try_for_each(
+                |(start, piece)| {
+                    let range = AddrRange::new(start, start + piece.len() as u64);
+                    let checksum = Some(output_checksum(piece));
+                    self.note(Effect::Output { stream, space, range, checksum })
+                },
+            );
         }
         pieces(bytes).try_for_each(|(_, bytes)| self.note(Effect::OutputBytes { stream, bytes }))
     }
