@@ -1,5 +1,4 @@
 /* Maps one small file again and again, as a build does a library, and then changes something about it. */
-#define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
