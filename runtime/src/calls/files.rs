@@ -157,9 +157,7 @@ pub fn describe_mapped([_, _, _, flags, descriptor, _]: [u64; 6]) {
             && syscall(linux::SYS_FCNTL, [descriptor, linux::F_GETLEASE]) != linux::F_WRLCK
             && syscall(linux::SYS_STATX, request) == 0
     };
-    calls().described.set(if is_described {
-        description(settings().task.get(), number)
-    } else {
-        0
-    });
+    if is_described {
+        calls().described.set(description(settings().task.get(), number));
+    }
 }

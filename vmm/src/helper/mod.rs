@@ -299,10 +299,9 @@ impl Drop for Helper {
     fn drop(&mut self) {
         let shared = self.shared().clone();
         // A real process outlives its space, if only until the kernel ends it.
-        match self.pool.board {
-            Some(_) if self.is_real() => self.pool.recycle((shared, self.expected.is_blank())),
-            Some(_) => self.pool.retire(self.pid, (shared, self.expected.is_blank())),
-            None => self.pool.retire(self.pid, (shared, self.expected.is_checked())),
+        match self.is_real() {
+            true => self.pool.recycle((shared, self.expected.is_blank())),
+            false => self.pool.retire(self.pid, (shared, self.expected.is_checked())),
         }
     }
 }

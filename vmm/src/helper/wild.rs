@@ -40,7 +40,7 @@ impl Expected {
 
     /// Whether it is checked, and has nothing in its lookup table.
     pub fn is_blank(&self) -> bool {
-        self.is_checked() && !self.has_used_table.get()
+        !self.has_used_table.get()
     }
 }
 
@@ -84,7 +84,7 @@ impl Helper {
 
     /// The same once guest code will not run again. It leaves the lookup table all zeros, for the next helper.
     pub fn check_and_empty_table(&self) -> Result<(), VmmError> {
-        if self.expected.has_used_table.get() {
+        if !self.expected.is_blank() {
             self.check_with(|shared| shared.take_sum(NORMAL_TABLE))?;
             self.shared().control().table_sum.set(0);
             self.expected.has_used_table.set(false);

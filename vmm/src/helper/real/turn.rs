@@ -65,10 +65,9 @@ impl Helper {
         } else {
             task.slot.stack_top()
         });
-        self.describe_table(&task);
     }
 
-    /// A process in another space may share the task's table, and may have moved our descriptors.
+    /// Call before each command, as a process in another space may share the task's table and move our descriptors.
     fn describe_table(&self, task: &HostTask) {
         let (table, settings) = (task.table.borrow(), self.shared().settings());
         let vcpu = self.has_vm().then_some((&settings.vcpu, Own::Vcpu));
