@@ -18,34 +18,40 @@ fn kept_file(cache: &TempDir) -> PathBuf {
     paths.remove(0)
 }
 
-/// A file that is of no use is replaced, and one that serves stays.
-fn is_replaced_by_recording(program: &Program, file: &Path) -> bool {
+/// Checks too that a file which is of no use is replaced. One that serves is written again only to add to it,
+/// which any run may do: the time that it takes decides what it translates.
+fn is_used_by_recording(program: &Program, file: &Path) -> bool {
     let before = fs::File::open(file).unwrap();
     let recording = program.record(platform());
     assert_eq!(recording.outcome.expect_code(0).stdout, "42\n");
     recording.check_replays();
-    before.metadata().unwrap().ino() != file.metadata().unwrap().ino()
+    let is_used = recording.outcome.stderr.contains("loaded=Ok");
+    let (before, after) = (before.metadata().unwrap(), file.metadata().unwrap());
+    let is_replaced = before.ino() != after.ino();
+    assert_eq!(is_replaced, !is_used || after.len() > before.len(), "{}", recording.outcome.stderr);
+    is_used
 }
 
 #[test]
 fn a_file_is_used_only_while_it_is_whole_and_private() {
     let (program, cache) = with_own_cache(Program::new("expr").args(["6", "*", "7"]));
+    let program = program.env("HINDSIGHT_LOG", "hindsight_vmm::space::saved_code=debug");
     program.record(platform()).outcome.expect_code(0);
     let file = kept_file(&cache);
     assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
-    assert!(!is_replaced_by_recording(&program, &file));
+    assert!(is_used_by_recording(&program, &file));
 
     let whole = fs::read(&file).unwrap();
     for at in [0, 9, 100, whole.len() * 3 / 4, whole.len() - 1] {
         let mut damaged = whole.clone();
         damaged[at] ^= 0x40;
         fs::write(&file, damaged).unwrap();
-        assert!(is_replaced_by_recording(&program, &file), "a flipped bit at {at}");
+        assert!(!is_used_by_recording(&program, &file), "a flipped bit at {at}");
     }
     fs::write(&file, &whole[..whole.len() / 2]).unwrap();
-    assert!(is_replaced_by_recording(&program, &file), "half a file");
+    assert!(!is_used_by_recording(&program, &file), "half a file");
     fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
-    assert!(is_replaced_by_recording(&program, &file), "a file that anyone can write");
+    assert!(!is_used_by_recording(&program, &file), "a file that anyone can write");
 }
 
 #[test]
