@@ -1,6 +1,7 @@
-//! A cached file: a run of checksummed frames, and then the offset of the last one.
+//! A cached file: a run of checksummed frames, and then a tail.
 //!
-//! A frame is its stored length, its length and its checksum, as 64-bit words, and then its bytes.
+//! A frame is its stored length, its length and its checksum, as 64-bit words, and then its bytes. The tail is the offset
+//! of the last frame, and a checksum of that and of its own offset.
 
 use std::borrow::Cow;
 use std::fs::{File, Metadata};
@@ -16,6 +17,7 @@ use crate::folder::Draft;
 
 pub const MOST_FRAME_BYTES: u64 = 256 << 20;
 const HEAD_BYTES: u64 = 24;
+const TAIL_BYTES: u64 = 16;
 /// A cache leaves this much of a disk to others.
 const SPARED_BYTES: u64 = 256 << 20;
 const ZSTD_LEVEL: i32 = 1;
@@ -36,6 +38,11 @@ impl Frame {
 
 pub(crate) fn invalid(error: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error.to_string())
+}
+
+/// Whatever a file is cut short at does not pass for this.
+fn tail(last: u64, offset: u64, seed: u64) -> [u64; 2] {
+    [last, xxh3_64_with_seed([last, offset].as_bytes(), seed)]
 }
 
 pub struct Reader {
@@ -78,9 +85,12 @@ impl Reader {
 
     /// The frame that was given to [`Writer::finish`].
     pub fn last_frame(&self) -> io::Result<Frame> {
-        let mut offset = 0u64;
-        self.file.read_exact_at(offset.as_mut_bytes(), self.metadata.len().saturating_sub(8))?;
-        Ok(Frame(offset))
+        let (mut found, offset) = ([0u64; 2], self.metadata.len().saturating_sub(TAIL_BYTES));
+        self.file.read_exact_at(found.as_mut_bytes(), offset)?;
+        match found == tail(found[0], offset, self.seed) {
+            true => Ok(Frame(found[0])),
+            false => Err(invalid("the file's end is damaged")),
+        }
     }
 
     fn read_within(
@@ -153,7 +163,7 @@ impl<'a> Writer<'a> {
 
     /// Gives the file its name. `last` is the frame from which a reader starts.
     pub fn finish(mut self, Frame(last): Frame) -> io::Result<()> {
-        self.file.write_all(last.as_bytes())?;
+        self.file.write_all(tail(last, self.len, self.seed).as_bytes())?;
         self.draft.publish()
     }
 }
@@ -191,6 +201,21 @@ mod tests {
                 std::fs::write(&path, damaged).unwrap();
                 assert!(read_all(&folder).is_err(), "a flipped bit at {offset}");
             }
+        }
+    }
+
+    #[test]
+    fn zeros_at_which_a_file_is_cut_do_not_name_its_first_frame_as_the_last() {
+        let home = tempfile::tempdir().unwrap();
+        let folder = Folder::new(home.path().into(), 1, Compression::None);
+        let mut file = folder.create("file").unwrap();
+        file.value(&"first").unwrap();
+        let last = file.bytes(&[0; 64]).unwrap();
+        file.finish(last).unwrap();
+        let file = File::options().write(true).open(home.path().join("file")).unwrap();
+        for len in (0..file.metadata().unwrap().len()).rev() {
+            file.set_len(len).unwrap();
+            assert!(read_all(&folder).is_err(), "cut at {len}");
         }
     }
 }
