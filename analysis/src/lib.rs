@@ -27,7 +27,9 @@ pub use crashes::{CrashSearch, Vocabulary};
 pub use error::AnalysisError;
 pub use evaluation::{Conclusion, Evaluation, Listener, Settings, open_timeline};
 pub use failure::{DescribeWriter, FailureDetails, WriterText};
-pub use findings::{Detection, SuppressionError, Suppressions, ToolRun, coverage};
+pub use findings::{
+    Detection, SuppressionError, Suppressions, ToolRun, coverage, has_guest_kernel,
+};
 pub use origin::origin;
 pub use printed::{EventWalker, Regex, find_line};
 pub use shard::{NoSuchShard, Shard};

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hindsight_analysis::report::{Counts, Crash, Failure, Report, ShardNote, Task, Verdict};
 use hindsight_analysis::{
-    Conclusion, Detection, Evaluation, Listener, Settings, Shard, open_timeline,
+    Conclusion, Detection, Evaluation, Listener, Settings, Shard, has_guest_kernel, open_timeline,
 };
 use hindsight_replay_log::Recording;
 use hindsight_symbols::Search;
@@ -327,7 +327,7 @@ impl Request<'_> {
         // "Passed" would be about the assertions alone.
         match self.arguments.verdict {
             Some(_) if report.result == Verdict::Passed => tell_ways_to_gdb(report, task, &command),
-            _ => summarise(report, task, &command),
+            _ => summarise(report, task, &command, has_guest_kernel(recording).is_ok_and(|it| !it)),
         }
         // Trouble with the report or the output hides no worse news, but is never a pass.
         match report.result.into() {

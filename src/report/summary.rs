@@ -69,7 +69,7 @@ impl DebugCommand {
 }
 
 /// The failures themselves have been shown by now.
-pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
+pub fn summarise(report: &Report, task: &Task, command: &DebugCommand, can_detect: bool) {
     let is_cut_short = report.error.is_some() || !task.keep_going && report.has_failed_assertion();
     if !is_cut_short && report.unfinished.is_none() {
         terminal::say_lines(site_lines(report));
@@ -82,9 +82,11 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand) {
     let has_checked_nothing =
         task.assertions && task.detection.is_none() && report.assertions.evaluated == 0;
     if has_checked_nothing && report.result == Verdict::Passed && report.shard.is_none() {
-        terminal::say(
-            "no assertion ran, so only the replay itself was checked; --detect all looks for heap errors, leaks and races",
-        );
+        let hint =
+            if can_detect { "; --detect all looks for heap errors, leaks and races" } else { "" };
+        terminal::say(format_args!(
+            "no assertion ran, so only the replay itself was checked{hint}"
+        ));
     }
     match &report.error {
         Some(error) => terminal::say(error),

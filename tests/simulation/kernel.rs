@@ -37,7 +37,7 @@ fn a_program_inside_has_its_streams_and_status_and_cannot_change_the_host() {
     assert!(outcome.stderr.lines().map(str::to_owned).eq((2..=100_000).map(|it| it.to_string())));
     assert_eq!(fs::read(place.path().join("precious")).unwrap(), b"host\n");
     assert_eq!(fs::read_dir(place.path()).unwrap().count(), 1);
-    recording.check_replays();
+    assert!(recording.check_replays().iter().all(|it| !it.outcome.stderr.contains("--detect")));
 }
 
 #[test]

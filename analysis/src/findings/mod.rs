@@ -172,7 +172,8 @@ impl Detection {
     }
 }
 
-fn has_guest_kernel(recording: &Recording) -> Result<bool> {
+/// If so, the detectors refuse it.
+pub fn has_guest_kernel(recording: &Recording) -> Result<bool> {
     let first = recording.events_from(0)?.next().transpose()?;
     let is_launcher =
         |it: &Effect| matches!(it, Effect::CreateObject { name, .. } if **name == *BOOT_NAME);
