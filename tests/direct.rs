@@ -1,9 +1,10 @@
 //! A thread with no rival runs its own code, and is placed by an anchor where it needs a place.
 
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use crate::harness::{Build, Program, Recording, guest, platform, rewrite, run};
+use crate::harness::{Build, Program, Recording, Variant, guest, platform, rewrite, run, variants};
 use hindsight_replay_log::{self as log, Anchor, Cause, Effect, Event, TickCount, Ticks};
 use rustix::process::Signal;
 
@@ -49,6 +50,10 @@ fn is_supported() -> bool {
     is_supported
 }
 
+fn direct_variant() -> Option<Variant> {
+    variants().find(|it| it.platform == "process" && it.has_fast_path).filter(|_| is_supported())
+}
+
 fn looping(name: &str, end: &str) -> Program {
     let program = guest("direct/anchors.c").arg(format!("{name}/{end}"));
     if end == "timeout" { program.record_option("--timeout=300ms") } else { program }
@@ -77,9 +82,7 @@ fn check_loop(name: &str, end: &str) {
 /// Without one, replay leaves the cache each time round, and takes minutes.
 #[test]
 fn an_anchor_has_its_witness_however_slow_the_recorder_is() {
-    let variant =
-        crate::harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
-    let Some(variant) = variant.filter(|_| is_supported()) else { return };
+    let Some(variant) = direct_variant() else { return };
     let program = looping("flags", "thread").env("DELAY_MS", "1500");
     let recording = program.record_watched(variant, |child, _| {
         child.wait_for(|child| {
@@ -129,6 +132,32 @@ fn a_long_stretch_has_partial_anchors_on_its_way() {
         recording.replay(platform(), &[]).outcome.expect_code(0);
         let is_partial = |event: &Event| event.anchor().is_some_and(|it| it.pages.is_none());
         assert!(events(&recording).iter().any(is_partial));
+    }
+}
+
+fn record_beside_shadow(case: &str, variant: Variant) -> Recording {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(4096).unwrap();
+    let program = guest("direct/shadow.c").arg(case).arg(file.path());
+    let recording = program.record_watched(variant, |child, _| {
+        for round in 1..=6_u32 {
+            child.wait_until(|child| child.stdout().ends_with(&format!("{round}\n")));
+            file.as_file().write_all_at(&round.to_ne_bytes(), 0).unwrap();
+        }
+    });
+    recording.outcome.expect_code(0);
+    recording.check_replays();
+    recording
+}
+
+#[test]
+fn a_thread_runs_directly_between_its_uses_of_memory_that_outsiders_write() {
+    let Some(variant) = direct_variant() else { return };
+    let gather = is_x86_feature_detected!("avx2").then_some("gather");
+    for case in ["load", "copy", "add", "cross", "overrun", "contested"].into_iter().chain(gather) {
+        let events = events(&record_beside_shadow(case, variant));
+        let is_placed = |event: &Event| event.cause == Cause::Outside && is_uncounted(event);
+        assert_eq!(events.iter().any(is_placed), case != "cross", "{case}");
     }
 }
 
@@ -189,16 +218,11 @@ fn a_forged_anchor_is_a_divergence_and_no_endless_search() {
 
 #[test]
 fn a_loop_with_no_event_survives_the_recorder() {
-    if !is_supported() {
-        return;
-    }
+    let Some(variant) = direct_variant() else { return };
     let has_anchor = |path: &std::path::Path| {
         let events = log::Recording::open(path).and_then(|it| it.events());
         events.is_ok_and(|it| it.map_while(Result::ok).any(|event| event.anchor().is_some()))
     };
-    let variant =
-        crate::harness::variants().find(|it| it.platform == "process" && it.has_fast_path);
-    let Some(variant) = variant else { return };
     let recording = looping("interpreter", "never").record_watched(variant, |child, path| {
         child.wait_until(|_| {
             std::thread::sleep(Duration::from_millis(50));

@@ -62,6 +62,8 @@ slots! {
     /// How many more times code in private memory may compare its source bytes before it reports
     /// that it is hot.
     ComparisonsLeft => comparisons_left: Word,
+    /// The `pause` that takes this to zero leaves the cache. So from zero there is no limit.
+    PausesLeft => pauses_left: Word,
     /// How many elements each of a hook's two scans has covered.
     FirstScan => first_scan: Word,
     SecondScan => second_scan: Word,

@@ -28,6 +28,9 @@ const WATCHED_TURN: u64 = 1 << 13;
 
 /// The ticks that the look for spinning lasts. A loop of up to six ticks is back where it was after them.
 const SPIN_PROBE: u64 = 60;
+/// A thread that has been woken waits for at most so many times the ticks that it last used, or else for so many ticks.
+const WOKEN_PATIENCE: u64 = 8;
+const LEAST_PATIENCE: u64 = 1 << 15;
 /// More than any slice has time for.
 const ENDLESS: Ticks = Ticks(1 << 28);
 
@@ -40,6 +43,16 @@ enum Probe {
     Due,
     Running(Registers),
     Over(EnqueueReason),
+}
+
+/// A turn is cut short for a thread that has been woken, and then ends at a system call if it can. That is where a program lets
+/// go of a lock that it otherwise holds, such as Python's. Anywhere else the other would find it taken, and starve.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Haste {
+    None,
+    Shortened,
+    /// Its ticks are spent, and it runs on to its next call.
+    UntilCall,
 }
 
 pub struct RealTimeOptions {
@@ -99,7 +112,10 @@ struct Turn {
     uncontested: u64,
     /// The present slice is such a one.
     is_free: bool,
+    /// All the ticks that it has used.
+    used: u64,
     probe: Probe,
+    haste: Haste,
     /// Whether its thread has run at all.
     has_run: bool,
 }
@@ -133,9 +149,7 @@ impl Driver for RealTime<'_> {
         kernel.name_leftovers();
         loop {
             if let Some((tid, Ticks(left))) = kernel.next_free_turn() {
-                let is_watched = left >= WATCHED_TURN && kernel.processes.thread_count() > 1;
-                let probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
-                let turn = Turn { left, uncontested: 0, is_free: false, probe, has_run: false };
+                let turn = Turn::new(left, kernel.processes.thread_count() > 1);
                 return Ok(Some(self.turn.insert((tid, turn)).0));
             }
             kernel.contest_slices();
@@ -181,6 +195,35 @@ impl RealTime<'_> {
 }
 
 impl Turn {
+    fn new(left: u64, has_company: bool) -> Self {
+        let is_watched = left >= WATCHED_TURN && has_company;
+        let probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
+        Self {
+            left,
+            uncontested: 0,
+            is_free: false,
+            used: 0,
+            probe,
+            haste: Haste::None,
+            has_run: false,
+        }
+    }
+
+    /// Call before each slice that another thread waits for.
+    fn hasten(&mut self, least_use_of_woken: Option<u64>) {
+        let patience = least_use_of_woken.map(|it| LEAST_PATIENCE.max(it * WOKEN_PATIENCE));
+        match (self.haste, patience) {
+            // The rest stays random, so that a loop is not left at the same call each time.
+            (Haste::None, Some(patience)) if self.left > patience => {
+                (self.haste, self.left) = (Haste::Shortened, patience - self.left % (patience / 2));
+            }
+            (Haste::Shortened, _) if self.left == 0 => {
+                (self.haste, self.left) = (Haste::UntilCall, LEAST_PATIENCE);
+            }
+            _ => {}
+        }
+    }
+
     /// Starts one more slice, unless the turn is over.
     fn run_on(&mut self, task: &mut Task) -> Result<Step, RunError> {
         self.has_run = true;
@@ -193,6 +236,9 @@ impl Turn {
             return Ok(Step::Over(EnqueueReason::Spent));
         }
         self.is_free = is_uncontested && !matches!(self.probe, Probe::Running(_));
+        if !is_uncontested {
+            self.hasten(task.kernel.scheduler.least_use_of_woken());
+        }
         let left = Ticks(self.left);
         let slice = match self.probe {
             _ if self.is_free && task.has_timers() => task.next_slice(ENDLESS),
@@ -215,6 +261,7 @@ impl Turn {
         let most_calls = match () {
             () if task.kernel.scheduler.heeds_syscalls() => 1,
             () if self.is_free => u32::MAX,
+            () if self.haste == Haste::UntilCall => 1,
             () => (self.left / CALL_COST + 1).try_into().unwrap_or(u32::MAX),
         };
         let ran = task.start_slice(slice, most_calls, self.is_free)?;
@@ -223,11 +270,17 @@ impl Turn {
 
     /// Answers the stop of a slice that has ended, and charges the turn for it.
     fn take_in(&mut self, task: &mut Task, ran: Option<Ran>) -> Result<Step, RunError> {
-        let Some(Ran { stop, calls, time, ticks, begun, .. }) = ran else {
+        let Some(Ran { stop, calls, time, ticks, has_spun, begun, .. }) = ran else {
             return Ok(Step::UnderWay);
         };
         task.kernel.beat();
         let now = task.kernel.now();
+        if has_spun {
+            task.kernel.scheduler.request_yield(task.tid);
+        }
+        if self.haste == Haste::UntilCall && (calls != 0 || matches!(stop, Stop::Syscall(_))) {
+            (self.left, self.probe) = (0, Probe::Over(EnqueueReason::Spent));
+        }
         if calls != 0 {
             task.kernel.scheduler.reconsider_turn(task.tid, PreemptionPoint::Syscall);
         }
@@ -238,6 +291,8 @@ impl Turn {
         task.kernel.follow_host()?;
         task.kernel.process_events(now);
         let cost = ticks.0 + calls * CALL_COST + STOP_COST;
+        self.used = self.used.saturating_add(cost).min(LONGEST_TURN);
+        task.kernel.scheduler.note_use(task.tid, self.used);
         match self.is_free {
             true => self.uncontested += cost,
             false => self.left = self.left.saturating_sub(cost),

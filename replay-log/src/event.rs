@@ -414,6 +414,9 @@ pub struct Anchor {
     /// The entries of a memory digest, for the pages that the thread can write. A **partial** anchor has none, and so may
     /// be found too soon. It only marks progress: nothing changes what its thread can see before that one's next event.
     pub pages: Option<ByteBuf>,
+    /// The memory that outsiders can write, which `pages` leaves out: the thread has not used it since its last event.
+    /// With [`Cause::Outside`] it is about to, so that place needs no `pages`, and a `vector` only if that holds a mask.
+    pub shadows: Vec<AddrRange>,
 }
 
 /// What an effect concerns. Effects that have none of it in common can be applied in either order.

@@ -93,7 +93,8 @@ impl Effect {
                 _ => 0,
             },
             Effect::Anchor(anchor) => {
-                anchor.vector.len() + anchor.pages.as_ref().map_or(0, |it| it.len())
+                let pages = anchor.pages.as_ref().map_or(0, |it| it.len());
+                anchor.vector.len() + pages + size_of_val(&anchor.shadows[..])
             }
             _ => 0,
         }

@@ -26,6 +26,8 @@ pub enum ExitKind {
     Stale,
     /// They are, and it is one of many times that code in private memory has had to check.
     Hot,
+    /// The instruction is `pause`, and the last that the run was allowed.
+    Spinning,
     Syscall {
         len: u8,
     },

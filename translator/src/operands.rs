@@ -216,7 +216,41 @@ impl Decoded {
     ) -> Vec<(Range<u64>, Access)> {
         /// More elements than any mapping holds.
         const MOST: u64 = 1 << 47;
-        let rcx = registers.rcx - self.count(registers).min(MOST);
+        self.extents_within(MOST, registers, vector)
+    }
+
+    /// The same, but of a repeated instruction only the next element counts.
+    pub fn next_extents(
+        &self,
+        registers: &Registers,
+        vector: &VectorState,
+    ) -> Vec<(Range<u64>, Access)> {
+        self.extents_within(1, registers, vector)
+    }
+
+    /// Whether a mask may keep it from some of its extents.
+    pub fn is_masked(&self) -> bool {
+        self.has_opmask() && !self.0.is_vsib()
+            || matches!(self.0.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu)
+    }
+
+    /// Whether the vector state has a say in what it accesses.
+    pub fn is_steered_by_vectors(&self) -> bool {
+        self.0.is_vsib()
+            || self.is_masked()
+            || matches!(
+                self.0.mnemonic(),
+                M::Vmaskmovps | M::Vmaskmovpd | M::Vpmaskmovd | M::Vpmaskmovq
+            )
+    }
+
+    fn extents_within(
+        &self,
+        elements: u64,
+        registers: &Registers,
+        vector: &VectorState,
+    ) -> Vec<(Range<u64>, Access)> {
+        let rcx = registers.rcx - self.count(registers).min(elements);
         let after = Registers { rcx, rip: !registers.rip, ..*registers };
         let extent = |MemoryUse { address, len, access, .. }| match address.checked_add(len) {
             Some(end) => (address..end, access),

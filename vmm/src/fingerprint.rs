@@ -74,9 +74,14 @@ fn page_hashes(bytes: &[u8]) -> Vec<PageHash> {
     bytes.chunks(PAGE).map(page_hash).collect()
 }
 
-/// The entries that a digest has for the pages which the guest can write.
-pub fn writable_entries(memory: &Memory, objects: &Objects) -> Result<Vec<[u64; 2]>, VmmError> {
+/// The entries that a digest has for the pages which the guest can write, but for the `omitted`.
+pub fn writable_entries(
+    memory: &Memory,
+    objects: &Objects,
+    omitted: &[AddrRange],
+) -> Result<Vec<[u64; 2]>, VmmError> {
     let others = memory.regions().iter().filter(|it| !it.protection.write).map(|it| it.range);
+    let others = others.chain(omitted.iter().copied());
     let (pages, mut all) = (Pages::of(memory, objects, &Vec::from_iter(others))?, Vec::new());
     pages.each_entry(|start, bytes| memory.read_protected(start, bytes), |it| all.extend(it))?;
     Ok(all)

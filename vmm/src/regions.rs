@@ -159,18 +159,38 @@ impl RegionMap {
             && self.obstacle.is_none_or(|it| !it.overlaps(range))
     }
 
-    /// The highest free run of `len` bytes in `zone` that starts at a multiple of `align`.
+    /// The highest free run of `len` bytes in `zone` that starts at a multiple of `align`. It leaves a page free on either
+    /// side of each shared region, since a thread runs directly beside a shadow only if that has such a **fence**.
     pub fn highest_free(&self, zone: AddrRange, len: u64, align: u64) -> Option<UserAddr> {
-        let start = self.highest_unmapped(zone, len, align)?;
+        self.highest_with_margin(zone, (len, align), 0)
+    }
+
+    /// The same for a region that is going to be shared.
+    pub fn highest_fenced(&self, zone: AddrRange, len: u64, align: u64) -> Option<UserAddr> {
+        self.highest_with_margin(zone, (len, align), PAGE_SIZE)
+    }
+
+    fn highest_with_margin(
+        &self,
+        zone: AddrRange,
+        size @ (len, _): (u64, u64),
+        margin: u64,
+    ) -> Option<UserAddr> {
+        let start = self.highest_unmapped(zone, size, margin)?;
         match self.obstacle.filter(|it| it.overlaps(AddrRange::new(start.0, start.0 + len))) {
             Some(obstacle) => {
-                self.highest_unmapped(AddrRange { end: obstacle.start, ..zone }, len, align)
+                self.highest_unmapped(AddrRange { end: obstacle.start, ..zone }, size, margin)
             }
             None => Some(start),
         }
     }
 
-    fn highest_unmapped(&self, zone: AddrRange, len: u64, align: u64) -> Option<UserAddr> {
+    fn highest_unmapped(
+        &self,
+        zone: AddrRange,
+        (len, align): (u64, u64),
+        margin: u64,
+    ) -> Option<UserAddr> {
         usable_parts(zone).into_iter().rev().filter(|part| !part.is_empty()).find_map(|part| {
             let fit = |floor: UserAddr, ceiling: UserAddr| {
                 let start = ceiling.0.checked_sub(len)?;
@@ -179,11 +199,13 @@ impl RegionMap {
             };
             let mut ceiling = part.end;
             for (_, region) in self.by_start.range(..part.end).rev() {
-                let found = fit(region.range.end, ceiling);
+                let is_shared = matches!(region.backing, Backing::Shared { .. });
+                let margin = if is_shared { PAGE_SIZE } else { margin };
+                let found = fit(UserAddr(region.range.end.0 + margin), ceiling);
                 if found.is_some() || region.range.start <= part.start {
                     return found;
                 }
-                ceiling = region.range.start;
+                ceiling = UserAddr(region.range.start.0.saturating_sub(margin));
             }
             fit(part.start, ceiling)
         })

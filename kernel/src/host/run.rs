@@ -157,7 +157,8 @@ impl Task<'_> {
         let given =
             self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested));
         let may_go_direct = is_free && !self.is_metered();
-        let pace = Pace { time, is_contested, may_go_direct };
+        let ends_spins = is_contested && self.kernel.scheduler.is_fair();
+        let pace = Pace { time, is_contested, may_go_direct, ends_spins };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();
         Ok(self.take_in(UnderWay { id: self.id, space: self.space, futexes }, ran))

@@ -92,6 +92,8 @@ impl AddressSpaces {
 pub enum Zone {
     Code,
     Data,
+    /// The same, with a free page on either side.
+    Shared,
     /// The second gigabyte, for `MAP_32BIT`.
     Low,
 }
@@ -114,12 +116,15 @@ pub fn place(regions: &RegionMap, zone: Zone, len: u64, align: u64) -> Option<Ad
     const REST: AddrRange = AddrRange::new(USER_RANGE.start.0, RESERVED.start.0);
     let choices: &[AddrRange] = match zone {
         Zone::Code => &[NEAR_CODE, HIGH, REST],
-        Zone::Data => &[HIGH, REST],
+        Zone::Data | Zone::Shared => &[HIGH, REST],
         Zone::Low => &[const { AddrRange::new(1 << 30, 2 << 30) }],
     };
     // As on Linux, whole huge pages are aligned so that the host can back them as such.
     let align = if len.is_multiple_of(HUGE_PAGE_SIZE) { align.max(HUGE_PAGE_SIZE) } else { align };
-    let start = choices.iter().find_map(|&choice| regions.highest_free(choice, len, align))?;
+    let start = choices.iter().find_map(|&choice| match zone {
+        Zone::Shared => regions.highest_fenced(choice, len, align),
+        _ => regions.highest_free(choice, len, align),
+    })?;
     AddrRange::at(start, len)
 }
 

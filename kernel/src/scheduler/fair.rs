@@ -52,6 +52,10 @@ impl Policy for Fair {
         !self.queue.iter().any(|&tid| is_rival(tid))
     }
 
+    fn is_fair(&self) -> bool {
+        true
+    }
+
     fn switches_at(&mut self, tid: Pid, point: PreemptionPoint) -> bool {
         if point == PreemptionPoint::NewThread {
             self.spent.remove(&tid);

@@ -52,6 +52,8 @@ pub struct Scheduler {
     running: Option<Pid>,
     /// How many threads the policy holds.
     queued: usize,
+    /// Those of them that something has woken, each with what its last turn used.
+    woken: BTreeSet<(u64, Pid)>,
 }
 
 /// What the scheduler knows of one thread.
@@ -63,6 +65,8 @@ struct Entry {
     has_had_turn: bool,
     /// It gives up the rest of its turn.
     is_yielding: bool,
+    /// The ticks that its last turn has used, if the driver tells.
+    used: u64,
 }
 
 struct Blocked {
@@ -86,6 +90,7 @@ impl Scheduler {
             next_poll: Duration::ZERO,
             running: None,
             queued: 0,
+            woken: BTreeSet::new(),
         }
     }
 
@@ -101,7 +106,10 @@ impl Scheduler {
 
     pub fn remove_thread(&mut self, tid: Pid) {
         self.unblock(tid);
-        self.queued -= usize::from(self.threads.remove(&tid).is_some_and(|it| it.is_queued));
+        if let Some(thread) = self.threads.remove(&tid) {
+            self.queued -= usize::from(thread.is_queued);
+            self.woken.remove(&(thread.used, tid));
+        }
         self.policy.remove(tid);
     }
 
@@ -146,9 +154,27 @@ impl Scheduler {
         let (tid, ticks) = self.policy.next(self.now, may_run)?;
         let thread = self.threads.get_mut(&tid)?;
         self.queued -= usize::from(thread.is_queued);
+        self.woken.remove(&(thread.used, tid));
         (thread.is_queued, thread.has_had_turn) = (false, true);
         self.running = Some(tid);
         Some((tid, if self.threads.len() == 1 { Ticks(LONGEST_TURN) } else { ticks }))
+    }
+
+    /// The thread's turn has used so many ticks by now.
+    pub fn note_use(&mut self, tid: Pid, used: u64) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            self.woken.remove(&(std::mem::replace(&mut thread.used, used), tid));
+        }
+    }
+
+    /// The least that a thread has used in its last turn, of those that have been woken and wait for their next.
+    pub fn least_use_of_woken(&self) -> Option<u64> {
+        self.woken.first().map(|&(used, _)| used).filter(|_| self.is_fair())
+    }
+
+    /// See [`Policy::is_fair`].
+    pub fn is_fair(&self) -> bool {
+        self.policy.is_fair()
     }
 
     /// Lets the policy end the turn of the running thread early.
@@ -246,9 +272,10 @@ impl Scheduler {
     }
 
     fn wake_as(&mut self, tid: Pid, wake: Wake, is_tentative: bool) {
-        let Some(blocked) = self.threads.get_mut(&tid).and_then(|it| it.blocked.as_mut()) else {
+        let Some(Entry { blocked: Some(blocked), used, .. }) = self.threads.get_mut(&tid) else {
             return;
         };
+        self.woken.extend((wake == Wake::Ready).then_some((*used, tid)));
         blocked.wake.get_or_insert(wake);
         blocked.is_tentative = is_tentative;
         let deadline = blocked.deadline;

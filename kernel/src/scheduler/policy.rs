@@ -48,6 +48,10 @@ pub trait Policy {
     fn is_uncontested(&self, _is_rival: &dyn Fn(Pid) -> bool) -> bool {
         false
     }
+    /// Whether a turn should end early for a thread that has been woken, and once its own only spins.
+    fn is_fair(&self) -> bool {
+        false
+    }
     /// When [`Self::next`] will have a thread, if it is holding some back.
     fn holds_until(&self) -> Option<Duration> {
         None

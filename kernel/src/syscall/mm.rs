@@ -123,6 +123,7 @@ fn sys_mmap(
     let zone = match () {
         () if has(libc::MAP_32BIT) => Zone::Low,
         () if shows_file && (protection.execute || has(libc::MAP_DENYWRITE)) => Zone::Code,
+        () if shared => Zone::Shared,
         () => Zone::Data,
     };
     let range = choose_range(task, addr, len, flags, zone)?;

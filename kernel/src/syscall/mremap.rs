@@ -52,7 +52,9 @@ fn sys_mremap(
             let target = pages(new_addr, new_len, Errno::EINVAL)?;
             Some(target).filter(|&it| is_mappable(it) && !it.overlaps(old)).ok_or(Errno::EINVAL)?
         } else {
-            let elsewhere = || memory::place(regions, Zone::Data, new_len, PAGE_SIZE);
+            let is_shared = matches!(region.backing, Backing::Shared { .. });
+            let zone = if is_shared { Zone::Shared } else { Zone::Data };
+            let elsewhere = || memory::place(regions, zone, new_len, PAGE_SIZE);
             in_place.or_else(|| may_move.then(elsewhere)?).ok_or(Errno::ENOMEM)?
         }
     };

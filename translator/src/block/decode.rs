@@ -70,6 +70,9 @@ impl Block {
                 Class::IndirectJump if rest.starts_with(&SHORTCUT) => Class::Nop,
                 class => class,
             };
+            if request.counts_pause(&instruction) && !self.ops.is_empty() {
+                break;
+            }
             let stores = if (request.volatile || request.logs_stores) && class != Class::Emulated {
                 stores(&instruction, info.info(&instruction))
             } else {

@@ -1,6 +1,6 @@
 //! What to translate, and with which instrumentation.
 
-use iced_x86::Instruction;
+use iced_x86::{Code, Instruction};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::VirtualCpu;
@@ -82,6 +82,12 @@ impl<'a> Request<'a> {
 
     pub fn bytes_of(&self, instruction: &Instruction) -> &'a [u8] {
         self.source(instruction.ip(), instruction.next_ip())
+    }
+
+    /// Whether it is a `pause` that can take [`crate::ExitKind::Spinning`]. Such a one starts a block.
+    pub fn counts_pause(&self, instruction: &Instruction) -> bool {
+        instruction.code() == Code::Pause
+            && (self.mode, self.probe, self.is_step) == (Mode::Normal, Probe::None, false)
     }
 
     /// Whether checks are evaluated before the instruction at `rip`.

@@ -48,11 +48,10 @@ impl SpaceSlot {
         if self.under_way().is_some() {
             return Err(VmmError::UnderWay);
         }
-        let space = match self.live.take() {
-            Some(space) => space,
-            None => Space::new(self.memory().fork()?),
-        };
-        Ok(self.live.insert(space))
+        if self.live.is_none() {
+            self.live = Some(Space::new(self.memory().fork()?));
+        }
+        Ok(self.live.as_mut().expect("it has just been made"))
     }
 
     pub fn space(&mut self) -> Result<&mut Space, VmmError> {

@@ -2,6 +2,7 @@
 //!
 //! An event at which it stops by itself needs none. For any other it runs on a little, translated, to learn which words
 //! of its memory change. Then its whole state is logged as an [`Anchor`], or all but its pages to mark its progress.
+//! Replay does not stop at a shadow, so the first use of one gets an anchor too.
 
 use std::time::{Duration, Instant};
 
@@ -108,6 +109,33 @@ impl Recorder {
         Ok(Placed::Partly)
     }
 
+    /// The current thread has no count, and has stopped at its first use of a shadow since its last event. Opens an event
+    /// there, and says whether its process has lived for that. Had it come there before with these registers, it would
+    /// have stopped then, so they are all that its anchor needs.
+    pub(super) fn anchor_at_shadow(&mut self) -> Result<bool, VmmError> {
+        let (thread, described) = (self.current, self.describe_use());
+        let Some(anchor) = self.unless_lost(described)? else {
+            return self.fall_back(thread).map(|()| false);
+        };
+        self.open_event(Cause::Outside)?;
+        self.note(Effect::Anchor(anchor.into())).map(|()| true)
+    }
+
+    fn describe_use(&mut self) -> Result<Anchor, VmmError> {
+        let (space, objects, &mut registers) = self.machine.ready(self.current)?;
+        // A gather that faults has changed some of its vector registers, but its extents heed its mask.
+        let is_masked = space.decode(objects, registers.rip)?.is_ok_and(|it| it.is_masked());
+        let vector = is_masked.then(|| space.vector_state()).transpose()?;
+        Ok(Anchor {
+            registers: registers.to_array(),
+            flags: 0,
+            vector: vector.map(|it| ByteBuf::from(it.image())).unwrap_or_default(),
+            witnesses: Vec::new(),
+            pages: None,
+            shadows: space.memory.shadow_regions().map(|it| it.range).collect(),
+        })
+    }
+
     /// The thread's process has been killed.
     fn fall_back(&mut self, thread: ThreadId) -> Result<(), VmmError> {
         let Some(Known { registers, unlogged }) = self.uncounted.remove(&thread) else {
@@ -146,9 +174,10 @@ impl Recorder {
                 *page.as_ref()?[crate::index(address - start)..].first_chunk()?,
             ))
         });
-        let pages = is_whole.then(|| writable_entries(memory, objects)).transpose()?;
+        let shadows = Vec::from_iter(memory.shadow_regions().map(|it| it.range));
+        let pages = is_whole.then(|| writable_entries(memory, objects, &shadows)).transpose()?;
         let pages = pages.map(|entries| ByteBuf::from(entries.as_bytes()));
-        Ok(Ok(Anchor { registers: registers.to_array(), flags, vector, witnesses, pages }))
+        Ok(Ok(Anchor { registers: registers.to_array(), flags, vector, witnesses, pages, shadows }))
     }
 
     /// Gives the exit with which the thread has stopped by itself, if it has.

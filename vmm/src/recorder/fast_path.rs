@@ -9,11 +9,14 @@ use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
 use super::{Recorder, Stop};
 use crate::error::VmmError;
-use crate::helper::arg;
 use crate::helper::real::timestamp;
+use crate::helper::{Shared, arg};
 
 /// A shorter slice is taken to have had a core all the time.
 const SHORTEST_METERED: Duration = Duration::from_micros(500);
+
+/// So many take about as long as a change of thread, as translated code does not wait in one.
+const MOST_PAUSES: u64 = 2048;
 
 /// What the runtime must know of a thread to make calls for it.
 pub struct FastPath {
@@ -53,6 +56,8 @@ pub struct Ran {
     pub first_input_failed: Option<bool>,
     /// It has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
     pub has_used_exclusive: bool,
+    /// See [`super::Pace::ends_spins`].
+    pub has_spun: bool,
     /// The call that it has stopped at, if the host has been given that already.
     pub begun: Option<BegunCall>,
 }
@@ -76,6 +81,7 @@ pub(super) struct Usage {
     pub is_fast: bool,
     has_mask: bool,
     has_actions: bool,
+    ends_spins: bool,
     calls: u64,
     /// The timestamps of its start and of the end of its last run.
     start: u64,
@@ -83,6 +89,10 @@ pub(super) struct Usage {
 }
 
 impl Usage {
+    pub fn has_spun(&self, shared: &Shared) -> bool {
+        self.ends_spins && !shared.slots().pauses_left.is_set()
+    }
+
     pub fn note_end(&mut self, calls: u64) {
         (self.calls, self.end) = (self.calls + calls, timestamp());
     }
@@ -94,12 +104,14 @@ impl Recorder {
         &mut self,
         thread: ThreadId,
         given: Option<&FastPath>,
+        ends_spins: bool,
     ) -> Result<Usage, VmmError> {
         let (helper, task) = (self.machine.helper(thread)?, self.machine.task(thread)?.clone());
         helper.select(&task)?;
         self.machine.board().inspect(|board| board.calibrate());
         let shared = helper.shared().clone();
         let (settings, calls) = (&shared.settings().calls, &shared.control().calls);
+        shared.slots().pauses_left.set(if ends_spins { MOST_PAUSES } else { 0 });
         calls.waited.set(0);
         calls.first_input.set(NOT_BEGUN);
         calls.has_used_exclusive.set(0);
@@ -107,8 +119,15 @@ impl Recorder {
         calls.woken.iter().for_each(|count| count.set(0));
         let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
         let has_actions = given.is_some_and(|it| it.actions.is_some());
-        let usage =
-            Usage { is_fast: given.is_some(), has_mask, has_actions, calls: 0, start, end: start };
+        let usage = Usage {
+            is_fast: given.is_some(),
+            has_mask,
+            has_actions,
+            ends_spins,
+            calls: 0,
+            start,
+            end: start,
+        };
         let Some(given) = given else { return Ok(usage) };
         let [end, limit] =
             helper.descriptor_bounds().map(|it| u32::try_from(it).unwrap_or(u32::MAX));
@@ -217,6 +236,7 @@ impl Recorder {
                 .filter(|&result| result != NOT_BEGUN)
                 .map(|result| result == arg(-libc::EAGAIN)),
             has_used_exclusive: calls.has_used_exclusive.get() != 0,
+            has_spun: usage.has_spun(shared),
             begun,
         })
     }

@@ -10,6 +10,7 @@ use hindsight_replay_log::{Backing, Effect, ObjectId, SpaceId, ThreadId};
 use super::Recorder;
 use super::leases::Claim;
 use crate::error::VmmError;
+use crate::space::Memory;
 
 impl Recorder {
     /// Call before any guest runs. Says whether groups can run at the same time here.
@@ -52,7 +53,7 @@ impl Recorder {
     /// The same for an object.
     pub(super) fn halt_users(&mut self, object: ObjectId) {
         self.halt_where(|recorder, run| match recorder.leases.get(object) {
-            Some(lease) => lease.holder == Some(run.space),
+            Some(lease) => lease.holder == Some(run.space) && !run.may_go_direct,
             None => recorder.regions(run.space).is_ok_and(|regions| regions.shows(object)),
         });
     }
@@ -81,14 +82,20 @@ impl Recorder {
             }
         };
         self.halt_users(object);
-        if let Some(holder) = holder.filter(|&it| self.machine.memory(it).is_ok()) {
-            self.machine.memory_mut(holder)?.withhold(object);
-        }
+        holder.map_or(Ok(()), |holder| self.withhold(holder, object))?;
         self.leases.hand_over(object, space);
         self.note(Effect::Lend { object, to: Some(space) })
     }
 
-    /// The same for all that it maps.
+    /// A space that has no route may be running.
+    fn withhold(&mut self, space: SpaceId, object: ObjectId) -> Result<(), VmmError> {
+        if self.machine.memory(space).is_ok_and(Memory::has_routes) {
+            self.machine.memory_mut(space)?.withhold(object);
+        }
+        Ok(())
+    }
+
+    /// Borrows all that the space maps.
     pub(super) fn borrow_all(&mut self, space: SpaceId) -> Result<(), VmmError> {
         let regions = self.regions(space)?;
         let shown = self.leases.objects().filter(|&object| regions.shows(object));
@@ -115,7 +122,7 @@ impl Recorder {
             self.halt_users(object);
             let users = BTreeSet::from_iter(self.machine.views(object).map(|(space, _)| space));
             for &space in &users {
-                self.machine.memory_mut(space)?.withhold(object);
+                self.withhold(space, object)?;
             }
             self.leases.renew(object, time);
             users.first().map_or(Ok(()), |&space| self.borrow(space, object))?;

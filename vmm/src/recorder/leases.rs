@@ -68,7 +68,7 @@ impl Leases {
 
     /// Whether the first can store to an object that the second can see meanwhile.
     pub fn reaches(&self, first: &RegionMap, second: &RegionMap) -> bool {
-        first.stored_to().any(|object| second.shows(object) && !self.lent.contains_key(&object))
+        first.stored_to().any(|object| !self.lent.contains_key(&object) && second.shows(object))
     }
 
     pub fn claim(&mut self, object: ObjectId, space: SpaceId) -> Claim {

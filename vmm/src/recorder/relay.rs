@@ -42,7 +42,7 @@ impl Recorder {
         let (space, objects, &mut registers) = self.machine.ready(thread)?;
         let decoded =
             space.decode(objects, registers.rip)?.or(Err(VmmError::Corrupted(registers.rip)))?;
-        let extents = decoded.extents(&registers, &space.vector_state()?).into_iter();
+        let extents = decoded.extents(&registers, &space.vectors_for(&decoded)?).into_iter();
         let parts = extents.flat_map(|(range, access)| {
             space.memory.shadowed(range).into_iter().map(move |it| (it, access))
         });

@@ -24,6 +24,8 @@ use crate::space::{DIRECT_BUDGET, RunExit, RunMode};
 const GRACE: Duration = Duration::from_millis(1);
 /// How long a thread that has lost count gets to come to an event, before it is given an anchor.
 pub(super) const PATIENCE: Duration = Duration::from_millis(2);
+/// About what it takes to stop a direct thread at a shadow, and to let it through.
+const SHADOW_COST: Duration = Duration::from_micros(50);
 const PROGRESS: Duration = Duration::from_nanos(PROGRESS_NANOS);
 /// How often a run that is overdue is checked for what could keep it from ending.
 const LIFE_CHECK: Duration = Duration::from_millis(200);
@@ -41,6 +43,8 @@ pub struct Pace {
     pub is_contested: bool,
     /// Nothing depends on its ticks, so it may run directly, and then keeps its turn until somebody waits for it.
     pub may_go_direct: bool,
+    /// It ends if its thread seems to be waiting for another, by running `pause` over and over.
+    pub ends_spins: bool,
 }
 
 pub(super) struct Run {
@@ -59,7 +63,8 @@ pub(super) struct Run {
     is_contested: bool,
     /// It has become contested while it ran.
     is_urged: bool,
-    may_go_direct: bool,
+    /// It then starts at an event and with no route, so it has used no shadow that the log does not know of.
+    pub may_go_direct: bool,
     /// When it is to be given an anchor, if it is still running for lack of an event.
     anchor_due: Instant,
     /// The ticks up to its last partial anchor.
@@ -91,7 +96,7 @@ impl Recorder {
         &mut self,
         thread: ThreadId,
         slice: Slice,
-        Pace { time, is_contested, may_go_direct }: Pace,
+        Pace { time, is_contested, may_go_direct, ends_spins }: Pace,
         given: Option<&FastPath>,
     ) -> Result<Option<Ran>, VmmError> {
         let space = self.machine.thread(thread)?.info.space;
@@ -106,11 +111,17 @@ impl Recorder {
         self.order.is_put_off = false;
         begun?;
         self.renew_leases()?;
+        let memory = self.machine.memory_mut(space)?;
+        let may_go_direct = may_go_direct && memory.can_go_direct();
+        let is_aloof = may_go_direct && memory.has_shadows();
+        if is_aloof {
+            memory.withhold_all();
+        }
         // A thread that only computes would leave no trace of its progress among the events of others.
-        if !self.runs.is_empty() && self.unlogged.is_some() {
+        if (is_aloof || !self.runs.is_empty()) && self.unlogged.is_some() {
             self.event()?;
         }
-        let (usage, now) = (self.prepare_calls(thread, given)?, Instant::now());
+        let (usage, now) = (self.prepare_calls(thread, given, ends_spins)?, Instant::now());
         self.machine.helper(thread)?.prepare_run(is_contested);
         self.drive(Run {
             thread,
@@ -125,7 +136,7 @@ impl Recorder {
             last_check: now + time,
             is_contested,
             is_urged: false,
-            may_go_direct: may_go_direct && self.machine.memory(space)?.can_go_direct(),
+            may_go_direct,
             anchor_due: now + PROGRESS,
             unsure: 0,
             uncharged: Duration::ZERO,
@@ -192,6 +203,12 @@ impl Recorder {
                 Placed::Partly => return Ok(false),
                 Placed::AtExit(exit) => Stage::Ended(exit),
             };
+        }
+        if run.may_go_direct && matches!(run.stage, Stage::Ended(RunExit::Relay(_))) {
+            self.machine.memory_mut(run.space)?.penalise(SHADOW_COST);
+            if self.uncounted.contains_key(&run.thread) && !self.anchor_at_shadow()? {
+                run.stage = Stage::Over(Stop::SliceSpent);
+            }
         }
         Ok(true)
     }
@@ -317,6 +334,9 @@ impl Recorder {
         let counted = run.budget - calls.ticks_left;
         run.unlogged = Some((calls.unlogged + retired).saturating_sub(counted));
         run.left.spend(retired);
+        if run.usage.has_spun(memory.shared()) {
+            (run.left.ticks, run.left.instructions) = (None, 0);
+        }
         self.count_ticks(retired);
         (run.stage, run.sending) = (Stage::Ended(exit), sending);
         Ok(())

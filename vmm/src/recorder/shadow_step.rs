@@ -129,7 +129,7 @@ impl Recorder {
         if after == *before {
             return Ok(Vec::new());
         }
-        let vector = space.vector_state()?;
+        let vector = space.vectors_for(&pending.decoded)?;
         let made = pending.decoded.accesses_made((before, &after), &vector, 0).into_iter();
         let stores = made.filter(|it| it.access == Access::Write);
         let parts = stores.flat_map(|it| pending.decoded.selected_parts(it, &vector));

@@ -169,8 +169,7 @@ impl Replay {
         };
         let (space, objects, registers) = self.machine.ready(goal.thread)?;
         space.memory.look_for(objects, Some(event))?;
-        let is_there =
-            event.anchor().map_or(Ok(false), |it| space.is_at(objects, registers, it))?;
+        let is_there = space.is_at(objects, registers, event)?;
         self.anchors.extend(is_there.then_some((self.position.event, self.position.ticks)));
         Ok(is_there)
     }

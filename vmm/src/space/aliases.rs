@@ -223,7 +223,7 @@ impl Memory {
             std::mem::take(&mut self.aliases.all).into_iter().partition(|it| is_unwanted(self, it));
         self.aliases.all = kept;
         if !gone.is_empty() {
-            self.drop_routes(crate::USER_RANGE);
+            self.withhold_all();
         }
         gone.iter().try_for_each(|alias| self.unmap_alias(alias))
     }
@@ -236,11 +236,22 @@ impl Memory {
         !self.shadowed(range).iter().all(|part| is_routed(part.region.range))
     }
 
+    pub fn has_routes(&self) -> bool {
+        !self.aliases.routes.is_empty()
+    }
+
     /// Makes the next access to the object leave the cache.
     pub fn withhold(&mut self, object: ObjectId) {
         Vec::from_iter(self.regions.of(object))
             .into_iter()
             .for_each(|it| self.drop_routes(it.range));
+    }
+
+    /// The same for every shadow.
+    pub fn withhold_all(&mut self) {
+        if self.has_routes() {
+            self.drop_routes(crate::USER_RANGE);
+        }
     }
 
     fn drop_routes(&mut self, range: AddrRange) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use hindsight_abi::anchor::{GENERAL, VECTOR_LOW, VECTOR_REST, WITNESSES, WORDS};
 use hindsight_abi::control::{Control, SavedRegisters};
 use hindsight_abi::layout::{ANCHOR, ANCHOR_MISSES, CONTROL, SITE_VECTOR};
-use hindsight_replay_log::{Anchor, Event, UserAddr};
+use hindsight_replay_log::{AddrRange, Anchor, Cause, Event, UserAddr};
 use hindsight_translator::{Access, AnchorTest, Registers, flags};
 use zerocopy::FromBytes;
 
@@ -160,7 +160,7 @@ impl Memory {
         }
         if differing.is_empty() {
             let recorded = pages.chunks_exact(16).flat_map(<[u64; 2]>::read_from_bytes);
-            differing = differences(recorded, writable_entries(self, objects)?);
+            differing = differences(recorded, writable_entries(self, objects, &anchor.shadows)?);
         }
         let is_same = differing.is_empty();
         self.search.iter_mut().for_each(|search| search.differing = std::mem::take(&mut differing));
@@ -187,16 +187,32 @@ fn differences(
 }
 
 impl Space {
-    /// Whether the thread that has `registers`, and is on the processor, has the anchor's whole state.
+    /// Whether the thread that has `registers`, and is on the processor, has the whole state of the event's anchor.
     pub fn is_at(
         &mut self,
         objects: &Objects,
         registers: &Registers,
-        anchor: &Anchor,
+        event: &Event,
     ) -> Result<bool, VmmError> {
+        let Some(anchor) = event.anchor() else { return Ok(false) };
+        let is_use = event.cause == Cause::Outside;
         Ok(has_registers_of(anchor, registers)
             && self.memory.has_witnesses_of(anchor)?
-            && self.vector_state()?.image() == *anchor.vector
+            && (is_use && anchor.vector.is_empty()
+                || self.vector_state()?.image() == *anchor.vector)
+            && (!is_use || self.is_about_to_use(objects, registers, &anchor.shadows)?)
             && self.memory.has_pages_of(objects, anchor)?)
+    }
+
+    fn is_about_to_use(
+        &mut self,
+        objects: &Objects,
+        registers: &Registers,
+        ranges: &[AddrRange],
+    ) -> Result<bool, VmmError> {
+        let Ok(next) = self.decode(objects, registers.rip)? else { return Ok(false) };
+        let extents = next.next_extents(registers, &self.vectors_for(&next)?).into_iter();
+        let mut extents = extents.map(|(it, _)| AddrRange::new(it.start, it.end));
+        Ok(extents.any(|extent| ranges.iter().any(|it| it.overlaps(extent))))
     }
 }

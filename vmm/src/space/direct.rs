@@ -126,8 +126,8 @@ impl Memory {
         !self.direct.is_impossible
             && self.host.direct.is_on.get()
             && !self.helper.has_vm()
-            && !self.has_shadows()
             && self.direct.penalty.is_none_or(|(end, ..)| end <= Instant::now())
+            && self.are_shadows_fenced()
     }
 
     /// Call for the first space, before it has run.
@@ -151,7 +151,7 @@ impl Memory {
         Duration::from_nanos(self.direct.price.unsigned_abs() / 2)
     }
 
-    /// Its thread has needed an anchor, which has cost this much.
+    /// Its thread has needed an anchor or a shadow, which has cost this much.
     pub fn penalise(&mut self, cost: Duration) {
         let now = Instant::now();
         let recent = self.direct.penalty.filter(|&(end, length, _)| now < end + 4 * length);

@@ -141,7 +141,7 @@ impl Space {
         if let Some(repeat) = decoded.repeat(registers) {
             self.finish_accessible_elements(objects, registers, repeat, before_store)?;
         }
-        let state = self.vector_state()?;
+        let state = self.vectors_for(&decoded)?;
         let mut uses = decoded.memory_uses(registers, &state);
         uses.extend(decoded.stack_probe(registers));
         let host_refused = !matches!(vector, PAGE_FAULT | REFUSED_ACCESS);

@@ -178,7 +178,7 @@ impl Space {
         let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(false) };
         let mut was_guarded = false;
         for (address, len) in
-            decoded.store_extents(registers, &self.vector_state()?).unwrap_or_default()
+            decoded.store_extents(registers, &self.vectors_for(&decoded)?).unwrap_or_default()
         {
             was_guarded |=
                 self.memory.unguard(AddrRange::new(address, address.saturating_add(len)))?;
@@ -200,7 +200,7 @@ impl Space {
             return Ok(false);
         }
         let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(false) };
-        let uses = decoded.memory_uses(registers, &self.vector_state()?);
+        let uses = decoded.memory_uses(registers, &self.vectors_for(&decoded)?);
         let mut has_grown = false;
         for MemoryUse { address, len, .. } in uses.into_iter().chain(decoded.stack_probe(registers))
         {
@@ -242,7 +242,11 @@ impl Space {
             _ => return Ok(None),
         };
         let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
-        let extents = decoded.extents(registers, &self.vector_state()?);
+        // A repeated instruction would fault at the fence, and may have been under way.
+        let extents = match self.memory.are_shadows_fenced() {
+            true => decoded.next_extents(registers, &self.vectors_for(&decoded)?),
+            false => decoded.extents(registers, &self.vectors_for(&decoded)?),
+        };
         // What is emulated stores to the real memory by itself.
         let needs_help = !is_emulated
             || extents.iter().all(|&(_, access)| access == Access::Read)
@@ -396,6 +400,14 @@ impl Space {
             return Ok(state.clone());
         }
         Ok(VectorState::from_hardware(self.cpu(), &self.memory.helper.save_vector()?))
+    }
+
+    /// As much of that as decides what the instruction accesses. Few need any, which takes a turn of the helper's.
+    pub fn vectors_for(&mut self, next: &Decoded) -> Result<VectorState, VmmError> {
+        match next.is_steered_by_vectors() {
+            true => self.vector_state(),
+            false => Ok(VectorState::initial(self.cpu())),
+        }
     }
 
     /// A tracer asks for it at every stop, which would wake the tracee each time. So it is then saved at each exit.

@@ -277,6 +277,9 @@ impl Space {
                     self.memory.trace.is_full = true;
                     return Ok(RunExit::Stepped { instructions: 0 });
                 }
+                (_, CacheExit::Exit(ExitKind::Spinning)) => {
+                    return Ok(RunExit::Stepped { instructions: 0 });
+                }
                 (_, CacheExit::Exit(ExitKind::TicksSpent)) => return Ok(RunExit::TicksSpent),
                 (_, CacheExit::Exit(ExitKind::Breakpoint)) => {
                     // Its condition may have lacked a window.

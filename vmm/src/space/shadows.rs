@@ -15,6 +15,9 @@ use crate::index;
 use crate::objects::Object;
 use crate::regions::Region;
 
+/// A space that has more regions of shadows is not checked for fences.
+const MOST_FENCED: usize = 128;
+
 #[derive(Clone, Default)]
 pub struct Shadows {
     pub(super) objects: BTreeMap<ObjectId, Object>,
@@ -33,6 +36,26 @@ pub struct Shadowed {
 impl Memory {
     pub fn has_shadows(&self) -> bool {
         !self.shadows.objects.is_empty()
+    }
+
+    pub fn shadow_regions(&self) -> impl Iterator<Item = Region> {
+        self.shadows.objects.keys().flat_map(|&object| self.regions.of(object))
+    }
+
+    /// Whether no instruction can run on into a shadow, nor a repeated one reach it after some progress. Each use of one
+    /// then stops a thread in the very state in which that came to the instruction.
+    pub(super) fn are_shadows_fenced(&self) -> bool {
+        let is_closed = |address| {
+            let neighbour = self.regions.find(UserAddr(address));
+            neighbour
+                .is_none_or(|it| !it.protection.allows_loads() || self.shadow_of(&it).is_some())
+        };
+        self.shadow_regions().enumerate().all(|(count, Region { range, protection, .. })| {
+            count < MOST_FENCED
+                && !protection.execute
+                && is_closed(range.start.0 - 1)
+                && is_closed(range.end.0)
+        })
     }
 
     /// With the offset at which the region starts.

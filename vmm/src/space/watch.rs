@@ -50,7 +50,7 @@ impl Space {
         let Ok(decoded) = self.decode(objects, before.rip)? else { return Ok(Vec::new()) };
         Ok(decoded.accesses_made(
             (before, after),
-            &self.vector_state()?,
+            &self.vectors_for(&decoded)?,
             self.cpu().xsave_size() as u64,
         ))
     }

@@ -83,7 +83,7 @@ pub fn start_of_attachment(addr: UserAddr, flags: i32) -> Result<u64, Errno> {
 pub fn choose_range(task: &Task, start: u64, len: u64, flags: i32) -> SysResult<AddrRange> {
     let regions = task.regions()?;
     let range = if start == 0 {
-        memory::place(regions, Zone::Data, len, PAGE_SIZE).ok_or(Errno::ENOMEM)?
+        memory::place(regions, Zone::Shared, len, PAGE_SIZE).ok_or(Errno::ENOMEM)?
     } else {
         let fits = |&it: &AddrRange| {
             is_mappable(it) && (flags & libc::SHM_REMAP != 0 || regions.is_free(it))

@@ -18,7 +18,7 @@ mod validate;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use hindsight_abi::ring::SYSCALL_LEN;
-use hindsight_abi::{Answered, Routine};
+use hindsight_abi::{Answered, Routine, Slot};
 use iced_x86::InstructionInfoFactory;
 use iced_x86::{Code, Register};
 
@@ -27,7 +27,7 @@ pub use self::ticks::TickCounters;
 use super::analyse::{Analysis, validation_end};
 use super::decode::Op;
 use super::{Probe, Request};
-use crate::assembler::Label;
+use crate::assembler::{Label, Mem};
 use crate::classify::Class;
 use crate::exit::{Exit, ExitKind, Hypercall, Mode, Phase, Point, Recovery, Spilled};
 use crate::linkage;
@@ -89,6 +89,11 @@ impl Emitter<'_> {
             .for_each(|test| self.look_for_anchor(self.request.rip, test));
         if *saves_vector_state {
             self.save_vector_state();
+        }
+        if ops.first().is_some_and(|op| self.request.counts_pause(&op.instruction)) {
+            linkage::spill(&mut self.out.hot, Spilled::Rcx);
+            self.count_down(Slot::PausesLeft, Spilled::Rcx, ExitKind::Spinning);
+            linkage::restore(&mut self.out.hot, Spilled::Rcx);
         }
         for (index, op) in ops.iter().enumerate() {
             if self.request.volatile
@@ -202,6 +207,19 @@ impl Emitter<'_> {
     fn leave(&mut self, rip: u64, kind: ExitKind) -> Flow {
         self.out.leave(self.exit(rip, kind), Routine::Exit);
         Break(())
+    }
+
+    /// Leaves the cache at the block's start if that takes the slot to zero. `rcx` must be among the `spilled`.
+    fn count_down(&mut self, slot: Slot, spilled: Spilled, kind: ExitKind) {
+        let stub = self.restoring_stub(spilled, self.request.rip, kind);
+        let hot = &mut self.out.hot;
+        hot.load(Register::RCX, slot);
+        hot.lea(Register::RCX, Mem::Offset(Register::RCX, -1));
+        hot.store(slot, Register::RCX);
+        let (is_zero, is_not_zero) = (hot.jrcxz(), hot.jmp_short());
+        hot.bind(is_zero);
+        hot.jmp(stub);
+        hot.bind(is_not_zero);
     }
 
     /// Writes cold code that leaves the cache, and gives its address.

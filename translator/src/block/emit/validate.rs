@@ -15,7 +15,7 @@ impl Emitter<'_> {
         let stale = self.restoring_stub(Spilled::RAX_RCX, start, ExitKind::Stale);
         linkage::spill(&mut self.out.hot, Spilled::RAX_RCX);
         if self.request.counts_runs && start == self.request.rip {
-            self.count_run();
+            self.count_down(Slot::ComparisonsLeft, Spilled::RAX_RCX, ExitKind::Hot);
         }
         self.recovery_point(start, Phase::Check, Spilled::RAX_RCX);
         let hot = &mut self.out.hot;
@@ -29,18 +29,5 @@ impl Emitter<'_> {
             hot.jmp_unless_rcx_is_zero(stale);
         }
         linkage::restore(hot, Spilled::RAX_RCX);
-    }
-
-    /// Counts down, and takes [`ExitKind::Hot`] at zero. `rax` and `rcx` must be spilled.
-    fn count_run(&mut self) {
-        let stub = self.restoring_stub(Spilled::RAX_RCX, self.request.rip, ExitKind::Hot);
-        let hot = &mut self.out.hot;
-        hot.load(RCX, Slot::ComparisonsLeft);
-        hot.lea(RCX, Mem::Offset(RCX, -1));
-        hot.store(Slot::ComparisonsLeft, RCX);
-        let (is_zero, is_not_zero) = (hot.jrcxz(), hot.jmp_short());
-        hot.bind(is_zero);
-        hot.jmp(stub);
-        hot.bind(is_not_zero);
     }
 }
