@@ -2,9 +2,11 @@
 
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 use std::time::Duration;
 
-use crate::harness::{Build, Program, Recording, Variant, guest, platform, rewrite, run, variants};
+use crate::harness::{Build, Outcome, Program, Recording, Variant};
+use crate::harness::{guest, platform, rewrite, run, scratch, variants};
 use hindsight_replay_log::{self as log, Anchor, Cause, Effect, Event, TickCount, Ticks};
 use rustix::process::Signal;
 
@@ -267,6 +269,33 @@ fn code_that_is_read_rewritten_or_withdrawn_replays() {
         recording.outcome.expect_code(0);
         recording.check_replays();
     }
+}
+
+#[test]
+fn what_is_known_of_a_file_serves_later_recordings_until_its_code_changes() {
+    if !is_supported() {
+        return;
+    }
+    let (built, home) = (Build::new("direct/patched.c").flags(["-static"]).finish(), scratch());
+    let mut bytes = std::fs::read(built.path()).unwrap();
+    let path = home.path().join("program");
+    let record = |bytes: &[u8]| {
+        // Another test's fork could keep a descriptor of ours open, and the program from being executed.
+        std::fs::write(home.path().join("bytes"), bytes).unwrap();
+        run(Command::new("install").arg(home.path().join("bytes")).arg(&path)).expect_code(0);
+        let program = Program::new(&path).env("XDG_CACHE_HOME", home.path());
+        let log = "hindsight_vmm::objects::kept_survey=debug";
+        let recording = program.env("HINDSIGHT_LOG", log).record("process");
+        recording.check_replays();
+        let Outcome { stdout, stderr, .. } = recording.outcome.expect_code(0);
+        let mut counts = stderr.split("loaded_pages=").skip(1);
+        (counts.any(|it| !it.starts_with('0')), stdout == "0\n")
+    };
+    assert_eq!([record(&bytes), record(&bytes)], [(false, true), (true, true)]);
+    let marker = [&0x1122_3344_5566_7788_u64.to_le_bytes()[..], &[0x90; 2]].concat();
+    let at = bytes.windows(marker.len()).position(|it| it == marker).unwrap();
+    bytes[at + 8..][..2].copy_from_slice(&[0x0f, 0x31]);
+    assert_eq!(record(&bytes), (false, false));
 }
 
 #[test]

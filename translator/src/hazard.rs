@@ -1,12 +1,13 @@
 //! Which instructions must not run directly, as the processor would not do what their translations do.
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic as M};
+use serde::{Deserialize, Serialize};
 
 use crate::classify::{Class, classify, is_special};
 use crate::cpu::VirtualCpu;
 
 /// Each is worse than those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Hazard {
     /// It runs as its translation would, or traps by itself.
     #[default]

@@ -121,8 +121,14 @@ impl Survey {
         pages.step_by(index(PAGE)).map(worst).collect()
     }
 
-    /// Whether the hazard of an instruction at this address, on a page that has been examined, counts as that page's.
-    pub fn is_start(&self, address: u64) -> bool {
+    /// A bit for each byte of a page that has been examined, which says whether the hazard of an instruction there counts
+    /// as the page's.
+    pub fn starts_in(&self, page: u64) -> Vec<u8> {
+        let words = &self.starts[index((page - self.range.start) / 64)..][..index(PAGE / 64)];
+        words.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    fn is_start(&self, address: u64) -> bool {
         let bit = address.wrapping_sub(self.range.start);
         self.starts.get(index(bit / 64)).is_some_and(|word| word >> (bit % 64) & 1 != 0)
     }

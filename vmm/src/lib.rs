@@ -7,6 +7,7 @@
 mod affinity;
 mod allocator;
 mod assertion;
+mod cache_file;
 mod checks;
 mod console;
 mod error;

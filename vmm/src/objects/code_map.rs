@@ -12,6 +12,7 @@ use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use rangemap::RangeSet;
 
 use super::ObjectFile;
+use super::kept_survey::{Examined, Findings, KeptSurvey};
 use crate::index;
 
 /// It takes about as long to examine as the fault that asks for it.
@@ -24,9 +25,13 @@ const STUBS: [&[u8]; 6] = [b".init", b".fini", b".plt", b".plt.got", b".plt.sec"
 /// It goes by offsets in the file. One that is no program has no such page.
 #[derive(Default)]
 pub struct CodeMap {
-    /// Of all that lies between the start of its first executable segment and the end of its last.
+    /// Of all that lies between the start of its first executable segment and the end of its last. It is begun when a page is
+    /// needed that the findings lack.
     survey: Option<Survey>,
-    segments: Segments,
+    /// There is none if it is no program, or cannot be read.
+    layout: Option<Layout>,
+    findings: Findings,
+    kept: Option<KeptSurvey>,
     examined: RangeSet<u64>,
     /// A mapping of it has been made executable, while it was being stored or afterwards.
     pub may_be_executed: [bool; 2],
@@ -34,6 +39,14 @@ pub struct CodeMap {
     uses: u64,
     /// The pages with no hazard, and those with none but [`Hazard::Timestamp`] too.
     harmless: [RangeSet<u64>; 2],
+}
+
+struct Layout {
+    cpu: VirtualCpu,
+    segments: Segments,
+    /// The addresses of the survey, and those of all that the file has in memory.
+    code: Range<u64>,
+    image: Range<u64>,
 }
 
 /// The offsets of the pages of each executable one, with its address less its offset. No two overlap.
@@ -53,8 +66,15 @@ impl Segments {
 
 impl CodeMap {
     pub fn new(file: &ObjectFile, cpu: &VirtualCpu) -> Self {
-        let (survey, segments) = file.get().ok().and_then(|file| parse(&file, cpu)).unzip();
-        Self { survey, segments: segments.unwrap_or_default(), ..Self::default() }
+        let mut map = Self::default();
+        map.layout = file.get().ok().and_then(|file| parse(&file, cpu));
+        if let Some((kept, findings)) =
+            map.layout.as_ref().and_then(|_| KeptSurvey::open(file, cpu))
+        {
+            findings.pages.iter().for_each(|(&page, it)| map.enter(page, it.hazard));
+            (map.kept, map.findings) = (Some(kept), findings);
+        }
+        map
     }
 
     /// That of the page at `offset`.
@@ -89,44 +109,72 @@ impl CodeMap {
         &self.harmless[usize::from(hides_counter)]
     }
 
-    /// See [`Survey::is_start`].
+    /// See [`Survey::starts_in`].
     pub fn is_start(&self, offset: u64) -> bool {
-        let address = self.segments.around(offset).map(|(_, bias)| offset.wrapping_add(bias));
-        self.survey.as_ref().zip(address).is_some_and(|(survey, it)| survey.is_start(it))
+        let (page, bit) =
+            (self.findings.pages.get(&(offset - offset % PAGE_SIZE)), offset % PAGE_SIZE);
+        page.and_then(|it| it.starts.get(index(bit / 8))).is_some_and(|it| it >> (bit % 8) & 1 != 0)
+    }
+
+    fn enter(&mut self, page: u64, hazard: Hazard) {
+        let page = page..page.saturating_add(PAGE_SIZE);
+        for (pages, most) in self.harmless.iter_mut().zip([Hazard::None, Hazard::Timestamp]) {
+            pages.extend((hazard <= most).then_some(page.clone()));
+        }
+        self.examined.insert(page);
     }
 
     fn examine(&mut self, file: &ObjectFile, offset: u64) {
-        let (Some(survey), Some((range, bias))) = (&mut self.survey, self.segments.around(offset))
-        else {
-            return;
-        };
+        let Some(Layout { cpu, segments, code, image }) = &self.layout else { return };
+        let Some((range, bias)) = segments.around(offset) else { return };
+        let survey = self.survey.get_or_insert_with(|| {
+            let functions = file.get().map(|file| functions(&file)).unwrap_or_default();
+            Survey::new(cpu, code.clone(), image.clone(), functions)
+        });
         let start = offset - (offset - range.start) % CHUNK;
         let pages = start.wrapping_add(bias)..range.end.min(start + CHUNK).wrapping_add(bias);
+        let mut is_readable = true;
+        let mut read_pages = |start: u64, end: u64| {
+            let mut bytes = vec![0; index(end.next_multiple_of(PAGE_SIZE) - start)];
+            is_readable &= file.read(start, &mut bytes).is_ok();
+            self.findings.note_read(start, &bytes);
+            bytes
+        };
         // Most functions lie in the chunk, which is then read once.
-        let mut chunk = vec![0; index(CHUNK + PAGE_SIZE)];
-        let mut is_readable = file.read(start, &mut chunk).is_ok();
+        let chunk = read_pages(start, start + CHUNK + PAGE_SIZE);
         let read = &mut |address: u64, bytes: &mut [u8]| {
-            let Some(offset) = self.segments.offset_of(address) else { return bytes.fill(0) };
+            let Some(offset) = segments.offset_of(address) else { return bytes.fill(0) };
             let known = offset.checked_sub(start).and_then(|it| chunk.get(index(it)..));
             match known.and_then(|it| it.get(..bytes.len())) {
                 Some(known) => bytes.copy_from_slice(known),
-                None => is_readable &= file.read(offset, bytes).is_ok(),
+                None => {
+                    let skipped = offset % PAGE_SIZE;
+                    let pages = read_pages(offset - skipped, offset + bytes.len() as u64);
+                    bytes.copy_from_slice(&pages[index(skipped)..][..bytes.len()]);
+                }
             }
         };
-        for (page, hazard) in survey.examine(pages, read) {
-            let page = page.wrapping_sub(bias)..page.wrapping_sub(bias) + PAGE_SIZE;
-            for (pages, most) in self.harmless.iter_mut().zip([Hazard::None, Hazard::Timestamp]) {
-                pages.extend((is_readable && hazard <= most).then_some(page.clone()));
-            }
-            self.examined.insert(page);
-        }
+        let found = survey.examine(pages, read).into_iter().map(|(page, hazard)| {
+            (page.wrapping_sub(bias), Examined { hazard, starts: survey.starts_in(page).into() })
+        });
+        let found = Vec::from_iter(found);
         if !is_readable {
-            self.survey = None;
+            return (self.layout, self.kept) = (None, None);
+        }
+        for (page, examined) in found {
+            self.enter(page, examined.hazard);
+            self.findings.pages.insert(page, examined);
         }
     }
 }
 
-fn parse(file: &File, cpu: &VirtualCpu) -> Option<(Survey, Segments)> {
+impl Drop for CodeMap {
+    fn drop(&mut self) {
+        self.kept.take().into_iter().for_each(|kept| kept.close(&self.findings));
+    }
+}
+
+fn parse(file: &File, cpu: &VirtualCpu) -> Option<Layout> {
     let (data, len) = (&super::elf::cached(file), file.metadata().ok()?.len());
     let header = FileHeader64::<LE>::parse(data).ok()?;
     let loaded =
@@ -154,14 +202,15 @@ fn parse(file: &File, cpu: &VirtualCpu) -> Option<(Survey, Segments)> {
         }
         segments.0.push((pages(offset)?, address.wrapping_sub(offset)));
     }
-    let range = taken[0].first()?.start..taken[0].last()?.end;
-    (range.end - range.start <= MOST_CODE)
-        .then(|| (Survey::new(cpu, range, image, functions(header, data)), segments))
+    let code = taken[0].first()?.start..taken[0].last()?.end;
+    (code.end - code.start <= MOST_CODE).then(|| Layout { cpu: cpu.clone(), segments, code, image })
 }
 
 /// Those that have unwind tables, as far as these can be read.
-fn functions<'a>(header: &FileHeader64<LE>, data: impl object::ReadRef<'a>) -> Vec<Range<u64>> {
-    let Ok(sections) = header.sections(LE, data) else { return Vec::new() };
+fn functions(file: &File) -> Vec<Range<u64>> {
+    let data = &super::elf::cached(file);
+    let sections = FileHeader64::<LE>::parse(data).and_then(|header| header.sections(LE, data));
+    let Ok(sections) = sections else { return Vec::new() };
     let named = |name| Some(sections.section_by_name(LE, name)?.1);
     let range = |start: u64, len: u64| start..start.saturating_add(len);
     let stubs = STUBS.into_iter().filter_map(named);

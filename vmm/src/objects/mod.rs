@@ -4,6 +4,7 @@ mod code_map;
 mod elf;
 mod file;
 mod keeper;
+mod kept_survey;
 mod parking;
 mod saved;
 mod segment;

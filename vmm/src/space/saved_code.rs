@@ -1,19 +1,15 @@
 //! Translations kept on disk: for each program, the code cache that a recording of it ended with.
 //!
-//! Translation is invisible, so a file here changes only how soon a run gets up to speed. It is code
-//! that we run, though, so it must be the user's own, whole, and written by this very executable.
+//! Translation is invisible, so a file here changes only how soon a run gets up to speed.
 //! Nothing here can fail: without a file, the code is translated again.
 
-use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
-use hindsight_cache::{Compression, Folder, Frame, user_cache};
+use hindsight_cache::{Folder, Frame};
 use hindsight_translator::CacheUsage;
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::Host;
+use crate::cache_file::{CacheFile, require};
 use crate::index;
 
 const MOST_FILE_BYTES: u64 = 192 << 20;
@@ -26,8 +22,7 @@ const PIECE: usize = 256 << 10;
 
 /// One program's file. Its frames are the pieces of the code cache's memory, and then its state.
 pub struct SavedCode {
-    path: PathBuf,
-    key: u128,
+    file: CacheFile,
     loaded: CacheUsage,
 }
 
@@ -37,14 +32,8 @@ impl SavedCode {
         if host.setup.checks.is_some() || host.cache.borrow().usage().written != 0 {
             return None;
         }
-        let own = fs::metadata("/proc/self/exe").ok()?;
-        let build = (own.dev(), own.ino(), own.len(), own.ctime(), own.ctime_nsec());
-        let key =
-            xxh3_128(&postcard::to_stdvec(&(build, host.setup.cpu.feature_names(), program)).ok()?);
-        // The user may have made it a link to another disk.
-        let path = user_cache()?.join("translations");
-        let path = path.canonicalize().unwrap_or(path);
-        let mut saved = Self { path, key, loaded: CacheUsage::default() };
+        let file = CacheFile::new("translations", &host.setup.cpu, program)?;
+        let mut saved = Self { file, loaded: CacheUsage::default() };
         let loaded = saved.load(host);
         tracing::debug!(?loaded, "looked for saved translations");
         if loaded.is_err() && host.cache.borrow().usage().written != 0 {
@@ -58,18 +47,8 @@ impl SavedCode {
         self.loaded.all != 0
     }
 
-    /// It is opened for each use, so that a recording holds no descriptor for it.
-    fn folder(&self) -> Folder {
-        Folder::new(self.path.clone(), self.key, Compression::None)
-    }
-
-    fn name(&self) -> String {
-        format!("{:032x}", self.key)
-    }
-
     fn load(&self, host: &Host) -> io::Result<()> {
-        let (file, mut bytes) = (self.folder().open(&self.name())?, Vec::new());
-        require(file.is_private())?;
+        let (file, mut bytes) = (self.file.open()?, Vec::new());
         file.read(file.last_frame()?, &mut bytes)?;
         let (mut cache, mut frame) = (host.cache.borrow_mut(), Frame::FIRST);
         require(cache.load(&bytes))?;
@@ -83,20 +62,20 @@ impl SavedCode {
 
     /// Keeps what the host has translated, if that is worth the time.
     pub fn close(self, host: &Host) {
-        let (now, mut folder) = (host.cache.borrow().usage(), self.folder());
+        let (now, mut folder) = (host.cache.borrow().usage(), self.file.folder());
         if now.used < now.written / LEAST_USE {
-            folder.remove(&self.name());
+            folder.remove(&self.file.name());
         } else if now.all.saturating_sub(self.loaded.all) > self.loaded.all / GROWTH {
             let saved = self.save(host, &mut folder);
             tracing::debug!(?saved, "saving translations");
             folder.trim(MOST_FOLDER_BYTES);
         } else {
-            folder.touch(&self.name());
+            folder.touch(&self.file.name());
         }
     }
 
     fn save(&self, host: &Host, folder: &mut Folder) -> io::Result<()> {
-        let (cache, name) = (host.cache.borrow(), self.name());
+        let (cache, name) = (host.cache.borrow(), self.file.name());
         let state = cache.save().ok_or(io::ErrorKind::Unsupported)?;
         let len: usize = pieces(cache.extents()).map(|(_, len)| len).sum();
         require((state.len() + len) as u64 <= MOST_FILE_BYTES && folder.make_writable())?;
@@ -108,10 +87,6 @@ impl SavedCode {
         let last = file.bytes(&state)?;
         file.finish(last)
     }
-}
-
-fn require(condition: bool) -> io::Result<()> {
-    if condition { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
 /// The start and length of each.
