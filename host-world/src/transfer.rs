@@ -20,8 +20,8 @@ fn interrupted_as_blocked<T>(result: ErrnoResult<T>) -> ErrnoResult<T> {
 
 /// The file's kind, if a call on it may wait. Its status flags are the guest's, so it is polled first.
 fn waiting_kind(end: End) -> Option<Kind> {
-    let kind =
-        end.offset.is_none().then(|| file_system::stat(Location::of(end.handle)))?.ok()?.kind();
+    let may_wait = end.offset.is_none() && !end.is_always_ready;
+    let kind = may_wait.then(|| file_system::stat(Location::of(end.handle)))?.ok()?.kind();
     (!kind.is_always_ready()).then_some(kind)
 }
 

@@ -173,7 +173,7 @@ impl Descriptors for ModelWorld {
 
     fn seek(&self, handle: Handle, offset: i64, whence: i32) -> ErrnoResult<u64> {
         let file = self.table.get(handle)?;
-        match stream_of(&file, End { handle, offset: Some(offset) })? {
+        match stream_of(&file, End { handle, offset: Some(offset), is_always_ready: false })? {
             Some(_) => Ok(0),
             None => file.seek(offset, whence),
         }

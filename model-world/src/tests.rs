@@ -45,7 +45,7 @@ fn at(path: &str) -> Location<'_> {
 }
 
 fn end(handle: Handle) -> End {
-    End { handle, offset: None }
+    End { handle, offset: None, is_always_ready: false }
 }
 
 impl ModelWorld {
@@ -170,7 +170,7 @@ fn a_write_is_torn_only_between_sectors() {
     let overwrite = |world: &ModelWorld| {
         let file = world.put("state", &[1; 1024]);
         world.sync_path("state");
-        world.write(End { handle: file, offset: Some(0) }, &[2; 1024], 0).unwrap();
+        world.write(End { offset: Some(0), ..end(file) }, &[2; 1024], 0).unwrap();
     };
     let sectors = |first, second| [[first; 512], [second; 512]].concat();
     let expected = [sectors(1, 1), sectors(1, 2), sectors(2, 1), sectors(2, 2)];

@@ -39,7 +39,7 @@ impl WorldFile {
     }
 
     pub fn end(&self, offset: Option<i64>) -> End {
-        End { handle: self.handle(), offset }
+        End { handle: self.handle(), offset, is_always_ready: self.kind().is_always_ready() }
     }
 
     pub fn interest(&self, events: i16) -> Interest {

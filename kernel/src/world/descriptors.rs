@@ -78,6 +78,8 @@ pub type TimerSetting = [[i64; 2]; 2];
 pub struct End {
     pub handle: Handle,
     pub offset: Option<i64>,
+    /// Its kind is known to be [one that never waits](Kind::is_always_ready), so the world need not look.
+    pub is_always_ready: bool,
 }
 
 /// The calls that move bytes between files without passing through guest memory.

@@ -198,7 +198,7 @@ impl Recorder {
         })
     }
 
-    /// The kernel has read `bytes` there during the open event. Only memory that shows an object can have changed since.
+    /// The kernel has read `bytes` there during the open event. Only memory that shows an object which is not fixed can have changed since.
     fn still_holds(
         &mut self,
         space: SpaceId,
@@ -206,7 +206,8 @@ impl Recorder {
         bytes: &[u8],
     ) -> Result<bool, VmmError> {
         let is_private = |it: Region| {
-            it.backing == Backing::Anonymous && bytes.len() as u64 <= it.range.end.0 - addr.0
+            let is_fixed = |(id, _)| self.machine.objects.get(id).is_ok_and(Object::is_fixed);
+            it.object().is_none_or(is_fixed) && bytes.len() as u64 <= it.range.end.0 - addr.0
         };
         if self.regions(space)?.find(addr).is_some_and(is_private) {
             return Ok(true);
