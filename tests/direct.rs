@@ -156,7 +156,8 @@ fn record_beside_shadow(case: &str, variant: Variant) -> Recording {
 fn a_thread_runs_directly_between_its_uses_of_memory_that_outsiders_write() {
     let Some(variant) = direct_variant() else { return };
     let gather = is_x86_feature_detected!("avx2").then_some("gather");
-    for case in ["load", "copy", "add", "cross", "overrun", "contested"].into_iter().chain(gather) {
+    let cases = ["load", "based", "mmx", "copy", "add", "cross", "overrun", "contested"];
+    for case in cases.into_iter().chain(gather) {
         let events = events(&record_beside_shadow(case, variant));
         let is_placed = |event: &Event| event.cause == Cause::Outside && is_uncounted(event);
         assert_eq!(events.iter().any(is_placed), case != "cross", "{case}");

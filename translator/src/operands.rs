@@ -228,10 +228,11 @@ impl Decoded {
         self.extents_within(1, registers, vector)
     }
 
-    /// Whether a mask may keep it from some of its extents.
+    /// Whether a mask in a vector register or an opmask may keep it from some of its extents. That of `maskmovq` is in
+    /// an x87 register, and a fault can change those.
     pub fn is_masked(&self) -> bool {
         self.has_opmask() && !self.0.is_vsib()
-            || matches!(self.0.mnemonic(), M::Maskmovq | M::Maskmovdqu | M::Vmaskmovdqu)
+            || matches!(self.0.mnemonic(), M::Maskmovdqu | M::Vmaskmovdqu)
     }
 
     /// Whether the vector state has a say in what it accesses.
@@ -240,7 +241,7 @@ impl Decoded {
             || self.is_masked()
             || matches!(
                 self.0.mnemonic(),
-                M::Vmaskmovps | M::Vmaskmovpd | M::Vpmaskmovd | M::Vpmaskmovq
+                M::Maskmovq | M::Vmaskmovps | M::Vmaskmovpd | M::Vpmaskmovd | M::Vpmaskmovq
             )
     }
 

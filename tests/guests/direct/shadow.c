@@ -1,10 +1,11 @@
 /* CASE FILE: computes for long stretches beside a shared mapping of a file, which it uses now and then. */
+#include <asm/hwcap2.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
 
 #include "check.h"
 
@@ -43,6 +44,26 @@ static int gather(void) {
                      : [addresses] "r"(addresses), [chosen] "r"(chosen)
                      : "rax", "xmm0", "xmm1", "xmm2", "memory");
     return found[2];
+}
+
+/* The same, where only a segment's base tells the rounds apart. */
+static int based(void) {
+    static long bases[4];
+    static int rounds, found;
+    if (!(getauxval(AT_HWCAP2) & HWCAP2_FSGSBASE)) return load();
+    bases[3] = bases[2] = (long)own, bases[1] = (long)shared, rounds = 3;
+    __asm__ volatile("1: mov %[rounds], %%eax; mov (%[bases], %%rax, 8), %%rax; wrgsbase %%rax; xor %%eax, %%eax\n"
+                     "mov %%gs:0, %%eax; mov %%eax, %[found]; decl %[rounds]; jnz 1b"
+                     : [rounds] "+m"(rounds), [found] "=m"(found)
+                     : [bases] "r"(bases)
+                     : "rax", "memory");
+    return found;
+}
+
+/* The processor may go over to MMX before it faults. */
+static int mmx(void) {
+    __asm__ volatile("pcmpeqb %%mm1, %%mm1; emms; fld1; maskmovq %%mm1, %%mm1; emms" : : "D"(shared + 2) : "memory");
+    return load();
 }
 
 static int copy(void) {
@@ -94,8 +115,10 @@ int main(int count, char **arguments) {
     static const struct {
         const char *name;
         int (*use)(void);
-    } cases[] = {{"load", load}, {"gather", gather}, {"copy", copy},      {"add", add},
-                 {"cross", cross}, {"overrun", overrun}, {"contested", load}};
+    } cases[] = {
+        {"load", load}, {"gather", gather}, {"based", based},     {"mmx", mmx},        {"copy", copy},
+        {"add", add},   {"cross", cross},   {"overrun", overrun}, {"contested", load},
+    };
     CHECK_EQ(count, 3);
     int (*use)(void) = NULL;
     file = CHECK_OK(open(arguments[2], O_RDWR));

@@ -4,7 +4,7 @@ use hindsight_replay_log::{Cause, Event, Moment, ThreadId, TickCount, Ticks};
 
 use super::Replay;
 use super::position::Stage;
-use crate::space::{RunMode, has_registers_of};
+use crate::space::{RunMode, is_near};
 
 /// How many ticks before `until` [`Stepping::NearEnd`] starts to step.
 const STEPPED_TICKS: u64 = 16;
@@ -72,10 +72,10 @@ impl Replay {
         )
     }
 
-    /// Whether the thread has the registers of the next event's anchor.
+    /// Whether the thread has the general registers of the next event's anchor.
     pub(super) fn may_be_at_anchor(&self, goal: Goal) -> bool {
         let anchor = self.next_event().and_then(Event::anchor).filter(|_| goal.is_anchor());
-        anchor.zip(self.registers(goal.thread).ok()).is_some_and(|it| has_registers_of(it.0, &it.1))
+        anchor.zip(self.registers(goal.thread).ok()).is_some_and(|it| is_near(it.0, &it.1))
     }
 
     /// The longest run that can pass neither the goal nor the limit.

@@ -39,7 +39,13 @@ impl Drop for Search {
     }
 }
 
-pub fn has_registers_of(anchor: &Anchor, registers: &Registers) -> bool {
+/// Whether a free run may stop for the anchor at once. The runtime compares no other registers than these.
+pub fn is_near(anchor: &Anchor, registers: &Registers) -> bool {
+    registers.rip == Registers::from_array(anchor.registers).rip
+        && registers.to_array()[GENERAL] == anchor.registers[GENERAL]
+}
+
+fn has_registers_of(anchor: &Anchor, registers: &Registers) -> bool {
     let counted = |it: &Registers| Registers {
         rflags: it.rflags & (anchor.flags | !flags::ARITHMETIC),
         ..*it

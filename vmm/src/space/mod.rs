@@ -25,7 +25,7 @@ use hindsight_abi::fast_path::CallMode;
 use hindsight_translator::{VectorState, VirtualCpu};
 
 pub use self::access::whole;
-pub use self::anchor::has_registers_of;
+pub use self::anchor::is_near;
 pub use self::fault::{Fault, PageFaultKind};
 pub use self::host::{Host, Setup};
 pub use self::memory::{Contents, Memory, Runs, Scan};
