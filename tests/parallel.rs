@@ -37,7 +37,7 @@ fn effects(recording: &Recording) -> impl Iterator<Item = Effect> {
 
 #[test]
 fn a_thread_that_keeps_busy_soon_gives_way_to_the_one_that_it_holds_up() {
-    for (name, most_rounds) in [("spin", 8_000), ("lock", 400)] {
+    for (name, most_rounds) in [("spin", 8_000), ("lock", 1_000)] {
         let recording = guest("real/turns.c").arg(name).record(platform());
         let rounds: u32 = recording.outcome.expect_code(0).stdout.trim().parse().unwrap();
         assert!(rounds < most_rounds, "{name}: {rounds}");

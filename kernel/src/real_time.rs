@@ -28,9 +28,8 @@ const WATCHED_TURN: u64 = 1 << 13;
 
 /// The ticks that the look for spinning lasts. A loop of up to six ticks is back where it was after them.
 const SPIN_PROBE: u64 = 60;
-/// A thread that has been woken waits for at most so many times the ticks that it last used, or else for so many ticks.
-const WOKEN_PATIENCE: u64 = 8;
-const LEAST_PATIENCE: u64 = 1 << 15;
+/// The most that is left of a turn once another thread is starving. It is worth twenty changes of thread.
+const HASTY_TURN: u64 = 1 << 17;
 /// More than any slice has time for.
 const ENDLESS: Ticks = Ticks(1 << 28);
 
@@ -45,8 +44,8 @@ enum Probe {
     Over(EnqueueReason),
 }
 
-/// A turn is cut short for a thread that has been woken, and then ends at a system call if it can. That is where a program lets
-/// go of a lock that it otherwise holds, such as Python's. Anywhere else the other would find it taken, and starve.
+/// A turn is cut short for a thread that is starving, and then ends at a system call if it can. That is where a program lets
+/// go of a lock that it otherwise holds, such as Python's. Anywhere else the other would find it taken again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Haste {
     None,
@@ -112,8 +111,6 @@ struct Turn {
     uncontested: u64,
     /// The present slice is such a one.
     is_free: bool,
-    /// All the ticks that it has used.
-    used: u64,
     probe: Probe,
     haste: Haste,
     /// Whether its thread has run at all.
@@ -198,27 +195,19 @@ impl Turn {
     fn new(left: u64, has_company: bool) -> Self {
         let is_watched = left >= WATCHED_TURN && has_company;
         let probe = if is_watched { Probe::Due } else { Probe::Over(EnqueueReason::Spent) };
-        Self {
-            left,
-            uncontested: 0,
-            is_free: false,
-            used: 0,
-            probe,
-            haste: Haste::None,
-            has_run: false,
-        }
+        Self { left, uncontested: 0, is_free: false, probe, haste: Haste::None, has_run: false }
     }
 
     /// Call before each slice that another thread waits for.
-    fn hasten(&mut self, least_use_of_woken: Option<u64>) {
-        let patience = least_use_of_woken.map(|it| LEAST_PATIENCE.max(it * WOKEN_PATIENCE));
-        match (self.haste, patience) {
+    fn hasten(&mut self, has_starving: bool) {
+        match self.haste {
             // The rest stays random, so that a loop is not left at the same call each time.
-            (Haste::None, Some(patience)) if self.left > patience => {
-                (self.haste, self.left) = (Haste::Shortened, patience - self.left % (patience / 2));
+            Haste::None if has_starving && self.left > HASTY_TURN => {
+                (self.haste, self.left) =
+                    (Haste::Shortened, HASTY_TURN - self.left % (HASTY_TURN / 2));
             }
-            (Haste::Shortened, _) if self.left == 0 => {
-                (self.haste, self.left) = (Haste::UntilCall, LEAST_PATIENCE);
+            Haste::Shortened if self.left == 0 => {
+                (self.haste, self.left) = (Haste::UntilCall, HASTY_TURN / 4);
             }
             _ => {}
         }
@@ -237,7 +226,7 @@ impl Turn {
         }
         self.is_free = is_uncontested && !matches!(self.probe, Probe::Running(_));
         if !is_uncontested {
-            self.hasten(task.kernel.scheduler.least_use_of_woken());
+            self.hasten(task.kernel.scheduler.has_starving());
         }
         let left = Ticks(self.left);
         let slice = match self.probe {
@@ -275,6 +264,7 @@ impl Turn {
         };
         task.kernel.beat();
         let now = task.kernel.now();
+        task.kernel.scheduler.note_ticks(task.tid, ticks);
         if has_spun {
             task.kernel.scheduler.request_yield(task.tid);
         }
@@ -291,8 +281,6 @@ impl Turn {
         task.kernel.follow_host()?;
         task.kernel.process_events(now);
         let cost = ticks.0 + calls * CALL_COST + STOP_COST;
-        self.used = self.used.saturating_add(cost).min(LONGEST_TURN);
-        task.kernel.scheduler.note_use(task.tid, self.used);
         match self.is_free {
             true => self.uncontested += cost,
             false => self.left = self.left.saturating_sub(cost),

@@ -106,7 +106,10 @@ impl Futexes {
                 self.cancel(waiter.tid);
                 self.woken.insert(waiter.tid, index);
             }
-            scheduler.wake(waiter.tid, Wake::Ready);
+            match key {
+                Key::Private(..) => scheduler.wake_for_lock(waiter.tid),
+                Key::Shared(..) => scheduler.wake(waiter.tid, Wake::Ready),
+            }
             count += 1;
         }
         count as u64

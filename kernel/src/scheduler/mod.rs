@@ -26,6 +26,9 @@ const WATCHFUL_SLICE: Duration = Duration::from_millis(2);
 const LONGEST_SLICE: Duration = Duration::from_millis(20);
 /// How often busy threads let the kernel look at the descriptors that others wait for.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// See [`Scheduler::wake_for_lock`].
+const FUTILE_TICKS: u64 = 200;
+const MOST_HUNGER: u8 = 3;
 
 /// Why a wait ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +55,8 @@ pub struct Scheduler {
     running: Option<Pid>,
     /// How many threads the policy holds.
     queued: usize,
-    /// Those of them that something has woken, each with what its last turn used.
-    woken: BTreeSet<(u64, Pid)>,
+    /// Those of them that may be [starving](Self::wake_for_lock).
+    starving: BTreeSet<Pid>,
 }
 
 /// What the scheduler knows of one thread.
@@ -65,8 +68,10 @@ struct Entry {
     has_had_turn: bool,
     /// It gives up the rest of its turn.
     is_yielding: bool,
-    /// The ticks that its last turn has used, if the driver tells.
-    used: u64,
+    /// Its ticks since it was last woken for a lock, if the driver tells.
+    ticks: u64,
+    /// For how many more such wakes it counts as starving.
+    hunger: u8,
 }
 
 struct Blocked {
@@ -90,7 +95,7 @@ impl Scheduler {
             next_poll: Duration::ZERO,
             running: None,
             queued: 0,
-            woken: BTreeSet::new(),
+            starving: BTreeSet::new(),
         }
     }
 
@@ -106,10 +111,8 @@ impl Scheduler {
 
     pub fn remove_thread(&mut self, tid: Pid) {
         self.unblock(tid);
-        if let Some(thread) = self.threads.remove(&tid) {
-            self.queued -= usize::from(thread.is_queued);
-            self.woken.remove(&(thread.used, tid));
-        }
+        self.queued -= usize::from(self.threads.remove(&tid).is_some_and(|it| it.is_queued));
+        self.starving.remove(&tid);
         self.policy.remove(tid);
     }
 
@@ -154,22 +157,22 @@ impl Scheduler {
         let (tid, ticks) = self.policy.next(self.now, may_run)?;
         let thread = self.threads.get_mut(&tid)?;
         self.queued -= usize::from(thread.is_queued);
-        self.woken.remove(&(thread.used, tid));
+        self.starving.remove(&tid);
         (thread.is_queued, thread.has_had_turn) = (false, true);
         self.running = Some(tid);
         Some((tid, if self.threads.len() == 1 { Ticks(LONGEST_TURN) } else { ticks }))
     }
 
-    /// The thread's turn has used so many ticks by now.
-    pub fn note_use(&mut self, tid: Pid, used: u64) {
+    /// The thread has run for so many more.
+    pub fn note_ticks(&mut self, tid: Pid, Ticks(ticks): Ticks) {
         if let Some(thread) = self.threads.get_mut(&tid) {
-            self.woken.remove(&(std::mem::replace(&mut thread.used, used), tid));
+            thread.ticks = thread.ticks.saturating_add(ticks);
         }
     }
 
-    /// The least that a thread has used in its last turn, of those that have been woken and wait for their next.
-    pub fn least_use_of_woken(&self) -> Option<u64> {
-        self.woken.first().map(|&(used, _)| used).filter(|_| self.is_fair())
+    /// Whether turns should end early for a thread that is [starving](Self::wake_for_lock).
+    pub fn has_starving(&self) -> bool {
+        !self.starving.is_empty() && self.is_fair()
     }
 
     /// See [`Policy::is_fair`].
@@ -271,11 +274,20 @@ impl Scheduler {
         self.wake_as(tid, wake, false);
     }
 
+    /// The same from a futex of its own process. One that has done next to nothing since the last such wake has probably
+    /// found its lock taken again, and is starving.
+    pub fn wake_for_lock(&mut self, tid: Pid) {
+        self.wake(tid, Wake::Ready);
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let was_futile = std::mem::take(&mut thread.ticks) < FUTILE_TICKS;
+        thread.hunger = if was_futile { MOST_HUNGER } else { thread.hunger.saturating_sub(1) };
+        self.starving.extend((thread.hunger != 0 && thread.is_queued).then_some(tid));
+    }
+
     fn wake_as(&mut self, tid: Pid, wake: Wake, is_tentative: bool) {
-        let Some(Entry { blocked: Some(blocked), used, .. }) = self.threads.get_mut(&tid) else {
+        let Some(blocked) = self.threads.get_mut(&tid).and_then(|it| it.blocked.as_mut()) else {
             return;
         };
-        self.woken.extend((wake == Wake::Ready).then_some((*used, tid)));
         blocked.wake.get_or_insert(wake);
         blocked.is_tentative = is_tentative;
         let deadline = blocked.deadline;

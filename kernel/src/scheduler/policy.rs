@@ -48,7 +48,7 @@ pub trait Policy {
     fn is_uncontested(&self, _is_rival: &dyn Fn(Pid) -> bool) -> bool {
         false
     }
-    /// Whether a turn should end early for a thread that has been woken, and once its own only spins.
+    /// Whether a turn should end early for a thread that is starving, and once its own only spins.
     fn is_fair(&self) -> bool {
         false
     }
