@@ -64,8 +64,9 @@ int main(void) {
     finish(threads[0]);
     finish(threads[1]);
     /* A thread is still counted for a moment after it can be joined. */
-    while (links_of("self/task") != 3)
+    while (status_of("/proc/self/task").st_nlink != 3)
         linger();
+    CHECK_EQ(links_of("self/task"), 3);
 
     /* Since Linux 6.2, this directory's size is the number of descriptors. */
     long before = status_of("/proc/self/fd").st_size;
