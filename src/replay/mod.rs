@@ -324,10 +324,11 @@ impl Request<'_> {
         troubles.iter().for_each(terminal::say_error);
 
         damage.iter().for_each(terminal::warn);
+        let can_detect = || has_guest_kernel(recording).is_ok_and(|it| !it);
         // "Passed" would be about the assertions alone.
         match self.arguments.verdict {
             Some(_) if report.result == Verdict::Passed => tell_ways_to_gdb(report, task, &command),
-            _ => summarise(report, task, &command, has_guest_kernel(recording).is_ok_and(|it| !it)),
+            _ => summarise(report, task, &command, &can_detect),
         }
         // Trouble with the report or the output hides no worse news, but is never a pass.
         match report.result.into() {

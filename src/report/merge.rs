@@ -46,7 +46,7 @@ pub fn run(arguments: &MergeArguments) -> Result<Status> {
     let mut command = DebugCommand::new(Path::new(&note.path), &note.task, note.debug_options);
     // To number the failures, a debugger would evaluate every assertion again.
     command.is_numbered = false;
-    summarise(&report, &note.task, &command, true);
+    summarise(&report, &note.task, &command, &|| true);
     publish(&report, &outputs, arguments)
 }
 

@@ -68,8 +68,13 @@ impl DebugCommand {
     }
 }
 
-/// The failures themselves have been shown by now.
-pub fn summarise(report: &Report, task: &Task, command: &DebugCommand, can_detect: bool) {
+/// The failures themselves have been shown by now. `can_detect` is asked only if nothing has been checked.
+pub fn summarise(
+    report: &Report,
+    task: &Task,
+    command: &DebugCommand,
+    can_detect: &dyn Fn() -> bool,
+) {
     let is_cut_short = report.error.is_some() || !task.keep_going && report.has_failed_assertion();
     if !is_cut_short && report.unfinished.is_none() {
         terminal::say_lines(site_lines(report));
@@ -83,7 +88,7 @@ pub fn summarise(report: &Report, task: &Task, command: &DebugCommand, can_detec
         task.assertions && task.detection.is_none() && report.assertions.evaluated == 0;
     if has_checked_nothing && report.result == Verdict::Passed && report.shard.is_none() {
         let hint =
-            if can_detect { "; --detect all looks for heap errors, leaks and races" } else { "" };
+            if can_detect() { "; --detect all looks for heap errors, leaks and races" } else { "" };
         terminal::say(format_args!(
             "no assertion ran, so only the replay itself was checked{hint}"
         ));

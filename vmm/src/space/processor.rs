@@ -242,10 +242,11 @@ impl Space {
             _ => return Ok(None),
         };
         let Ok(decoded) = self.decode(objects, registers.rip)? else { return Ok(None) };
+        let vector = self.vectors_for(&decoded)?;
         // A repeated instruction would fault at the fence, and may have been under way.
-        let extents = match self.memory.are_shadows_fenced() {
-            true => decoded.next_extents(registers, &self.vectors_for(&decoded)?),
-            false => decoded.extents(registers, &self.vectors_for(&decoded)?),
+        let extents = match !decoded.is_boundary() && self.memory.are_shadows_fenced() {
+            true => decoded.next_extents(registers, &vector),
+            false => decoded.extents(registers, &vector),
         };
         // What is emulated stores to the real memory by itself.
         let needs_help = !is_emulated
