@@ -203,6 +203,14 @@ fn an_assertion_that_is_first_met_late_is_evaluated_and_nothing_is_printed_twice
 }
 
 #[test]
+fn a_slow_stretch_of_a_tree_is_replayed_only_once() {
+    let recording = case("slow").record_option("--counted").record(platform());
+    let outcome = run(recording.command("replay").env("HINDSIGHT_LOG", "hindsight_vmm=debug"));
+    let log = &outcome.expect_code(0).stderr;
+    assert!(log.contains("DEBUG") && !log.contains("a window is torn"), "{log}");
+}
+
+#[test]
 fn jobs_replay_a_tree_alike() {
     let recording = case("late_file").record(platform());
     let replayed = recording.replay(platform(), &["--jobs", "2"]);

@@ -19,7 +19,7 @@ mod session;
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut, Range};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hindsight_replay_log::{Moment, Recording};
 use hindsight_vmm::{Console, Mark, Position, ReplayError, ReplayOptions, Site};
@@ -40,6 +40,8 @@ pub use self::session::{Watch, WatchKind, Writer};
 const CLOSING_IN: u64 = 4;
 /// Less work than this is quicker to replay than to fork for.
 const NEAR: u64 = 1 << 18;
+/// A replay that is to pause, and has not got anywhere yet, goes on for this long.
+const SHORTEST_LEG: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -140,13 +142,15 @@ impl Timeline {
 
     /// Continues for a caller that wants only output and failures, and so with groups running at the same time. It
     /// stops at the latest at the first moment that is not before `until`.
+    /// After `pause` it is interrupted too, but only once it has got somewhere, and where that wastes nothing.
     pub fn evaluate_until(
         &mut self,
         until: Moment,
+        pause: Option<Instant>,
         observer: &mut dyn Observer,
     ) -> Result<StopReason, ReplayError> {
         self.forward(
-            RunPlan { evaluates: true, prints: true, ..RunPlan::straight_to(until) },
+            RunPlan { evaluates: true, prints: true, pause, ..RunPlan::straight_to(until) },
             observer,
         )
     }
@@ -236,7 +240,9 @@ impl Timeline {
             let distance = aim.map_or(0, |aim| aim.saturating_sub(self.session.work()));
             let next = aim.filter(|_| distance > NEAR).map(|aim| aim - distance / CLOSING_IN);
             let work = next.map_or(plan.work, |next| next.min(plan.work));
-            let leg = RunPlan { work, pause: Some(self.checkpoints.due()), ..plan };
+            let (due, soonest) = (self.checkpoints.due(), Instant::now() + SHORTEST_LEG);
+            let pause = plan.pause.map_or(due, |it| due.min(it.max(soonest)));
+            let leg = RunPlan { work, pause: Some(pause), ..plan };
             let mut is_interrupted = false;
             let (began, work_before) = (Instant::now(), self.session.work());
             let stop = self.session.advance(&leg, &mut || {
@@ -259,13 +265,20 @@ impl Timeline {
                 // Breakpoints and watches would make replay seem slower than it is.
                 self.disk.note_replay(began.elapsed(), work.saturating_sub(work_before));
             }
+            let has_paused =
+                plan.pause.is_some_and(|it| it <= Instant::now()) && self.session.moment() != from;
             if stop != StopReason::Interrupted || is_interrupted || work >= plan.work {
                 break stop;
             }
             if work >= leg.work {
                 self.checkpoints.take(&mut self.session, false);
-            } else if let Some(checkpoint) = self.checkpoints.take_periodic(&mut self.session) {
+            } else if due <= Instant::now()
+                && let Some(checkpoint) = self.checkpoints.take_periodic(&mut self.session)
+            {
                 self.disk.save_if_far(&checkpoint, &mut || _ = observer.interrupted());
+            }
+            if has_paused {
+                break stop;
             }
         };
         if plan.evaluates && self.session.options().assertions {

@@ -85,7 +85,7 @@ impl CrashSearch<'_> {
         let mut timeline = self.open()?;
         timeline.watch_text(raises_alarm);
         let (end, error) = loop {
-            match timeline.evaluate_until(Moment::END, &mut || (self.is_interrupted)()) {
+            match timeline.evaluate_until(Moment::END, None, &mut || (self.is_interrupted)()) {
                 Ok(StopReason::End) => break (Moment::END, None),
                 Ok(StopReason::Interrupted) => return Err(AnalysisError::Interrupted),
                 Ok(_) => {}

@@ -81,7 +81,8 @@ impl Driver<'_, '_> {
             return Ok(false);
         }
         while !self.is_interrupted() {
-            let is_over = self.builder.add_stretch(job.evaluate(to), &mut job.timeline)?;
+            let stretch = job.evaluate(to, self.settings.is_interrupted);
+            let is_over = self.builder.add_stretch(stretch, &mut job.timeline)?;
             if !self.examine(job, true)? {
                 break;
             }

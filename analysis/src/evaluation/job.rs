@@ -11,7 +11,7 @@ use hindsight_vmm::{ReplayOptions, Tallies, Tally};
 use super::open_timeline;
 use crate::error::{AnalysisError, Result};
 
-/// How often the progress is told, and so how soon a signal is noticed.
+/// How often the progress is told. Groups that are replayed at the same time are not cut short for that.
 pub const STRETCH: Duration = Duration::from_millis(100);
 
 /// Says that the work is no longer wanted. It is asked often.
@@ -79,12 +79,12 @@ impl Job {
     }
 
     /// Goes on toward `until` for a short while.
-    pub fn evaluate(&mut self, until: Moment) -> Stretch {
+    pub fn evaluate(&mut self, until: Moment, stop: Stop<'_>) -> Stretch {
         let before = self.timeline.tallies();
         // Seeking passes events too.
         self.timeline.take_noted_events();
         let passed = self.timeline.moment().event;
-        let ending = self.advance(until).unwrap_or_else(Ending::Error);
+        let ending = self.advance(until, stop).unwrap_or_else(Ending::Error);
         self.reached = match &ending {
             Ending::Paused | Ending::Error(_) => self.timeline.moment().max(self.reached),
             Ending::Failure(found) => found.moment.just_after(),
@@ -101,13 +101,10 @@ impl Job {
         Stretch { reached: self.reached, work, digest, tallies: tallies.collect(), alarms, ending }
     }
 
-    fn advance(&mut self, until: Moment) -> Result<Ending> {
+    fn advance(&mut self, until: Moment, stop: Stop<'_>) -> Result<Ending> {
         let (timeline, due) = (&mut self.timeline, Instant::now() + STRETCH);
-        // However slow the machine, every stretch gets somewhere.
-        let mut has_begun = false;
-        let mut is_due = || std::mem::replace(&mut has_begun, true) && Instant::now() >= due;
         loop {
-            return Ok(match timeline.evaluate_until(until, &mut is_due)? {
+            return Ok(match timeline.evaluate_until(until, Some(due), &mut || stop())? {
                 StopReason::Interrupted => Ending::Paused,
                 StopReason::Failure(failure) => Ending::Failure(
                     timeline.found(&failure).ok_or(AnalysisError::NoThreadAtFailure)?,

@@ -143,7 +143,7 @@ impl JobPool {
         }
         let began = Instant::now();
         while self.wants(start) {
-            let mut stretch = job.evaluate(self.cuts[end]);
+            let mut stretch = job.evaluate(self.cuts[end], &|| !self.wants(start));
             let reached = stretch.reached;
             let (is_done, is_final) = match stretch.ending {
                 Ending::Paused => (false, false),

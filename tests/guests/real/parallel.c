@@ -431,7 +431,24 @@ static void big_shared(void) {
     }), 0);
 }
 
-MAIN(CASE(shared_code), CASE(big_shared), CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
+/* It takes long in few ticks, so that one window of a replay does. */
+static void slow(void) {
+    CHECK_EXITS(IN_CHILD({
+        static char bytes[16 * MIB];
+        struct timespec start, now;
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        do {
+            for (volatile int round = 0; round < 4; round++) {
+                char *to = bytes;
+                size_t len = sizeof bytes;
+                __asm__ volatile("rep stosb" : "+D"(to), "+c"(len) : "a"(round) : "memory");
+            }
+            clock_gettime(CLOCK_MONOTONIC, &now);
+        } while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < 1500);
+    }), 0);
+}
+
+MAIN(CASE(slow), CASE(shared_code), CASE(big_shared), CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
      CASE(written_while_mapped), CASE(vforks), CASE(signalled), CASE(stopped_and_killed), CASE(poked),
      CASE(ordered_output), CASE(racing_output), CASE(piped), CASE(fills_the_cache), CASE(at_once), CASE(big_heap),
      CASE(late_assertion), CASE(signalled_while_waiting))

@@ -8,7 +8,7 @@ use super::graph::Graph;
 use crate::replay::batch::Batch;
 use crate::replay::{Position, Replay, RunLimit};
 
-/// A window takes about a second at most, as an interruption wastes it.
+/// A window takes a few seconds at most, as an interruption wastes it.
 const MOST_WORK: u64 = 1 << 28;
 const MOST_TASKS: usize = 1 << 14;
 const MOST_BYTES: usize = 8 << 20;
