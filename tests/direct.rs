@@ -273,6 +273,26 @@ fn code_that_is_read_rewritten_or_withdrawn_replays() {
 }
 
 #[test]
+fn a_masked_page_runs_directly_and_shows_its_own_bytes() {
+    let Some(variant) = direct_variant() else { return };
+    let has_keys = std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" ospke");
+    let program =
+        guest("direct/masked.c").env("HINDSIGHT_LOG", "hindsight_vmm::space::direct=debug");
+    let counted = program.clone().arg("loaded").record_option("--counted").record("process");
+    let identity = counted.outcome.expect_code(0).stdout.lines().next().unwrap();
+    let looks = ["loaded", "in_handler", "in_thread", "in_child", "through_proc", "from_afar"];
+    let others = ["sent", "sent_later", "made_writable", "beside_writable", "moved", "discarded"];
+    for way in looks.into_iter().chain(others) {
+        let recording = program.clone().arg(way).record_watched(variant, |_, _| ());
+        let Outcome { stdout, stderr, .. } = recording.outcome.expect_code(0);
+        assert!(stdout.lines().all(|line| line == identity), "{way}: {stdout}");
+        let is_masked = |line: &str| line.contains("masked=Yes") && line.contains("/masked");
+        assert_eq!(stderr.lines().any(is_masked), has_keys, "{way}: {stderr}");
+        recording.replay(platform(), &[]).outcome.expect_code(0);
+    }
+}
+
+#[test]
 fn what_is_known_of_a_file_serves_later_recordings_until_its_code_changes() {
     if !is_supported() {
         return;

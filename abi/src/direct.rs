@@ -4,6 +4,9 @@
 //! direct time adds and from which each trap takes. It runs directly only while that is positive. Times are in
 //! timestamp counts.
 
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+
 use crate::layout::{HOST_VDSO, RUNTIME};
 use crate::{EntryPoint, Word, Word32};
 
@@ -48,6 +51,41 @@ pub const fn refused_entry(address: u64) -> (usize, u32) {
     (crate::hash_address(page) % REFUSED_PAGES, (page & 0x7fff_ffff) as u32 | 1 << 31)
 }
 
+/// The addresses from which direct execution has lately trapped sooner than it had paid for that. All spaces share them, as they
+/// do the translations that take its place. Each entry is part of an address, and in the low bits how often in a row that has happened.
+#[repr(C)]
+pub struct ShortStints([AtomicU32; 2048]);
+
+impl ShortStints {
+    /// So many traps cost about as much as a translation.
+    const MOST: u32 = 3;
+
+    #[inline(always)]
+    fn entry(&self, address: u64) -> (&AtomicU32, u32) {
+        let tag = ((address << 2) & 0xffff_ffff) as u32;
+        (&self.0[crate::hash_address(address) % self.0.len()], tag)
+    }
+
+    /// Whether the code at `address` is better translated.
+    #[inline(always)]
+    pub fn are_usual_at(&self, address: u64) -> bool {
+        let (entry, tag) = self.entry(address);
+        entry.load(Relaxed) == tag | Self::MOST
+    }
+
+    /// Direct execution from `address` has ended in a trap that will recur.
+    #[inline(always)]
+    pub fn note(&self, address: u64, is_short: bool) {
+        let (entry, tag) = self.entry(address);
+        match (entry.load(Relaxed) ^ tag, is_short) {
+            (count @ 0..Self::MOST, true) => entry.store(tag | (count + 1), Relaxed),
+            (1..=Self::MOST, false) => entry.store(tag, Relaxed),
+            (Self::MOST, true) | (_, false) => {}
+            (_, true) => entry.store(tag | 1, Relaxed),
+        }
+    }
+}
+
 /// What the runtime keeps.
 #[repr(C)]
 pub struct Direct {
@@ -55,6 +93,9 @@ pub struct Direct {
     pub balance: Word,
     /// While the thread runs directly: the timestamp at which it began to. Otherwise zero.
     pub since: Word,
+    /// Where it last went direct, and when. Unlike `since`, that stays as it is when the clock is read.
+    pub start: Word,
+    pub started: Word,
     /// If set, [`crate::control::Command::Run`] starts directly, and its `rip` is the guest's.
     pub is_wanted: Word32,
     /// The thread has run directly since the last call in the ring, or else since the run's start.

@@ -10,6 +10,7 @@ use crate::batch::Batch;
 use crate::board::{Bell, Board, MOST_SHAPES};
 use crate::call::Shape;
 use crate::control::Control;
+use crate::direct::ShortStints;
 use crate::fast_path::{Actions, Begun, FileClass};
 use crate::kvm::KvmRun;
 use crate::settings::Settings;
@@ -84,13 +85,14 @@ pub type Conditions =
 
 // ---- What all real processes share.
 
-/// The file that holds the board, the shapes and the bell. Offset 0 is its start.
-pub const BOARD_FILE: Range<u64> = BOARD.address()..BELL.address() + 3 * PAGE;
+/// The file that holds the board, the shapes, the bell and the stints. Offset 0 is its start.
+pub const BOARD_FILE: Range<u64> = BOARD.address()..SHORT_STINTS.range().end;
 pub const BOARD: Place<Board> = Place::at(RUNTIME.start + MIB);
 /// An array of [`Shape`]s.
 pub const SHAPES: u64 = BOARD.range().end;
 /// It and what follows are all that helpers can write.
 pub const BELL: Place<Bell> = Place::at(BOARD.address() + 96 * KIB);
+pub const SHORT_STINTS: Place<ShortStints> = Place::at(BELL.address() + 3 * PAGE);
 /// The host's vDSO, with its data.
 pub const HOST_VDSO: Range<u64> = span(RUNTIME.start + 1536 * KIB, 512 * KIB);
 
@@ -243,7 +245,8 @@ const _: () = assert!(
         && CONTROL.range().end < HOST_STACK.start
         && BATCH.range().end <= READ_ONLY.end
         && SHAPES + (MOST_SHAPES * size_of::<Shape>()) as u64 <= BELL.address()
-        && BELL.range().end <= BOARD_FILE.end
+        && BELL.range().end <= SHORT_STINTS.address()
+        && BOARD_FILE.end.is_multiple_of(PAGE)
         && BODY_DATA.end < CALL_DATA.start
         && BEGUN.range().end <= ACTIONS.address()
         && DATA.end <= CACHE.start

@@ -129,15 +129,24 @@ pub struct SyscallSite {
     pub resume: [u8; 0],
 }
 
-/// The instructions that [`Routine::Syscall`] may answer. Those that are events have two bytes.
+/// The instructions that [`Routine::Syscall`] may answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answered {
     Syscall,
     Cpuid,
     Rdtsc,
+    Rdtscp,
     Xsave,
     Xsavec,
     Xrstor,
     /// No instruction, but a breakpoint before one. It is passed if its [condition](crate::condition) is false.
     Breakpoint,
+}
+
+impl Answered {
+    /// The length of the one with this number, which is an event. With a prefix it is not answered.
+    #[inline(always)]
+    pub const fn len_of(number: u64) -> u64 {
+        crate::ring::SYSCALL_LEN + (number == Self::Rdtscp as u64) as u64
+    }
 }

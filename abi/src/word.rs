@@ -22,6 +22,14 @@ impl Word {
         self.0.store(value, Relaxed);
     }
 
+    /// Sets one that seldom changes. A store would take its cache line from the core that reads it.
+    #[inline]
+    pub fn update(&self, value: u64) {
+        if self.get() != value {
+            self.set(value);
+        }
+    }
+
     /// Wraps around, and takes no lock.
     #[inline]
     pub fn add(&self, amount: u64) {
@@ -47,6 +55,14 @@ impl Word32 {
     #[inline]
     pub fn set(&self, value: u32) {
         self.0.store(value, Relaxed);
+    }
+
+    /// As [`Word::update`].
+    #[inline]
+    pub fn update(&self, value: u32) {
+        if self.get() != value {
+            self.set(value);
+        }
     }
 }
 

@@ -8,12 +8,12 @@ use hindsight_abi::Mode;
 use hindsight_abi::control::{MISSED, NOT_EXECUTABLE, TRAPPED};
 use hindsight_abi::direct::{COUNTS_PER_TICK, HIDING_COST, MOST_BALANCE, SAMPLED_FAULTS};
 use hindsight_abi::direct::{Direct, DirectSettings, TRAP_COST, refused_entry};
-use hindsight_abi::layout::RESERVED;
+use hindsight_abi::layout::{RESERVED, SHORT_STINTS};
 use hindsight_abi::ring::SYSCALL_LEN;
 use hindsight_abi::task::{LEAVE, STOP};
 
 use crate::linux::{self, SignalContext, SignalInfo, syscall};
-use crate::shared::{control, settings, task};
+use crate::shared::{control, settings, task, view};
 use crate::{cpu, entry, guest_side, lookup};
 
 const RCX: usize = 1;
@@ -50,7 +50,8 @@ fn is_refused(address: u64) -> bool {
 /// Goes on directly at the guest's `rip`, with the other saved registers, or else returns.
 #[inline(always)]
 pub fn try_at(rip: u64) {
-    if is_worthwhile() && !is_refused(rip) && !RESERVED.contains(&rip) && rip >> 47 == 0 {
+    let is_promising = || !is_refused(rip) && !view(SHORT_STINTS).are_usual_at(rip);
+    if is_worthwhile() && is_promising() && !RESERVED.contains(&rip) && rip >> 47 == 0 {
         control().registers.rip.set(rip);
         enter();
     }
@@ -64,6 +65,8 @@ pub fn enter() -> ! {
     }
     state().is_uncounted.set(1);
     state().since.set(cpu::timestamp() | 1);
+    state().started.set(state().since.get());
+    state().start.set(control().registers.rip.get());
     set_counter(linux::PR_TSC_SIGSEGV);
     entry::resume()
 }
@@ -147,7 +150,8 @@ pub fn intercept(signal: i32, info: &SignalInfo, context: &mut SignalContext) ->
 pub extern "C" fn trapped() -> ! {
     set_counter(linux::PR_TSC_ENABLE);
     // The time includes most of the trap.
-    charge(cpu::timestamp(), 3 * (TRAP_COST + i64::from(!may_read_counter()) * HIDING_COST) / 2);
+    let (now, cost) = (cpu::timestamp(), TRAP_COST + i64::from(!may_read_counter()) * HIDING_COST);
+    charge(now, 3 * cost / 2);
     end();
     let control = control();
     let (rip, faults) = (control.registers.rip.get(), &state().faults);
@@ -159,6 +163,9 @@ pub extern "C" fn trapped() -> ! {
         exit => exit == TRAPPED,
     };
     if is_routine {
+        // As in the balance, direct time saves half of itself.
+        let time = now.wrapping_sub(state().started.get());
+        view(SHORT_STINTS).note(state().start.get(), time < 3 * cost.unsigned_abs());
         if let Some(code) = lookup::find(Mode::Normal, rip) {
             control.slots.spilled_rcx.set(control.registers.general[RCX].get());
             control.registers.rip.set(code);

@@ -53,6 +53,6 @@ pub use hazard::Hazard;
 pub use operands::{Access, Decoded, MemoryUse, Repeat};
 pub use registers::{Registers, flags};
 pub use relay::{Relay, RelayKind};
-pub use survey::Survey;
+pub use survey::{Outline, Survey};
 pub use tracing::{Accesses, Hook, Scan, Tracing, Until, addresses_taken, thunk_target};
 pub use vector::VectorState;

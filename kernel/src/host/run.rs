@@ -217,6 +217,7 @@ impl Task<'_> {
             pid: self.local(self.pid),
             tid: self.local(self.tid),
             parent: self.local(process.parent),
+            signal_stack: zerocopy::transmute!(own.stack.seen_from(0)),
             unwatched: self.unwatched_calls(),
             mask: pending.is_empty().then_some(own.mask.0),
             actions: (sets_actions && pending.is_empty() && process.threads.len() == 1)

@@ -17,6 +17,7 @@ use crate::shared::{pointer, task, view};
 use crate::{cpu, waiting};
 
 const SYS_SHUTDOWN: u64 = 48;
+const SYS_GETCWD: u64 = 79;
 const SYS_EPOLL_CTL: u64 = 233;
 const EPOLL_CTL_ADD: i32 = 1;
 const EPOLLEXCLUSIVE: u32 = 1 << 28;
@@ -100,7 +101,9 @@ fn admit(shape: &Shape, args: &[u64; 6], record: &mut Record) -> Result<Admitted
         }
         previous = value;
     }
-    if shape.wait == Wait::Poll && given().may_poll.get() == 0 {
+    if shape.wait == Wait::Poll && given().may_poll.get() == 0
+        || number() == SYS_GETCWD && given().is_cwd_modelled.get() != 0
+    {
         return Err(Slow);
     }
     if number() == SYS_EPOLL_CTL && int(args[1]) == EPOLL_CTL_ADD {

@@ -1,4 +1,4 @@
-//! `cpuid` and `rdtsc`, of which every program has dozens at its start.
+//! `cpuid` and the readings of the timestamp counter, of which every program has dozens at its start.
 
 use core::sync::atomic::Ordering::Acquire;
 
@@ -29,6 +29,10 @@ pub fn answer(instruction: u8) -> Result<Next, Slow> {
         return Err(Slow);
     }
     let now = cpu::timestamp();
-    let values = [now & 0xffff_ffff, register(RCX), now >> 32, register(RBX)];
-    Ok(Record::begin().commit_instruction(Answered::Rdtsc, values))
+    let (instruction, rcx) = match instruction == Answered::Rdtscp as u8 {
+        true => (Answered::Rdtscp, 0),
+        false => (Answered::Rdtsc, register(RCX)),
+    };
+    let values = [now & 0xffff_ffff, rcx, now >> 32, register(RBX)];
+    Ok(Record::begin().commit_instruction(instruction, values))
 }

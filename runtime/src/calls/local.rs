@@ -1,4 +1,4 @@
-//! Calls that need no host: ids, the signal mask and actions, waking private futexes, and in a VM the clock.
+//! Calls that need no host: ids, the processor, the signal mask, stack and actions, waking private futexes, and in a VM the clock.
 
 use hindsight_abi::call::int;
 use hindsight_abi::fast_path::{ACTION_FLAGS, MOST_FUTEXES, Use};
@@ -6,11 +6,14 @@ use hindsight_abi::layout::ACTIONS;
 
 use super::memory::{read, require, write};
 use super::record::Record;
-use super::{Next, Slow, arguments, calls, clock, given, number};
+use super::{Next, Slow, arguments, calls, clock, given, number, register};
 use crate::linux;
 use crate::shared::{settings, view};
 
 const SYS_RT_SIGACTION: u64 = 13;
+const SYS_SIGALTSTACK: u64 = 131;
+const SYS_GETCPU: u64 = 309;
+const RSP: usize = 4;
 const SIGCHLD: u64 = 17;
 const UNBLOCKABLE: u64 = 1 << (linux::SIGKILL - 1) | 1 << (linux::SIGSTOP - 1);
 
@@ -23,6 +26,8 @@ pub fn call() -> Option<Result<Next, Slow>> {
         linux::SYS_GETPPID => &given().parent,
         linux::SYS_RT_SIGPROCMASK => return Some(change_mask()),
         SYS_RT_SIGACTION => return Some(change_action()),
+        SYS_SIGALTSTACK => return Some(tell_signal_stack()),
+        SYS_GETCPU => return Some(tell_processor()),
         linux::SYS_FUTEX => return Some(wake()),
         number if clock::is_read_by(number) && settings().vcpu.is_set() => {
             return clock::call(clock::extrapolate).ok().map(Ok);
@@ -30,6 +35,33 @@ pub fn call() -> Option<Result<Next, Slow>> {
         _ => return None,
     };
     Some(Ok(Record::begin().commit(id.get().into())))
+}
+
+/// As in the kernel, it is the first of the first node.
+fn tell_processor() -> Result<Next, Slow> {
+    let [processor, node, ..] = arguments();
+    let outputs = [processor, node].into_iter().filter(|&it| it != 0);
+    outputs.clone().try_for_each(|it| require(it, 4, Use::Store))?;
+    let mut record = Record::begin();
+    for output in outputs {
+        write(output, 0_u32);
+        record.add(output, output, 4, false);
+    }
+    Ok(record.commit(0))
+}
+
+/// AddressSanitizer asks at each exception and `longjmp`.
+fn tell_signal_stack() -> Result<Next, Slow> {
+    const LEN: u64 = 24;
+    let ([new, old, ..], stack) = (arguments(), &given().signal_stack);
+    if new != 0 || old == 0 || register(RSP).wrapping_sub(stack[0].get()) <= stack[2].get() {
+        return Err(Slow);
+    }
+    require(old, LEN, Use::Store)?;
+    let mut record = Record::begin();
+    stack.iter().zip([0, 8, 16]).for_each(|(word, offset)| write(old + offset, word.get()));
+    record.add(old, old, LEN, false);
+    Ok(record.commit(0))
 }
 
 /// The kernel wakes the threads once the run is over.

@@ -71,6 +71,11 @@ fn site_rip() -> u64 {
     u64::from_le_bytes(site_code().rip)
 }
 
+#[inline(always)]
+fn after_site() -> u64 {
+    site_rip().wrapping_add(Answered::len_of(site_code().instruction.into()))
+}
+
 fn number() -> u64 {
     control().registers.general[RAX].get()
 }
@@ -141,7 +146,7 @@ pub extern "C" fn syscall() -> ! {
             _ => Err(Slow),
         };
         if let Ok(Next::Cache) = next {
-            direct::try_at(site_rip() + SYSCALL_LEN);
+            direct::try_at(after_site());
             entry::resume();
         }
     }

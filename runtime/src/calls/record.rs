@@ -12,7 +12,9 @@ use hindsight_abi::task::{LEAVE, STOP};
 use hindsight_abi::{Answered, Word};
 
 use super::memory::copy;
-use super::{Next, RFLAGS, answer, calls, given, pass_instruction, register, site_rip, ticks_left};
+use super::{
+    Next, RFLAGS, after_site, answer, calls, given, pass_instruction, register, ticks_left,
+};
 use crate::shared::{control, pointer, settings, task, view};
 use crate::{bell, cpu, direct};
 
@@ -94,7 +96,7 @@ impl Record {
         let rip = control().registers.rip.get();
         self.publish(result, 0);
         answer(result, register(RFLAGS));
-        self.go_on(rip)
+        self.go_on(rip.wrapping_add(SYSCALL_LEN))
     }
 
     /// Ends an instruction, after which the first four registers have these values.
@@ -106,7 +108,7 @@ impl Record {
         self.publish(instruction as u64, IS_INSTRUCTION);
         control().registers.general.iter().zip(values).for_each(|(word, value)| word.set(value));
         pass_instruction();
-        self.go_on(site_rip())
+        self.go_on(after_site())
     }
 
     #[inline(always)]
@@ -134,9 +136,9 @@ impl Record {
         calls().sending.store(0, Release);
     }
 
-    /// `rip` is that of the call.
+    /// `next` is the address after the call.
     #[inline(always)]
-    fn go_on(&self, rip: u64) -> Next {
+    fn go_on(&self, next: u64) -> Next {
         let mut is_over = calls().count.get() >= given().most_calls.get().into()
             || task().state.load(Relaxed) & (STOP | LEAVE) != 0
             || task().is_interrupted.get() != 0;
@@ -151,7 +153,7 @@ impl Record {
             return Next::Cache;
         }
         let control = control();
-        control.registers.rip.set(rip.wrapping_add(SYSCALL_LEN));
+        control.registers.rip.set(next);
         control.slots.exit.set(MISSED);
         control.is_late.set(1);
         Next::Vmm

@@ -7,7 +7,8 @@
 #include "check.h"
 
 unsigned counter(void);
-__asm__(".pushsection .text.counter, \"ax\"\n .balign 4096, 0xcc\n"
+/* The unknown bytes before its page keep that from being masked, so the counter is hidden. */
+__asm__(".pushsection .text.counter, \"ax\"\n .balign 4096, 0xcc\n .skip 4096, 6\n"
         "counter: .cfi_startproc\n rdtsc; ret\n .cfi_endproc\n .balign 4096, 0xcc\n .popsection");
 
 static unsigned long sum;

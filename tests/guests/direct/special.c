@@ -14,6 +14,7 @@
 /* Each function has pages of its own, takes a buffer in rdi and leaves a result in rax. */
 #define PLACES(name, before, instruction, after)                                                         \
     long name##_plain(void *), name##_straddling(void *), name##_bare(void *), name##_hidden(void *);     \
+    long name##_named(void *);                                                                           \
     __asm__(".pushsection .text.special, \"ax\"\n"                                                       \
             PAGE BEGIN(name##_plain) "push %rbx;" before ";" instruction ";" after "; pop %rbx; ret\n" END \
             PAGE BEGIN(name##_straddling) "push %rbx;" before "; jmp 1f\n" PAGE                          \
@@ -21,6 +22,9 @@
             /* It has no unwind table, and bytes before it that mislead a sweep. */                      \
             PAGE ".byte 0x48, 0xb8\n" STRING(name##_bare) ": push %rbx;" before "; jmp 1f\n"             \
                 ".byte 0x48, 0xb8\n 1:" instruction "; .skip 10, 0x90;" after "; pop %rbx; ret\n"        \
+            /* It has only a symbol. */                                                                  \
+            PAGE STRING(name##_named) ": push %rbx;" before ";" instruction ";" after "; pop %rbx; ret\n" \
+                ".type " STRING(name##_named) ", @function; .size " STRING(name##_named) ", . - " STRING(name##_named) "\n" \
             /* It lies in the constant of a `movabs`, on another page than the branch to it. */          \
             PAGE BEGIN(name##_hidden) "push %rbx;" before "; jmp 1f\n" END                               \
             PAGE ".cfi_startproc\n .byte 0x48, 0xb8\n 1:" instruction "\n .org 1b + 8, 0x90\n"           \
@@ -109,6 +113,7 @@ static void run(const char *name, const char *place, long (*function)(void *)) {
     run(#name, "plain", name##_plain);           \
     run(#name, "straddling", name##_straddling); \
     run(#name, "bare", name##_bare);             \
+    run(#name, "named", name##_named);           \
     run(#name, "hidden", name##_hidden);
 
 static void instructions(void) {
@@ -117,12 +122,12 @@ static void instructions(void) {
     INSTRUCTIONS(RUN)
 }
 
-/* It comes so often that its page is made executable, and the counter hidden. */
+/* It comes so often that its page is made executable, with a mask or with the counter hidden. */
 static void frequent_rdtsc(void) {
     unsigned long sum = 0;
     for (int i = 0; i < 1000; i++) {
         for (volatile int j = 0; j < 30000; j++) {}
-        sum += rdtsc_plain(NULL) + time(NULL);
+        sum += rdtsc_plain(NULL) + rdtscp_plain(NULL) + time(NULL);
     }
     printf("%lx\n", sum);
 }

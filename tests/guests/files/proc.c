@@ -85,6 +85,8 @@ static void directory_and_program(const char *program) {
     CHECK_EQ(lseek(name, 0, SEEK_SET), 0);
     CHECK_READS(name, "renamed\n");
     CHECK_OK(chdir("/proc/self"));
+    char here[32];
+    CHECK(getcwd(here, sizeof here) && atoi(here + strlen("/proc/")) == getpid());
     CHECK_READS(CHECK_OK(open("comm", O_RDONLY)), "renamed\n");
 }
 

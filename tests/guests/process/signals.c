@@ -111,6 +111,9 @@ static void alternate_stack(void) {
     handle(SIGSEGV, on_alternate_stack, SA_ONSTACK);
     raise(SIGUSR1);
     CHECK_EQ(count, 1);
+    stack_t stack;
+    CHECK_OK(sigaltstack(NULL, &stack));
+    CHECK(stack.ss_sp == alternate && stack.ss_flags == 0 && stack.ss_size == sizeof alternate);
     recurse("");
     CHECK(!"the stack never overflowed");
 }

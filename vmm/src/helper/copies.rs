@@ -86,7 +86,7 @@ impl Helper {
         let kept = COPIED.start + copies.iter().map(|(_, len)| len).sum::<u64>();
         let entry = self.shared().settings().copies.get(copies.len())?;
         let has_room = kept + kept_len as u64 <= COPIED.end;
-        if kept_len > LONGEST || !has_room || self.stack.lacks(&range) {
+        if kept_len > LONGEST || !has_room || self.stack.lacks(&range) || self.has_mask_in(&range) {
             return None;
         }
         let [destination, source] = ends(kept);

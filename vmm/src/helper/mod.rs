@@ -10,6 +10,7 @@ mod copies;
 mod descriptors;
 mod executable;
 mod mailbox;
+mod masks;
 mod own_memory;
 mod pagemap;
 mod pool;
@@ -39,6 +40,8 @@ pub use self::batch::Call;
 use self::copies::Copies;
 pub use self::executable::helper_file;
 use self::mailbox::Mailbox;
+pub use self::masks::Masked;
+use self::masks::Masks;
 use self::own_memory::OwnMemory;
 pub use self::pagemap::PageMap;
 pub use self::pool::HelperPool;
@@ -68,6 +71,7 @@ pub struct Helper {
     copies: Copies,
     own: OwnMemory,
     stack: Stack,
+    masks: Masks,
     expected: Expected,
     /// It has none unless it is a real process.
     tasks: Option<Tasks>,
@@ -81,7 +85,7 @@ pub struct Helper {
 
 impl Helper {
     fn new(pid: Pid, pool: &Rc<HelperPool>, mailbox: Mailbox) -> Self {
-        let (copies, own, stack, expected, tasks, sealed, ring_tail) = Default::default();
+        let (copies, own, stack, masks, expected, tasks, sealed, ring_tail) = Default::default();
         let (pool, plain_descriptors) = (pool.clone(), [SOCKET_FD, 0, 0, 0].map(Cell::new));
         Self {
             pid,
@@ -90,6 +94,7 @@ impl Helper {
             copies,
             own,
             stack,
+            masks,
             expected,
             tasks,
             plain_descriptors,
@@ -102,6 +107,7 @@ impl Helper {
     fn child(&self, pid: Pid, mailbox: Mailbox) -> Self {
         let mut child = Self::new(pid, &self.pool, mailbox);
         (child.own, child.stack) = (self.own.fork(), self.stack.clone());
+        child.masks = self.masks.clone();
         child.sealed.clone_from(&self.sealed);
         child
     }

@@ -104,7 +104,7 @@ impl Helper {
             }
         }
         let now = self.own.inherited.get().cache_lens;
-        self.shared().settings().directory_end.set(CACHE_AREAS[0] + now[0]);
+        self.shared().settings().directory_end.update(CACHE_AREAS[0] + now[0]);
         Ok(now != lens)
     }
 

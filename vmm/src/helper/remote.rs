@@ -24,6 +24,13 @@ const ACTION: &str = "reach the guest's memory (see kernel.yama.ptrace_scope)";
 impl Helper {
     /// Reads up to the first page that the helper itself could not read.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
+        match self.has_mask_in(&(address..address.saturating_add(bytes.len() as u64))) {
+            true => self.read_with_masks(address, bytes),
+            false => self.read_as_is(address, bytes),
+        }
+    }
+
+    pub(super) fn read_as_is(&self, address: u64, bytes: &mut [u8]) -> Result<usize, VmmError> {
         self.transfer(address, bytes.len(), |way, done, remote| {
             let bytes = &mut bytes[done..][..remote.iov_len];
             let address = remote.iov_base.addr() as u64;

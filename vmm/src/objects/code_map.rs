@@ -1,26 +1,24 @@
 //! Which pages of a stored file may run directly, found a chunk at a time as guests come to them.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::ops::Range;
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
 use hindsight_replay_log::PAGE_SIZE;
 use hindsight_translator::{Hazard, Survey, VirtualCpu};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PF_X, PT_LOAD};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::read::elf::{FileHeader, ProgramHeader};
 use rangemap::RangeSet;
 
-use super::ObjectFile;
 use super::kept_survey::{Examined, Findings, KeptSurvey};
+use super::{ObjectFile, outline};
 use crate::index;
 
 /// It takes about as long to examine as the fault that asks for it.
 const CHUNK: u64 = 2 * PAGE_SIZE;
 const MOST_SEGMENTS: usize = 64;
 const MOST_CODE: u64 = 2 << 30;
-/// The sections that a linker fills with nothing but instructions, and may give no unwind tables.
-const STUBS: [&[u8]; 6] = [b".init", b".fini", b".plt", b".plt.got", b".plt.sec", b".iplt"];
 
 /// It goes by offsets in the file. One that is no program has no such page.
 #[derive(Default)]
@@ -35,6 +33,8 @@ pub struct CodeMap {
     examined: RangeSet<u64>,
     /// A mapping of it has been made executable, while it was being stored or afterwards.
     pub may_be_executed: [bool; 2],
+    /// The pages with a hazard on which some space has faulted often.
+    pub hot: BTreeSet<u64>,
     /// How many mappings have been made executable.
     uses: u64,
     /// The pages with no hazard, and those with none but [`Hazard::Timestamp`] too.
@@ -44,7 +44,7 @@ pub struct CodeMap {
 struct Layout {
     cpu: VirtualCpu,
     segments: Segments,
-    /// The addresses of the survey, and those of all that the file has in memory.
+    /// The addresses from the first executable segment to the last, and those of all that the file has in memory.
     code: Range<u64>,
     image: Range<u64>,
 }
@@ -77,9 +77,13 @@ impl CodeMap {
         map
     }
 
+    pub fn is_examined(&self, offset: u64) -> bool {
+        self.examined.contains(&offset)
+    }
+
     /// That of the page at `offset`.
     pub fn hazard(&mut self, file: &ObjectFile, offset: u64) -> Hazard {
-        if !self.examined.contains(&offset) {
+        if !self.is_examined(offset) {
             self.examine(file, offset);
         }
         match self.harmless.each_ref().map(|pages| pages.contains(&offset)) {
@@ -109,6 +113,13 @@ impl CodeMap {
         &self.harmless[usize::from(hides_counter)]
     }
 
+    /// See [`Survey::traps_in`]. It is for the page of `offset`, unless that very byte would trap.
+    pub fn traps_around(&self, offset: u64) -> Option<&[Range<u16>]> {
+        let traps = self.findings.pages.get(&(offset - offset % PAGE_SIZE))?.traps.as_deref()?;
+        let byte = u16::try_from(offset % PAGE_SIZE).ok()?;
+        Some(traps).filter(|all| !all.iter().any(|it| it.contains(&byte)))
+    }
+
     /// See [`Survey::starts_in`].
     pub fn is_start(&self, offset: u64) -> bool {
         let (page, bit) =
@@ -128,8 +139,10 @@ impl CodeMap {
         let Some(Layout { cpu, segments, code, image }) = &self.layout else { return };
         let Some((range, bias)) = segments.around(offset) else { return };
         let survey = self.survey.get_or_insert_with(|| {
-            let functions = file.get().map(|file| functions(&file)).unwrap_or_default();
-            Survey::new(cpu, code.clone(), image.clone(), functions)
+            let outline =
+                file.get().map(|file| outline::read(&file, code.clone())).unwrap_or_default();
+            let pages = code.start - code.start % PAGE_SIZE..code.end.next_multiple_of(PAGE_SIZE);
+            Survey::new(cpu, pages, image.clone(), outline)
         });
         let start = offset - (offset - range.start) % CHUNK;
         let pages = start.wrapping_add(bias)..range.end.min(start + CHUNK).wrapping_add(bias);
@@ -155,7 +168,8 @@ impl CodeMap {
             }
         };
         let found = survey.examine(pages, read).into_iter().map(|(page, hazard)| {
-            (page.wrapping_sub(bias), Examined { hazard, starts: survey.starts_in(page).into() })
+            let (starts, traps) = (survey.starts_in(page).into(), survey.traps_in(page));
+            (page.wrapping_sub(bias), Examined { hazard, starts, traps })
         });
         let found = Vec::from_iter(found);
         if !is_readable {
@@ -183,6 +197,7 @@ fn parse(file: &File, cpu: &VirtualCpu) -> Option<Layout> {
     let start = loaded.clone().map(|it| it.p_vaddr(LE)).min()?;
     let image = start..loaded.clone().filter_map(|it| end(it.p_vaddr(LE), it.p_memsz(LE))).max()?;
     let (mut segments, mut taken) = (Segments::default(), [RangeSet::new(), RangeSet::new()]);
+    let mut exact = RangeSet::new();
     for code in loaded
         .take(MOST_SEGMENTS)
         .filter(|it| it.p_flags(LE) & PF_X == PF_X && it.p_filesz(LE) != 0)
@@ -200,40 +215,9 @@ fn parse(file: &File, cpu: &VirtualCpu) -> Option<Layout> {
             }
             taken.insert(pages);
         }
+        exact.insert(address..end(address, size)?);
         segments.0.push((pages(offset)?, address.wrapping_sub(offset)));
     }
-    let code = taken[0].first()?.start..taken[0].last()?.end;
+    let code = exact.first()?.start..exact.last()?.end;
     (code.end - code.start <= MOST_CODE).then(|| Layout { cpu: cpu.clone(), segments, code, image })
-}
-
-/// Those that have unwind tables, as far as these can be read.
-fn functions(file: &File) -> Vec<Range<u64>> {
-    let data = &super::elf::cached(file);
-    let sections = FileHeader64::<LE>::parse(data).and_then(|header| header.sections(LE, data));
-    let Ok(sections) = sections else { return Vec::new() };
-    let named = |name| Some(sections.section_by_name(LE, name)?.1);
-    let range = |start: u64, len: u64| start..start.saturating_add(len);
-    let stubs = STUBS.into_iter().filter_map(named);
-    let mut functions = Vec::from_iter(stubs.map(|it| range(it.sh_addr(LE), it.sh_size(LE))));
-    if let Some(section) = named(b".eh_frame")
-        && let Ok(bytes) = section.data(LE, data)
-    {
-        let frames = EhFrame::new(bytes, gimli::LittleEndian);
-        let bases = BaseAddresses::default().set_eh_frame(section.sh_addr(LE));
-        let (mut entries, mut last) = (frames.entries(&bases), None);
-        while let Ok(Some(entry)) = entries.next() {
-            let CieOrFde::Fde(partial) = entry else { continue };
-            let function = partial.parse(|frames, bases, offset| {
-                let known = last.clone().filter(|(at, _)| *at == offset).map(|(_, cie)| Ok(cie));
-                let cie = known.unwrap_or_else(|| frames.cie_from_offset(bases, offset))?;
-                Ok(last.insert((offset, cie)).1.clone())
-            });
-            // That of a signal's trampoline starts a byte early, in the padding before it.
-            functions.extend(function.map(|it| {
-                let early = u64::from(it.is_signal_trampoline());
-                range(it.initial_address().wrapping_add(early), it.len().saturating_sub(early))
-            }));
-        }
-    }
-    functions
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use hindsight_replay_log::{ByteBuf, PAGE_SIZE};
 use hindsight_translator::{Hazard, VirtualCpu};
@@ -37,6 +38,8 @@ pub struct Examined {
     pub hazard: Hazard,
     /// A bit for each of its bytes: see [`hindsight_translator::Survey::starts_in`].
     pub starts: ByteBuf,
+    /// See [`hindsight_translator::Survey::traps_in`].
+    pub traps: Option<Vec<Range<u16>>>,
 }
 
 impl Findings {

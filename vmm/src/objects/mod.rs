@@ -5,6 +5,7 @@ mod elf;
 mod file;
 mod keeper;
 mod kept_survey;
+mod outline;
 mod parking;
 mod saved;
 mod segment;

@@ -25,6 +25,8 @@ pub struct FastPath {
     pub pid: Pid,
     pub tid: Pid,
     pub parent: Pid,
+    /// Its `stack_t`, as it sees that from another stack.
+    pub signal_stack: [u64; 3],
     /// The signals that the thread blocks, if it may change those unseen.
     pub mask: Option<u64>,
     /// Its process's actions for signals, if it may change those too.
@@ -112,11 +114,11 @@ impl Recorder {
         let shared = helper.shared().clone();
         let (settings, calls) = (&shared.settings().calls, &shared.control().calls);
         shared.slots().pauses_left.set(if ends_spins { MOST_PAUSES } else { 0 });
-        calls.waited.set(0);
-        calls.first_input.set(NOT_BEGUN);
-        calls.has_used_exclusive.set(0);
-        calls.described.set(0);
-        calls.woken.iter().for_each(|count| count.set(0));
+        calls.waited.update(0);
+        calls.first_input.update(NOT_BEGUN);
+        calls.has_used_exclusive.update(0);
+        calls.described.update(0);
+        calls.woken.iter().for_each(|count| count.update(0));
         let (start, has_mask) = (timestamp(), given.is_some_and(|it| it.mask.is_some()));
         let has_actions = given.is_some_and(|it| it.actions.is_some());
         let usage = Usage {
@@ -144,18 +146,20 @@ impl Recorder {
             (&settings.descriptor_end, end),
             (&settings.descriptor_limit, limit),
         ] {
-            word.set(value);
+            word.update(value);
         }
-        settings.modelled.iter().zip(given.modelled).for_each(|(word, value)| word.set(value));
-        settings.unwatched.iter().zip(given.unwatched).for_each(|(word, value)| word.set(value));
-        settings.futex_count.set(given.futexes.len().try_into().unwrap_or(u32::MAX));
+        let lists = settings.modelled.iter().zip(given.modelled);
+        let lists = lists.chain(settings.unwatched.iter().zip(given.unwatched));
+        let lists = lists.chain(settings.signal_stack.iter().zip(given.signal_stack));
+        lists.for_each(|(word, value)| word.update(value));
+        settings.futex_count.update(given.futexes.len().try_into().unwrap_or(u32::MAX));
         for (futex, &(address, waiters)) in settings.futexes.iter().zip(&given.futexes) {
-            futex.address.set(address.0);
-            futex.waiters.set(waiters);
+            futex.address.update(address.0);
+            futex.waiters.update(waiters);
         }
-        settings.epoch.set(helper.epoch());
-        calls.mask.set(given.mask.unwrap_or(0));
-        calls.changed_actions.set(0);
+        settings.epoch.update(helper.epoch());
+        calls.mask.update(given.mask.unwrap_or(0));
+        calls.changed_actions.update(0);
         given
             .actions
             .iter()
@@ -171,8 +175,10 @@ impl Recorder {
         let shared = self.machine.helper(thread)?.shared();
         let calls = &shared.control().calls;
         let changed = if usage.has_actions { calls.changed_actions.get() } else { 0 };
-        let actions =
-            shared.view(ACTIONS).iter().enumerate().filter(|(index, _)| changed >> index & 1 != 0);
+        let actions = shared.view(ACTIONS).iter().enumerate();
+        let actions = actions
+            .take_while(|(index, _)| changed >> index != 0)
+            .filter(|(index, _)| changed >> index & 1 != 0);
         Ok(SignalChanges {
             mask: usage.has_mask.then(|| calls.mask.get()),
             actions: actions

@@ -104,7 +104,8 @@ impl Recorder {
         {
             let space = self.machine.thread(thread)?.info.space;
             self.halt(space);
-            self.unless_lost(self.machine.memory(space)?.recover())?;
+            let recovered = self.machine.memory_mut(space)?.recover();
+            self.unless_lost(recovered)?;
             self.log_lost_stores(space)?;
         }
         Ok(notice)

@@ -211,12 +211,16 @@ impl Records {
 
 fn instruction_event(call: &Call, [rax, rcx, rdx, rbx]: [u64; 4]) -> Event {
     use Register::{Rax, Rbx, Rcx, Rdx, Rip};
-    let &Call { thread, ticks, rip, check, next: UserAddr(next), .. } = call;
-    let (instruction, values) = match call.result == Answered::Cpuid as u64 {
-        true => {
+    const CPUID: u64 = Answered::Cpuid as u64;
+    const RDTSCP: u64 = Answered::Rdtscp as u64;
+    let &Call { thread, ticks, rip, check, result, .. } = call;
+    let next = rip.0.wrapping_add(Answered::len_of(result));
+    let (instruction, values) = match result {
+        CPUID => {
             (Instruction::Cpuid, vec![(Rax, rax), (Rcx, rcx), (Rdx, rdx), (Rbx, rbx), (Rip, next)])
         }
-        false => (Instruction::Rdtsc, vec![(Rax, rax), (Rdx, rdx), (Rip, next)]),
+        RDTSCP => (Instruction::Rdtscp, vec![(Rax, rax), (Rcx, rcx), (Rdx, rdx), (Rip, next)]),
+        _ => (Instruction::Rdtsc, vec![(Rax, rax), (Rdx, rdx), (Rip, next)]),
     };
     let clock = call.clock.map(|unix_nanos| Effect::Clock { unix_nanos });
     let effects = clock.into_iter().chain([Effect::Registers { thread, values }]).collect();
@@ -227,11 +231,11 @@ fn instruction_event(call: &Call, [rax, rcx, rdx, rbx]: [u64; 4]) -> Event {
 pub(super) fn registers_after(shared: &Shared, calls: &Tally) -> Option<Registers> {
     let words = &shared.view(BEGUN).answered[usize::from(calls.count.checked_sub(1)? % 2 == 1)];
     let before = Registers::from_array(words.each_ref().map(|it| it.get()));
-    let rip = before.rip.wrapping_add(SYSCALL_LEN);
     if let Some([rax, rcx, rdx, rbx]) = calls.values {
+        let rip = before.rip.wrapping_add(Answered::len_of(calls.result));
         return Some(Registers { rax, rcx, rdx, rbx, rip, ..before });
     }
     let mut registers = Registers { rax: calls.result, ..before };
-    registers.pass_syscall(rip);
+    registers.pass_syscall(before.rip.wrapping_add(SYSCALL_LEN));
     Some(registers)
 }

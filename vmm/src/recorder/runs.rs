@@ -7,7 +7,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
 use hindsight_abi::fast_path::CallMode;
-use hindsight_replay_log::{Cause, Effect, Register, SpaceId, ThreadId};
+use hindsight_replay_log::{Cause, Effect, ObjectId, Register, SpaceId, ThreadId};
 use hindsight_translator::Registers;
 
 use super::anchors::{Known, Placed};
@@ -498,6 +498,12 @@ impl Recorder {
             self.runs.insert(index, run);
         }
         (self.open, self.current, self.unlogged) = saved;
+    }
+
+    /// Whether a run that may go direct is under way in a space that maps the object.
+    pub(super) fn has_direct_user(&self, object: ObjectId) -> bool {
+        let mut direct = self.runs.iter().filter(|run| run.may_go_direct && run.is_under_way());
+        direct.any(|run| self.regions(run.space).is_ok_and(|regions| regions.shows(object)))
     }
 
     /// Whether a run has an error for whoever takes it up.

@@ -109,7 +109,10 @@ impl Recorder {
     pub(super) fn take_in_copies(&mut self) -> Result<(), VmmError> {
         let is_late =
             |it: &Pending| it.start.elapsed() > LONGEST_AHEAD || self.order.is_congested();
-        let due = self.storing.0.iter().filter(|(_, it)| it.incoming.is_over() || is_late(it));
+        // To halt a direct thread costs an anchor, and most soon stop by themselves.
+        let is_ready =
+            |object, it: &Pending| it.incoming.is_over() && !self.has_direct_user(object);
+        let due = self.storing.0.iter().filter(|&(&id, it)| is_ready(id, it) || is_late(it));
         Vec::from_iter(due.map(|(&object, _)| object))
             .into_iter()
             .try_for_each(|it| self.await_copy(it))

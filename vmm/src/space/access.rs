@@ -90,6 +90,7 @@ impl Memory {
         if access == Access::Write {
             self.unguard(range)?;
         }
+        self.expose_code(range)?;
         self.helper.grow_stack(range.start.0..range.end.0).map(drop)
     }
 

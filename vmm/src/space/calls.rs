@@ -17,8 +17,8 @@ impl Space {
             let calls = &shared.control().calls;
             [&calls.count, &calls.wanted_len, &calls.wanted_scratch]
                 .into_iter()
-                .for_each(|it| it.set(0));
-            calls.clocks.iter().for_each(|reading| reading.nanos.set(0));
+                .for_each(|it| it.update(0));
+            calls.clocks.iter().for_each(|reading| reading.nanos.update(0));
         }
         if mode == CallMode::Record {
             self.describe_scratch();
@@ -36,8 +36,8 @@ impl Space {
     fn describe_scratch(&self) {
         let (scratch, settings) =
             (self.memory.helper.selected().scratch(), self.memory.shared().settings());
-        settings.calls.scratch.set(scratch.start);
-        settings.calls.scratch_len.set(scratch.end - scratch.start);
+        settings.calls.scratch.update(scratch.start);
+        settings.calls.scratch_len.update(scratch.end - scratch.start);
     }
 
     /// A call has left the cache. Says whether that was for lack of something that the runtime now has.
@@ -46,7 +46,7 @@ impl Space {
         let [start, len, scratch] = [&calls.wanted_start, &calls.wanted_len, &calls.wanted_scratch]
             .map(|it| {
                 let value = it.get();
-                it.set(0);
+                it.update(0);
                 value
             });
         let is_real = helper.is_real();

@@ -124,9 +124,10 @@ impl Memory {
     }
 
     /// A process of the space has been killed, and another may go on in it.
-    pub fn recover(&self) -> Result<(), VmmError> {
+    pub fn recover(&mut self) -> Result<(), VmmError> {
         match self.helper.living_task() {
-            Some(_) => self.platform.recover(&self.helper),
+            // It may have been halfway through masking a page.
+            Some(_) => self.platform.recover(&self.helper).and(self.unmask(0..u64::MAX)),
             None => Ok(()),
         }
     }

@@ -483,7 +483,7 @@ impl Memory {
     fn forget(&mut self, range: AddrRange) -> Result<(), VmmError> {
         self.unguard(range)?;
         self.guards.forget(range);
-        self.direct.forget(range);
+        self.forget_executable(range)?;
         self.changed_pages.extract_if(range.start.0..range.end.0, |_| true).for_each(drop);
         self.make_way(range)?;
         self.close_windows(range);

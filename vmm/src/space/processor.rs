@@ -278,12 +278,12 @@ impl Space {
         control.registers.set(real.to_array());
         let virtual_flags = registers.rflags & flags::VIRTUAL | flags::FIXED;
         let calls = &self.memory.shared().settings().calls;
-        calls.virtual_flags.set(virtual_flags);
-        calls.mode.set(if runs_freely { self.call_mode } else { CallMode::Exit } as u32);
+        calls.virtual_flags.update(virtual_flags);
+        calls.mode.update(if runs_freely { self.call_mode } else { CallMode::Exit } as u32);
         let host = &self.memory.host;
         let writes = host.cache.borrow().memory().writes;
         let is_new = std::mem::replace(&mut self.writes_seen, writes) != writes;
-        control.mailbox.serialize.set((is_new && host.serializes).into());
+        control.mailbox.serialize.update((is_new && host.serializes).into());
     }
 
     fn execute(
@@ -304,10 +304,10 @@ impl Space {
         may_leave: bool,
     ) -> Result<(Mode, CacheExit), VmmError> {
         let mut refusals = Refusals::default();
+        let shared = self.memory.helper.shared().clone();
         let (number, vector, address) = loop {
-            let shared = self.memory.shared();
             if !std::mem::take(&mut self.is_entered) {
-                shared.control().mailbox.load_vector.set(self.pending_vector.is_some().into());
+                shared.control().mailbox.load_vector.update(self.pending_vector.is_some().into());
                 if let Some(state) = self.pending_vector.take() {
                     shared.write(VECTOR, &state.to_hardware());
                 }
@@ -328,6 +328,7 @@ impl Space {
             if number == control::FAULTED
                 && (self.memory.helper.extend_cache(ends)?
                     || is_access && self.memory.make_deferred()?
+                    || is_access && self.memory.expose_masked(address)?
                     || !is_access && refusals.may_be_false(&self.memory))
             {
                 shared.slots().exit.set(shared.control().exit_before_fault.get());

@@ -145,8 +145,8 @@ impl Space {
             Some(assertions) => assertions.prepare(self),
             None => {
                 let run = &self.memory.shared().settings().run;
-                run.evaluates_sites.set(0);
-                run.evaluates_checks.set(0);
+                run.evaluates_sites.update(0);
+                run.evaluates_checks.update(0);
             }
         }
         self.set_call_mode(context.calls);
@@ -190,7 +190,7 @@ impl Space {
             exit => exit,
         };
         self.call_mode = CallMode::Exit;
-        self.memory.shared().settings().run.has_conditions.set(0);
+        self.memory.shared().settings().run.has_conditions.update(0);
         Ok((self.ticks_retired(run.budget)?, exit))
     }
 
@@ -201,11 +201,11 @@ impl Space {
         let nanos = time
             .map_or(0, |time| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).clamp(1, 1 << 40));
         let (run, control) = (&shared.settings().run, shared.control());
-        run.most_share.set(most_share);
-        run.time_limit.set(nanos * u64::from(COUNTS_PER_NANOSECOND));
-        run.budget.set(budget);
-        control.deadline.set(0);
-        control.is_late.set(0);
+        run.most_share.update(most_share);
+        run.time_limit.update(nanos * u64::from(COUNTS_PER_NANOSECOND));
+        run.budget.update(budget);
+        control.deadline.update(0);
+        control.is_late.update(0);
         let share = (budget / (2 * counters)).min(most_share);
         let filled = u32::try_from(share + 1).expect("a share fits a counter");
         shared.view(TICK_COUNTERS).iter().for_each(|counter| counter.set(filled));

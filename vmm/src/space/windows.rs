@@ -13,6 +13,9 @@ use crate::error::VmmError;
 use crate::objects::Objects;
 use crate::regions::Region;
 
+/// Code in a window cannot be masked, so there one reaches only this far.
+const REACH_IN_CODE: u64 = 64 << 10;
+
 /// The oldest first.
 #[derive(Default)]
 pub struct Windows(Vec<(Range<u64>, Use)>);
@@ -54,10 +57,11 @@ impl Memory {
         }
         self.helper.grow_stack(wanted.clone())?;
         let Some((range, allowed)) = self.window_on(objects, &wanted) else { return Ok(false) };
-        let windows = &mut self.windows.0;
-        if windows.iter().any(|(old, most)| holds(old, &wanted) && *most >= allowed) {
+        if self.windows.0.iter().any(|(old, most)| holds(old, &wanted) && *most >= allowed) {
             return Ok(false);
         }
+        self.expose_code(AddrRange::new(range.start, range.end))?;
+        let windows = &mut self.windows.0;
         windows.retain(|(old, most)| !holds(&range, old) || *most > allowed);
         windows.drain(..usize::from(windows.len() == MOST_WINDOWS));
         windows.push((range, allowed));
@@ -77,6 +81,12 @@ impl Memory {
         while range.end < wanted.end {
             let (next, most) = part_at(range.end)?;
             (range.end, allowed) = (next.end, allowed.min(most));
+        }
+        // Many a library has its constants in one mapping with its code.
+        if self.regions.find(UserAddr(wanted.start)).is_some_and(|it| it.protection.execute) {
+            let near = wanted.start.saturating_sub(REACH_IN_CODE)
+                ..wanted.end.saturating_add(REACH_IN_CODE);
+            range = intersection(range, near);
         }
         range = intersection(range, self.platform.admitted_around(wanted.start)?);
         range = self.helper.above_unmapped_stack(range);

@@ -17,7 +17,7 @@ use crate::task::Task;
 use crate::world::{ErrnoResult, Kind, Location};
 
 syscalls! {
-    getcwd => sys_getcwd, host(Host::always(paths::getcwd));
+    getcwd => sys_getcwd, host(of(&[Out(Bytes(1))]).or(paths::getcwd));
     chdir => sys_chdir, host(Host::always(paths::change_directory));
     fchdir => sys_fchdir, host(Host::always(paths::change_directory));
     chroot => sys_chroot,

@@ -11,7 +11,7 @@ use libc::{
 };
 use syscalls::Sysno;
 
-use super::words::{Bytes, Fd, Out, PATH};
+use super::words::{Fd, PATH};
 use super::{HostCall, by_row, forward, landlock};
 use crate::errno::Errno;
 use crate::error::{SysResult, tolerate};
@@ -252,7 +252,7 @@ pub fn add_watch(task: &mut Task, call: RawSyscall) -> SysResult {
 pub fn getcwd(task: &mut Task, call: RawSyscall) -> SysResult {
     match task.files().cwd().proc_path() {
         Some(_) => emulate(task, call),
-        None => forward(task, call, Shape::of(&[Out(Bytes(1))])),
+        None => super::by_row(task, call),
     }
 }
 

@@ -17,7 +17,6 @@ mod validate;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use hindsight_abi::ring::SYSCALL_LEN;
 use hindsight_abi::{Answered, Routine, Slot};
 use iced_x86::InstructionInfoFactory;
 use iced_x86::{Code, Register};
@@ -142,15 +141,17 @@ impl Emitter<'_> {
             Class::Hypercall(call) => return self.hypercall(rip, call),
             Class::Syscall => {
                 let len = u8::try_from(op.instruction.len()).expect("an instruction is short");
-                if !self.may_answer(op) {
+                if !self.may_answer(op, Answered::Syscall) {
                     return self.leave(rip, ExitKind::Syscall { len });
                 }
                 self.out.syscall(self.exit(rip, ExitKind::Syscall { len }), Answered::Syscall, 0);
             }
             Class::Emulated => {
+                let may_answer = |instruction| self.may_answer(op, instruction);
                 let (instruction, offset) = match (op.instruction.code(), self.stack_offset(op)) {
-                    (Code::Cpuid, _) if self.may_answer(op) => (Answered::Cpuid, 0),
-                    (Code::Rdtsc, _) if self.may_answer(op) => (Answered::Rdtsc, 0),
+                    (Code::Cpuid, _) if may_answer(Answered::Cpuid) => (Answered::Cpuid, 0),
+                    (Code::Rdtsc, _) if may_answer(Answered::Rdtsc) => (Answered::Rdtsc, 0),
+                    (Code::Rdtscp, _) if may_answer(Answered::Rdtscp) => (Answered::Rdtscp, 0),
                     (Code::Xsave_mem, Some(offset)) => (Answered::Xsave, offset),
                     (Code::Xsavec_mem, Some(offset)) => (Answered::Xsavec, offset),
                     (Code::Xrstor_mem, Some(offset)) => (Answered::Xrstor, offset),
@@ -172,10 +173,10 @@ impl Emitter<'_> {
     }
 
     /// Whether the runtime is to be asked about the instruction before the cache is left for it.
-    fn may_answer(&self, op: &Op) -> bool {
+    fn may_answer(&self, op: &Op, instruction: Answered) -> bool {
         self.request.mode == Mode::Normal
             && !self.request.is_step
-            && op.instruction.len() as u64 == SYSCALL_LEN
+            && op.instruction.len() as u64 == Answered::len_of(instruction as u64)
     }
 
     /// That of its operand from `rsp`, if the runtime may access that for it.

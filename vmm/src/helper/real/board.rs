@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 
 use hindsight_abi::board::{Bell, MOST_SHAPES, NEWS_WORDS, file_hash, has_subleaves};
 use hindsight_abi::call::Shape;
-use hindsight_abi::layout::{BELL, BOARD, BOARD_FILE, SHAPES};
+use hindsight_abi::direct::ShortStints;
+use hindsight_abi::layout::{BELL, BOARD, BOARD_FILE, SHAPES, SHORT_STINTS};
 use hindsight_replay_log::Pid;
 use rustix::event::Timespec;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
@@ -139,6 +140,10 @@ impl Board {
 
     pub(super) fn bell(&self) -> &Bell {
         self.shared.view(BELL)
+    }
+
+    pub(crate) fn short_stints(&self) -> &ShortStints {
+        self.shared.view(SHORT_STINTS)
     }
 
     /// Call before any guest runs.

@@ -38,6 +38,11 @@ fn has_vsyscall_page() -> bool {
 }
 
 impl Helper {
+    /// Whether direct execution from `rip` usually ends before it has paid for its trap.
+    pub fn traps_soon_after(&self, rip: u64) -> bool {
+        self.tasks().board.short_stints().are_usual_at(rip)
+    }
+
     /// Call for the first guest's process. Says whether the host can trap everything, in that and its descendants.
     pub fn prepare_traps(&self) -> Result<bool, VmmError> {
         let counter = Call::new(libc::SYS_prctl, &[libc::PR_SET_TSC, libc::PR_TSC_ENABLE].map(arg));

@@ -72,9 +72,7 @@ impl Helper {
         let (table, settings) = (task.table.borrow(), self.shared().settings());
         let vcpu = self.has_vm().then_some((&settings.vcpu, Own::Vcpu));
         for (word, own) in vcpu.into_iter().chain([(&settings.arena, Own::Arena)]) {
-            if word.get() != table.number(own) {
-                word.set(table.number(own));
-            }
+            word.update(table.number(own));
         }
     }
 

@@ -1,22 +1,21 @@
-//! When a real thread runs [directly](hindsight_abi::direct), and which of its pages are executable for that.
+//! When a real thread runs [directly](hindsight_abi::direct).
 //!
 //! A space whose balance has run out is translated. It then saves up what direct execution would have spared it, and
 //! buys a new balance with that, each time at twice the price.
 
+mod pages;
+
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use hindsight_abi::direct::{MOST_BALANCE, SAMPLED_FAULTS, TRAP_COST, refused_entry};
-use hindsight_replay_log::{AddrRange, Backing, PAGE_SIZE, UserAddr};
-use hindsight_translator::{ExitKind, Hazard, VirtualCpu};
+use hindsight_abi::direct::{MOST_BALANCE, TRAP_COST};
+use hindsight_replay_log::UserAddr;
+use hindsight_translator::{ExitKind, VirtualCpu};
 use rangemap::RangeSet;
 
-use super::memory::{FEW_REGIONS, host_protection};
 use super::{CacheExit, Memory};
 use crate::error::VmmError;
-use crate::helper::{Call, arg};
-use crate::objects::{Object, Objects};
-use crate::regions::Region;
+use crate::objects::Objects;
 
 // All are in timestamp counts.
 const FIRST_BALANCE: i64 = 1000 * TRAP_COST;
@@ -26,18 +25,16 @@ const HIGHEST_PRICE: i64 = 1000 * LOWEST_PRICE;
 /// What it costs to leave the cache for the VMM, and on top of that to translate what is missing.
 const EXIT_COST: i64 = 15_000;
 const TRANSLATION_COST: i64 = 30_000;
+/// What it costs to translate the code that runs on a page which no process has come to before.
+const COLD_PAGE_COST: i64 = 24 * TRAP_COST;
 /// What translated code loses with each tick.
 const TICK_COST: i64 = 3;
 
-/// With more for each fault that the runtime shows, hiding the timestamp counter costs more than it saves.
-const MOST_OTHER_TRAPS: u64 = SAMPLED_FAULTS as u64 / 4;
 /// So much code is never all translated, however many processes run it.
 const LARGE: u64 = 4 << 20;
 const FIRST_PROGRAMS: u8 = 3;
 /// Code to which a direct branch leaves the cache more often than this is translated.
 const MOST_DETOURS: u8 = 3;
-/// Each splits a mapping of the helper's.
-const MOST_RUNS: usize = 1 << 12;
 /// After an anchor a space is translated for so many times what that has cost, and each time for twice as long.
 const ANCHOR_PENALTY: u32 = 50;
 const MOST_DOUBLINGS: u32 = 8;
@@ -50,8 +47,10 @@ pub struct Direct {
     price: i64,
     /// The end of the last anchor's penalty, its length, and how often that has doubled.
     penalty: Option<(Instant, Duration, u32)>,
-    /// The helper may have lost some, and may have others that have no hazard either.
+    /// The helper may have lost some, and may have others that have no hazard either. All masked pages are among them.
     executable: RangeSet<u64>,
+    /// The code that has been read. The host may still be reading it, for a call that waits.
+    exposed: RangeSet<u64>,
     hides_counter: bool,
     /// The traps that the VMM knows of, since it was last shown a fault on a page that has `rdtsc`.
     other_traps: u64,
@@ -71,17 +70,11 @@ impl Direct {
             price: LOWEST_PRICE,
             penalty: None,
             executable: RangeSet::new(),
+            exposed: RangeSet::new(),
             hides_counter: false,
             other_traps: 0,
             is_impossible: false,
             seen: (0, 0),
-        }
-    }
-
-    /// What is mapped there is about to change.
-    pub fn forget(&mut self, range: AddrRange) {
-        if !range.is_empty() {
-            self.executable.remove(range.start.0..range.end.0);
         }
     }
 
@@ -101,6 +94,8 @@ impl Direct {
 pub struct DirectHost {
     /// It is wanted, and the host can trap all that it needs to.
     is_on: Cell<bool>,
+    /// It has no execute-only memory.
+    cannot_mask: Cell<bool>,
     programs: Cell<u8>,
     /// How often the cache has been left for each of some addresses.
     detours: RefCell<rustc_hash::FxHashMap<u64, u8>>,
@@ -114,7 +109,7 @@ impl Memory {
         }
         let is_allowed = is_wanted && (is_uncounted || self.can_go_direct());
         let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
-        given.is_allowed.set(is_allowed.into());
+        given.is_allowed.update(is_allowed.into());
         state.is_uncounted.set(is_uncounted.into());
         state.since.set(0);
         state.clock_reads.set(0);
@@ -208,12 +203,15 @@ impl Memory {
             && match last {
                 Some(CacheExit::Trapped | CacheExit::Exit(ExitKind::Syscall { .. })) => false,
                 Some(CacheExit::NotExecutable { address }) => {
-                    self.doubt_execution(address);
+                    self.doubt_execution(address)?;
+                    let is_cold = self.is_cold(objects, address);
                     let is_executable = self.make_executable(objects, address, true)?;
                     // That page traps no more, and to translate it would have cost more.
-                    self.direct.balance += i64::from(is_executable) * 2 * TRAP_COST;
+                    let credit = if is_cold { COLD_PAGE_COST } else { 2 * TRAP_COST };
+                    self.direct.balance += i64::from(is_executable) * credit;
                     is_executable
                 }
+                _ if is_miss && self.helper.traps_soon_after(rip) => false,
                 Some(CacheExit::Exit(ExitKind::Continue)) => !self.is_frequent_detour(rip),
                 _ => true,
             };
@@ -223,24 +221,10 @@ impl Memory {
             self.direct.balance -= EXIT_COST;
         }
         let (given, state) = (&self.shared().settings().direct, &self.shared().control().direct);
-        given.hides_counter.set(self.direct.hides_counter.into());
+        given.hides_counter.update(self.direct.hides_counter.into());
         state.balance.set(self.direct.balance.cast_unsigned());
         state.is_wanted.set(goes_direct.into());
         Ok(goes_direct)
-    }
-
-    /// Makes traps cheap again, and lets the runtime read the clock with none. So no page that has `rdtsc` may stay executable.
-    fn show_counter(&mut self) -> Result<(), VmmError> {
-        let code = self.regions.iter().filter(|it| it.protection.execute && !it.protection.write);
-        for Region { range, protection, .. } in
-            code.filter(|it| matches!(it.backing, Backing::Private { .. }))
-        {
-            let arguments = [range.start.0, range.len(), host_protection(protection)];
-            self.helper.call_soon(Call::new(libc::SYS_mprotect, &arguments))?;
-        }
-        self.direct.executable.clear();
-        self.direct.hides_counter = false;
-        Ok(())
     }
 
     fn is_in_large_file(&self, rip: u64) -> bool {
@@ -257,105 +241,5 @@ impl Memory {
         let count = detours.entry(rip).or_default();
         *count = count.saturating_add(1);
         *count > MOST_DETOURS
-    }
-
-    /// The helper cannot execute `address`. If it could before, its whole mapping has been made anew.
-    fn doubt_execution(&mut self, address: u64) {
-        if self.direct.executable.contains(&address) {
-            self.regions.find(UserAddr(address)).inspect(|it| self.direct.forget(it.range));
-        }
-    }
-
-    /// The mapping at `address`, its object and the offset there, if it shows code that never changes.
-    fn stored_code<'a>(
-        &self,
-        objects: &'a Objects,
-        address: u64,
-    ) -> Option<(Region, &'a Object, u64)> {
-        let region = self.regions.find(UserAddr(address))?;
-        let Backing::Private { object, offset } = region.backing else { return None };
-        let object = objects.get(object).ok().filter(|it| it.is_fixed())?;
-        (region.protection.execute && self.writable_once.within(region.range).next().is_none())
-            .then(|| (region, object, offset + (address - region.range.start.0)))
-    }
-
-    fn is_start(&self, objects: &Objects, rip: u64) -> bool {
-        let code = self.stored_code(objects, rip);
-        code.is_some_and(|(_, object, offset)| {
-            object.code_map(&self.host.setup.cpu).is_start(offset)
-        })
-    }
-
-    /// Says whether the page of `address` is executable now, and so are all known to be harmless in its mapping.
-    /// The thread `has_faulted` there, or else is about to come there from the cache.
-    fn make_executable(
-        &mut self,
-        objects: &Objects,
-        address: u64,
-        has_faulted: bool,
-    ) -> Result<bool, VmmError> {
-        if self.direct.executable.contains(&address) {
-            return Ok(true);
-        }
-        let (slot, tag) = refused_entry(address);
-        let refused = &self.helper.shared().settings().direct.refused[slot];
-        let has_room =
-            self.direct.executable.len() < MOST_RUNS && self.regions.count() < FEW_REGIONS;
-        let code = self.stored_code(objects, address).filter(|_| has_room);
-        let Some((region, object, offset)) = code else {
-            refused.set(tag);
-            return Ok(false);
-        };
-        let mut map = object.code_map(&self.host.setup.cpu);
-        match map.hazard(object.file_to_map(false).0, offset - offset % PAGE_SIZE) {
-            Hazard::None => {}
-            // It is one of many such faults, which the runtime has kept to itself. Hiding makes all other traps dearer.
-            Hazard::Timestamp
-                if self.direct.hides_counter
-                    || has_faulted
-                        && refused.get() == tag
-                        && std::mem::take(&mut self.direct.other_traps) <= MOST_OTHER_TRAPS =>
-            {
-                self.direct.hides_counter = true;
-                refused.set(0);
-            }
-            hazard => {
-                tracing::debug!(?hazard, address = %UserAddr(address), "a page stays translated");
-                refused.set(tag);
-                return Ok(false);
-            }
-        }
-        let (range, bias) =
-            (region.range.start.0..region.range.end.0, address.wrapping_sub(offset));
-        if !self.direct.executable.overlaps(&range) {
-            map.note_use(object.file_to_map(false).0);
-        }
-        let offsets = range.start.wrapping_sub(bias)..range.end.wrapping_sub(bias);
-        let runs = map.harmless(self.direct.hides_counter).overlapping(&offsets).map(|run| {
-            let [start, end] = [run.start.max(offsets.start), run.end.min(offsets.end)];
-            start.wrapping_add(bias)..end.wrapping_add(bias)
-        });
-        let new =
-            Vec::from_iter(runs.flat_map(|run| Vec::from_iter(self.direct.executable.gaps(&run))));
-        let protection = arg(libc::PROT_READ | libc::PROT_EXEC);
-        let calls = new.iter().map(|it| [it.start, it.end - it.start, protection]);
-        let calls = Vec::from_iter(calls.map(|it| Call::new(libc::SYS_mprotect, &it)));
-        let may_be_executed = &mut map.may_be_executed[usize::from(object.file_to_map(false).1)];
-        if *may_be_executed {
-            calls.into_iter().try_for_each(|call| self.helper.call_soon(call))?;
-        } else {
-            for calls in calls.chunks(hindsight_abi::batch::MOST_CALLS) {
-                if let Err(error) = self.helper.batch(calls)? {
-                    tracing::debug!(%error, "no page can be made executable");
-                    (self.direct.is_impossible, self.direct.balance) = (true, 0);
-                    return Ok(false);
-                }
-            }
-            // Older mappings show the stored file, of which the arena's success says nothing.
-            *may_be_executed =
-                !self.helper.has_in_arena(object) && self.helper.check_alive().is_ok();
-        }
-        self.direct.executable.extend(new);
-        Ok(true)
     }
 }
