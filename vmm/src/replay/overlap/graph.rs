@@ -24,6 +24,8 @@ pub struct Graph {
     last_change: BTreeMap<ObjectId, usize>,
     /// The tasks that need each object to exist.
     users: BTreeMap<ObjectId, Vec<usize>>,
+    /// The tasks that another waits for, although they are still the last of their groups.
+    awaited: BTreeSet<usize>,
     /// The task that is being added, and those that it waits for.
     task: usize,
     waits: Vec<usize>,
@@ -68,6 +70,11 @@ impl Graph {
         self.last_in_group.get(&leader).copied()
     }
 
+    /// Whether no more may be added to a task that is the last of its group.
+    pub fn is_awaited(&self, task: usize) -> bool {
+        self.awaited.contains(&task)
+    }
+
     /// A new task runs a thread of the space. Gives the task that it waits for.
     pub fn add_run(&mut self, task: usize, space: SpaceId) -> Option<usize> {
         let leader = self.leader(space);
@@ -85,7 +92,12 @@ impl Graph {
     fn add_effect(&mut self, effect: &Effect) {
         let thread = effect.thread().and_then(|thread| self.space_of(thread));
         effect.spaces().chain(thread).for_each(|space| self.concern(space));
-        effect.changed_object().into_iter().for_each(|object| self.change(object));
+        match *effect {
+            Effect::Lend { object, to: Some(_) } if self.lent.contains_key(&object) => {
+                self.take_back(object)
+            }
+            _ => effect.changed_object().into_iter().for_each(|object| self.change(object)),
+        }
         match *effect {
             Effect::CreateThread { thread, space, .. } => drop(self.threads.insert(thread, space)),
             Effect::EndThread { thread } => drop(self.threads.remove(&thread)),
@@ -156,6 +168,14 @@ impl Graph {
     fn change(&mut self, object: ObjectId) {
         let users = self.lent.get(&object).map_or_else(|| self.viewers(object), |&it| vec![it]);
         users.into_iter().for_each(|space| self.concern(space));
+        self.follow_changes(object);
+    }
+
+    /// The space that has a lent object must be done with it. What that does next need not wait, as it no longer uses it.
+    fn take_back(&mut self, object: ObjectId) {
+        let last = self.lent.get(&object).copied().and_then(|holder| self.last_in_group(holder));
+        self.waits.extend(last);
+        self.awaited.extend(last);
         self.follow_changes(object);
     }
 

@@ -45,7 +45,7 @@ pub struct Window {
 impl Window {
     /// The task to which the thread's next events can be added.
     fn open_task(&mut self, thread: ThreadId, space: SpaceId) -> Option<usize> {
-        let last = self.graph.last_in_group(space)?;
+        let last = self.graph.last_in_group(space).filter(|&it| !self.graph.is_awaited(it))?;
         (self.tasks[last].thread == thread && self.tasks[last].event.is_none()).then_some(last)
     }
 
