@@ -142,7 +142,9 @@ impl Graph {
             }
             Effect::Lend { object, to: Some(space) } => drop(self.lent.insert(object, space)),
             Effect::Lend { object, to: None } => {
+                // All that map it may now load from it, and must find what it was last given.
                 self.lent.remove(&object);
+                self.change(object);
                 self.connect(object);
             }
             _ => {}
