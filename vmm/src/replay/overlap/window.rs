@@ -79,7 +79,8 @@ impl Window {
     }
 
     fn add_event(&mut self, space: SpaceId, event: &Rc<Event>) {
-        let open = self.open_task(event.thread, space);
+        // A task numbers its events as if no other thread's lay between them, and anchors that are found are kept by number.
+        let open = self.open_task(event.thread, space).filter(|_| event.anchor().is_none());
         let task = open.unwrap_or_else(|| self.add_task(event.thread, space, None));
         self.tasks[task].applies_after = self.graph.add_effects(task, &event.effects);
         self.tasks[task].event = Some(event.clone());
