@@ -6,14 +6,13 @@ use hindsight_abi::layout::ACTIONS;
 
 use super::memory::{read, require, write};
 use super::record::Record;
-use super::{Next, Slow, arguments, calls, clock, given, number, register};
+use super::{Next, RSP, Slow, arguments, calls, clock, given, number, register};
 use crate::linux;
 use crate::shared::{settings, view};
 
 const SYS_RT_SIGACTION: u64 = 13;
 const SYS_SIGALTSTACK: u64 = 131;
 const SYS_GETCPU: u64 = 309;
-const RSP: usize = 4;
 const SIGCHLD: u64 = 17;
 const UNBLOCKABLE: u64 = 1 << (linux::SIGKILL - 1) | 1 << (linux::SIGSTOP - 1);
 

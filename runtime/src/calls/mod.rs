@@ -41,6 +41,7 @@ pub enum Next {
 const SYSCALL: u8 = Answered::Syscall as u8;
 const RAX: usize = 0;
 const RCX: usize = 1;
+const RSP: usize = 4;
 const R11: usize = 11;
 const RFLAGS: usize = 17;
 /// The registers of a call's arguments.

@@ -8,10 +8,9 @@ use hindsight_abi::fast_path::Use;
 use hindsight_abi::{Answered, SyscallSite};
 
 use super::memory::{read, require, write};
-use super::{RAX, Slow, register};
+use super::{RAX, RSP, Slow, register};
 use crate::shared::{control, settings};
 
-const RSP: usize = 4;
 const X87: u64 = 1;
 const SSE: u64 = 2;
 const AVX: u64 = 4;

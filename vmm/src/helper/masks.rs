@@ -1,8 +1,8 @@
 //! Pages of code that can be executed in spite of their hazards.
 //!
 //! A **masked** page is a private copy that has `hlt` as the first byte of each hazard, and in place of code that is not
-//! understood. The guest must never see those bytes. So the copy is execute-only, which takes a protection key, and whatever else touches it puts the
-//! file's page back. The VMM's own reads are answered from the bytes that it had.
+//! understood. The guest must never see those bytes. So the copy is execute-only, which takes a protection key, and
+//! whatever else touches it puts the file's page back. The VMM's own reads are answered from the bytes that it had.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -75,6 +75,7 @@ impl Recorder {
 
     pub fn end_thread(&mut self, thread: ThreadId) -> Result<(), VmmError> {
         self.drop_robust_list(thread)?;
+        self.halts.remove(&thread);
         self.change(Effect::EndThread { thread })
     }
 

@@ -171,6 +171,8 @@ pub struct Recorder {
     event_count: u64,
     /// The slices of real threads that the kernel has not taken up, in the order in which they last left the cache.
     runs: Vec<Run>,
+    /// How often each thread has been halted since a run of its own last ended by itself.
+    halts: BTreeMap<ThreadId, u32>,
     order: Order,
     leases: Leases,
     hashers: Hashers,
@@ -272,6 +274,7 @@ impl Recorder {
             digests: DigestChain::default(),
             event_count: 0,
             runs: Vec::new(),
+            halts: BTreeMap::new(),
             order: Order::default(),
             leases: Leases::default(),
             hashers: Hashers::default(),

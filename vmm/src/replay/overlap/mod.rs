@@ -312,6 +312,11 @@ impl Replay {
             let (flight, ran) = match lane.flight.take() {
                 Some(flight) => (flight, self.machine.resume(task.thread)),
                 None => {
+                    if self.cursor.batch().is_none() && self.cursor.peek().is_some() {
+                        let last = std::mem::replace(&mut self.position.event, task.before_event);
+                        lane.ran_after =
+                            (lane.ran_after == Some(last)).then_some(task.before_event);
+                    }
                     let Some(turn) = self.next_turn()? else { return Ok(Progress::Done) };
                     if self.check_arrival(&turn)? {
                         let mut earlier =

@@ -20,6 +20,8 @@ pub struct Task {
     pub start: Position,
     pub calls: Option<Rc<Batch>>,
     pub event: Option<Rc<Event>>,
+    /// The number of the event before that one. Other threads' may lie between it and the calls.
+    pub before_event: u64,
     /// The task that must be done before its thread runs, and those that must before the event is applied.
     pub runs_after: Option<usize>,
     pub applies_after: Vec<usize>,
@@ -57,6 +59,7 @@ impl Window {
             start,
             calls,
             event: None,
+            before_event: 0,
             runs_after,
             applies_after: Vec::new(),
         });
@@ -79,11 +82,11 @@ impl Window {
     }
 
     fn add_event(&mut self, space: SpaceId, event: &Rc<Event>) {
-        // A task numbers its events as if no other thread's lay between them, and anchors that are found are kept by number.
-        let open = self.open_task(event.thread, space).filter(|_| event.anchor().is_none());
+        let open = self.open_task(event.thread, space);
         let task = open.unwrap_or_else(|| self.add_task(event.thread, space, None));
         self.tasks[task].applies_after = self.graph.add_effects(task, &event.effects);
-        self.tasks[task].event = Some(event.clone());
+        (self.tasks[task].event, self.tasks[task].before_event) =
+            (Some(event.clone()), self.end.event);
         for effect in &event.effects {
             self.bytes += size_of::<Effect>().saturating_add(effect.byte_len());
             match *effect {

@@ -3,20 +3,23 @@
 //! The kernel starts a slice and goes on to other things. The recorder sees to what the run needs meanwhile, such as
 //! translations, and the kernel takes it up again once it has ended.
 
+mod halt;
+mod wait;
+
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
 use hindsight_abi::fast_path::CallMode;
-use hindsight_replay_log::{Cause, Effect, ObjectId, Register, SpaceId, ThreadId};
+use hindsight_replay_log::{SpaceId, ThreadId};
 use hindsight_translator::Registers;
 
 use super::anchors::{Known, Placed};
-use super::fast_path::{FastPath, Ran, SignalChanges, Usage};
+use super::fast_path::{FastPath, Ran, Usage};
 use super::order::Place;
 use super::ring::registers_after;
 use super::{Left, Occasion, PROGRESS_NANOS, Recorder, Slice, Stop};
 use crate::error::{Invalid, VmmError};
-use crate::event::{WORK_PER_EVENT, cause_of};
+use crate::event::WORK_PER_EVENT;
 use crate::helper::Helper;
 use crate::space::{DIRECT_BUDGET, RunExit, RunMode};
 
@@ -27,10 +30,8 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(2);
 /// About what it takes to stop a direct thread at a shadow, and to let it through.
 const SHADOW_COST: Duration = Duration::from_micros(50);
 const PROGRESS: Duration = Duration::from_nanos(PROGRESS_NANOS);
-/// How often a run that is overdue is checked for what could keep it from ending.
-const LIFE_CHECK: Duration = Duration::from_millis(200);
-/// How often an idle recorder looks whether the events that wait for a digest or a stored file can be logged.
-const DIGEST_CHECK: Duration = Duration::from_millis(50);
+/// A thread that others have halted so many times in a row is attended to.
+const MOST_HALTS: u32 = 8;
 
 /// The kernel answers these with no waiting.
 const QUICK_CALLS: [i64; 4] = [libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect, libc::SYS_brk];
@@ -123,7 +124,7 @@ impl Recorder {
         }
         let (usage, now) = (self.prepare_calls(thread, given, ends_spins)?, Instant::now());
         self.machine.helper(thread)?.prepare_run(is_contested);
-        self.drive(Run {
+        let ran = self.drive(Run {
             thread,
             space,
             left: Left::new(Some(slice.ticks.0), slice.instructions),
@@ -141,7 +142,9 @@ impl Recorder {
             unsure: 0,
             uncharged: Duration::ZERO,
             sending: None,
-        })
+        })?;
+        let is_starving = self.halts.get(&thread).is_some_and(|&count| count >= MOST_HALTS);
+        if ran.is_none() && is_starving { self.attend(thread) } else { Ok(ran) }
     }
 
     /// The thread whose run has been waiting longest to be [taken up](Self::take_up).
@@ -182,6 +185,7 @@ impl Recorder {
         }
         match std::mem::replace(&mut run.stage, Stage::UnderWay) {
             Stage::Ended(exit) => {
+                self.halts.remove(&run.thread);
                 let stop = self.take_exit(run.thread, &mut run.left, exit)?;
                 run.sending.take().inspect(|&number| self.order.open = Place::Begun(number));
                 Ok(stop)
@@ -368,222 +372,5 @@ impl Recorder {
             _ => run.sending,
         });
         numbers.min()
-    }
-}
-
-/// Waiting.
-impl Recorder {
-    /// Another thread now waits for this one's slice to end.
-    pub fn contest(&mut self, thread: ThreadId) {
-        let run = self.runs.iter_mut().find(|run| run.thread == thread && !run.is_contested);
-        if let Some(run) = run {
-            (run.is_contested, run.is_urged) = (true, true);
-            run.deadline = run.deadline.min(Instant::now() + GRACE);
-            run.last_check = run.deadline;
-            run.anchor_due = Instant::now() + PATIENCE;
-        }
-    }
-
-    /// Goes on with each run that has left the cache.
-    pub fn serve_runs(&mut self) -> Result<(), VmmError> {
-        let mut index = 0;
-        for _ in 0..self.runs.len() {
-            let run = &self.runs[index];
-            if run.is_under_way() && self.machine.memory(run.space)?.helper().has_stopped() {
-                let mut run = self.runs.remove(index);
-                self.resume(&mut run)?;
-                self.runs.push(run);
-                self.count_busy_cores();
-            } else {
-                index += 1;
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits until a run has ended or there may be a notice, or for `time` at most.
-    pub fn wait(&mut self, time: Option<Duration>) -> Result<(), VmmError> {
-        let Some(board) = self.board().cloned() else { return Ok(()) };
-        let time = time.into_iter().chain(self.time_to_next_capture()).min();
-        let end = time.and_then(|time| Instant::now().checked_add(time));
-        if self.runs.is_empty() {
-            let digests = (!self.order.is_empty()).then_some(DIGEST_CHECK);
-            let time = time.into_iter().chain(digests).min();
-            board.sleep(board.rung(), time, || board.has_notice());
-            return Ok(());
-        }
-        self.close()?;
-        loop {
-            let rung = board.rung();
-            self.take_in_copies()?;
-            self.serve_runs()?;
-            let now = Instant::now();
-            if self.next_ended().is_some() || board.has_notice() || end.is_some_and(|it| it <= now)
-            {
-                return Ok(());
-            }
-            let patience = self.watch_runs(now)?;
-            self.write_what_is_due()?;
-            if self.log.is_snapshot_due() {
-                return Ok(());
-            }
-            let has_stopped = || self.helpers().any(Helper::has_stopped);
-            let Some(latest) = self.helpers().last() else { return Ok(()) };
-            latest.spin_for_run(|| board.rung() != rung || has_stopped());
-            if !has_stopped() {
-                let left = end.map_or(patience, |end| patience.min(end - now));
-                board.sleep(rung, Some(left), has_stopped);
-                if latest.has_stopped() {
-                    latest.note_slept();
-                }
-            }
-        }
-    }
-
-    /// Urges the runs whose time is up, and says how long it is until they need another look.
-    fn watch_runs(&mut self, now: Instant) -> Result<Duration, VmmError> {
-        let mut patience = if self.storing.is_idle() { LIFE_CHECK } else { DIGEST_CHECK };
-        for run in &mut self.runs {
-            let (helper, is_late) = (self.machine.memory(run.space)?.helper(), now >= run.deadline);
-            let is_overdue = now >= run.last_check + LIFE_CHECK;
-            if is_overdue {
-                run.last_check = now;
-            }
-            helper.check_run(is_overdue)?;
-            if is_late || run.is_urged {
-                helper.urge_run(is_late);
-            }
-            if run.may_go_direct {
-                if now >= run.anchor_due {
-                    helper.insist();
-                }
-                patience = patience.min((run.anchor_due - now).max(GRACE));
-            }
-            // It may yet enter a call that waits, and the later it is, the less likely that is.
-            let late = || (now - run.deadline).max(GRACE);
-            patience = patience.min(if is_late { late() } else { run.deadline - now });
-        }
-        Ok(patience)
-    }
-}
-
-/// Stopping runs, for something outside their groups to read or change those.
-impl Recorder {
-    pub fn halt_all(&mut self) {
-        self.halt_where(|_, _| true);
-    }
-
-    /// Ends the runs that are `wanted`, and logs where their threads stand. That comes before the open event, none of
-    /// whose effects has concerned them so far. Whoever takes a run up gets its error.
-    pub(super) fn halt_where(&mut self, wanted: impl Fn(&Self, &Run) -> bool) {
-        let is_due = |run: &Run| run.is_under_way() || run.unlogged.is_some();
-        let due = self.runs.iter().filter(|run| is_due(run) && wanted(self, run));
-        let threads = Vec::from_iter(due.map(|run| run.thread));
-        if threads.is_empty() {
-            return;
-        }
-        for &thread in &threads {
-            self.machine.helper(thread).iter().for_each(|helper| helper.urge_run(true));
-        }
-        let saved = (self.open.take(), self.current, self.unlogged.take());
-        self.order.open = Place::Last;
-        for thread in threads {
-            let Some(index) = self.runs.iter().position(|run| run.thread == thread) else {
-                continue;
-            };
-            let mut run = self.runs.remove(index);
-            if let Err(error) = self.halt_run(&mut run) {
-                (run.stage, run.unlogged) = (Stage::Failed(error), None);
-            }
-            self.runs.insert(index, run);
-        }
-        (self.open, self.current, self.unlogged) = saved;
-    }
-
-    /// Whether a run that may go direct is under way in a space that maps the object.
-    pub(super) fn has_direct_user(&self, object: ObjectId) -> bool {
-        let mut direct = self.runs.iter().filter(|run| run.may_go_direct && run.is_under_way());
-        direct.any(|run| self.regions(run.space).is_ok_and(|regions| regions.shows(object)))
-    }
-
-    /// Whether a run has an error for whoever takes it up.
-    pub(super) fn has_failed_run(&self) -> bool {
-        self.runs.iter().any(|run| matches!(run.stage, Stage::Failed(_)))
-    }
-
-    /// Gets every run out of the cache, and logs nothing.
-    pub(super) fn stop_all_runs(&mut self) {
-        self.helpers().for_each(|helper| helper.urge_run(true));
-        for index in 0..self.runs.len() {
-            let mut run = self.runs.remove(index);
-            if let Err(error) = self.stop_run(&mut run) {
-                (run.stage, run.unlogged) = (Stage::Failed(error), None);
-            }
-            self.runs.insert(index, run);
-        }
-    }
-
-    fn stop_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
-        let end = Instant::now() + PATIENCE;
-        while run.is_under_way() {
-            let helper = self.machine.helper(run.thread)?;
-            if run.may_go_direct && !helper.await_stop(end) {
-                helper.insist();
-            }
-            helper.pause()?;
-            self.resume(run)?;
-        }
-        Ok(())
-    }
-
-    fn halt_run(&mut self, run: &mut Run) -> Result<(), VmmError> {
-        let thread = run.thread;
-        self.stop_run(run)?;
-        // A signal must be able to come between two ticks.
-        let (instructions, is_counted) =
-            (std::mem::take(&mut run.left.instructions), !self.uncounted.contains_key(&thread));
-        if matches!(run.stage, Stage::Ended(RunExit::TicksSpent)) && instructions != 0 && is_counted
-        {
-            self.enter(run, RunMode::Step { instructions, before: None, may_tick: true })?;
-        }
-        (self.current, self.unlogged) = (thread, run.unlogged.take());
-        self.place(run, false)?;
-        let has_call = self.machine.task(thread)?.has_call();
-        match &run.stage {
-            Stage::Ended(RunExit::Syscall { .. }) if has_call => {
-                run.stage = Stage::Over(self.judge(run)?.unwrap_or(Stop::SliceSpent))
-            }
-            Stage::Ended(RunExit::Fault(_)) => {
-                run.stage = Stage::Over(self.judge(run)?.unwrap_or(Stop::SliceSpent))
-            }
-            Stage::Ended(RunExit::Relay(_)) => self.open_event(Cause::Outside)?,
-            // Any other instruction that has stopped it has had no effect, and will stop it again.
-            Stage::Ended(exit) if self.uncounted.contains_key(&thread) => {
-                let registers = self.registers(thread)?;
-                self.open_event(cause_of(exit, &registers).ok_or(VmmError::UnderWay)?)?;
-                let values = vec![(Register::Rcx, registers.rcx), (Register::R11, registers.r11)];
-                self.note(Effect::Registers { thread, values })?;
-                run.stage = Stage::Over(Stop::SliceSpent);
-            }
-            _ => {
-                run.stage = Stage::Over(Stop::SliceSpent);
-                if self.unlogged.is_some() {
-                    self.open_event(Cause::Preempt)?;
-                }
-            }
-        }
-        self.close()
-    }
-
-    /// Those of a run that has ended, and has not been taken up.
-    pub fn signal_changes_so_far(&self, thread: ThreadId) -> Option<SignalChanges> {
-        let run = self.runs.iter().find(|run| run.thread == thread && !run.is_under_way())?;
-        self.signal_changes(thread, &run.usage).ok()
-    }
-
-    /// Keeps the fast path from changing a file, or takes one such request back.
-    pub fn note_mapped(&mut self, file: [u64; 2], is_mapped: bool) -> Result<(), VmmError> {
-        self.board().inspect(|board| board.note_mapped(file, is_mapped));
-        self.helpers().filter(|_| is_mapped).try_for_each(|helper| helper.await_changes(file))
     }
 }
