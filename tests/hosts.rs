@@ -232,7 +232,7 @@ fn wild(how: &str, address: u64, words: u64) -> Program {
     guest("hosts/reserved.c").args([how, &format!("{address:x}"), &words.to_string()])
 }
 
-const RUNTIME: std::ops::Range<u64> = 0x7e80_f000_0000..0x7e80_f001_0000;
+const RUNTIME: std::ops::Range<u64> = 0x7e80_f000_0000..0x7e80_f002_0000;
 /// What only a real process has: the board with the host's vDSO, and the ring with the tasks.
 const REAL_ONLY: [std::ops::Range<u64>; 2] =
     [0x7e80_f010_0000..0x7e80_f020_0000, 0x7e80_f060_0000..0x7e80_f080_1000];

@@ -35,6 +35,8 @@ pub struct CallSettings {
     pub pid: Word32,
     pub tid: Word32,
     pub parent: Word32,
+    /// The id of the thread in [`crate::layout::TRACEE`], or zero.
+    pub tracee: Word32,
     /// The thread's `stack_t`, as `sigaltstack` gives it while that stack is not in use.
     pub signal_stack: [Word; 3],
     /// No signal is pending, so the thread may change its mask.

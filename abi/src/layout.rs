@@ -15,6 +15,7 @@ use crate::fast_path::{Actions, Begun, FileClass};
 use crate::kvm::KvmRun;
 use crate::settings::Settings;
 use crate::tally::{self, TallyEntry};
+use crate::tracee::Tracee;
 use crate::undo::UndoEntry;
 use crate::{Mode, Place, Word, Word32};
 
@@ -74,7 +75,7 @@ pub const CHECK_HEAP: Range<u64> = CHECK_LIBRARIES.end..CHECKS.end;
 // ---- The runtime.
 
 /// The runtime's code, which starts with a jump for each [`crate::Routine`].
-pub const RUNTIME: Range<u64> = span(RESERVED.end - 256 * MIB, 64 * KIB);
+pub const RUNTIME: Range<u64> = span(RESERVED.end - 256 * MIB, 128 * KIB);
 
 /// The code of a [`Conditions`], which is mapped from [`CONDITIONS_SOURCE`] once a space has any.
 pub const CONDITIONS: Range<u64> = span(RUNTIME.start + 512 * KIB, 64 * KIB);
@@ -195,8 +196,9 @@ pub const FILE_CLASSES: Place<[FileClass; 1024]> = Place::at(BEGUN.address() + P
 pub const VM_VECTOR: u64 = FILE_CLASSES.range().end;
 /// The `struct statx` of [`crate::fast_path::Calls::described`].
 pub const MAPPED_STATUS: Place<[Word; 32]> = Place::at(VM_VECTOR + 3 * KIB);
+pub const TRACEE: Place<Tracee> = Place::at(VM_VECTOR + PAGE);
 /// See [`crate::ring`].
-pub const RING: Range<u64> = span(VM_VECTOR + PAGE, MIB);
+pub const RING: Range<u64> = span(TRACEE.address() + PAGE, MIB);
 /// The [`crate::task::Task`]s of a real process, but for the first.
 pub const TASKS: Range<u64> = span(MEMBERS.start + 6 * MIB, 4 * MIB);
 
@@ -249,6 +251,7 @@ const _: () = assert!(
         && BOARD_FILE.end.is_multiple_of(PAGE)
         && BODY_DATA.end < CALL_DATA.start
         && BEGUN.range().end <= ACTIONS.address()
+        && TRACEE.range().end <= RING.start
         && DATA.end <= CACHE.start
         && DOORS.range().end <= step_area(Mode::Normal)
 );

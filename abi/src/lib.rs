@@ -25,6 +25,7 @@ mod slots;
 pub mod tally;
 pub mod task;
 pub mod trace;
+pub mod tracee;
 pub mod undo;
 mod word;
 

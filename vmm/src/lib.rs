@@ -52,7 +52,8 @@ pub use machine::{MachinePool, Program, ThreadInfo};
 pub use objects::{FileStatus, ObjectFile, ObjectInfo, has_section, is_clean, is_in_memory};
 pub use platform::{PlatformKind, Probe};
 pub use recorder::{
-    Aim, AimSite, BegunCall, Departure, FastPath, HostThread, Pace, Ran, SignalChanges,
+    Aim, AimSite, BegunCall, Departure, FastPath, HostThread, LentTracee, Pace, Ran, SignalChanges,
+    TraceeChanges,
 };
 pub use recorder::{Follow, Occasion, Query, RawSyscall, Recorder, Slice, StartUp, Stop};
 pub use regions::{NEAR_CODE, RESERVED, Region, RegionMap, USER_RANGE};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hindsight_abi::fast_path::{MODELLED_WORDS, MOST_FUTEXES};
 use hindsight_vmm::{
-    FastPath, Pace, Pid, Ran, SignalChanges, Slice, SpaceId, ThreadId, Ticks, UserAddr,
+    FastPath, LentTracee, Pace, Pid, Ran, SignalChanges, Slice, SpaceId, ThreadId, Ticks, UserAddr,
 };
 
 use crate::error::RunError;
@@ -23,6 +23,8 @@ pub struct UnderWay {
     space: SpaceId,
     /// The futexes that the fast path has been told of.
     futexes: Vec<(UserAddr, u32)>,
+    /// The tracee that it has been lent.
+    tracee: Option<Pid>,
 }
 
 impl Kernel {
@@ -97,7 +99,7 @@ impl Kernel {
 
 impl Task<'_> {
     pub fn is_uncontested(&self) -> bool {
-        self.kernel.is_uncontested(self.tid, self.id)
+        !self.is_tracing() && self.kernel.is_uncontested(self.tid, self.id)
     }
 
     /// Whether it has joined the group of a thread whose slice is under way.
@@ -154,14 +156,15 @@ impl Task<'_> {
         let (time, is_contested) = (self.time_until_due(), !self.is_uncontested());
         self.kernel.machine.limit_slices(time);
         let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
+        let (tracee, lent) = self.lend_tracee()?.unzip();
         let given =
-            self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested));
+            self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested, lent));
         let may_go_direct = is_free && !self.is_metered();
         let ends_spins = is_contested && self.kernel.scheduler.is_fair();
         let pace = Pace { time, is_contested, may_go_direct, ends_spins };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();
-        Ok(self.take_in(UnderWay { id: self.id, space: self.space, futexes }, ran))
+        self.take_in(UnderWay { id: self.id, space: self.space, futexes, tracee }, ran)
     }
 
     /// The same for the rest of a slice that [`Kernel::next_ended_slice`] has named.
@@ -169,17 +172,17 @@ impl Task<'_> {
         self.kernel.scheduler.return_to(self.tid);
         let (slice, ran) =
             (self.kernel.host.under_way.remove(&self.tid), self.kernel.machine.take_up(self.id)?);
-        Ok(slice.and_then(|slice| self.take_in(slice, ran)))
+        slice.map_or(Ok(None), |slice| self.take_in(slice, ran))
     }
 
-    fn take_in(&mut self, slice: UnderWay, ran: Option<Ran>) -> Option<Ran> {
-        let Some(ran) = ran else {
+    fn take_in(&mut self, slice: UnderWay, ran: Option<Ran>) -> Result<Option<Ran>, RunError> {
+        let Some(mut ran) = ran else {
             self.kernel.host.under_way.insert(self.tid, slice);
             let time = self.kernel.machine.take_uncharged(self.id);
             if !time.is_zero() {
                 self.charge(time);
             }
-            return None;
+            return Ok(None);
         };
         self.follow_signals(&ran.signals);
         ran.first_input_failed.inspect(|&found_nothing| self.note_input(found_nothing));
@@ -188,7 +191,10 @@ impl Task<'_> {
             let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
             kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
         }
-        Some(ran)
+        if let Some((tid, changes)) = slice.tracee.zip(ran.tracee.take()) {
+            self.take_back_tracee(tid, *changes)?;
+        }
+        Ok(Some(ran))
     }
 
     fn follow_signals(&mut self, SignalChanges { mask, actions }: &SignalChanges) {
@@ -198,7 +204,12 @@ impl Task<'_> {
             .for_each(|&(index, words)| self.process_mut().signals.set_action(index, words));
     }
 
-    fn fast_path(&mut self, most_calls: u32, is_contested: bool) -> FastPath {
+    fn fast_path(
+        &mut self,
+        most_calls: u32,
+        is_contested: bool,
+        tracee: Option<Box<LentTracee>>,
+    ) -> FastPath {
         // They come in bursts, and are worth handing over only for those.
         let sets_actions = std::mem::take(&mut self.thread_mut().signals.sets_actions);
         let (own, process, mut modelled) =
@@ -213,6 +224,7 @@ impl Task<'_> {
         let count = |waiters: Option<usize>| waiters.filter(|_| is_contested)?.try_into().ok();
         FastPath {
             futexes: words.map(|(word, waiters)| (word, count(waiters).unwrap_or(0))).collect(),
+            tracee,
             most_calls,
             pid: self.local(self.pid),
             tid: self.local(self.tid),

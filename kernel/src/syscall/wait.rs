@@ -160,6 +160,7 @@ fn take_tracees_report(task: &mut Task, choice: Choice, options: i32) -> (Option
         Some(&Report { pid, .. }) => {
             let stop = task.kernel.processes.thread_mut(pid).and_then(|it| it.trace.stop.as_mut());
             stop.into_iter().for_each(|it| it.is_reported = true);
+            task.thread_mut().trace.habits.latest = Some(pid);
         }
         None => {}
     }

@@ -9,6 +9,7 @@ mod life;
 mod step;
 mod stop;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hindsight_vmm::{ExitStatus, Pid, RawSyscall};
@@ -39,6 +40,16 @@ pub struct ThreadTrace {
     /// The trap flag is set, and not by the guest.
     is_armed: bool,
     held: Option<step::HeldRounds>,
+    pub habits: TracerHabits,
+}
+
+/// What a tracer is likely to ask for next.
+#[derive(Default)]
+pub struct TracerHabits {
+    /// The stopped tracee that it has heard of or named since its last slice began.
+    pub latest: Option<Pid>,
+    /// The codes of the stops at which it has read a vector state.
+    pub vector_stops: BTreeSet<i32>,
 }
 
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! Calls that need no host: ids, the processor, the signal mask, stack and actions, waking private futexes, and in a VM the clock.
+//! Calls that need no host: ids, the processor, the signal mask, stack and actions, waking private futexes, tracing, and in a VM the clock.
 
 use hindsight_abi::call::int;
 use hindsight_abi::fast_path::{ACTION_FLAGS, MOST_FUTEXES, Use};
@@ -6,11 +6,12 @@ use hindsight_abi::layout::ACTIONS;
 
 use super::memory::{read, require, write};
 use super::record::Record;
-use super::{Next, RSP, Slow, arguments, calls, clock, given, number, register};
+use super::{Next, RSP, Slow, arguments, calls, clock, given, number, ptrace, register};
 use crate::linux;
 use crate::shared::{settings, view};
 
 const SYS_RT_SIGACTION: u64 = 13;
+const SYS_PTRACE: u64 = 101;
 const SYS_SIGALTSTACK: u64 = 131;
 const SYS_GETCPU: u64 = 309;
 const SIGCHLD: u64 = 17;
@@ -26,6 +27,7 @@ pub fn call() -> Option<Result<Next, Slow>> {
         linux::SYS_RT_SIGPROCMASK => return Some(change_mask()),
         SYS_RT_SIGACTION => return Some(change_action()),
         SYS_SIGALTSTACK => return Some(tell_signal_stack()),
+        SYS_PTRACE => return Some(ptrace::call()),
         SYS_GETCPU => return Some(tell_processor()),
         linux::SYS_FUTEX => return Some(wake()),
         number if clock::is_read_by(number) && settings().vcpu.is_set() => {

@@ -11,6 +11,7 @@ mod instructions;
 mod local;
 mod memory;
 mod open;
+mod ptrace;
 mod record;
 mod replay;
 mod vector;

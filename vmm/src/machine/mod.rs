@@ -387,7 +387,14 @@ impl Machine {
                 self.objects.overwrite(object, offset, bytes)?
             }
             Effect::Lend { object, to } => self.objects.lend(object, to)?,
-            Effect::ResizeObject { object, len } => self.objects.resize(object, len)?,
+            Effect::ResizeObject { object, len } => {
+                if len < self.objects.get(object)?.info().len {
+                    for (space, region) in Vec::from_iter(self.views(object)) {
+                        self.memory_mut(space)?.close_windows(region.range);
+                    }
+                }
+                self.objects.resize(object, len)?
+            }
             Effect::ReleaseObject { object } => {
                 self.objects.release(object)?;
                 self.collect(vec![object]);

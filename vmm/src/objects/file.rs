@@ -169,6 +169,12 @@ impl ObjectFile {
         })
     }
 
+    /// The first hole from `offset` on, if it is a file in memory.
+    pub(crate) fn end_of_resident(&self, offset: u64) -> Option<u64> {
+        let file = self.get().ok().filter(|file| self.is_own && super::is_in_memory(file))?;
+        seek(&*file, SeekFrom::Hole(offset)).ok()
+    }
+
     /// Shows each page of `range` that is not all zeros. The range starts at a page, and the bytes
     /// past its end count as zeros.
     pub(crate) fn each_page(

@@ -274,9 +274,14 @@ impl Object {
         }
     }
 
-    /// Whether [`Self::end`] stays where it is.
-    pub fn has_fixed_length(&self) -> bool {
-        self.is_fixed() || !self.is_file
+    /// Offsets around `offset` at which no access is a bus error, until it is made shorter. A file of the host's may
+    /// need room for any page, but for those that it has in memory.
+    pub fn backed_around(&self, offset: u64) -> Range<u64> {
+        if self.kind != Kind::Host {
+            return 0..self.end();
+        }
+        let page = offset - offset % PAGE_SIZE;
+        page..self.file.end_of_resident(page).map_or(page, |end| end.min(self.end()))
     }
 
     /// The offset from which an access is a bus error.

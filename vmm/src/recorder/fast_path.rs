@@ -7,7 +7,7 @@ use hindsight_abi::fast_path::{Actions, CallSet, MODELLED_WORDS, MOST_FUTEXES};
 use hindsight_abi::layout::{ACTIONS, BEGUN};
 use hindsight_replay_log::{Pid, ThreadId, Ticks, UserAddr};
 
-use super::{Recorder, Stop};
+use super::{LentTracee, Recorder, Stop, TraceeChanges};
 use crate::error::VmmError;
 use crate::helper::real::timestamp;
 use crate::helper::{Shared, arg};
@@ -42,6 +42,7 @@ pub struct FastPath {
     /// Each private futex word that has waiters, and how many of those the thread may wake unseen: all or none.
     /// If there are more words than the runtime has room for, it wakes nobody.
     pub futexes: Vec<(UserAddr, u32)>,
+    pub tracee: Option<Box<LentTracee>>,
 }
 
 /// What a real thread has done in a slice.
@@ -54,6 +55,8 @@ pub struct Ran {
     pub signals: SignalChanges,
     /// How many waiters it has woken, for each of [`FastPath::futexes`].
     pub woken: [u32; MOST_FUTEXES],
+    /// What has become of [`FastPath::tracee`].
+    pub tracee: Option<Box<TraceeChanges>>,
     /// Whether the first of its calls that read or accept has given `EAGAIN`, if it has made one.
     pub first_input_failed: Option<bool>,
     /// It has added a descriptor to an epoll with `EPOLLEXCLUSIVE`.
@@ -83,6 +86,7 @@ pub(super) struct Usage {
     pub is_fast: bool,
     has_mask: bool,
     has_actions: bool,
+    has_tracee: bool,
     ends_spins: bool,
     calls: u64,
     /// The timestamps of its start and of the end of its last run.
@@ -125,6 +129,7 @@ impl Recorder {
             is_fast: given.is_some(),
             has_mask,
             has_actions,
+            has_tracee: given.is_some_and(|it| it.tracee.is_some()),
             ends_spins,
             calls: 0,
             start,
@@ -138,6 +143,7 @@ impl Recorder {
             (&settings.pid, given.pid.0.cast_unsigned()),
             (&settings.tid, given.tid.0.cast_unsigned()),
             (&settings.parent, given.parent.0.cast_unsigned()),
+            (&settings.tracee, given.tracee.as_ref().map_or(0, |it| it.tid.0.cast_unsigned())),
             (&settings.may_mask, given.mask.is_some().into()),
             (&settings.may_act, has_actions.into()),
             (&settings.may_poll, given.may_poll.into()),
@@ -158,6 +164,7 @@ impl Recorder {
             futex.waiters.update(waiters);
         }
         settings.epoch.update(helper.epoch());
+        given.tracee.iter().for_each(|it| it.hand_over(&shared, self.cpu().xsave_size()));
         calls.mask.update(given.mask.unwrap_or(0));
         calls.changed_actions.update(0);
         given
@@ -238,6 +245,9 @@ impl Recorder {
             ticks,
             signals: self.signal_changes(thread, usage)?,
             woken: calls.woken.each_ref().map(|it| it.get()),
+            tracee: usage
+                .has_tracee
+                .then(|| Box::new(TraceeChanges::read(shared, self.cpu().xsave_size()))),
             first_input_failed: Some(calls.first_input.get())
                 .filter(|&result| result != NOT_BEGUN)
                 .map(|result| result == arg(-libc::EAGAIN)),

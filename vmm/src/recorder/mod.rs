@@ -28,6 +28,7 @@ mod snapshots;
 mod start_up;
 mod storing;
 mod tails;
+mod tracee;
 mod witnesses;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -69,6 +70,7 @@ use self::snapshots::Snapshots;
 pub use self::start_up::StartUp;
 use self::start_up::StartUpRun;
 use self::storing::Storing;
+pub use self::tracee::{LentTracee, TraceeChanges};
 use crate::error::{Invalid, VmmError};
 use crate::event::{WORK_PER_EVENT, cause_of};
 use crate::fingerprint::event_check;

@@ -28,19 +28,18 @@ fn holds(outer: &Range<u64>, inner: &Range<u64>) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
 
-/// The start of the region that has pages behind it, and what is safe there.
-fn safe_part(objects: &Objects, region: Region) -> Option<(Range<u64>, Use)> {
+/// A part of the region around `address`, and what is safe there.
+fn safe_part(objects: &Objects, region: Region, address: u64) -> Option<(Range<u64>, Use)> {
     let range = region.range.start.0..region.range.end.0;
     let most = if region.protection.write { Use::Store } else { Use::Load };
     let part = match region.object() {
         None => (range, most),
-        Some((object, offset)) => match objects.get(object).ok()? {
-            object if object.has_fixed_length() => {
-                let len = object.end().saturating_sub(offset).min(region.range.len());
-                (range.start..range.start + len, most)
-            }
-            _ => (range, Use::Input),
-        },
+        Some((object, offset)) => {
+            let backed = objects.get(object).ok()?.backed_around(offset + (address - range.start));
+            let [start, end] = [backed.start, backed.end]
+                .map(|it| range.start + it.saturating_sub(offset).min(region.range.len()));
+            if (start..end).contains(&address) { (start..end, most) } else { (range, Use::Input) }
+        }
     };
     region.protection.allows_loads().then_some(part)
 }
@@ -71,11 +70,8 @@ impl Memory {
 
     fn window_on(&self, objects: &Objects, wanted: &Range<u64>) -> Option<(Range<u64>, Use)> {
         let part_at = |address| {
-            safe_part(
-                objects,
-                self.regions.find(UserAddr(address)).filter(|it| self.shadow_of(it).is_none())?,
-            )
-            .filter(|it| it.0.contains(&address))
+            let region = self.regions.find(UserAddr(address));
+            safe_part(objects, region.filter(|it| self.shadow_of(it).is_none())?, address)
         };
         let (mut range, mut allowed) = part_at(wanted.start)?;
         while range.end < wanted.end {
@@ -103,7 +99,7 @@ impl Memory {
     }
 
     /// Closes those that show some of `range`.
-    pub(super) fn close_windows(&mut self, range: AddrRange) {
+    pub(crate) fn close_windows(&mut self, range: AddrRange) {
         self.windows.0.retain(|(open, _)| !range.overlaps(AddrRange::new(open.start, open.end)));
         if self.windows.0.len() != self.shared().settings().calls.window_count.get() as usize {
             self.publish_windows();

@@ -1,5 +1,6 @@
 //! `ptrace`.
 
+mod lending;
 mod registers;
 mod status;
 
@@ -10,7 +11,7 @@ use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::signal::{SigInfo, Signal, Target};
 use crate::task::Task;
-use crate::trace::{CallTracing, StopKind, Tracee, Tracer};
+use crate::trace::{CallTracing, StopKind, TraceStop, Tracee, Tracer};
 use crate::user::UserPtr;
 
 syscalls! {
@@ -35,10 +36,10 @@ fn sys_ptrace(task: &mut Task, request: u64, tid: Pid, addr: u64, data: u64) -> 
         }
         PTRACE_INTERRUPT => task.kernel.request_trap(tid),
         _ => {
-            let stop =
-                traced(task, tid)?.thread().trace.stop.filter(|it| it.kind != StopKind::Listening);
-            stop.ok_or(Errno::ESRCH)?;
-            return ask_stopped(task, request, tid, addr, data);
+            stopped(task, tid)?;
+            let result = ask_stopped(task, request, tid, addr, data);
+            task.thread_mut().trace.habits.latest = stopped(task, tid).is_ok().then_some(tid);
+            return result;
         }
     }
     Ok(0)
@@ -53,16 +54,17 @@ fn traced<'t>(task: &'t mut Task, tid: Pid) -> Result<Task<'t>, Errno> {
         .ok_or(Errno::ESRCH)
 }
 
+/// The same, if it is in a stop that takes requests.
+fn stopped<'t>(task: &'t mut Task, tid: Pid) -> Result<(Task<'t>, TraceStop), Errno> {
+    let tracee = traced(task, tid)?;
+    let stop = tracee.thread().trace.stop.filter(|it| it.kind != StopKind::Listening);
+    Ok((tracee, stop.ok_or(Errno::ESRCH)?))
+}
+
 fn ask_stopped(task: &mut Task, request: u32, tid: Pid, addr: u64, data: u64) -> SysResult {
     let (at, out) = (UserAddr(addr), UserPtr::<u64>::new(UserAddr(data)));
     match request {
-        PTRACE_CONT => resume(task, tid, (CallTracing::Off, false), data)?,
-        PTRACE_SYSCALL => resume(task, tid, (CallTracing::Stop, false), data)?,
-        PTRACE_SINGLESTEP | PTRACE_SINGLEBLOCK => {
-            resume(task, tid, (CallTracing::Off, true), data)?
-        }
-        PTRACE_SYSEMU => resume(task, tid, (CallTracing::Emulate, false), data)?,
-        PTRACE_SYSEMU_SINGLESTEP => resume(task, tid, (CallTracing::Emulate, true), data)?,
+        _ if resume(task, request, tid, data)? => {}
         PTRACE_DETACH => {
             let signal = signal_to_inject(task, data)?;
             task.kernel.detach(tid, signal);
@@ -100,14 +102,19 @@ fn signal_to_inject(task: &Task, number: u64) -> Result<Option<SigInfo>, Errno> 
     Ok(signal.map(|it| task.signal_from_self(it, SI_USER)))
 }
 
-fn resume(
-    task: &mut Task,
-    tid: Pid,
-    (calls, steps): (CallTracing, bool),
-    signal: u64,
-) -> Result<(), Errno> {
+/// False if it is another request.
+fn resume(task: &mut Task, request: u32, tid: Pid, signal: u64) -> Result<bool, Errno> {
+    let (calls, steps) = match request {
+        PTRACE_CONT => (CallTracing::Off, false),
+        PTRACE_SYSCALL => (CallTracing::Stop, false),
+        PTRACE_SINGLESTEP | PTRACE_SINGLEBLOCK => (CallTracing::Off, true),
+        PTRACE_SYSEMU => (CallTracing::Emulate, false),
+        PTRACE_SYSEMU_SINGLESTEP => (CallTracing::Emulate, true),
+        _ => return Ok(false),
+    };
     let signal = signal_to_inject(task, signal)?;
-    traced(task, tid).map(|mut tracee| tracee.resume(calls, steps, signal))
+    traced(task, tid)?.resume(calls, steps, signal);
+    Ok(true)
 }
 
 /// A parent that is no guest never hears of it, and the thread runs as if that always resumed it.

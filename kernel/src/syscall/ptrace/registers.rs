@@ -1,10 +1,11 @@
 //! The requests of `ptrace` that read and write a tracee's registers.
 
+use hindsight_abi::tracee::{FS_BASE, GENERAL_WORDS, GS_BASE};
 use hindsight_vmm::{Pid, Registers, UserAddr};
 use libc::*;
 use zerocopy::IntoBytes;
 
-use super::traced;
+use super::{stopped, traced};
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::syscall::thread::segment_base;
@@ -14,15 +15,13 @@ use crate::user::UserPtr;
 const PTRACE_ARCH_PRCTL: u32 = 30;
 const GENERAL: u64 = NT_PRSTATUS as u64;
 const LEGACY: u64 = NT_PRFPREG as u64;
-const XSTATE: u64 = 0x202;
+pub const XSTATE: u64 = 0x202;
 
 /// `struct user_regs_struct`, and places in it.
-type General = [u64; 27];
+type General = [u64; GENERAL_WORDS];
 const ORIG_RAX: usize = 15;
 const CS: usize = 17;
 const SS: usize = 20;
-const FS_BASE: usize = 21;
-const GS_BASE: usize = 22;
 /// In words of `struct user`.
 const FIRST_DEBUG: usize = 106;
 const USER_WORDS: usize = 114;
@@ -104,7 +103,7 @@ fn places(r: &mut Registers) -> [(usize, &mut u64); 20] {
     ]
 }
 
-fn general(tracee: &Task) -> SysResult<General> {
+pub fn general(tracee: &Task) -> SysResult<General> {
     let mut words = General::default();
     places(&mut tracee.registers()?).into_iter().for_each(|(place, value)| words[place] = *value);
     (words[ORIG_RAX], words[CS], words[SS]) =
@@ -113,7 +112,7 @@ fn general(tracee: &Task) -> SysResult<General> {
 }
 
 /// The selectors stay as they are.
-fn set_general(tracee: &mut Task, words: General) -> SysResult<()> {
+pub fn set_general(tracee: &mut Task, words: General) -> SysResult<()> {
     segment_base(words[FS_BASE]).and(segment_base(words[GS_BASE])).or(Err(Errno::EIO))?;
     tracee.thread_mut().trace.call = Some(words[ORIG_RAX]).filter(|&it| it != u64::MAX);
     Ok(tracee.edit_registers(|registers| {
@@ -121,7 +120,7 @@ fn set_general(tracee: &mut Task, words: General) -> SysResult<()> {
     })?)
 }
 
-fn register_set(tracee: &mut Task, set: u64) -> SysResult<Vec<u8>> {
+pub fn register_set(tracee: &mut Task, set: u64) -> SysResult<Vec<u8>> {
     if set == GENERAL {
         return Ok(general(tracee)?.as_bytes().to_vec());
     }
@@ -138,7 +137,9 @@ fn register_set(tracee: &mut Task, set: u64) -> SysResult<Vec<u8>> {
 
 /// Copies the set to the task's buffer, and says how much that was.
 fn get(task: &mut Task, tid: Pid, set: u64, [start, room]: [u64; 2]) -> SysResult {
-    let mut bytes = register_set(&mut traced(task, tid)?, set)?;
+    let (mut tracee, stop) = stopped(task, tid)?;
+    let mut bytes = register_set(&mut tracee, set)?;
+    task.thread_mut().trace.habits.vector_stops.extend((set == XSTATE).then_some(stop.code));
     bytes.truncate(usize::try_from(room).unwrap_or(usize::MAX));
     task.write_bytes(UserAddr(start), &bytes).map(|()| bytes.len() as u64)
 }
@@ -157,11 +158,12 @@ fn set(task: &mut Task, tid: Pid, set: u64, [start, given]: [u64; 2]) -> SysResu
         bytes.extend(&tracee.kernel.machine.vector_state(tracee.id)?[LEGACY_LEN..]);
         bytes[LEGACY_LEN] |= LEGACY_FEATURES;
     }
-    bytes[XCR0_AT..LEGACY_LEN].fill(0);
-    Ok(tracee
-        .kernel
-        .machine
-        .set_vector_state(tracee.id, &bytes)?
-        .then_some(len as u64)
-        .ok_or(Errno::EINVAL)?)
+    set_image(&mut tracee, bytes).map(|()| len as u64)
+}
+
+/// Takes a whole XSAVE image.
+pub fn set_image(tracee: &mut Task, mut image: Vec<u8>) -> SysResult<()> {
+    image[XCR0_AT..LEGACY_LEN].fill(0);
+    let is_valid = tracee.kernel.machine.set_vector_state(tracee.id, &image)?;
+    Ok(is_valid.then_some(()).ok_or(Errno::EINVAL)?)
 }
