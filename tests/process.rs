@@ -81,6 +81,7 @@ round_trips! { "process/tracing.c":
     a_step_is_one_round_of_a_repeated_instruction => "rounds",
     debug_registers_break_and_watch => "debug_registers",
     a_tracer_changes_vector_registers => "vector_registers",
+    a_tracer_makes_the_same_requests_at_many_stops => "many_stops",
     a_tracer_follows_children_threads_and_exec => "events",
     a_seized_thread_is_interrupted_stopped_and_continued => "job_control",
     a_tracees_sleep_restarts => "restarting",

@@ -128,7 +128,8 @@ impl Network for HostWorld {
     }
 
     fn import(&self, handle: Handle) -> ErrnoResult<Opened> {
-        let stream = outputs::duplicated_by(handle);
-        Ok(Opened { stream, ..self.describe(handle)? })
+        let opened = self.describe(handle)?;
+        let stream = self.outputs.may_be(&opened).then(|| outputs::duplicated_by(handle)).flatten();
+        Ok(Opened { stream, ..opened })
     }
 }

@@ -23,13 +23,17 @@ struct Output {
     _pin: Option<OwnedFd>,
 }
 
+fn is_known_by_file(kind: Kind) -> bool {
+    matches!(kind, Kind::Regular | Kind::Pipe | Kind::Socket)
+}
+
 impl Output {
     /// `None` for a file like `/dev/null` or `/dev/ptmx`, whose other users have nothing to do with it.
     fn new(handle: Handle, stream: Stream) -> Option<Self> {
         let stat = file_system::stat(Location::of(handle)).ok()?;
         let is_terminal =
             stat.special_device != MULTIPLEXER && rustix::termios::isatty(raw::fd(&handle));
-        if !is_terminal && !matches!(stat.kind(), Kind::Regular | Kind::Pipe | Kind::Socket) {
+        if !is_terminal && !is_known_by_file(stat.kind()) {
             return None;
         }
         let pin =
@@ -42,6 +46,11 @@ impl Outputs {
     pub fn new(inherited: &[i32]) -> Self {
         let open = STREAMS.into_iter().filter(|(number, _)| inherited.contains(number));
         Self(open.filter_map(|(number, stream)| Output::new(Handle(number), stream)).collect())
+    }
+
+    /// Whether it can be a description of one of them, which is slow to find out for certain.
+    pub fn may_be(&self, opened: &Opened) -> bool {
+        !is_known_by_file(opened.kind) || self.reached_by(opened).is_some()
     }
 
     /// A file that is both counts as standard output.

@@ -13,6 +13,7 @@ const MAX_ERRNO: i32 = 4095;
 const MAX_DECIMAL_ARGUMENT: u64 = 0xffff;
 /// Results are never flags, and may be process ids.
 const MAX_DECIMAL_RESULT: u64 = 0xff_ffff;
+const RESTARTED: &str = "? (to be restarted)";
 
 pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel, shown: Shown) -> String {
     let count = describe_syscall(call).map_or(args.len(), |info| info.arguments);
@@ -23,7 +24,9 @@ pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel, shown: Sh
         .map(|(value, shown)| shown.unwrap_or_else(|| argument(event, value)))
         .collect();
     let begun = format!("{}({}", name(call), arguments.join(", "));
+    let has_begun = event.new_value(Register::Rip).is_some_and(|rip| rip != event.rip.0);
     match (sequel, result(event)) {
+        (_, None) if !has_begun => format!("{begun}) = {RESTARTED}"),
         (Sequel::Resumed, _) | (Sequel::Nothing, None) => format!("{begun} <unfinished ...>"),
         (_, result) => format!("{begun}) = {}", result.unwrap_or_else(|| call.to_string())),
     }
@@ -32,7 +35,7 @@ pub fn entry(event: &Event, call: u64, args: [u64; 6], sequel: Sequel, shown: Sh
 pub fn resumed(event: &Event, call: u64, shown: Shown) -> String {
     let shown: String = shown.into_iter().flatten().map(|it| format!(" {it}")).collect();
     let restarts = event.new_value(Register::Rip).is_some();
-    let unchanged = || if restarts { "? (to be restarted)".to_owned() } else { call.to_string() };
+    let unchanged = || if restarts { RESTARTED.to_owned() } else { call.to_string() };
     format!("<... {} resumed>{shown}) = {}", name(call), result(event).unwrap_or_else(unchanged))
 }
 

@@ -22,6 +22,11 @@ fn a_memfd_can_be_sent_while_calls_wait_on_it() {
 }
 
 #[test]
+fn a_call_fails_on_a_buffer_whose_file_has_been_cut_short() {
+    guest("real/memory.c").arg("shrunk_buffer").round_trip();
+}
+
+#[test]
 fn each_form_of_instruction_acts_on_the_file_as_on_any_memory() {
     guest("real/forms.c").round_trip();
 }

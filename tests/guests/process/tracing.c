@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -194,6 +195,58 @@ static void vector_registers(void) {
     finish(child, 12);
 }
 
+enum { MANY_STOPS = 100 };
+static int news[2];
+
+static int trap_often(void) {
+    for (long round = 0; round < MANY_STOPS; round++) {
+        long general = round, vector = round;
+        __asm__ volatile("movq %1, %%xmm3; int3; movq %%xmm3, %1" : "+b"(general), "+c"(vector) : : "xmm3");
+        CHECK(general == round + 1 && vector == 2 * round && handled == (round % 2 ? SIGUSR2 : 0));
+        handled = 0;
+        CHECK_EQ(write(news[1], "!", 1), 1);
+    }
+    return 0;
+}
+
+/* Requests that a tracer makes at every stop come to be answered with no word to the kernel. */
+static void many_stops(void) {
+    static uint64_t image[2048], bad[2048];
+    CHECK_OK(pipe(news));
+    signal(SIGUSR2, note);
+    pid_t child = start(trap_often, 0);
+    CHECK_OK(ptrace(PTRACE_CONT, child, 0, 0));
+    for (unsigned long round = 0; round < MANY_STOPS; round++) {
+        EXPECT_STOP(child, SIGTRAP);
+        siginfo_t info;
+        struct iovec vector = {image, sizeof image};
+        struct user_regs_struct registers = registers_of(child), wrong = registers;
+        CHECK_OK(ptrace(PTRACE_GETSIGINFO, child, 0, &info));
+        CHECK_OK(ptrace(PTRACE_GETREGSET, child, NT_X86_XSTATE, &vector));
+        CHECK(info.si_code == SI_KERNEL && registers.rbx == round && image[26] == round && vector.iov_len < sizeof image);
+        registers.rbx++, image[26] *= 2;
+        CHECK_OK(ptrace(PTRACE_SETREGS, child, 0, &registers));
+        CHECK_OK(ptrace(PTRACE_SETREGSET, child, NT_X86_XSTATE, &vector));
+        memcpy(bad, image, sizeof image);
+        switch (round % 10) {
+        case 1: CHECK_EQ(registers_of(child).rbx, round + 1); break;
+        case 2: CHECK_ERRNO(ptrace(PTRACE_GETREGS, getpid(), 0, &wrong), ESRCH); break;
+        case 3: CHECK_ERRNO(ptrace(PTRACE_CONT, child, 0, 65), EIO); break;
+        case 4: CHECK_ERRNO(ptrace(PTRACE_GETSIGINFO, child, 0, NULL), EFAULT); break;
+        case 5: wrong = registers, wrong.fs_base = -1; CHECK_ERRNO(ptrace(PTRACE_SETREGS, child, 0, &wrong), EIO); break;
+        case 6: bad[65] = 1, vector.iov_base = bad; CHECK_ERRNO(ptrace(PTRACE_SETREGSET, child, NT_X86_XSTATE, &vector), EINVAL); break;
+        case 7:
+            image[26] = -1;
+            CHECK_OK(ptrace(PTRACE_GETREGSET, child, NT_X86_XSTATE, &vector));
+            CHECK_EQ(image[26], 2 * round);
+        }
+        CHECK_OK(ptrace(PTRACE_CONT, child, 0, round % 2 ? SIGUSR2 : 0));
+        /* The tracee must run although its tracer does not wait for it. */
+        CHECK_EQ(read(news[0], &(char){0}, 1), 1);
+    }
+    CHECK_EQ(status_of(child), 0);
+}
+
 static void *run_true(void *unused) { return execl("/bin/true", "true", NULL), unused; }
 
 static int make_family(void) {
@@ -299,4 +352,4 @@ static void tracer_ends(void) {
 }
 
 MAIN(CASE(calls), CASE(signals), CASE(breakpoints), CASE(debug_registers), CASE(vector_registers), CASE(events),
-     CASE(job_control), CASE(rounds), CASE(restarting), CASE(tracer_ends))
+     CASE(many_stops), CASE(job_control), CASE(rounds), CASE(restarting), CASE(tracer_ends))

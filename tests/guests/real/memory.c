@@ -5,6 +5,7 @@
 #include <setjmp.h>
 #include <stdint.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <vassert.h>
 
@@ -389,7 +390,23 @@ static void own_memfd(void) {
     CHECK_STR(text, "text");
 }
 
-MAIN(CASE(sent_while_in_use), WITH_OUTSIDER(unusual), WITH_OUTSIDER(masked),
+/* The fast path stores through a mapping, until another process takes the pages away. */
+static void shrunk_buffer(void) {
+    fd = CHECK_OK(memfd_create("own", 0));
+    for (int round = 0; round < 4; round++) {
+        CHECK_OK(ftruncate(fd, 3 * PAGE));
+        char *pages = CHECK_OK(mmap(NULL, 3 * PAGE, READ_WRITE, round % 2 ? MAP_PRIVATE : MAP_SHARED, fd, 0));
+        if (round < 2) memset(pages, 1, 3 * PAGE);
+        for (int call = 0; call < 8; call++) CHECK_OK(syscall(SYS_rt_sigprocmask, SIG_BLOCK, NULL, pages + 2 * PAGE, 8));
+        CHECK_EXITS(IN_CHILD(CHECK_OK(ftruncate(fd, PAGE))), 0);
+        CHECK_ERRNO(syscall(SYS_rt_sigprocmask, SIG_BLOCK, NULL, pages + 2 * PAGE, 8), EFAULT);
+        CHECK_ERRNO(syscall(SYS_rt_sigprocmask, SIG_BLOCK, NULL, pages + PAGE - 4, 8), EFAULT);
+        CHECK_OK(syscall(SYS_rt_sigprocmask, SIG_BLOCK, NULL, pages + PAGE - 8, 8));
+        CHECK_OK(munmap(pages, 3 * PAGE));
+    }
+}
+
+MAIN(CASE(shrunk_buffer), CASE(sent_while_in_use), WITH_OUTSIDER(unusual), WITH_OUTSIDER(masked),
      CASE(unseen_write), CASE(own_memfd), WITH_OUTSIDER(spin), WITH_OUTSIDER(atomics), WITH_OUTSIDER(wide_loads), WITH_OUTSIDER(calls),
      WITH_OUTSIDER(lengths), WITH_OUTSIDER(tail), WITH_OUTSIDER(unread), WITH_OUTSIDER(asserted),
      WITH_OUTSIDER(given_away), WITH_OUTSIDER(killed_holder))
