@@ -22,6 +22,7 @@ fn a_process_goes_on_with_all_of_its_descriptors_in_use() {
 #[test]
 fn the_highest_descriptors_are_the_guests() {
     round_trip_with_limits("high_numbers", 2048, 2048);
+    round_trip_with_limits("lowest_of_the_highest", 2048, 2048);
 }
 
 #[test]

@@ -12,6 +12,11 @@ round_trips_beside_outsider! { "real/pids.c":
     sockets_name_the_first_process_its_child_and_an_outsider => "credentials",
 }
 
+#[test]
+fn a_guest_reads_the_capabilities_of_an_outsider() {
+    guest("real/pids.c").arg("outsiders_capabilities").round_trip();
+}
+
 round_trips_beside_outsider! { "real/signals.c":
     an_outsider_stops_continues_and_terminates_a_child => "signalled",
     a_signal_for_the_recorder_always_wakes_it => "woken",

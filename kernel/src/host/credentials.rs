@@ -82,6 +82,16 @@ impl Task<'_> {
         asked.is_ok_and(|it| it.is_ok())
     }
 
+    /// Those of the thread that the host knows by this id.
+    pub fn hosts_capabilities(&self, id: Pid) -> SysResult<Capabilities> {
+        let (host, mut words) = (self.host()?, [[0u32; 3]; 2]);
+        let header = host.put([CAPABILITY_VERSION_3, id.0.cast_unsigned()].as_bytes());
+        host.ask(libc::SYS_capget, |at| [header, at], words.as_mut_bytes())??;
+        let [effective, permitted, inheritable] =
+            [0, 1, 2].map(|set| u64::from(words[1][set]) << 32 | u64::from(words[0][set]));
+        Ok(Capabilities { effective, permitted, inheritable })
+    }
+
     /// Makes the process's those that the calling thread has now.
     pub fn learn_credentials(&mut self) -> SysResult<()> {
         let host = self.host()?;
@@ -100,10 +110,7 @@ impl Task<'_> {
         let count =
             host.ask(libc::SYS_getgroups, |at| [MOST_GROUPS as u64, at], groups.as_mut_bytes())?;
         groups.truncate(count.map_or(0, |count| count.try_into().unwrap_or(0)));
-        let (mut words, header) = ([[0u32; 3]; 2], host.put([CAPABILITY_VERSION_3, 0].as_bytes()));
-        host.ask(libc::SYS_capget, |at| [header, at], words.as_mut_bytes())??;
-        let [effective, permitted, inheritable] =
-            [0, 1, 2].map(|set| u64::from(words[1][set]) << 32 | u64::from(words[0][set]));
+        let capabilities = self.hosts_capabilities(Pid(0))?;
 
         let outer = self
             .process()
@@ -119,7 +126,6 @@ impl Task<'_> {
         if process.credentials.uid.has_root() && !uid.has_root() {
             process.attributes.ambient_set = 0;
         }
-        let capabilities = Capabilities { effective, permitted, inheritable };
         process.credentials = Credentials { uid, gid, groups, capabilities };
         process.attributes.ambient_set = process.ambient_capabilities();
         Ok(())

@@ -210,9 +210,23 @@ impl Subject<'_> {
         }
     }
 
+    fn affinity(&self) -> &[u8] {
+        self.thread.map_or(&self.kernel.world.inherited().cpus, |it| &it.sched_attr.affinity)
+    }
+
+    /// In words of 32 bits, from the highest that is in use.
+    fn allowed_cpu_mask(&self) -> String {
+        let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte));
+        let words = self.affinity().chunks(4).map(word).rev().skip_while(|&word| word == 0);
+        let texts = words.enumerate().map(|(index, word)| match index {
+            0 => format!("{word:x}"),
+            _ => format!(",{word:08x}"),
+        });
+        texts.collect()
+    }
+
     fn allowed_cpus(&self) -> String {
-        let mask =
-            self.thread.map_or(&self.kernel.world.inherited().cpus, |it| &it.sched_attr.affinity);
+        let mask = self.affinity();
         let cpus: Vec<_> =
             (0..mask.len() * 8).filter(|cpu| mask[cpu / 8] >> (cpu % 8) & 1 != 0).collect();
         let runs = cpus.chunk_by(|cpu, next| cpu + 1 == *next).map(|run| match run {
@@ -300,6 +314,7 @@ impl Subject<'_> {
         let (letter, state) = self.state();
         let data =
             self.bytes(|region| region.protection.write && !region.range.overlaps(layout.stack));
+        let locked = layout.marks.iter().filter(|(_, marks)| marks.locked);
         let fields = [
             ("Umask", format!("{:04o}", thread.map_or(0, |thread| thread.files.umask()))),
             ("State", format!("{letter} ({state})")),
@@ -324,8 +339,12 @@ impl Subject<'_> {
             ("NSsid", self.nested(process.session)),
             ("VmPeak", size(self.bytes(|_| true))),
             ("VmSize", size(self.bytes(|_| true))),
+            ("VmLck", size(locked.map(|(range, _)| range.end - range.start).sum())),
             ("VmHWM", size(self.resident_bytes())),
             ("VmRSS", size(self.resident_bytes())),
+            ("RssAnon", size(self.resident_bytes())),
+            ("RssFile", size(0)),
+            ("RssShmem", size(0)),
             ("VmData", size(data)),
             ("VmStk", size(layout.stack.len())),
             ("VmExe", size(memory::page_ceil(layout.code.len()).unwrap_or_default())),
@@ -344,7 +363,10 @@ impl Subject<'_> {
             ("NoNewPrivs", u8::from(process.attributes.no_new_privileges).to_string()),
             ("Seccomp", thread.map_or(0, |it| it.sandbox.seccomp.mode()).to_string()),
             ("Seccomp_filters", thread.map_or(0, |it| it.sandbox.seccomp.count()).to_string()),
+            ("Cpus_allowed", self.allowed_cpu_mask()),
             ("Cpus_allowed_list", self.allowed_cpus()),
+            ("Mems_allowed", "00000001".into()),
+            ("Mems_allowed_list", "0".into()),
             ("voluntary_ctxt_switches", "0".into()),
             ("nonvoluntary_ctxt_switches", "0".into()),
         ];

@@ -37,7 +37,7 @@ syscalls! {
         host(Host::always(identity::change_credentials));
     setgroups => sys_setgroups,
         host(Host::always(identity::change_credentials));
-    capget => sys_capget, partial("guests only");
+    capget => sys_capget;
     capset => sys_capset, host(Host::always(identity::capset));
 }
 
@@ -191,7 +191,10 @@ fn sys_capget(task: &mut Task, header: UserPtr<u32>, out: UserPtr<CapabilityWord
         Ok(_) | Err(SysError::Guest(Errno::EINVAL)) if out.is_null() => return Ok(0),
         header => header?,
     };
-    let sets = task.named_process(task.global(pid))?.credentials.capabilities;
+    let sets = match task.named_process(task.global(pid)).map(|it| it.credentials.capabilities) {
+        Err(Errno::ESRCH) if task.is_real() => task.hosts_capabilities(task.id_for_host(pid))?,
+        sets => sets?,
+    };
     let halves: [[u32; 2]; 3] =
         zerocopy::transmute!([sets.effective, sets.permitted, sets.inheritable]);
     for index in 0..count {

@@ -87,10 +87,11 @@ fn sys_kcmp(task: &mut Task, first: Pid, second: Pid, kind: i32, fd: u64, other:
     let ((thread, process), (other_thread, other_process)) = (first?, second?);
     // The kinds are `KCMP_FILE`, `VM`, `FILES`, `FS`, `SIGHAND`, `IO` and `SYSVSEM`.
     let is_same = match kind {
-        0 if task.is_real() => {
+        0 | 5 | 6 if task.is_real() => {
             let [first, second] = [thread, other_thread]
                 .map(|it| task.kernel.host.ids.for_host(it.tid).0.cast_unsigned().into());
-            return Ok(task.host()?.syscall(libc::SYS_kcmp, &[first, second, 0, fd, other])??);
+            let arguments = [first, second, kind.cast_unsigned().into(), fd, other];
+            return Ok(task.host()?.syscall(libc::SYS_kcmp, &arguments)??);
         }
         0 => {
             let [first, second] = [(thread, fd), (other_thread, other)]

@@ -111,6 +111,14 @@ static void proc(void) {
     char *arguments = slurp("/proc/self/cmdline");
     CHECK_STR(arguments + strlen(arguments) + 1, "proc");
     CHECK(strstr(slurp("/proc/self/status"), "\nThreads:\t2\n"));
+    cpu_set_t cpus;
+    CHECK_OK(sched_getaffinity(0, sizeof cpus, &cpus));
+    int count = 0;
+    for (char *digit = strstr(slurp("/proc/self/status"), "\nCpus_allowed:\t") + 15; *digit != '\n'; digit++)
+        count += __builtin_popcount(strtol((char[]){*digit, 0}, NULL, 16));
+    CHECK_EQ(count, CPU_COUNT(&cpus));
+    CHECK_OK(mlock(text, 1));
+    CHECK(strstr(slurp("/proc/self/status"), "\nVmLck:\t       4 kB\n"));
     unsigned long *auxv = (unsigned long *)slurp("/proc/self/auxv");
     while (auxv[0] != AT_ENTRY) auxv += 2;
     CHECK_EQ(auxv[1], getauxval(AT_ENTRY));

@@ -74,6 +74,14 @@ static void high_numbers(void) {
     exec_case("high_after_exec");
 }
 
+/* As Valgrind takes its own. */
+static void lowest_of_the_highest(void) {
+    int end = limits().rlim_cur, fd = file_with("file", "text");
+    for (int number = end - 12; number < end; number++) CHECK_EQ(fcntl(fd, F_DUPFD, end - 12), number);
+    CHECK_ERRNO(fcntl(fd, F_DUPFD, end - 12), EMFILE);
+    exec_case("high_after_exec");
+}
+
 static void high_after_exec(void) { CHECK_READS(limits().rlim_cur - 1, "text"); }
 
 /* The recorder has the first process's id, and files of its own under such numbers. */
@@ -146,5 +154,5 @@ static void shared_table(void) {
     use_no_descriptor(fd);
 }
 
-MAIN(CASE(linked), CASE(together), CASE(exhausted), CASE(high_numbers), CASE(high_after_exec), CASE(closing_all),
+MAIN(CASE(linked), CASE(together), CASE(exhausted), CASE(high_numbers), CASE(lowest_of_the_highest), CASE(high_after_exec), CASE(closing_all),
      CASE(shared_table), CASE(after_exec))

@@ -1,6 +1,8 @@
 /* The ids of guests are the host's. */
+#include <linux/capability.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #include "outsider.h"
@@ -175,5 +177,12 @@ static void credentials_outside(void) {
     tell(0);
 }
 
-MAIN(CASE(keeping), WITH_OUTSIDER(visible), WITH_OUTSIDER(exec_from_thread), CASE(after_exec),
+static void outsiders_capabilities(void) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 1};
+    struct __user_cap_data_struct data[2];
+    CHECK_OK(syscall(SYS_capget, &header, data));
+    printf("%x %x\n", data[0].permitted, data[1].permitted);
+}
+
+MAIN(CASE(keeping), CASE(outsiders_capabilities), WITH_OUTSIDER(visible), WITH_OUTSIDER(exec_from_thread), CASE(after_exec),
      WITH_OUTSIDER(credentials))

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use super::words::*;
 use super::{HostCall, forward, identity, paths, shape_of};
 use crate::errno::Errno;
-use crate::error::SysResult;
+use crate::error::{SysError, SysResult};
 use crate::file::blocking::{Attempt, Blocking, retry_blocking};
 use crate::file::kinds::open_named;
 use crate::file::sink;
@@ -186,23 +186,37 @@ pub fn close_range(
 /// The copy of a descriptor is modelled if that is.
 pub fn duplicate(task: &mut Task, call: RawSyscall) -> SysResult {
     let file = task.files().table.get_any(int(call.args[0]));
-    let (shape, host) = (shape_of(call).ok_or(Errno::EINVAL)?, task.host()?);
-    let wanted = shape.position(NewFd).and_then(|index| u64::try_from(int(call.args[index])).ok());
-    let new = match wanted.filter(|&wanted| host.is_past_hosts_limit(wanted)) {
-        Some(wanted) => {
-            host.make_room_for(wanted)?;
-            if host.is_reserved(int(call.args[0]).cast_unsigned()) {
-                return Err(Errno::EBADF.into());
-            }
-            host.duplicate(call.number.cast_signed(), &call.args, wanted)??
-        }
-        None => HostCall::new(task, call, shape).make(task)?,
-    };
+    let shape = shape_of(call).ok_or(Errno::EINVAL)?;
+    let new = duplicate_on_host(task, call, shape)?;
     match file {
         Ok(file) => task.files_mut().table.replace(int(new), file, false),
         Err(_) => drop_modelled(task, int(new)..=int(new)),
     }
     Ok(new)
+}
+
+fn duplicate_on_host(task: &mut Task, mut call: RawSyscall, shape: Shape) -> SysResult {
+    /// Valgrind takes its own descriptors from among the highest twelve, with `F_DUPFD`.
+    const NEAR: u64 = 64;
+    let asked = |index| Some((index, u64::try_from(int(call.args[index])).ok()?));
+    let Some((index, mut wanted)) = shape.position(NewFd).and_then(asked) else {
+        return HostCall::new(task, call, shape).make(task);
+    };
+    if !task.host()?.is_past_hosts_limit(wanted) {
+        let result = HostCall::new(task, call, shape).make(task);
+        let is_full = matches!(result, Err(SysError::Guest(Errno::EMFILE)));
+        let mut higher = (wanted..wanted + NEAR).filter(|_| is_full);
+        match task.host().map(|host| higher.find(|&it| host.is_past_hosts_limit(it)))? {
+            Some(next) => (call.args[index], wanted) = (next, next),
+            None => return result,
+        }
+    }
+    let host = task.host()?;
+    host.make_room_for(wanted)?;
+    if host.is_reserved(int(call.args[0]).cast_unsigned()) {
+        return Err(Errno::EBADF.into());
+    }
+    Ok(host.duplicate(call.number.cast_signed(), &call.args, wanted)??)
 }
 
 /// Makes the call even on a file that is made up, whose stand-in it does no harm.
