@@ -33,6 +33,7 @@ pub const SYS_CLOSE_RANGE: u64 = 436;
 pub const EINTR: u64 = 4;
 pub const ENXIO: u64 = 6;
 pub const EFAULT: u64 = 14;
+pub const EMFILE: u64 = 24;
 
 pub const AT_FDCWD: u64 = 100_u64.wrapping_neg();
 pub const AT_EMPTY_PATH: u64 = 0x1000;

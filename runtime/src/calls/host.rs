@@ -168,7 +168,11 @@ pub fn call() -> Result<Next, Slow> {
             return Err(Slow);
         }
     }
-    if result == NOT_BEGUN || admitted.has_path && has_found_followed(shape, &plan, result) {
+    // The kernel may have a number for `F_DUPFD` that the host keeps back.
+    if result == NOT_BEGUN
+        || number == linux::SYS_FCNTL && result == linux::EMFILE.wrapping_neg()
+        || admitted.has_path && has_found_followed(shape, &plan, result)
+    {
         return Err(Slow);
     }
     let is_cut_short = result == RESTARTABLE

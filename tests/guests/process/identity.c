@@ -113,10 +113,10 @@ static void proc(void) {
     CHECK(strstr(slurp("/proc/self/status"), "\nThreads:\t2\n"));
     cpu_set_t cpus;
     CHECK_OK(sched_getaffinity(0, sizeof cpus, &cpus));
-    int count = 0;
+    int allowed = 0;
     for (char *digit = strstr(slurp("/proc/self/status"), "\nCpus_allowed:\t") + 15; *digit != '\n'; digit++)
-        count += __builtin_popcount(strtol((char[]){*digit, 0}, NULL, 16));
-    CHECK_EQ(count, CPU_COUNT(&cpus));
+        allowed += __builtin_popcount(strtol((char[]){*digit, 0}, NULL, 16));
+    CHECK_EQ(allowed, CPU_COUNT(&cpus));
     CHECK_OK(mlock(text, 1));
     CHECK(strstr(slurp("/proc/self/status"), "\nVmLck:\t       4 kB\n"));
     unsigned long *auxv = (unsigned long *)slurp("/proc/self/auxv");

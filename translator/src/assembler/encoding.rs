@@ -22,11 +22,15 @@ impl Size {
         Self::DESCENDING.into_iter().find(|&size| size as usize == len)
     }
 
+    pub fn largest_in(len: u64) -> Option<Self> {
+        Self::DESCENDING.into_iter().find(|&size| size as u64 <= len)
+    }
+
     /// Covers `len` bytes with the fewest operands, as (offset, size).
     pub fn split(len: usize) -> impl Iterator<Item = (usize, Self)> {
         let mut offset = 0;
         std::iter::from_fn(move || {
-            let size = Self::DESCENDING.into_iter().find(|&size| size as usize <= len - offset)?;
+            let size = Self::largest_in((len - offset) as u64)?;
             offset += size as usize;
             Some((offset - size as usize, size))
         })

@@ -59,10 +59,7 @@ impl BlockTranslator {
         let end = ops.last()?.instruction.next_ip();
 
         let analysis = analyse::analyse(request, ops, &mut self.info);
-        // Volatile code may be in the middle of being written, so none is translated before it runs.
-        if !request.volatile {
-            analyse::add_successors(ops, &mut self.successors);
-        }
+        analyse::add_successors(ops, &mut self.successors);
 
         emit::emit(request, ops, &analysis, &mut self.counters, &mut self.info, out);
         Some(BlockExtent { instructions: u32::try_from(ops.len()).expect("a block is short"), end })

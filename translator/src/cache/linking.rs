@@ -77,7 +77,7 @@ impl<M: CacheMemory> CodeCache<M> {
         Ok(block)
     }
 
-    /// Drops every block of `unit` that was made from a page that `range` touches. If there is no room for
+    /// Drops every block of `unit` that was made from some of `range`. If there is no room for
     /// their stubs it gives false, and the unit must not run again.
     pub(super) fn drop_blocks(&mut self, unit: UnitId, range: &Range<u64>) -> bool {
         for key in self.units[unit].take_made_from(range) {

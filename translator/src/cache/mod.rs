@@ -43,7 +43,7 @@ pub const LONGEST_BLOCK: u64 = WINDOW as u64;
 /// More than any block needs, in the hot area or the cold one.
 const HEADROOM: u64 = 64 << 10;
 /// The most blocks that are translated ahead of need at one time.
-const MOST_AHEAD: usize = 8;
+const MOST_AHEAD: usize = 16;
 const MOST_AHEAD_EAGERLY: usize = 24;
 /// The exit numbers set aside for the step of each mode. Those of blocks come after them.
 const STEP_EXITS: u32 = 512;
@@ -272,7 +272,7 @@ impl<M: CacheMemory> CodeCache<M> {
         self.steps.get(usize::try_from(step).ok()?)?.recover(host)
     }
 
-    /// Takes from the space every block made from a page that `range` touches.
+    /// Takes from the space every block made from some of `range`, and the images that it touches.
     pub fn invalidate(&mut self, view: &mut View<impl CacheMemory>, range: Range<u64>) {
         view.catch_up(self.generation);
         if !range.is_empty() {

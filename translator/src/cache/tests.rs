@@ -132,7 +132,7 @@ fn follow(cache: &CodeCache<Memory>, mut host: u64) -> (Vec<u8>, u64, ExitKind) 
 
 #[test]
 fn a_branch_leaves_the_cache_until_its_target_is_translated() {
-    let marks: Vec<u8> = (0..12).collect();
+    let marks: Vec<u8> = (0..20).collect();
     for content in [None, Some(1)] {
         let (mut cache, mut space) =
             (new_cache(false), Space::new(Guest::with_marks(&marks, content)));
@@ -140,7 +140,7 @@ fn a_branch_leaves_the_cache_until_its_target_is_translated() {
         assert_eq!((&seen[..], kind), (&marks[..=MOST_AHEAD], ExitKind::Continue));
         assert_eq!(rip, START + seen.len() as u64 * PAGE);
         space.enter(&mut cache, rip);
-        assert_eq!(space.run(&mut cache, START), (marks.clone(), START + 11 * PAGE + 2, SYSCALL));
+        assert_eq!(space.run(&mut cache, START), (marks.clone(), START + 19 * PAGE + 2, SYSCALL));
     }
 }
 
@@ -160,10 +160,12 @@ fn spaces_share_only_equal_images_with_equal_probes() {
 }
 
 #[test]
-fn invalidating_a_page_unlinks_its_blocks_and_keeps_the_others() {
+fn invalidating_a_byte_unlinks_its_blocks_and_keeps_the_others() {
     let (mut cache, mut space) =
         (new_cache(false), Space::new(Guest::with_marks(&[1, 2, 3], None)));
     let first = space.enter(&mut cache, START);
+    cache.invalidate(&mut space.view, START + PAGE + 100..START + 2 * PAGE);
+    assert_eq!(follow(&cache, first).0, [1, 2, 3]);
     space.guest = Guest::with_marks(&[1, 9, 3], None);
     cache.invalidate(&mut space.view, START + PAGE + 1..START + PAGE + 2);
     assert_eq!(follow(&cache, first), (vec![1], START + PAGE, ExitKind::Continue));

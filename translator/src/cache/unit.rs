@@ -72,8 +72,8 @@ pub struct Unit {
     trampolines: FxHashMap<Key, u64>,
     /// The ends of the blocks that were dropped, by their starts. Their branches can never run again.
     dropped: BTreeMap<u64, u64>,
-    /// The blocks made from each guest page.
-    pages: BTreeMap<u64, Vec<Key>>,
+    /// The blocks made from each guest page, each with the end of its source.
+    pages: BTreeMap<u64, Vec<(Key, u64)>>,
     /// The length of its hot code.
     pub len: u64,
     /// It has made an assertion's site a NOP, so it is of no use where assertions are on.
@@ -176,14 +176,22 @@ impl Unit {
     /// Notes that the block for `key` was made from the guest's bytes up to `end`.
     pub fn note_source(&mut self, key: Key, end: u64) {
         for page in key.1 >> PAGE_BITS..=end.wrapping_sub(1).max(key.1) >> PAGE_BITS {
-            self.pages.entry(page).or_default().push(key);
+            self.pages.entry(page).or_default().push((key, end));
         }
     }
 
-    /// Forgets and gives the blocks that were made from a page that `range` touches.
+    /// Forgets and gives the blocks that were made from some of `range`.
     pub fn take_made_from(&mut self, range: &Range<u64>) -> Vec<Key> {
         let pages = range.start >> PAGE_BITS..=(range.end - 1) >> PAGE_BITS;
-        self.pages.extract_if(pages, |_, _| true).flat_map(|(_, keys)| keys).collect()
+        let overlaps =
+            |&mut ((_, start), end): &mut (Key, u64)| start < range.end && range.start < end;
+        let mut taken = Vec::new();
+        let emptied = self.pages.extract_if(pages, |_, blocks| {
+            taken.extend(blocks.extract_if(.., overlaps).map(|(key, _)| key));
+            blocks.is_empty()
+        });
+        emptied.for_each(drop);
+        taken
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Code<'a> {
     pub pages: &'a mut BTreeMap<u64, Vec<u8>>,
     /// The pages in which a translation has been found stale since they were mapped.
     pub changed_pages: &'a mut BTreeSet<u64>,
+    /// The address and the bytes of what was last read of code that can change. None runs while this exists.
+    pub last_read: (u64, Vec<u8>),
     /// Why a fetch came up short, if it was not the guest's doing.
     pub error: Option<VmmError>,
 }
@@ -41,8 +43,9 @@ impl Code<'_> {
     /// The page's code is the space's own from now on. Gives the addresses whose translations must go.
     pub fn note_stale(&mut self, address: u64) -> Range<u64> {
         let page = address - address % PAGE_SIZE;
+        let start = self.shared_page(page).map_or(address, |image| image.start);
         self.changed_pages.insert(page);
-        page..address.saturating_add(1)
+        start..address.saturating_add(1)
     }
 
     fn file_image(&self, address: u64) -> Option<Image> {
@@ -86,6 +89,24 @@ impl Code<'_> {
             self.error = Some(error);
             0
         })
+    }
+
+    /// Reads on to the end of the page, for the blocks that are translated ahead.
+    fn read_volatile(&mut self, address: u64, bytes: &mut [u8]) -> usize {
+        let (start, known) = &self.last_read;
+        let rest = address.checked_sub(*start).and_then(|offset| known.get(index(offset)..));
+        if let Some(known) = rest.and_then(|rest| rest.get(..bytes.len())) {
+            bytes.copy_from_slice(known);
+            return bytes.len();
+        }
+        let end = (address + bytes.len() as u64).next_multiple_of(PAGE_SIZE);
+        let mut known = vec![0; index(end - address)];
+        let len = self.read(address, &mut known);
+        known.truncate(len);
+        let len = len.min(bytes.len());
+        bytes[..len].copy_from_slice(&known[..len]);
+        self.last_read = (address, known);
+        len
     }
 
     /// Reads through the copies, as one page serves many blocks.
@@ -176,8 +197,11 @@ impl GuestCode for Code<'_> {
             && self.regions.find(UserAddr(address)).is_some_and(is_guardable);
         drop(regions);
         let bytes = &mut bytes[..index(len)];
-        let len =
-            if volatile { self.read(address, bytes) } else { self.read_stable(address, bytes) };
+        let len = if volatile {
+            self.read_volatile(address, bytes)
+        } else {
+            self.read_stable(address, bytes)
+        };
         Fetched { len, volatile, counts_runs }
     }
 }

@@ -149,6 +149,7 @@ impl Memory {
             changed_pages: &mut self.changed_pages,
             guards,
             trusts_guards: false,
+            last_read: Default::default(),
             error: None,
         };
         let result = translate(&mut host.cache.borrow_mut(), view, &mut code);

@@ -123,11 +123,12 @@ impl Objects {
     }
 }
 
-/// Whether it is an executable or a library, of which a debugger needs more than is mapped.
+/// Whether it is an executable or a library, which is stored whole. A debugger needs more of it than is mapped, and its code
+/// then need not check itself as it runs. Those of .NET are PE files.
 fn is_program(file: &File) -> bool {
     let mut head = [0; 18];
     file.read_exact_at(&mut head, 0).is_ok()
-        && matches!(head, [0x7f, b'E', b'L', b'F', .., 2 | 3, 0])
+        && matches!(head, [0x7f, b'E', b'L', b'F', .., 2 | 3, 0] | [b'M', b'Z', 0x90, 0, ..])
 }
 
 /// Whether to store all of a file of which these bytes are mapped.

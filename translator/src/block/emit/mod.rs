@@ -96,9 +96,9 @@ impl Emitter<'_> {
         }
         for (index, op) in ops.iter().enumerate() {
             if self.request.volatile
-                && let Some(end) = validation_end(ops, index)
+                && let Some((end, last)) = validation_end(ops, index).zip(ops.last())
             {
-                self.validate_source(op.rip(), end);
+                self.validate_source(op.rip(), end, last.instruction.next_ip());
             }
             if let Some(probed) = probed.get(index) {
                 self.probe(op.rip(), probed)?;
