@@ -83,6 +83,7 @@ round_trips! { "process/tracing.c":
     a_tracer_changes_vector_registers => "vector_registers",
     a_tracer_makes_the_same_requests_at_many_stops => "many_stops",
     a_tracer_follows_children_threads_and_exec => "events",
+    requests_do_not_reach_the_thread_that_replaces_a_leader => "replaced_leader",
     a_seized_thread_is_interrupted_stopped_and_continued => "job_control",
     a_tracees_sleep_restarts => "restarting",
     a_tracers_end_can_kill_its_tracees => "tracer_ends",

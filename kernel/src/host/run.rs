@@ -11,6 +11,7 @@ use crate::error::RunError;
 use crate::futex::{ANY_BITS, Key};
 use crate::kernel::Kernel;
 use crate::signal::SigSet;
+use crate::syscall::ptrace::Loan;
 use crate::task::Task;
 use crate::time::GuestClock;
 
@@ -23,8 +24,7 @@ pub struct UnderWay {
     space: SpaceId,
     /// The futexes that the fast path has been told of.
     futexes: Vec<(UserAddr, u32)>,
-    /// The tracee that it has been lent.
-    tracee: Option<Pid>,
+    loan: Option<Loan>,
 }
 
 impl Kernel {
@@ -156,7 +156,7 @@ impl Task<'_> {
         let (time, is_contested) = (self.time_until_due(), !self.is_uncontested());
         self.kernel.machine.limit_slices(time);
         let time = if is_contested { time.min(LONGEST_CONTESTED) } else { time };
-        let (tracee, lent) = self.lend_tracee()?.unzip();
+        let (loan, lent) = self.lend_tracee()?.unzip();
         let given =
             self.kernel.host.has_fast_path.then(|| self.fast_path(most_calls, is_contested, lent));
         let may_go_direct = is_free && !self.is_metered();
@@ -164,7 +164,7 @@ impl Task<'_> {
         let pace = Pace { time, is_contested, may_go_direct, ends_spins };
         let ran = self.kernel.machine.start(self.id, slice, pace, given.as_ref())?;
         let futexes = given.map(|it| it.futexes).unwrap_or_default();
-        self.take_in(UnderWay { id: self.id, space: self.space, futexes, tracee }, ran)
+        self.take_in(UnderWay { id: self.id, space: self.space, futexes, loan }, ran)
     }
 
     /// The same for the rest of a slice that [`Kernel::next_ended_slice`] has named.
@@ -191,8 +191,8 @@ impl Task<'_> {
             let (key, kernel) = (Key::Private(self.space, word), &mut *self.kernel);
             kernel.futexes.wake(&mut kernel.scheduler, key, count as usize, ANY_BITS);
         }
-        if let Some((tid, changes)) = slice.tracee.zip(ran.tracee.take()) {
-            self.take_back_tracee(tid, *changes)?;
+        if let Some((loan, changes)) = slice.loan.zip(ran.tracee.take()) {
+            self.take_back_tracee(loan, *changes)?;
         }
         Ok(Some(ran))
     }

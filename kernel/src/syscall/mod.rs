@@ -35,7 +35,7 @@ mod paging;
 mod peer;
 mod poll;
 mod prctl;
-mod ptrace;
+pub mod ptrace;
 mod sandbox;
 mod sched;
 mod signal;

@@ -92,6 +92,8 @@ pub struct TraceStop {
     pub info: Option<SigInfo>,
     pub kind: StopKind,
     pub is_reported: bool,
+    /// No other stop of any thread has it.
+    pub number: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,6 +128,7 @@ pub struct Tracing {
     /// Until a guest has been traced, nobody needs to look for tracees.
     is_used: bool,
     exits: Vec<TraceeExit>,
+    stops: u64,
 }
 
 impl Tracee {

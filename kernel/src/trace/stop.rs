@@ -28,8 +28,10 @@ impl Task<'_> {
         (code, info, kind): (i32, Option<SigInfo>, StopKind),
         then: impl FnOnce(&mut Task, Option<SigInfo>) -> Result<(), RunError> + 'static,
     ) {
-        let (tid, trace) = (self.tid, &mut self.thread_mut().trace);
-        trace.stop = Some(TraceStop { code, info, kind, is_reported: false });
+        self.kernel.tracing.stops += 1;
+        let (tid, number) = (self.tid, self.kernel.tracing.stops);
+        let trace = &mut self.thread_mut().trace;
+        trace.stop = Some(TraceStop { code, info, kind, is_reported: false, number });
         trace.then = Some(Box::new(then));
         if let Some(tracer) = trace.tracee.as_ref().map(|it| it.tracer) {
             let uid = self.process().credentials.uid.real;

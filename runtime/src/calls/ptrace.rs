@@ -40,9 +40,10 @@ pub fn call() -> Result<Next, Slow> {
         })?,
         GETREGSET | SETREGSET if addr == NT_X86_XSTATE => {
             require(data, 16, Use::Store)?;
-            let ([start, room], len) = (read::<[u64; 2]>(data), tracee.vector_len.get().into());
+            let ([start, room], bytes) = (read::<[u64; 2]>(data), tracee.vector_len.get());
+            let len = u64::from(bytes);
             let is_whole = room >= len && room.is_multiple_of(8);
-            let image = tracee.vector.get(..len as usize / 8).filter(|_| is_whole).ok_or(Slow)?;
+            let image = tracee.vector.get(..bytes as usize / 8).filter(|_| is_whole).ok_or(Slow)?;
             let mut record = match request {
                 GETREGSET => get(&tracee.vector_state, image, start)?,
                 _ => set(&tracee.vector_state, image, start, is_standard_image)?,

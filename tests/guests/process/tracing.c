@@ -282,6 +282,40 @@ static void events(void) {
     CHECK_ERRNO(wait(NULL), ECHILD);
 }
 
+static int told[2], go[2];
+
+static void *exec_when_told(void *unused) {
+    pid_t tid = gettid();
+    CHECK_OK(write(told[1], &tid, sizeof tid));
+    CHECK_EQ(read(go[0], &tid, 1), 1);
+    return run_true(unused);
+}
+
+/* What was asked of the old leader must not reach the thread that takes its id. */
+static void replaced_leader(void) {
+    static char noise[200000];
+    int source = CHECK_OK(open("/dev/urandom", O_RDONLY));
+    CHECK_OK(pipe(told) | pipe(go));
+    for (int round = 0; round < 30; round++) {
+        pthread_t unused;
+        pid_t thread, child = CHECK_OK(fork());
+        if (!child) pthread_create(&unused, NULL, exec_when_told, NULL), pause();
+        CHECK_OK(read(told[0], &thread, sizeof thread));
+        CHECK_OK(ptrace(PTRACE_SEIZE, child, 0, PTRACE_O_TRACEEXEC));
+        CHECK_OK(ptrace(PTRACE_SEIZE, thread, 0, PTRACE_O_TRACEEXEC));
+        RESUME_TO(PTRACE_INTERRUPT, child, 0, EVENT(STOP));
+        usleep(3000);
+        struct user_regs_struct registers = registers_of(child);
+        CHECK_OK(ptrace(PTRACE_PEEKUSER, child, 0, 0));
+        CHECK_OK(ptrace(PTRACE_SETREGS, child, 0, &registers));
+        CHECK_OK(ptrace(PTRACE_CONT, child, 0, 0));
+        CHECK_OK(write(go[1], "", 1));
+        CHECK_OK(read(source, noise, sizeof noise));
+        EXPECT_STOP(child, EVENT(EXEC));
+        finish(child, 0);
+    }
+}
+
 static void await_state(pid_t pid, char wanted) {
     char path[64], state = 0;
     sprintf(path, "/proc/%d/stat", pid);
@@ -352,4 +386,4 @@ static void tracer_ends(void) {
 }
 
 MAIN(CASE(calls), CASE(signals), CASE(breakpoints), CASE(debug_registers), CASE(vector_registers), CASE(events),
-     CASE(many_stops), CASE(job_control), CASE(rounds), CASE(restarting), CASE(tracer_ends))
+     CASE(many_stops), CASE(replaced_leader), CASE(job_control), CASE(rounds), CASE(restarting), CASE(tracer_ends))

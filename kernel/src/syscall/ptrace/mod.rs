@@ -7,6 +7,7 @@ mod status;
 use hindsight_vmm::{Pid, UserAddr};
 use libc::*;
 
+pub use self::lending::Loan;
 use crate::errno::Errno;
 use crate::error::SysResult;
 use crate::signal::{SigInfo, Signal, Target};
@@ -15,7 +16,7 @@ use crate::trace::{CallTracing, StopKind, TraceStop, Tracee, Tracer};
 use crate::user::UserPtr;
 
 syscalls! {
-    ptrace => sys_ptrace, partial("among guests; PTRACE_SINGLEBLOCK steps one instruction; a tracee's seccomp filters cannot be read or suspended; a thread that another's exit or execve ends has no PTRACE_EVENT_EXIT");
+    ptrace => sys_ptrace, partial("among guests; PTRACE_SINGLEBLOCK steps one instruction; a tracee's seccomp filters cannot be read or suspended; a thread that SIGKILL, or another's exit or execve, ends has no PTRACE_EVENT_EXIT");
 }
 
 const PTRACE_OLDSETOPTIONS: u32 = 21;
