@@ -76,7 +76,8 @@ static void high_numbers(void) {
 
 /* As Valgrind takes its own. */
 static void lowest_of_the_highest(void) {
-    int end = limits().rlim_cur, fd = file_with("file", "text");
+    int end = limits().rlim_cur - 2, fd = file_with("file", "text");
+    CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){end, limits().rlim_max}));
     for (int number = end - 12; number < end; number++) CHECK_EQ(fcntl(fd, F_DUPFD, end - 12), number);
     CHECK_ERRNO(fcntl(fd, F_DUPFD, end - 12), EMFILE);
     exec_case("high_after_exec");

@@ -276,9 +276,15 @@ impl HostThread<'_> {
         arguments: &[u64],
         wanted: u64,
     ) -> Result<io::Result<u64>, VmmError> {
-        match self.is_past_hosts_limit(wanted) {
-            true => self.helper.without_descriptor_limit(|| self.syscall(number, arguments)),
-            false => self.syscall(number, arguments),
+        if !self.is_past_hosts_limit(wanted) {
+            return self.syscall(number, arguments);
+        }
+        match self.helper.without_descriptor_limit(|| self.syscall(number, arguments))? {
+            // `F_DUPFD` has gone past the guest's limit too.
+            Ok(new) if new > wanted && !self.is_past_hosts_limit(new) => {
+                self.helper.close(new).map(|()| Err(rustix::io::Errno::MFILE.into()))
+            }
+            result => Ok(result),
         }
     }
 
