@@ -13,6 +13,7 @@ round_trips! { "real/parallel.c":
     shared_memory_is_made_writable_late => "made_writable",
     memory_is_lent_and_shared_by_turns => "contended",
     a_file_is_written_while_others_map_it => "written_while_mapped",
+    a_file_is_cut_short_while_others_that_map_it_run => "cut_while_mapped",
     processes_share_the_translations_of_a_page_until_it_changes => "shared_code",
     several_processes_vfork => "vforks",
     signals_heed_the_masks_and_actions_of_running_processes => "signalled",

@@ -136,6 +136,21 @@ static void written_while_mapped(void) {
     CHECK_DIES(writer, SIGKILL);
 }
 
+static void cut_while_mapped(void) {
+    int fd = new_file();
+    pid_t idlers[2];
+    map(fd, PROT_READ, MAP_SHARED);
+    for (int number = 0; number < 2; number++) idlers[number] = IN_CHILD(for (;;) compute(100000), getppid());
+    for (int round = 0; round < 20; round++) {
+        CHECK_OK(ftruncate(fd, round % 2 * PAGE));
+        compute(100000);
+    }
+    for (int number = 0; number < 2; number++) {
+        CHECK_OK(kill(idlers[number], SIGKILL));
+        CHECK_DIES(idlers[number], SIGKILL);
+    }
+}
+
 static void vforks(void) {
     EACH_CHILD(for (int round = 0; round < 4; round++) {
         pid_t child = vfork();
@@ -449,6 +464,6 @@ static void slow(void) {
 }
 
 MAIN(CASE(slow), CASE(shared_code), CASE(big_shared), CASE(late_file), CASE(late_memfd), CASE(passed_memfd), CASE(made_writable), CASE(contended),
-     CASE(written_while_mapped), CASE(vforks), CASE(signalled), CASE(stopped_and_killed), CASE(poked),
+     CASE(written_while_mapped), CASE(cut_while_mapped), CASE(vforks), CASE(signalled), CASE(stopped_and_killed), CASE(poked),
      CASE(ordered_output), CASE(racing_output), CASE(piped), CASE(fills_the_cache), CASE(at_once), CASE(big_heap),
      CASE(late_assertion), CASE(signalled_while_waiting))

@@ -182,7 +182,10 @@ impl Machine {
     pub fn write(&mut self, id: SpaceId, addr: UserAddr, bytes: &[u8]) -> Result<usize, VmmError> {
         match self.objects.write_shared(self.memory(id)?.regions(), addr, bytes) {
             true => Ok(bytes.len()),
-            false => self.memory_mut(id)?.write(addr, bytes),
+            false => {
+                let (memory, objects) = self.memory_and_objects(id)?;
+                memory.write_with(objects, addr, bytes)
+            }
         }
     }
 
@@ -387,14 +390,7 @@ impl Machine {
                 self.objects.overwrite(object, offset, bytes)?
             }
             Effect::Lend { object, to } => self.objects.lend(object, to)?,
-            Effect::ResizeObject { object, len } => {
-                if len < self.objects.get(object)?.info().len {
-                    for (space, region) in Vec::from_iter(self.views(object)) {
-                        self.memory_mut(space)?.close_windows(region.range);
-                    }
-                }
-                self.objects.resize(object, len)?
-            }
+            Effect::ResizeObject { object, len } => self.objects.resize(object, len)?,
             Effect::ReleaseObject { object } => {
                 self.objects.release(object)?;
                 self.collect(vec![object]);

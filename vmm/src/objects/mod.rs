@@ -343,6 +343,8 @@ pub struct Objects {
     last_saved: Weak<Contents>,
     /// Those that only one space is known to use at present.
     lent: BTreeMap<ObjectId, SpaceId>,
+    /// How often one has been made shorter.
+    pub cuts: u64,
 }
 
 impl Objects {
@@ -490,7 +492,7 @@ impl Objects {
         if object.kind == Kind::Memory {
             object.set_file_len(len)?;
         }
-        object.len = len;
+        self.cuts += u64::from(len < std::mem::replace(&mut object.len, len));
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use super::Memory;
 use crate::error::{Invalid, VmmError};
 use crate::helper::arg;
 use crate::index;
-use crate::objects::Objects;
+use crate::objects::{Object, Objects};
 
 /// A few pages of private file mappings that have been read, and so do not lie past the file's end.
 #[derive(Default)]
@@ -64,7 +64,27 @@ impl Memory {
         self.helper.write(addr.0, &bytes[..len])
     }
 
-    /// The same for `bytes` that the helper has at `source`, and keeps there until its next command.
+    /// The same, but quicker for a program's own data.
+    pub fn write_with(
+        &mut self,
+        objects: &Objects,
+        addr: UserAddr,
+        bytes: &[u8],
+    ) -> Result<usize, VmmError> {
+        let range = AddrRange::new(addr.0, addr.0.saturating_add(bytes.len() as u64));
+        let is_stored = |object| objects.get(object).is_ok_and(Object::is_fixed);
+        let backing = self.reachable_backing(addr, bytes.len());
+        match matches!(backing, Some(Backing::Private { object, .. }) if is_stored(object))
+            && self.reach(objects, addr.0, range.len(), Access::Write) == range.len()
+            && !self.unguard(range)?
+            && self.helper.write_soon(addr.0, bytes)
+        {
+            true => Ok(bytes.len()),
+            false => self.write(addr, bytes),
+        }
+    }
+
+    /// As [`Self::write`], for `bytes` that the helper has at `source`, and keeps there until its next command.
     pub fn write_from(
         &mut self,
         addr: UserAddr,

@@ -149,6 +149,7 @@ impl Space {
                 run.evaluates_checks.update(0);
             }
         }
+        self.memory.close_windows_if_cut(context.objects);
         self.set_call_mode(context.calls);
         self.may_leave = context.may_leave;
         let supplies_left = if context.calls == CallMode::Exit { 0 } else { MOST_SUPPLIES };

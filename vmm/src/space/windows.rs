@@ -16,9 +16,13 @@ use crate::regions::Region;
 /// Code in a window cannot be masked, so there one reaches only this far.
 const REACH_IN_CODE: u64 = 64 << 10;
 
-/// The oldest first.
 #[derive(Default)]
-pub struct Windows(Vec<(Range<u64>, Use)>);
+pub struct Windows {
+    /// The oldest first.
+    open: Vec<(Range<u64>, Use)>,
+    /// What [`Objects::cuts`] was before they were opened.
+    cuts: u64,
+}
 
 fn intersection(first: Range<u64>, second: Range<u64>) -> Range<u64> {
     first.start.max(second.start)..first.end.min(second.end)
@@ -56,11 +60,11 @@ impl Memory {
         }
         self.helper.grow_stack(wanted.clone())?;
         let Some((range, allowed)) = self.window_on(objects, &wanted) else { return Ok(false) };
-        if self.windows.0.iter().any(|(old, most)| holds(old, &wanted) && *most >= allowed) {
+        if self.windows.open.iter().any(|(old, most)| holds(old, &wanted) && *most >= allowed) {
             return Ok(false);
         }
         self.expose_code(AddrRange::new(range.start, range.end))?;
-        let windows = &mut self.windows.0;
+        let windows = &mut self.windows.open;
         windows.retain(|(old, most)| !holds(&range, old) || *most > allowed);
         windows.drain(..usize::from(windows.len() == MOST_WINDOWS));
         windows.push((range, allowed));
@@ -98,17 +102,24 @@ impl Memory {
         holds(&range, wanted).then_some((range, allowed))
     }
 
+    /// Call before each run. A space that could use an object is never running while that is made shorter.
+    pub(super) fn close_windows_if_cut(&mut self, objects: &Objects) {
+        if std::mem::replace(&mut self.windows.cuts, objects.cuts) != objects.cuts {
+            self.close_windows(AddrRange::new(0, u64::MAX));
+        }
+    }
+
     /// Closes those that show some of `range`.
-    pub(crate) fn close_windows(&mut self, range: AddrRange) {
-        self.windows.0.retain(|(open, _)| !range.overlaps(AddrRange::new(open.start, open.end)));
-        if self.windows.0.len() != self.shared().settings().calls.window_count.get() as usize {
+    pub(super) fn close_windows(&mut self, range: AddrRange) {
+        self.windows.open.retain(|(open, _)| !range.overlaps(AddrRange::new(open.start, open.end)));
+        if self.windows.open.len() != self.shared().settings().calls.window_count.get() as usize {
             self.publish_windows();
         }
     }
 
     fn publish_windows(&self) {
         let (settings, mut count) = (&self.shared().settings().calls, 0);
-        for ((range, allowed), window) in self.windows.0.iter().zip(&settings.windows) {
+        for ((range, allowed), window) in self.windows.open.iter().zip(&settings.windows) {
             window.start.set(range.start);
             window.end.set(range.end);
             window.allowed.set(*allowed as u64);
