@@ -27,6 +27,9 @@ const fn span(start: u64, len: u64) -> Range<u64> {
     start..start + len
 }
 
+/// Where the addresses that Linux gives a process end.
+pub const USER_END: u64 = 0x7fff_ffff_f000;
+
 /// The addresses that no guest mapping may use.
 pub const RESERVED: Range<u64> = 0x7e80_0000_0000..0x7e81_0000_0000;
 /// Guest addresses that all of the code cache reaches relative to `rip`.

@@ -12,7 +12,7 @@ pub const RESERVED: AddrRange = AddrRange::new(layout::RESERVED.start, layout::R
 /// Code loaded here runs fastest: it reaches its data from the code cache with 32-bit offsets.
 pub const NEAR_CODE: AddrRange = AddrRange::new(layout::NEAR.start, layout::NEAR.end);
 /// The addresses that a guest can map, apart from [`RESERVED`].
-pub const USER_RANGE: AddrRange = AddrRange::new(0x1_0000, 0x7fff_ffff_f000);
+pub const USER_RANGE: AddrRange = AddrRange::new(0x1_0000, layout::USER_END);
 
 /// The two parts of `range` that a guest can map. Either may be empty.
 pub(crate) fn usable_parts(range: AddrRange) -> [AddrRange; 2] {

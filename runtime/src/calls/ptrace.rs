@@ -2,7 +2,7 @@
 
 use hindsight_abi::call::int;
 use hindsight_abi::fast_path::Use;
-use hindsight_abi::layout::TRACEE;
+use hindsight_abi::layout::{TRACEE, USER_END};
 use hindsight_abi::tracee::{CHANGED, FS_BASE, GS_BASE, LENT};
 use hindsight_abi::{Word, Word32};
 
@@ -23,7 +23,6 @@ const SETREGSET: u64 = 0x4205;
 const NT_X86_XSTATE: u64 = 0x202;
 
 const LAST_SIGNAL: u64 = 64;
-const USER_END: u64 = 0x7fff_ffff_f000;
 
 #[inline(never)]
 pub fn call() -> Result<Next, Slow> {
